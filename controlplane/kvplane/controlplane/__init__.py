@@ -1,0 +1,1 @@
+"""The scheduler: the policy, its gRPC service and the audit database."""

@@ -1,0 +1,1 @@
+"""The node: requests, KV memory, the model and the APIs."""

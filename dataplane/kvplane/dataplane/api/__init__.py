@@ -1,0 +1,1 @@
+"""The front end: HTTP and gRPC adapters over one request type."""

@@ -1,0 +1,1 @@
+"""KV block accounting: the ledger and its prefix cache."""

@@ -1,0 +1,1 @@
+"""What a node and a scheduler agree on: snapshots, plans, settings and records."""

@@ -1,0 +1,68 @@
+"""The one place where KV blocks are counted.
+
+Pool sizing, `max_model_len`, the door, the policy and the ledger all ask this object, so
+whatever one of them lets in, the others can hold.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Column = NDArray[np.int64]
+Count = TypeVar("Count", int, Column)
+
+FULL_ATTENTION = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """Blocks per request, for one request or a column of them.
+
+    `windows` has an entry per layer group: its sliding window in tokens, or FULL_ATTENTION.
+    Each group takes blocks of its own from the one pool.
+    """
+
+    block_size: int
+    windows: tuple[int, ...] = (FULL_ATTENTION,)
+
+    def held(self, computed: Count) -> Count:
+        """Blocks held between steps, with `computed` tokens in KV."""
+        blocks = self._spanned(computed) * len(self.windows)
+        for window in filter(None, self.windows):
+            behind = computed - window + 1
+            blocks = blocks - (behind + abs(behind)) // 2 // self.block_size
+        return blocks
+
+    def growth(self, computed: Count, chunk: Count) -> Count:
+        """New blocks that computing `chunk` more tokens takes."""
+        return (self._spanned(computed + chunk) - self._spanned(computed)) * len(self.windows)
+
+    def peak(self, computed: Count, chunk: Count) -> Count:
+        """Blocks held during a step that computes `chunk` more tokens."""
+        return self.held(computed) + self.growth(computed, chunk)
+
+    def largest_chunk(self, computed: int, new_blocks: int) -> int:
+        """The most tokens that can be added with `new_blocks` more blocks."""
+        blocks = self._spanned(computed) + new_blocks // len(self.windows)
+        return blocks * self.block_size - computed
+
+    def blocks(self, tokens: Count, max_chunk: int) -> Count:
+        """The highest peak on the way to `tokens`, in chunks of up to `max_chunk`."""
+        spanned = self._spanned(tokens)
+        blocks = spanned * len(self.windows)
+        for window in filter(None, self.windows):
+            # The window may start anywhere in a block, hence one more.
+            spared = spanned - (self._spanned(window - 1 + max_chunk) + 1)
+            blocks = blocks - (spared + abs(spared)) // 2
+        return blocks
+
+    def most_tokens(self, kv_blocks: int, max_chunk: int, up_to: int) -> int:
+        """The longest request, of `up_to` tokens at most, that an empty pool holds."""
+        lengths = range(1, up_to + 1)
+        return bisect_right(lengths, kv_blocks, key=lambda n: self.blocks(n, max_chunk))
+
+    def _spanned(self, tokens: Count) -> Count:
+        return (tokens + (self.block_size - 1)) // self.block_size

@@ -1,0 +1,1 @@
+"""The gRPC services and their generated stubs. `make stubs` rewrites the stubs."""
