@@ -1,0 +1,1 @@
+"""Models: their files, their layers, and the executor that runs them."""

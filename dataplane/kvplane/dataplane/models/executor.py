@@ -1,0 +1,140 @@
+"""Runs a model's steps: it owns the weights and the KV cache, and turns batches into tokens."""
+
+import math
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvplane.contract.errors import SettingsError, UserError
+from kvplane.contract.footprint import Footprint
+from kvplane.dataplane.engine.executor import Batch
+from kvplane.dataplane.models.backend import choose_device, choose_dtype, choose_kernels
+from kvplane.dataplane.models.checkpoint import open_checkpoint
+from kvplane.dataplane.models.config import read_config
+from kvplane.dataplane.models.families import forward_pass
+from kvplane.dataplane.models.layers import heads_of
+from kvplane.dataplane.sampling.sampler import sample
+from kvplane.kernels.host import free_memory
+from kvplane.kernels.layout import Layout
+from kvplane.kernels.reference import QUERIES_AT_ONCE
+
+POOL_SHARE = {"cpu": 0.5, "cuda": 0.9}
+"""Of free memory. The host's also serves the front end, the scheduler and other programs."""
+
+TEMPORARIES = 4
+"""Copies of a buffer that a step may hold, the sampler's included."""
+
+
+class ModelExecutor:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        dtype: str = "auto",
+        device: str = "auto",
+        kernels: str = "auto",
+        block_size: int = 16,
+    ) -> None:
+        if block_size < 1:
+            raise SettingsError(f"--block-size is {block_size}. It must be at least 1.")
+        self._config = config = read_config(folder)
+        self._dtype = choose_dtype(dtype, config)
+        self._device = choose_device(device, kernels)
+        back_end = choose_kernels(kernels, self._device, config, self._dtype, block_size)
+        try:
+            with open_checkpoint(folder, self._dtype) as read:
+                operations = forward_pass(config, read, back_end)
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"The weights do not fit on {self._device} as {self._dtype}. "
+                "Choose a 16-bit --dtype, a smaller model or a larger device."
+            ) from error
+        torch.set_num_threads(back_end.torch_threads)
+        self._program = back_end.prepare(operations)
+        self._buffers = {operation.out for operation in operations}
+        self._cache: Tensor | None = None
+        self._tokens: Tensor | None = None
+
+        self.vocab_size = config.vocab_size
+        self.max_position_embeddings = config.longest_context
+        self.eos_token_ids = config.eos_token_ids
+        self.footprint = Footprint(block_size)
+        self.block_bytes = math.prod(self._cache_shape(1)) * self._dtype.itemsize
+        dtype_name = str(self._dtype).removeprefix("torch.")
+        self.description = f"{self._device}, {dtype_name}, {back_end.description}"
+
+    def blocks_in_free_memory(self, max_num_batched_tokens: int, max_num_seqs: int) -> int:
+        """A safe pool, and no larger than `max_num_seqs` of the longest requests can fill."""
+        spare = self._free_bytes() - self._step_bytes(max_num_batched_tokens, max_num_seqs)
+        fitting = int(max(0, spare) * POOL_SHARE[self._device.type]) // self.block_bytes
+        longest = self.footprint.blocks(self.max_position_embeddings, max_num_batched_tokens)
+        return min(fitting, max_num_seqs * longest)
+
+    def allocate(self, kv_blocks: int) -> None:
+        """Reserve the pool. On a CPU, a page costs memory only once a token is written to it."""
+        if kv_blocks < 1:
+            raise SettingsError(f"--kv-blocks is {kv_blocks}. It must be at least 1.")
+        self._cache = None
+        free = self._free_bytes()
+        need = f"{kv_blocks} KV blocks take {kv_blocks * self.block_bytes / 2**20:,.0f} MiB"
+        if kv_blocks * self.block_bytes > free:
+            raise SettingsError(
+                f"{need}, but {self._device} has {free / 2**20:,.0f} MiB free. Lower --kv-blocks "
+                f"to under {free // self.block_bytes}, or leave it out to have the pool fitted."
+            )
+        try:
+            shape = self._cache_shape(kv_blocks)
+            self._cache = torch.empty(shape, dtype=self._dtype, device=self._device)
+        except RuntimeError as error:
+            raise SettingsError(
+                f"{need}, which {self._device} refuses to allocate. Lower --kv-blocks."
+            ) from error
+
+    def submit(self, batch: Batch) -> None:
+        rows = zip(batch.sampling, batch.starts, batch.lengths, strict=True)
+        draws = [(how, start + length) for how, start, length in rows if how is not None]
+        self._tokens = sample(self.logits(batch), draws)
+
+    def collect(self) -> list[int]:
+        assert self._tokens is not None, "collect without submit"
+        tokens, self._tokens = self._tokens, None
+        return tokens.tolist()
+
+    def logits(self, batch: Batch) -> Tensor:
+        """Run a step. The logits of the rows that sample are good until the next one."""
+        assert self._cache is not None, "a step before allocate"
+        if not batch.lengths:
+            return torch.empty(0, self.vocab_size, device=self._device)
+        ends = zip(accumulate(batch.lengths), batch.sampling, strict=True)
+        layout = Layout.of(
+            batch.token_ids,
+            batch.starts,
+            batch.lengths,
+            batch.block_tables,
+            sampled=[end - 1 for end, how in ends if how is not None],
+            block_size=self.footprint.block_size,
+        )
+        return self._program(layout, self._cache)
+
+    def _cache_shape(self, blocks: int) -> tuple[int, ...]:
+        layers, block_size = self._config.num_hidden_layers, self.footprint.block_size
+        return heads_of(self._config).cache_shape(layers, blocks, block_size)
+
+    def _free_bytes(self) -> int:
+        if self._device.type == "cpu":
+            return free_memory()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self._device)[0]
+
+    def _step_bytes(self, tokens: int, rows: int) -> int:
+        """An upper estimate of what the largest step takes besides weights and cache."""
+        floats = TEMPORARIES * sum(
+            buffer.width * (min(rows, tokens) if buffer.sampled_only else tokens)
+            for buffer in self._buffers
+        )
+        # The reference gathers one request's keys and values, and may hold scores for them.
+        heads = heads_of(self._config)
+        per_key = 2 * heads.kv * heads.size + heads.query * min(tokens, QUERIES_AT_ONCE)
+        return (floats + per_key * self.max_position_embeddings) * torch.float32.itemsize
