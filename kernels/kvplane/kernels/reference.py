@@ -28,7 +28,7 @@ QUERIES_AT_ONCE = 256
 
 
 class ReferenceKernels:
-    """Products take their inputs in the weights' dtype, and attention in the cache's."""
+    """Products take their inputs in the weights' dtype. All else is computed in float32."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -121,16 +121,16 @@ class _Step:
         keys, values = self._cache[operation.layer]
         keys[self._blocks, :, self._offsets] = _rotate(k, rotations).to(keys.dtype)
         values[self._blocks, :, self._offsets] = v.to(values.dtype)
-        q = _rotate(q, rotations).to(keys.dtype)
+        q = _rotate(q, rotations)
         attended = [self._attend_some(q, keys, values, queries) for queries in self._queries]
-        return torch.cat(attended).flatten(1).float()
+        return torch.cat(attended).flatten(1)
 
     def _attend_some(self, q: Tensor, keys: Tensor, values: Tensor, queries: _Queries) -> Tensor:
         visible = self._context[: len(queries.blocks)] <= self._positions[queries.tokens, None]
         attended = functional.scaled_dot_product_attention(
             q[queries.tokens].transpose(0, 1)[None],
-            keys[queries.blocks, :, queries.offsets].transpose(0, 1)[None],
-            values[queries.blocks, :, queries.offsets].transpose(0, 1)[None],
+            keys[queries.blocks, :, queries.offsets].transpose(0, 1)[None].float(),
+            values[queries.blocks, :, queries.offsets].transpose(0, 1)[None].float(),
             attn_mask=visible,
             enable_gqa=True,
         )

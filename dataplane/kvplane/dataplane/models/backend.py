@@ -1,12 +1,18 @@
 """Settles the device, the dtype and the kernel back end from the user's settings."""
 
+import logging
+
 import torch
 
-from kvplane.contract.errors import SettingsError
+from kvplane.contract.errors import SettingsError, UserError
 from kvplane.dataplane.models.checkpoint import DTYPES
 from kvplane.dataplane.models.config import ModelConfig
-from kvplane.kernels.interface import Kernels
+from kvplane.dataplane.models.self_check import check_against_reference
+from kvplane.kernels.cpu.backend import CpuKernels
+from kvplane.kernels.interface import KernelError, Kernels
 from kvplane.kernels.reference import ReferenceKernels
+
+log = logging.getLogger(__name__)
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 BACK_ENDS = ("auto", "reference", "cpu")
@@ -40,4 +46,17 @@ def choose_kernels(
 ) -> Kernels:
     if name not in BACK_ENDS:
         raise SettingsError(f"--kernels {name} is not known. Choose {', '.join(BACK_ENDS)}.")
-    return ReferenceKernels(device)
+    if name == "cpu" and device.type != "cpu":
+        raise SettingsError(f"--kernels cpu cannot run on --device {device}. Leave one out.")
+    if name == "reference" or device.type != "cpu":
+        return ReferenceKernels(device)
+    try:
+        kernels = CpuKernels()
+        check_against_reference(kernels, config, dtype, block_size)
+    except KernelError as error:
+        problem = f"The cpu kernels cannot be used: {error}."
+        if name == "cpu":
+            raise UserError(f"{problem} Or choose --kernels reference, which is slower.") from error
+        log.warning("%s FALLING BACK TO THE TORCH REFERENCE, WHICH IS MUCH SLOWER.", problem)
+        return ReferenceKernels(device)
+    return kernels

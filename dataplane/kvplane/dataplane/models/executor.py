@@ -16,7 +16,7 @@ from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.families import forward_pass
 from kvplane.dataplane.models.layers import heads_of
 from kvplane.dataplane.sampling.sampler import sample
-from kvplane.kernels.host import free_memory
+from kvplane.kernels.host import free_memory, usable_threads
 from kvplane.kernels.layout import Layout
 from kvplane.kernels.reference import QUERIES_AT_ONCE
 
@@ -42,6 +42,7 @@ class ModelExecutor:
         self._config = config = read_config(folder)
         self._dtype = choose_dtype(dtype, config)
         self._device = choose_device(device, kernels)
+        torch.set_num_threads(usable_threads())
         back_end = choose_kernels(kernels, self._device, config, self._dtype, block_size)
         try:
             with open_checkpoint(folder, self._dtype) as read:
@@ -136,5 +137,5 @@ class ModelExecutor:
         )
         # The reference gathers one request's keys and values, and may hold scores for them.
         heads = heads_of(self._config)
-        per_key = 2 * heads.kv * heads.size + heads.query * min(tokens, QUERIES_AT_ONCE)
+        per_key = heads.query * (3 * heads.size + 2 * min(tokens, QUERIES_AT_ONCE))
         return (floats + per_key * self.max_position_embeddings) * torch.float32.itemsize

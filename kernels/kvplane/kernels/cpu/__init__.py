@@ -1,0 +1,1 @@
+"""The C back end, compiled for the host on first use."""

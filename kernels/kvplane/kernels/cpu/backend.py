@@ -1,0 +1,169 @@
+"""The C back end's Python side: it describes a program to the library and owns its memory."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import assert_never
+
+import torch
+from torch import Tensor
+
+from kvplane.kernels.cpu import abi
+from kvplane.kernels.cpu.compiler import load_library
+from kvplane.kernels.cpu.packing import Packer
+from kvplane.kernels.host import usable_threads
+from kvplane.kernels.interface import (
+    Attend,
+    Buffer,
+    Embed,
+    KeepSampled,
+    KernelError,
+    Matrix,
+    Operation,
+    Program,
+    Project,
+    Rotations,
+)
+from kvplane.kernels.layout import Indices, Layout
+
+
+class CpuKernels:
+    """Weights and cache keep their dtype, and all arithmetic is in float32."""
+
+    device = torch.device("cpu")
+    torch_threads = 1  # Torch's idle threads spin, on the cores that ours need.
+
+    def __init__(self, target_flags: Sequence[str] | None = None, threads: int = 0) -> None:
+        self._library = load_library(target_flags)
+        self._library.run_step.restype = None
+        self._library.attention_workspace_bytes.restype = ctypes.c_size_t
+        build = abi.Build.in_dll(self._library, "build")
+        self._packer = Packer(build.lanes, build.input_chunk)
+        self._threads: int = min(threads or usable_threads(), build.max_threads)
+        self.description = (
+            f"cpu kernels ({build.instruction_set.decode()}, {build.lanes} lanes, "
+            f"{self._threads} thread{'s' * (self._threads > 1)})"
+        )
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return self._packer.pack(weight, bias, gated)
+
+    def prepare(self, operations: Sequence[Operation]) -> Program:
+        return _Program(self._library, operations, self._threads)
+
+
+class _Program:
+    def __init__(self, library: ctypes.CDLL, operations: Sequence[Operation], threads: int) -> None:
+        self._library = library
+        self._build = abi.Build.in_dll(library, "build")
+        self._operations = tuple(operations)  # keeps alive the tensors that C points at
+        self._buffers = {op.out: self._describe_buffer(op.out) for op in operations}
+        self._described = (abi.Operation * len(operations))(*map(self._describe, operations))
+
+        attends = [op for op in operations if isinstance(op, Attend)]
+        self._layers = max((op.layer + 1 for op in attends), default=0)
+        self._head_shapes = {(op.heads.kv, op.heads.size) for op in attends}
+        self._vocab_size = min(op.table.outputs for op in operations if isinstance(op, Embed))
+
+        workspace_bytes = library.attention_workspace_bytes()
+        self._workspaces = torch.zeros(threads, workspace_bytes, dtype=torch.uint8)
+        self._step = abi.Step(threads=threads, workspaces=self._workspaces.data_ptr())
+        self._memory: dict[Buffer, Tensor] = {}
+        self._token_capacity = self._sample_capacity = 0
+
+    def __call__(self, layout: Layout, cache: Tensor) -> Tensor:
+        self._check_bounds(layout, cache)
+        step = self._step
+        step.tokens, step.samples = len(layout.token_ids), len(layout.sampled)
+        step.rows, step.table_width = layout.block_tables.shape
+        if step.tokens > self._token_capacity or step.samples > self._sample_capacity:
+            self._grow(step.tokens, step.samples)
+        step.token_ids = layout.token_ids.ctypes.data
+        step.positions = layout.positions.ctypes.data
+        step.blocks = layout.blocks.ctypes.data
+        step.row_offsets = layout.row_offsets.ctypes.data
+        step.block_tables = layout.block_tables.ctypes.data
+        step.sampled = layout.sampled.ctypes.data
+        step.cache, step.cache_dtype = cache.data_ptr(), abi.DTYPES[cache.dtype]
+        _, _, step.cache_blocks, _, step.block_size, _ = cache.shape
+        self._library.run_step(self._described, len(self._described), ctypes.byref(step))
+        out = self._operations[-1].out
+        return self._memory[out][: step.samples if out.sampled_only else step.tokens]
+
+    def _check_bounds(self, layout: Layout, cache: Tensor) -> None:
+        """C checks nothing, so a caller's bug must stop here and not corrupt memory."""
+        layers, _, blocks, kv_heads, _, head_size = cache.shape
+        assert cache.is_cpu
+        assert cache.is_contiguous()
+        assert layers >= self._layers
+        assert self._head_shapes <= {(kv_heads, head_size)}
+        assert _all_below(layout.token_ids, self._vocab_size), "a token outside the vocabulary"
+        assert _all_below(layout.block_tables, blocks), "a block outside the pool"
+        assert _all_below(layout.sampled, len(layout.token_ids)), "a sample outside the step"
+
+    def _grow(self, tokens: int, samples: int) -> None:
+        self._token_capacity = tokens = max(tokens, samples, self._token_capacity)
+        self._sample_capacity = samples = max(samples, self._sample_capacity)
+        for buffer, described in self._buffers.items():
+            memory = torch.empty(samples if buffer.sampled_only else tokens, described.stride)
+            described.data = memory.data_ptr()
+            self._memory[buffer] = memory[:, : buffer.width]
+        widest = max(op.matrix.padded_inputs for op in self._described)
+        self._staged = torch.empty(tokens + self._build.tile_rows, widest)
+        self._task_offsets = torch.empty(tokens + 1, dtype=torch.int32)
+        self._step.staged = self._staged.data_ptr()
+        self._step.task_offsets = self._task_offsets.data_ptr()
+
+    def _describe_buffer(self, buffer: Buffer) -> abi.Buffer:
+        stride = buffer.width + -buffer.width % (2 * self._build.lanes)
+        return abi.Buffer(None, buffer.width, stride, buffer.sampled_only)
+
+    def _describe(self, operation: Operation) -> abi.Operation:
+        described = abi.Operation(out=ctypes.pointer(self._buffers[operation.out]))
+        match operation:
+            case Embed(table, out):
+                assert table.inputs == out.width
+                described.kind, described.matrix = abi.Kind.EMBED, _describe_matrix(table)
+            case Rotations(frequencies, scale, out):
+                described.kind, described.scale = abi.Kind.ROTATIONS, scale
+                described.frequencies = _floats(frequencies, out.width // 2)
+            case Project(x, matrix, out, norm, accumulate):
+                assert (matrix.inputs, matrix.outputs) == (x.width, out.width)
+                assert x.sampled_only == out.sampled_only
+                described.kind, described.matrix = abi.Kind.PROJECT, _describe_matrix(matrix)
+                described.x, described.accumulate = ctypes.pointer(self._buffers[x]), accumulate
+                if norm is not None:
+                    described.norm, described.epsilon = _floats(norm.weight, x.width), norm.epsilon
+            case Attend(qkv, rotations, heads, layer, out):
+                if heads.size > self._build.max_head_size:
+                    raise KernelError(
+                        f"heads of size {heads.size} exceed the limit of "
+                        f"{self._build.max_head_size}"
+                    )
+                assert qkv.width == (heads.query + 2 * heads.kv) * heads.size
+                assert (rotations.width, out.width) == (heads.size, heads.query * heads.size)
+                described.kind, described.layer = abi.Kind.ATTEND, layer
+                described.x = ctypes.pointer(self._buffers[qkv])
+                described.rotations = ctypes.pointer(self._buffers[rotations])
+                described.heads = abi.Heads(heads.query, heads.kv, heads.size)
+            case KeepSampled(x, out):
+                assert x.width == out.width
+                described.kind = abi.Kind.KEEP_SAMPLED
+                described.x = ctypes.pointer(self._buffers[x])
+            case _:
+                assert_never(operation)
+        return described
+
+
+def _describe_matrix(matrix: Matrix) -> abi.Matrix:
+    data, bias = matrix.data, None if matrix.bias is None else matrix.bias.data_ptr()
+    return abi.Matrix(data.data_ptr(), bias, abi.DTYPES[data.dtype], *data.shape[:2], matrix.gated)
+
+
+def _floats(vector: Tensor, length: int) -> int:
+    assert (vector.dtype, vector.shape) == (torch.float32, (length,))
+    assert vector.is_contiguous()
+    return vector.data_ptr()
+
+
+def _all_below(indices: Indices, limit: int) -> bool:
+    return bool(indices.view("uint32").max(initial=0) < limit)  # A negative index reads as huge.

@@ -1,0 +1,92 @@
+"""Compiles the C sources for this host, once, and loads the library."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from kvplane.kernels.interface import KernelError
+
+SOURCE_FOLDER = Path(__file__).parent
+FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-pthread", "-Wno-psabi")
+LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden")
+HOST_FLAGS = (("-march=native",), ("-mcpu=native",), ())
+"""Compilers differ in how they are told to target the host. The first that works is used."""
+
+COMPILE_TIMEOUT_S = 300
+
+
+def sources() -> list[Path]:
+    return sorted(SOURCE_FOLDER.glob("*.c"))
+
+
+def load_library(target_flags: Sequence[str] | None = None) -> ctypes.CDLL:
+    """Load the kernels from the cache, or build them. `target_flags` replace the host's."""
+    command, macros = _compiler(HOST_FLAGS if target_flags is None else [target_flags])
+    # The predefined macros name the compiler's version and every CPU feature that it may use.
+    digest = hashlib.sha256(f"{command}{sorted(macros.splitlines())}".encode())
+    for path in sorted(SOURCE_FOLDER.glob("*.[ch]")):
+        digest.update(path.read_bytes())
+    name = f"kernels-{digest.hexdigest()[:24]}.so"
+    with suppress(OSError, RuntimeError):  # no home, or a cache that is read-only or noexec
+        return _load_or_build(command, _cache_folder() / name)
+    try:
+        with tempfile.TemporaryDirectory(prefix="kvplane-") as folder:
+            return _load_or_build(command, Path(folder, name))
+    except OSError as error:
+        raise KernelError(
+            f"the library can be neither kept in the cache nor loaded from a temporary folder "
+            f"({error}); point XDG_CACHE_HOME at a folder that is writable and allows programs"
+        ) from error
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "kvplane"
+
+
+def _compiler(candidates: Sequence[Sequence[str]]) -> tuple[list[str], str]:
+    program = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    for flags in candidates:
+        command = [*program, *FLAGS, *LIBRARY_FLAGS, *flags]
+        probe = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
+        if probe.returncode == 0:
+            return command, probe.stdout
+    raise KernelError(_failure(probe))
+
+
+def _load_or_build(command: list[str], library: Path) -> ctypes.CDLL:
+    with suppress(OSError):
+        return ctypes.CDLL(str(library))
+    library.parent.mkdir(parents=True, exist_ok=True)
+    # Built aside and renamed, so that no process ever loads half a file.
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        built = Path(folder, library.name)
+        result = _run([*command, *map(str, sources()), "-lm", "-o", str(built)])
+        if result.returncode != 0:
+            raise KernelError(_failure(result))
+        with built.open("rb") as file:
+            os.fsync(file.fileno())
+        built.replace(library)
+    return ctypes.CDLL(str(library))
+
+
+def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=COMPILE_TIMEOUT_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise KernelError(
+            f"the C compiler {command[0]} does not run ({error}); "
+            "install gcc or clang, or name one in CC"
+        ) from error
+
+
+def _failure(result: subprocess.CompletedProcess[str]) -> str:
+    said = result.stderr.strip()[-1000:] or f"exit status {result.returncode}"
+    return f"the C compiler {result.args[0]} failed ({said}); name a working gcc or clang in CC"

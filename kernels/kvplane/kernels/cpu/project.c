@@ -1,0 +1,231 @@
+/* Products with packed matrices, with the norm before them and the bias, gate or residual after.
+ *
+ * Weights are widened in registers. Every output sums its inputs in the same order whatever the
+ * batch, so a row's result does not depend on the rows beside it.
+ */
+#include <math.h>
+
+#include "pool.h"
+#include "step.h"
+
+#define STAGED_CHUNK (TILE_ROWS * INPUT_CHUNK)
+#define BLOCK_BYTES (192 * 1024) /* of staged input, to stay in L2 while the panels pass by */
+#define MIN_BLOCK_ROWS 48
+#define PREFETCH_BYTES 2048
+#define PANELS_PER_TASK 2
+
+struct product {
+    struct job job;
+    int rows, tiles, tiles_per_block, tasks_per_block;
+};
+
+INLINE size_t panel_bytes(const struct matrix *matrix) {
+    return (size_t)matrix->padded_inputs * PANEL * size_of(matrix->dtype);
+}
+
+/* The PANEL weights that multiply one input. */
+INLINE void load_weights(enum dtype dtype, const char *from, vec weights[2]) {
+    if (dtype == BFLOAT16) {
+        uvec pairs = *(const loose_uvec *)from;
+        weights[0] = (vec)(pairs << 16);
+        weights[1] = (vec)(pairs & 0xffff0000);
+    } else {
+        weights[0] = load_as(dtype, from);
+        weights[1] = load_as(dtype, from + LANES * size_of(dtype));
+    }
+}
+
+static void embed_token(const void *argument, int token, int thread) {
+    const struct job *job = argument;
+    const struct matrix *table = &job->operation->matrix;
+    const struct buffer *out = job->operation->out;
+    int id = job->step->token_ids[token];
+    const char *panel = (const char *)table->panels + id / PANEL * panel_bytes(table);
+    float *row = row_of(out, token);
+    for (int i = 0; i < out->width; i++) {
+        vec weights[2];
+        load_weights(table->dtype, panel + i * PANEL * size_of(table->dtype), weights);
+        row[i] = weights[id % PANEL / LANES][id % LANES];
+    }
+}
+
+void embed(const struct job *job) { parallel_for(embed_token, job, job->step->tokens); }
+
+/* Tiles share the rows evenly, since a thin last tile would wait on its own sums. */
+INLINE int first_row(const struct product *product, int tile) {
+    return (int64_t)tile * product->rows / product->tiles;
+}
+
+INLINE float *staged_tile(const struct product *product, int tile) {
+    size_t floats = (size_t)TILE_ROWS * product->job.operation->matrix.padded_inputs;
+    return product->job.step->staged + tile * floats;
+}
+
+INLINE vec load_padded(const float *row, int at, int width) {
+    if (at + LANES <= width) return load(row + at);
+    return at < width ? load_some_as(FLOAT32, row + at, width - at) : splat(0);
+}
+
+static float inverse_rms(const float *row, int width, float epsilon) {
+    vec squares = {0};
+    for (int i = 0; i < width; i += LANES) {
+        vec x = load_padded(row, i, width);
+        squares += x * x;
+    }
+    return 1.0f / sqrtf(sum_lanes(squares) / width + epsilon);
+}
+
+/* Normalises a tile's rows and interleaves them by chunks, so that one pointer walks them all. */
+static void stage_tile(const void *argument, int tile, int thread) {
+    const struct product *product = argument;
+    const struct operation *operation = product->job.operation;
+    const float *norm = operation->norm;
+    int width = operation->x->width, padded = operation->matrix.padded_inputs;
+    int first = first_row(product, tile), end = first_row(product, tile + 1);
+    for (int row = first; row < end; row++) {
+        const float *from = row_of(operation->x, row);
+        float *to = staged_tile(product, tile) + (row - first) * INPUT_CHUNK;
+        float scale = norm ? inverse_rms(from, width, operation->epsilon) : 1;
+        for (int i = 0; i < padded; i += LANES) {
+            vec x = load_padded(from, i, width);
+            if (norm) x = x * scale * load_padded(norm, i, width);
+            store(to + i / INPUT_CHUNK * STAGED_CHUNK + i % INPUT_CHUNK, x);
+        }
+    }
+}
+
+/* Some rows times some panels. While it runs, it fetches weights that will be needed soon. */
+struct tile {
+    const struct operation *operation;
+    const float *staged;
+    int row, panel;
+    const char *prefetch;
+    size_t prefetch_step; /* bytes for each pair of inputs */
+};
+
+INLINE void finish(const struct operation *operation, int row, int panel, vec low, vec high) {
+    const struct matrix *matrix = &operation->matrix;
+    float *out = row_of(operation->out, row) + panel * (matrix->gated ? LANES : PANEL);
+    if (matrix->bias) {
+        low += load(matrix->bias + panel * PANEL);
+        high += load(matrix->bias + panel * PANEL + LANES);
+    }
+    if (matrix->gated) {
+        low = silu(low) * high;
+    } else {
+        store(out + LANES, operation->accumulate ? load(out + LANES) + high : high);
+    }
+    store(out, operation->accumulate ? load(out) + low : low);
+}
+
+INLINE void multiply(const struct tile *tile, enum dtype dtype, int rows, int panels) {
+    const struct operation operation = *tile->operation;
+    const size_t input_bytes = PANEL * size_of(dtype), apart = panel_bytes(&operation.matrix);
+    const size_t prefetch_step = tile->prefetch_step;
+    const char *packed = (const char *)operation.matrix.panels + tile->panel * apart;
+    const char *prefetch = tile->prefetch, *end = packed + apart;
+    vec sums[PANELS_PER_TASK][TILE_ROWS][2];
+    UNROLL for (int p = 0; p < panels; p++)
+        UNROLL for (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
+
+    for (const float *x = tile->staged; packed < end; x += STAGED_CHUNK - INPUT_CHUNK) {
+        for (const float *chunk_end = x + INPUT_CHUNK; x < chunk_end; x += 2) {
+            UNROLL for (int p = 0; p < panels; p++)
+                UNROLL for (size_t at = 0; at < 2 * input_bytes; at += CACHE_LINE)
+                    __builtin_prefetch(prefetch + p * apart + at);
+            UNROLL for (int i = 0; i < 2; i++) {
+                UNROLL for (int p = 0; p < panels; p++) {
+                    vec weights[2];
+                    load_weights(dtype, packed + p * apart + i * input_bytes, weights);
+                    UNROLL for (int r = 0; r < rows; r++) {
+                        sums[p][r][0] += weights[0] * x[r * INPUT_CHUNK + i];
+                        sums[p][r][1] += weights[1] * x[r * INPUT_CHUNK + i];
+                    }
+                }
+            }
+            packed += 2 * input_bytes;
+            prefetch += prefetch_step;
+        }
+    }
+
+    vec results[PANELS_PER_TASK][TILE_ROWS][2]; /* a copy that may be indexed by a variable */
+    UNROLL for (int p = 0; p < panels; p++)
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int h = 0; h < 2; h++) results[p][r][h] = sums[p][r][h];
+    for (int p = 0; p < panels; p++)
+        for (int r = 0; r < rows; r++)
+            finish(&operation, tile->row + r, tile->panel + p, results[p][r][0], results[p][r][1]);
+}
+
+#define THIN_ROWS 2
+
+INLINE void multiply_rows(const struct tile *tile, enum dtype dtype, int rows, int panels) {
+#define CASE(n) case n: multiply(tile, dtype, n, 1); break
+    if (panels == PANELS_PER_TASK) {
+        if (rows == 1) multiply(tile, dtype, 1, PANELS_PER_TASK);
+        else multiply(tile, dtype, THIN_ROWS, PANELS_PER_TASK);
+        return;
+    }
+    switch (rows) {
+        CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6);
+#if TILE_ROWS == 12
+        CASE(7); CASE(8); CASE(9); CASE(10); CASE(11); CASE(12);
+#endif
+    }
+#undef CASE
+}
+
+static void multiply_tile(const struct tile *tile, int rows, int panels) {
+    switch ((enum dtype)tile->operation->matrix.dtype) {
+    case FLOAT32: multiply_rows(tile, FLOAT32, rows, panels); break;
+    case BFLOAT16: multiply_rows(tile, BFLOAT16, rows, panels); break;
+    case FLOAT16: multiply_rows(tile, FLOAT16, rows, panels); break;
+    }
+}
+
+static void multiply_block(const void *argument, int task, int thread) {
+    const struct product *product = argument;
+    const struct matrix *matrix = &product->job.operation->matrix;
+    int first_tile = task / product->tasks_per_block * product->tiles_per_block;
+    int tiles = min_int(product->tiles_per_block, product->tiles - first_tile);
+    int first_panel = task % product->tasks_per_block * PANELS_PER_TASK;
+    int end_panel = min_int(first_panel + PANELS_PER_TASK, matrix->panel_count);
+    /* One or two rows have too few sums to keep the multipliers busy, so they take more panels. */
+    int thin = product->rows <= THIN_ROWS && end_panel - first_panel == PANELS_PER_TASK;
+    int panels = thin ? PANELS_PER_TASK : 1;
+    size_t bytes = panel_bytes(matrix);
+    for (int panel = first_panel; panel < end_panel; panel += panels) {
+        /* Between them, the tiles fetch the next panel, so memory is busy all the while. */
+        const char *next = (const char *)matrix->panels + panel * bytes;
+        next += tiles == 1 ? PREFETCH_BYTES : bytes;
+        size_t step = divide_up(2 * PANEL * size_of(matrix->dtype), tiles);
+        for (int i = 0; i < tiles; i++) {
+            struct tile tile = {
+                .operation = product->job.operation,
+                .staged = staged_tile(product, first_tile + i),
+                .row = first_row(product, first_tile + i),
+                .panel = panel,
+                .prefetch = next + bytes / tiles * i,
+                .prefetch_step = step,
+            };
+            multiply_tile(&tile, first_row(product, first_tile + i + 1) - tile.row, panels);
+        }
+    }
+}
+
+void project(const struct job *job) {
+    const struct matrix *matrix = &job->operation->matrix;
+    int rows = job->operation->x->sampled_only ? job->step->samples : job->step->tokens;
+    if (rows == 0) return;
+    int block_rows = max_int(BLOCK_BYTES / (matrix->padded_inputs * sizeof(float)), MIN_BLOCK_ROWS);
+    int tiles = divide_up(rows, TILE_ROWS), blocks = divide_up(tiles, block_rows / TILE_ROWS);
+    struct product product = {
+        .job = *job,
+        .rows = rows,
+        .tiles = tiles,
+        .tiles_per_block = divide_up(tiles, blocks),
+        .tasks_per_block = divide_up(matrix->panel_count, PANELS_PER_TASK),
+    };
+    parallel_for(stage_tile, &product, tiles);
+    parallel_for(multiply_block, &product, blocks * product.tasks_per_block);
+}

@@ -1,0 +1,34 @@
+/* The library's entry points: a whole step runs in one call. */
+#include "step.h"
+
+#include "pool.h"
+
+EXPORT const struct {
+    const char *instruction_set;
+    int32_t lanes, tile_rows, input_chunk, max_head_size, max_threads;
+} build = {INSTRUCTION_SET, LANES, TILE_ROWS, INPUT_CHUNK, MAX_HEAD_SIZE, MAX_THREADS};
+
+static void keep_sampled(const struct job *job) {
+    const struct buffer *x = job->operation->x, *out = job->operation->out;
+    for (int i = 0; i < job->step->samples; i++)
+        memcpy(row_of(out, i), row_of(x, job->step->sampled[i]), x->stride * sizeof(float));
+}
+
+void run_step(const struct operation *operations, int count, const struct step *given) {
+    struct step step = *given;
+    step.threads = pool_acquire(step.threads);
+    for (int i = 0; i < count; i++) {
+        struct job job = {&operations[i], &step};
+        switch ((enum kind)operations[i].kind) {
+        case EMBED: embed(&job); break;
+        case ROTATIONS: compute_rotations(&job); break;
+        case PROJECT: project(&job); break;
+        case ATTEND:
+            rotate_and_cache(&job);
+            attend(&job);
+            break;
+        case KEEP_SAMPLED: keep_sampled(&job); break;
+        }
+    }
+    pool_release();
+}

@@ -1,0 +1,83 @@
+/* A step as the C back end sees it. abi.py mirrors these structures, field for field. */
+#pragma once
+
+#include "vector.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+/* A matrix is packed in panels of PANEL rows. A panel stores, for each input in turn, the PANEL
+ * weights that multiply it, so a product reads it front to back. In bfloat16, weights i and
+ * i + LANES share a 32-bit word, and a shift and a mask widen them. A gated panel holds LANES
+ * rows of the gate, then the same rows of the matrix that it gates. */
+#define PANEL (2 * LANES)
+#define INPUT_CHUNK 16 /* a packed matrix pads its inputs to a multiple of this */
+#define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
+#define MAX_HEAD_SIZE 256
+
+struct buffer {
+    float *data;
+    int32_t width;
+    int32_t stride; /* the width, padded to whole panels */
+    int32_t sampled_only;
+};
+
+struct matrix {
+    const void *panels;
+    const float *bias; /* in the order of the panels' rows, or NULL */
+    int32_t dtype, panel_count, padded_inputs, gated;
+};
+
+struct heads {
+    int32_t query, kv, size;
+};
+
+enum kind { EMBED, ROTATIONS, PROJECT, ATTEND, KEEP_SAMPLED };
+
+/* interface.py says what each kind computes, and from which of these fields. */
+struct operation {
+    int32_t kind;
+    const struct buffer *x, *out, *rotations;
+    struct matrix matrix;
+    const float *norm, *frequencies;
+    float epsilon, scale;
+    int32_t accumulate, layer;
+    struct heads heads;
+};
+
+struct step {
+    const int32_t *token_ids, *positions, *blocks, *row_offsets, *block_tables, *sampled;
+    int32_t tokens, rows, table_width, samples;
+    void *cache; /* [layer][keys, values][block][KV head][slot][head size] */
+    int32_t cache_dtype, cache_blocks, block_size, threads;
+    float *staged;         /* room for any product's input, padded to whole tiles and chunks */
+    int32_t *task_offsets; /* room for rows + 1 */
+    void *workspaces;      /* attention_workspace_bytes() for each thread */
+};
+
+/* What the tasks of one operation share. */
+struct job {
+    const struct operation *operation;
+    const struct step *step;
+};
+
+INLINE float *row_of(const struct buffer *buffer, int row) {
+    return buffer->data + (size_t)row * buffer->stride;
+}
+
+/* The keys of one KV head in one slot of the cache, or its values. */
+INLINE char *cached(const struct job *job, int values, int block, int kv_head, int slot) {
+    const struct step *step = job->step;
+    const struct heads *heads = &job->operation->heads;
+    size_t index = (size_t)(2 * job->operation->layer + values) * step->cache_blocks + block;
+    index = (index * heads->kv + kv_head) * step->block_size + slot;
+    return (char *)step->cache + index * heads->size * size_of(step->cache_dtype);
+}
+
+void embed(const struct job *job);
+void project(const struct job *job);
+void compute_rotations(const struct job *job);
+void rotate_and_cache(const struct job *job);
+void attend(const struct job *job);
+
+EXPORT void run_step(const struct operation *operations, int count, const struct step *step);
+EXPORT size_t attention_workspace_bytes(void);

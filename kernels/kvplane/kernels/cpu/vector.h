@@ -1,0 +1,186 @@
+/* Vectors of floats as wide as the host's registers, on the vector extensions of GCC and Clang.
+ *
+ * Everything that depends on the instruction set is in this file. -DLANES=n and -DREGISTERS=n
+ * give another host's shapes, and -DPORTABLE leaves out the intrinsics.
+ */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the kernels need a little-endian CPU"
+#endif
+
+#if defined(__AVX512F__)
+#define INSTRUCTION_SET "AVX-512"
+#define HOST_LANES 16
+#define HOST_REGISTERS 32
+#elif defined(__AVX2__)
+#define INSTRUCTION_SET "AVX2"
+#define HOST_LANES 8
+#define HOST_REGISTERS 16
+#elif defined(__aarch64__)
+#define INSTRUCTION_SET "NEON"
+#define HOST_LANES 4
+#define HOST_REGISTERS 32
+#else
+#define INSTRUCTION_SET "portable"
+#define HOST_LANES 4
+#define HOST_REGISTERS 16
+#endif
+
+#ifndef LANES
+#define LANES HOST_LANES
+#endif
+#ifndef REGISTERS
+#define REGISTERS HOST_REGISTERS
+#endif
+
+#if !defined(PORTABLE) && defined(__F16C__) && LANES >= 8
+#define WITH_F16C
+#include <immintrin.h>
+#elif !defined(PORTABLE) && defined(__aarch64__) && LANES == 4
+#define WITH_NEON
+#include <arm_neon.h>
+#endif
+
+/* Callers pass constants for tile sizes and dtypes, so loops unroll and tiles stay in registers. */
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#define CACHE_LINE 64
+#define LOG2_E 1.4426950408889634f
+
+enum dtype { FLOAT32, BFLOAT16, FLOAT16 };
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+typedef float loose_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t loose_uvec __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+typedef uint16_t loose_hvec __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+INLINE int min_int(int a, int b) { return a < b ? a : b; }
+INLINE int max_int(int a, int b) { return a > b ? a : b; }
+INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
+INLINE int round_up(int a, int b) { return divide_up(a, b) * b; }
+INLINE size_t size_of(enum dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
+
+INLINE vec load(const float *from) { return *(const loose_vec *)from; }
+INLINE void store(float *to, vec x) { *(loose_vec *)to = x; }
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+
+INLINE float sum_lanes(vec x) {
+    typedef float quad __attribute__((vector_size(16)));
+    quad sum = {x[0], x[1], x[2], x[3]};
+    UNROLL for (int i = 4; i < LANES; i += 4) sum += (quad){x[i], x[i + 1], x[i + 2], x[i + 3]};
+    sum += (quad){sum[2], sum[3], sum[0], sum[1]};
+    return sum[0] + sum[1];
+}
+
+/* 2 to the x, for x below 127. Tiny results become zero, since subnormals are slow. */
+INLINE vec power_of_two(vec x) {
+    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+    vec rounded = x + rounder;
+    vec f = x - (rounded - rounder);
+    vec series = f * 1.5403530e-4f + 1.3333558e-3f; /* Taylor: ln(2)^n / n! */
+    series = series * f + 9.6181291e-3f;
+    series = series * f + 5.5504109e-2f;
+    series = series * f + 2.4022651e-1f;
+    series = series * f + 6.9314718e-1f;
+    series = series * f + 1.0f;
+    vec scale = (vec)(((uvec)rounded + 127) << 23);
+    return choose(x < -100.0f, splat(0), series * scale);
+}
+
+INLINE vec silu(vec x) {
+    vec exponent = x * -LOG2_E;
+    return x / (1.0f + power_of_two(choose(exponent > 100.0f, splat(100), exponent)));
+}
+
+/* Written lane by lane, which compilers turn into one widening load. */
+INLINE uvec load_halves(const void *from) {
+    hvec halves = *(const loose_hvec *)from;
+    uvec words;
+    UNROLL for (int i = 0; i < LANES; i++) words[i] = halves[i];
+    return words;
+}
+
+INLINE vec load_float16(const void *from) {
+#if defined(WITH_F16C) && LANES == 8
+    return (vec)_mm256_cvtph_ps(_mm_loadu_si128(from));
+#elif defined(WITH_F16C)
+    __m256 a = _mm256_cvtph_ps(_mm_loadu_si128(from));
+    __m256 b = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from + 1));
+    return (vec){a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7],
+                 b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
+#elif defined(WITH_NEON)
+    return (vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+#else
+    uvec bits = load_halves(from), exponent = bits & 0x7c00;
+    uvec normal = ((bits & 0x7fff) << 13) + (112u << 23);
+    vec subnormal = (vec)(normal + (1u << 23)) - 0x1p-14f;
+    vec finite = choose(exponent == 0, subnormal, (vec)normal);
+    vec magnitude = choose(exponent == 0x7c00, (vec)(normal | 0x7f800000), finite);
+    return (vec)((uvec)magnitude | (bits & 0x8000) << 16);
+#endif
+}
+
+/* LANES consecutive elements of any dtype. */
+INLINE vec load_as(enum dtype dtype, const void *from) {
+    if (dtype == FLOAT32) return load(from);
+    return dtype == BFLOAT16 ? (vec)(load_halves(from) << 16) : load_float16(from);
+}
+
+INLINE uvec round_to_bfloat16(vec x) {
+    uvec bits = (uvec)x, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return (uvec)choose(x != x, (vec)(bits >> 16 | 0x40), (vec)nearest_even);
+}
+
+INLINE uvec round_to_float16(vec x) {
+    uvec bits = (uvec)x & 0x7fffffff;
+    vec magnitude = (vec)bits;
+    uvec normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    /* Beside 0.5, a float's last place is worth float16's smallest subnormal. */
+    uvec subnormal = (uvec)(magnitude + 0.5f) - (uvec)splat(0.5f);
+    vec result = choose(magnitude < 0x1p-14f, (vec)subnormal, (vec)normal);
+    result = choose(magnitude >= 65520.0f, (vec)((uvec){0} + 0x7c00), result);
+    result = choose(x != x, (vec)((uvec){0} + 0x7e00), result);
+    return (uvec)result | ((uvec)x >> 16 & 0x8000);
+}
+
+INLINE void store_as(enum dtype dtype, void *to, vec x) {
+    if (dtype == FLOAT32) {
+        store(to, x);
+    } else {
+        uvec halves = dtype == BFLOAT16 ? round_to_bfloat16(x) : round_to_float16(x);
+        *(loose_hvec *)to = __builtin_convertvector(halves, hvec);
+    }
+}
+
+/* The same for the first `count` elements, fewer than LANES. The other lanes load as zero. */
+INLINE vec load_some_as(enum dtype dtype, const void *from, int count) {
+    vec padded = {0};
+    memcpy(&padded, from, count * size_of(dtype));
+    return load_as(dtype, &padded);
+}
+
+INLINE void store_some_as(enum dtype dtype, void *to, vec x, int count) {
+    vec padded;
+    store_as(dtype, &padded, x);
+    memcpy(to, &padded, count * size_of(dtype));
+}
+
+/* Tells the core that this thread is spinning. */
+INLINE void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
