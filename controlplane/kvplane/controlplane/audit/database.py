@@ -1,0 +1,135 @@
+"""Opening the audit database, and keeping its schema at this release's revision."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+from kvplane import migrations
+from kvplane.contract.errors import UserError
+
+_URL_FORMS = "Give sqlite:///FILE or postgresql://USER@HOST/NAME."
+_MIGRATION_LOCK = int.from_bytes(b"kvplane")
+_SQLITE_BUSY_S = 30
+_CONNECT_TIMEOUT_S = 5
+
+
+class UnreachableError(UserError):
+    """The database does not answer, which may pass."""
+
+
+class Database:
+    def __init__(self, url: str, *, create: bool) -> None:
+        """`create` allows a new SQLite file. A reader must not leave an empty one behind."""
+        self.url = _parse(url)
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self._engine = _sqlite(self.url, create) if self.is_sqlite else _postgres(self.url)
+
+    def __str__(self) -> str:
+        return self.url.difference_update_query(["password"]).render_as_string(hide_password=True)
+
+    @contextmanager
+    def transaction(self, *, writes: bool = False) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.begin() as connection:
+                if self.is_sqlite:
+                    # A writer that began as a reader would fail at once rather than wait its turn.
+                    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+                yield connection
+        except (sa.exc.IntegrityError, sa.exc.DataError):
+            raise
+        except sa.exc.DBAPIError as error:
+            cause = str(error.orig).strip().splitlines()[0]
+            message = f"Cannot use the database {self}: {cause}. Check --db."
+            raise UnreachableError(message) from None
+
+    def upgrade(self) -> None:
+        """Bring the schema up to date. Several processes may do so at once."""
+        with self.transaction(writes=True) as connection:
+            if not self.is_sqlite:
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            if self._revision(connection) != _scripts().get_current_head():
+                config = _alembic_config()
+                config.attributes["connection"] = connection
+                command.upgrade(config, "head")
+
+    def require_current(self) -> None:
+        with self.transaction() as connection:
+            revision = self._revision(connection)
+        if revision != _scripts().get_current_head():
+            state = f"has the older schema {revision}" if revision else "holds no kvplane audit"
+            raise UserError(f"The database {self} {state}. Run `kvplane db upgrade --db {self}`.")
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def _revision(self, connection: sa.Connection) -> str | None:
+        revision = MigrationContext.configure(connection).get_current_revision()
+        if revision and revision not in {script.revision for script in _scripts().walk_revisions()}:
+            raise UserError(
+                f"The database {self} has schema {revision}, which this release does not know. "
+                "Upgrade kvplane, or name another database with --db."
+            )
+        return revision
+
+
+def _parse(url: str) -> sa.URL:
+    try:
+        parsed = sa.make_url(url)
+    except (sa.exc.ArgumentError, ValueError):
+        raise UserError(f"--db is not a database URL. {_URL_FORMS}") from None
+    if parsed.drivername in ("postgres", "postgresql"):
+        return parsed.set(drivername="postgresql+psycopg")
+    if parsed.get_backend_name() not in ("sqlite", "postgresql"):
+        raise UserError(f"--db names {parsed.drivername}, which is not supported. {_URL_FORMS}")
+    return parsed
+
+
+def _sqlite(url: sa.URL, create: bool) -> sa.Engine:
+    if url.host or not url.database or url.database == ":memory:":
+        raise UserError("--db names no SQLite file. Give sqlite:///FILE, with three slashes.")
+    path = Path(url.database).absolute()
+    if not path.parent.is_dir():
+        raise UserError(f"The folder {path.parent} does not exist. Create it, or change --db.")
+    if not create and not path.exists():
+        raise UserError(f"There is no audit database at {path}. Give the --db of the scheduler.")
+    # With no isolation level the driver opens no transactions, so ours cover DDL too.
+    options = {"timeout": _SQLITE_BUSY_S, "isolation_level": None}
+    engine = sa.create_engine(url, connect_args=options)
+
+    @sa.event.listens_for(engine, "connect")
+    def let_readers_in(connection: Any, _: object) -> None:
+        if create:
+            connection.execute("PRAGMA journal_mode=WAL")
+
+    return engine
+
+
+def _postgres(url: sa.URL) -> sa.Engine:
+    options = {} if "connect_timeout" in url.query else {"connect_timeout": _CONNECT_TIMEOUT_S}
+    try:
+        return sa.create_engine(url, pool_pre_ping=True, connect_args=options)
+    except (ImportError, sa.exc.NoSuchModuleError):
+        raise UserError(
+            f"There is no driver for {url.drivername}. Install kvplane's `postgres` extra, "
+            "and give a postgresql:// URL."
+        ) from None
+
+
+def _alembic_config() -> Config:
+    config = Config()
+    folder = str(Path(migrations.__file__).parent)
+    config.set_main_option("script_location", folder.replace("%", "%%"))
+    return config
+
+
+@cache
+def _scripts() -> ScriptDirectory:
+    return ScriptDirectory.from_config(_alembic_config())

@@ -1,0 +1,78 @@
+"""The audit's tables as the newest revision leaves them. docs/audit.md describes each column."""
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+from sqlalchemy import BigInteger, Column, LargeBinary, Text
+
+
+class UtcTime(sa.TypeDecorator[datetime]):
+    """SQLite drops the zone and PostgreSQL answers in the session's. This always gives UTC."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        if value is None:
+            return None
+        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+
+
+UNFINISHED = "unfinished"
+
+metadata = sa.MetaData()
+
+segments = sa.Table(
+    "segments",
+    metadata,
+    Column("node", Text, primary_key=True),
+    Column("epoch", Text, primary_key=True),
+    Column("sequence", BigInteger, primary_key=True),
+    Column("opened_at", UtcTime, nullable=False),
+    Column("previous_hash", LargeBinary, nullable=False),
+    Column("hash", LargeBinary, nullable=False),
+    Column("decisions", BigInteger, nullable=False),
+    Column("fallback_decisions", BigInteger, nullable=False),
+    Column("lost_entries", BigInteger, nullable=False),
+    Column("payload", LargeBinary, nullable=False),
+)
+
+requests = sa.Table(
+    "requests",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("alias", Text, index=True),
+    Column("node", Text, nullable=False),
+    Column("epoch", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("revision", Text),
+    Column("tenant", Text, nullable=False),
+    Column("priority", BigInteger, nullable=False),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("max_tokens", BigInteger, nullable=False),
+    Column("arrived_at", UtcTime, nullable=False, index=True),
+    Column("first_token_at", UtcTime),
+    Column("ended_at", UtcTime),
+    Column("outcome", Text, nullable=False),
+    Column("detail", Text),
+    Column("output_tokens", BigInteger),
+    Column("cached_tokens", BigInteger),
+    Column("recomputed_tokens", BigInteger),
+    Column("preemptions", BigInteger),
+)
+
+events = sa.Table(
+    "events",
+    metadata,
+    Column("request_id", Text, primary_key=True),
+    Column("step", BigInteger, primary_key=True),
+    Column("at", UtcTime, nullable=False),
+    Column("verdict", Text, nullable=False),
+    Column("reason", Text),
+    Column("tokens", BigInteger),
+    Column("beneficiary", Text),
+    Column("behind", Text),
+    Column("needed", BigInteger),
+    Column("available", BigInteger),
+    Column("coalesced", BigInteger, nullable=False),
+)

@@ -1,0 +1,169 @@
+"""Grant: share the token budget, and give every request its verdict.
+
+Better classes come first. Within a class, blocks go by rank and the budget goes to decodes
+first, so a prefill leaves a token for each decode of its class that is still to come. Decodes
+are settled in bulk; only prefills, and decodes that find the pool empty, are taken one by one.
+"""
+
+from enum import Enum, auto
+from itertools import groupby
+
+import numpy as np
+
+from kvplane.contract.footprint import Column
+from kvplane.contract.plan import Reason, Verdict, Verdicts
+from kvplane.contract.settings import PolicySettings
+from kvplane.contract.snapshot import Snapshot
+from kvplane.controlplane.policy.hold import Holdings, Shortfall
+from kvplane.controlplane.policy.rank import Ranking
+
+
+class Mix(Enum):
+    """The kinds of work that a step may hold."""
+
+    DECODES_FIRST = auto()
+    BY_RANK = auto()  # both kinds, with no budget set aside for decodes
+    DECODES = auto()
+    PREFILL = auto()
+
+
+def grant(snapshot: Snapshot, settings: PolicySettings, ranking: Ranking, mix: Mix) -> Verdicts:
+    walk = _Walk(snapshot, settings, ranking, mix)
+    prefills = np.flatnonzero(~snapshot.decodes[ranking.rows])
+    ends = ranking.class_ends[prefills].tolist()
+    for class_end, members in groupby(zip(ends, prefills.tolist(), strict=True), lambda m: m[0]):
+        walk.serve_class([place for _, place in members], class_end)
+    walk.serve_decodes(len(snapshot))
+    return walk.finish()
+
+
+class _Walk:
+    def __init__(
+        self, snapshot: Snapshot, settings: PolicySettings, ranking: Ranking, mix: Mix
+    ) -> None:
+        self.snapshot, self.settings, self.ranking, self.mix = snapshot, settings, ranking, mix
+        self.holdings = Holdings(snapshot, settings, ranking)
+        self.verdicts = Verdicts.blank(len(snapshot))
+        self.budget = snapshot.limits.max_num_batched_tokens
+        self.cap = settings.long_prefill_token_threshold or self.budget
+        self.waits: list[bool] = (~snapshot.resident[ranking.rows]).tolist()
+        self.decode_growth = snapshot.footprint.growth(
+            snapshot.requests.computed, snapshot.decodes.astype(np.int64)
+        )
+        self.decoded_up_to = 0
+        # Nobody is admitted from this place on: the request `blocker` is left without KV.
+        self.closed_from, self.blocker = ranking.first_hidden or (len(snapshot), 0)
+
+    def serve_class(self, prefills: list[int], class_end: int) -> None:
+        """Give the class's prefills a capped turn each, then hand them what is left."""
+        holders = []
+        for place in prefills:
+            if self.waits[place] and place >= self.closed_from:
+                continue
+            self.serve_decodes(place)
+            if self._take_turn(place, class_end):
+                holders.append(int(self.ranking.rows[place]))
+        if holders and self.mix is not Mix.DECODES:
+            self.serve_decodes(class_end)
+            for row in holders:
+                self._extend(row, int(self.snapshot.owed[row]), self.budget)
+
+    def serve_decodes(self, up_to: int) -> None:
+        """Settle every decode that ranks before a place."""
+        while len(places := self._decodes_between(self.decoded_up_to, up_to)):
+            rows = self.ranking.rows[places]
+            if self.mix is Mix.PREFILL:
+                self._defer_for_interval(rows)
+                break
+            if not self.budget:
+                self._defer(rows, Reason.NO_BUDGET, 1, 0)
+                break
+            taken = np.cumsum(self.decode_growth[rows])
+            count = int(np.searchsorted(taken, self.holdings.occupancy.free, side="right"))
+            if count := min(count, self.budget):
+                self.holdings.occupancy.grow(int(taken[count - 1]))
+                self.verdicts.tokens[rows[:count]] = 1
+                self.budget -= count
+            else:
+                self._claim(int(places[0]), 1)
+            if count == len(rows):
+                break
+            self.decoded_up_to = int(places[max(count - 1, 0)]) + 1
+        self.decoded_up_to = max(self.decoded_up_to, up_to)
+
+    def finish(self) -> Verdicts:
+        verdicts = self.verdicts
+        verdicts.verdict[verdicts.tokens > 0] = Verdict.GRANTED
+        behind = np.flatnonzero(verdicts.verdict == 0)
+        self._defer(behind, Reason.BEHIND, 0, 0)
+        verdicts.other[behind] = self.blocker
+        return verdicts
+
+    def _take_turn(self, place: int, class_end: int) -> bool:
+        """Decide on one prefill. Return whether it holds KV afterwards."""
+        row, waits = int(self.ranking.rows[place]), self.waits[place]
+        if place >= self.closed_from if waits else not self.holdings.stays[row]:
+            return False
+        owed = int(self.snapshot.owed[row])
+        if waits and not self.holdings.occupancy.slots and not self.holdings.candidates(place):
+            slots = self.snapshot.limits.max_num_seqs
+            self._defer(row, Reason.NO_SLOT, slots + 1, slots)
+        elif self.mix is Mix.DECODES:
+            self._defer_for_interval(row)
+        elif (budget := self._prefill_budget(place, class_end)) <= 0:
+            self._defer(row, Reason.NO_BUDGET, owed, 0)
+        elif self._claim(place, min(owed, self.cap, budget)):
+            # Victims that were decodes no longer need the tokens set aside for them.
+            self._extend(row, min(owed, self.cap), self._prefill_budget(place, class_end))
+        if waits and not self.verdicts.tokens[row]:
+            self._close_from(place)
+            return False
+        return True
+
+    def _claim(self, place: int, tokens: int) -> list[int]:
+        """Grant as much of a chunk as there is room for. Return the victims."""
+        row = int(self.ranking.rows[place])
+        room = self.holdings.claim(place, tokens)
+        if isinstance(room, Shortfall):
+            self._defer(row, Reason.NO_BLOCKS, *room)
+            return []
+        self.verdicts.tokens[row] = room.tokens
+        self.budget -= room.tokens
+        if room.victims:
+            self.verdicts.verdict[room.victims] = Verdict.PREEMPTED
+            self.verdicts.other[room.victims] = self.snapshot.requests.number[row]
+            self._close_from(int(np.argmax(self.ranking.rows == room.victims[-1])))
+        return room.victims
+
+    def _extend(self, row: int, up_to: int, budget: int) -> None:
+        granted = int(self.verdicts.tokens[row])
+        wanted = min(up_to - granted, budget)
+        if wanted > 0 and (tokens := self.holdings.extend(row, granted, wanted)):
+            for column in self.verdicts:
+                column[row] = 0
+            self.verdicts.tokens[row] = granted + tokens
+            self.budget -= tokens
+
+    def _prefill_budget(self, place: int, class_end: int) -> int:
+        if self.mix is not Mix.DECODES_FIRST:
+            return self.budget
+        return self.budget - len(self._decodes_between(place, class_end))
+
+    def _decodes_between(self, start: int, stop: int) -> Column:
+        rows = self.ranking.rows[start:stop]
+        return np.flatnonzero(self.snapshot.decodes[rows] & self.holdings.stays[rows]) + start
+
+    def _close_from(self, place: int) -> None:
+        if place < self.closed_from:
+            self.closed_from = place
+            self.blocker = int(self.snapshot.requests.number[self.ranking.rows[place]])
+
+    def _defer_for_interval(self, rows: int | Column) -> None:
+        interval = self.settings.prefill_schedule_interval
+        self._defer(rows, Reason.PREFILL_INTERVAL, interval, self.snapshot.step % interval)
+
+    def _defer(self, rows: int | Column, reason: Reason, needed: int, available: int) -> None:
+        self.verdicts.verdict[rows] = Verdict.DEFERRED
+        self.verdicts.reason[rows] = reason
+        self.verdicts.needed[rows] = needed
+        self.verdicts.available[rows] = available

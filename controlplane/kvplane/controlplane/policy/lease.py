@@ -1,0 +1,26 @@
+"""Lease: for how many steps deciding again would give the same verdicts."""
+
+from bisect import bisect_right
+
+from kvplane.contract.plan import Reason, Verdicts
+from kvplane.contract.settings import PolicySettings
+from kvplane.contract.snapshot import Snapshot
+
+
+def lease(snapshot: Snapshot, settings: PolicySettings, verdicts: Verdicts) -> int:
+    """A step repeats while every resident decodes, the rest wait for a slot, and blocks last.
+
+    Only an arrival or an end can free a slot or bring a better class, and both end a lease.
+    """
+    decodes = snapshot.decodes & (verdicts.tokens == 1)
+    queued = (verdicts.reason == Reason.NO_SLOT) | (verdicts.reason == Reason.BEHIND)
+    if not (decodes | queued).all():
+        return 1
+    computed = snapshot.requests.computed
+
+    def blocks_for(steps: int) -> int:
+        return int(snapshot.footprint.growth(computed, verdicts.tokens * steps).sum())
+
+    if blocks_for(settings.max_lease_steps) <= snapshot.free_blocks:
+        return settings.max_lease_steps
+    return bisect_right(range(1, settings.max_lease_steps), snapshot.free_blocks, key=blocks_for)

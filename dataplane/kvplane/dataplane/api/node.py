@@ -1,0 +1,140 @@
+"""The front end's hold on the engine process. Every API calls `Node.start`."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass
+
+from kvplane.contract.errors import UserError
+from kvplane.dataplane.api.admission import Admission, GenerationRequest
+from kvplane.dataplane.api.errors import ApiError, Failure
+from kvplane.dataplane.api.generation import Generation
+from kvplane.dataplane.api.metrics import Metrics
+from kvplane.dataplane.engine import door, messages
+from kvplane.dataplane.engine.messages import Abort, Ended, Failed, Ready, Report
+from kvplane.dataplane.engine.request import Outcome
+from kvplane.dataplane.text.tokenizer import Tokenizer
+
+
+class EngineLostError(Exception):
+    """The engine process ended when it should not have."""
+
+
+@dataclass(frozen=True)
+class EngineLink:
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    def send(self, command: messages.Command) -> None:
+        if not self.writer.is_closing():
+            self.writer.write(messages.framed(command))
+
+    async def receive(self) -> messages.Notice | None:
+        try:
+            [length] = messages.LENGTH.unpack(await self.reader.readexactly(messages.LENGTH.size))
+            return messages.notices.decode(await self.reader.readexactly(length))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+
+
+class Node:
+    def __init__(
+        self, link: EngineLink, tokenizer: Tokenizer, model_name: str, stall_timeout_s: float
+    ) -> None:
+        self.model_name = model_name
+        self.metrics = Metrics(model_name)
+        self.engine: Ready | None = None
+        self._link, self._tokenizer, self._stall_timeout_s = link, tokenizer, stall_timeout_s
+        self._admission: Admission | None = None
+        self._closed_because: str | None = "The node is still loading the model."
+        self._in_flight: dict[str, Generation] = {}
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._last_heard = time.monotonic()
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the node cannot generate, or None."""
+        silent_s = time.monotonic() - self._last_heard
+        if self._in_flight and silent_s > self._stall_timeout_s:
+            return f"The engine has work and has finished no step for {silent_s:.0f} s."
+        return self._closed_because
+
+    async def load(self) -> Ready:
+        """Wait until the engine has the model."""
+        notice = await self._link.receive()
+        if isinstance(notice, Failed):
+            raise UserError(notice.message)
+        if not isinstance(notice, Ready):
+            raise EngineLostError
+        self.engine, self._closed_because = notice, None
+        self._admission = Admission(self.model_name, self._tokenizer, notice)
+        self.metrics.note_ready(notice)
+        return notice
+
+    async def relay(self) -> None:
+        """Pass the engine's reports to their requests, for as long as the engine lives."""
+        try:
+            while isinstance(report := await self._link.receive(), Report):
+                self._take(report)
+        finally:
+            self._closed_because = "The engine has stopped."
+            for request_id in list(self._in_flight):
+                self._finish(Ended(request_id, Outcome.INTERRUPTED, self._closed_because))
+
+    async def start(self, request: GenerationRequest) -> Generation:
+        """Queue a request. The caller must `abort` the result when it has done with it."""
+        admission, engine = self._require_open()
+        submission = await admission.settle(request)
+        self._require_open()
+        self._link.send(submission)
+        # The engine refuses it too, for the audit. The client need not wait for a step to end.
+        sizes = submission.prompt_tokens, submission.max_tokens
+        if why := door.refusal(*sizes, engine.max_model_len):
+            raise ApiError(Failure.INVALID, why, "prompt", submission.id)
+
+        if not self._in_flight:
+            self._last_heard = time.monotonic()
+        generation = Generation(submission, self._tokenizer.decode, self._abort)
+        self._in_flight[generation.id] = generation
+        self._idle.clear()
+        try:
+            await generation.accepted()
+        except asyncio.CancelledError:
+            generation.abort()
+            raise
+        return generation
+
+    async def drain(self, timeout_s: float) -> None:
+        """Refuse new requests, and wait for those in flight."""
+        self._closed_because = "The node is shutting down."
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), timeout_s)
+
+    def _require_open(self) -> tuple[Admission, Ready]:
+        if self._closed_because or not self._admission or not self.engine:
+            raise ApiError(Failure.UNAVAILABLE, f"{self._closed_because} Try again later.")
+        return self._admission, self.engine
+
+    def _abort(self, request_id: str) -> None:
+        self._link.send(Abort(request_id))
+
+    def _take(self, report: Report) -> None:
+        self._last_heard, now_ns = time.monotonic(), time.monotonic_ns()
+        self.metrics.note_report(report)
+        for request_id in report.accepted:
+            self._in_flight[request_id].note_accepted()
+        for request_id, token in zip(report.yielded, report.tokens, strict=True):
+            generation = self._in_flight[request_id]
+            self.metrics.note_token(generation, now_ns)
+            generation.note_token(token, now_ns)
+        for end in report.ends:
+            self._finish(end)
+
+    def _finish(self, end: Ended) -> None:
+        generation = self._in_flight.pop(end.id, None)  # one refused above is not in flight
+        self.metrics.note_end(end, generation)
+        if generation:
+            generation.note_end(end)
+        if not self._in_flight:
+            self._idle.set()

@@ -1,0 +1,147 @@
+"""The spool: audit segments on the node's disk, until a scheduler has committed them.
+
+A segment is the file `EPOCH-SEQUENCE.open` while its writer appends to it and holds its lock,
+and `.closed` afterwards. An open file that nobody has locked was left by a node that died.
+Writing never raises and never waits for anyone: what cannot be written is counted as a gap.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+import secrets
+import tempfile
+import time
+from collections import deque
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+
+from kvplane.contract import segment
+from kvplane.contract.errors import UserError
+from kvplane.dataplane.audit.entries import entry
+from kvplane.dataplane.engine.journal import Turn
+from kvplane.v1 import record_pb2
+
+log = logging.getLogger(__name__)
+
+OPEN, CLOSED = ".open", ".closed"
+
+_SEGMENT_NS = 1_000_000_000
+_SEGMENT_BYTES = 4 << 20
+
+
+def prepare(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the audit spool in {folder}: {error.strerror}. "
+            "Name a writable folder with --spool."
+        ) from None
+
+
+def segments(folder: Path) -> list[Path]:
+    """The spool's segments, oldest first."""
+    return sorted(path for path in folder.iterdir() if path.suffix in (OPEN, CLOSED))
+
+
+@dataclass
+class _OpenSegment:
+    path: Path
+    file: FileIO
+    opened_ns: int
+    deltas: segment.SnapshotDeltas
+    digest: "hashlib._Hash"
+    size: int = 0
+
+    def write(self, frame: bytes) -> None:
+        written = 0
+        while written < len(frame):
+            written += self.file.write(memoryview(frame)[written:])
+        self.digest.update(frame)
+        self.size += len(frame)
+
+
+class SpoolWriter:
+    def __init__(self, folder: Path, max_bytes: int, node: str, model: str, revision: str) -> None:
+        self._folder, self._max_bytes = folder, max_bytes
+        # Epochs sort by their start, so a spool is shipped oldest first.
+        epoch = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()) + secrets.token_hex(4)
+        self._header = record_pb2.Header(
+            format=segment.FORMAT, node=node, epoch=epoch, model=model, revision=revision
+        )
+        self._open: _OpenSegment | None = None
+        self._unshipped: deque[tuple[Path, int]] = deque()
+        self._unshipped_bytes = 0
+        self._lost = 0
+        for path in segments(folder):
+            with contextlib.suppress(FileNotFoundError):
+                self._count(path, path.stat().st_size)
+
+    def append(self, turn: Turn) -> bool:
+        """Write the turn's entry. Return False if it is lost."""
+        try:
+            current = self._open or self._open_segment()
+            current.write(segment.frame(entry(turn, current.deltas, self._lost)))
+        except OSError as error:
+            if not self._lost:
+                log.error("The audit has a gap from here: cannot write %s: %s", self._folder, error)
+            self._lost += 1
+            self._close()
+            return False
+        if self._lost:
+            log.warning("The audit is written again, after a gap of %d entries", self._lost)
+            self._lost = 0
+        if current.size > _SEGMENT_BYTES or time.monotonic_ns() - current.opened_ns > _SEGMENT_NS:
+            self._close()
+        return True
+
+    def close_segment(self) -> None:
+        """Hand over all that is written, and put a gap on record if there is room by now."""
+        if self._lost:
+            lost = self._lost
+            if not self.append(Turn()):
+                self._lost = lost
+        self._close()
+
+    def _close(self) -> None:
+        if (current := self._open) is None:
+            return
+        self._open, path = None, current.path
+        with contextlib.suppress(OSError):  # unlocked, an open file is shipped all the same
+            path = path.rename(path.with_suffix(CLOSED))
+        with contextlib.suppress(OSError):
+            current.file.close()
+        self._count(path, current.size)
+        self._header.sequence += 1
+        self._header.previous_hash = current.digest.digest()
+
+    def _count(self, path: Path, size: int) -> None:
+        self._unshipped.append((path, size))
+        self._unshipped_bytes += size
+
+    def _open_segment(self) -> _OpenSegment:
+        while self._unshipped and not self._unshipped[0][0].exists():
+            self._unshipped_bytes -= self._unshipped.popleft()[1]
+        if self._unshipped_bytes >= self._max_bytes:
+            raise OSError(f"the spool has reached --spool-max-bytes ({self._max_bytes})")
+        header, now = self._header, time.monotonic_ns()
+        header.opened_ns, header.utc_offset_ns = now, time.time_ns() - now
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path = self._folder / f"{header.epoch}-{header.sequence:012d}{OPEN}"
+        # It gets its name only once it is locked, or a shipper would take it for an orphan.
+        draft = path.with_suffix(".new")
+        file = FileIO(draft, "w")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            opened = _OpenSegment(path, file, now, segment.SnapshotDeltas(), hashlib.sha256())
+            opened.write(segment.frame(header))
+            draft.rename(path)
+        except OSError:
+            file.close()
+            draft.unlink(missing_ok=True)
+            raise
+        self._open = opened
+        return opened

@@ -1,0 +1,74 @@
+"""A request: as it is submitted, and as the engine tracks it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+
+import msgspec
+
+from kvplane.dataplane.engine.executor import Sampling
+from kvplane.dataplane.kv.ledger import Account
+
+DEFAULT_TENANT = "default"
+
+
+class Outcome(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ABORTED = "aborted"  # the client left
+    EXPIRED = "expired"  # its deadline passed
+    REFUSED = "refused"  # it could never run
+    SHED = "shed"  # the node was overloaded
+    INTERRUPTED = "interrupted"  # the node shut down
+    ERROR = "error"
+
+
+class Submission(msgspec.Struct, frozen=True, tag=True):
+    id: str
+    prompt: bytes  # int32 token ids in this machine's byte order
+    max_tokens: int
+    arrived_ns: int
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    priority: int = 0
+    tenant: str = DEFAULT_TENANT
+    deadline_ns: int | None = None
+    alias: str = ""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt) // 4
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    submission: Submission
+    account: Account
+    prompt_tokens: int
+    number: int = 0  # order of submission; 0 if it was turned away
+    tenant_number: int = 0
+    hits_stop_string: Callable[[int], bool] | None = None
+
+    standing: int = 0  # its latest verdict and reason, as the journal codes them
+    changes: int = 0
+    unrecorded_changes: int = 0
+
+    admitted_ns: int | None = None
+    first_token_ns: int | None = None
+    cached_tokens: int = 0  # the hit at its first admission; a resumed victim's does not count
+    furthest: int = 0  # the most tokens that it had in KV when it was evicted
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+
+    outcome: Outcome | None = None
+    detail: str = ""
+    ended_ns: int | None = None
+
+    @property
+    def id(self) -> str:
+        return self.submission.id
+
+    @property
+    def output_tokens(self) -> int:
+        return max(0, len(self.account.tokens) - self.prompt_tokens)

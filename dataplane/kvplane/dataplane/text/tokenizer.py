@@ -1,0 +1,49 @@
+"""A model's tokenizer and chat template. transformers reads them; nothing in the folder is run."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import tokenizers
+from transformers import AutoTokenizer
+
+from kvplane.contract.errors import UserError
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._fast: tokenizers.Tokenizer = self._loaded.backend_tokenizer
+        except Exception as error:  # the libraries raise many kinds, bare Exception among them
+            raise UserError(
+                f"Cannot load a tokenizer from {folder}: {str(error).splitlines()[0]} "
+                "It needs a whole tokenizer.json."
+            ) from None
+        # A tokenizer.json may carry these from training, and they would alter prompts silently.
+        self._fast.no_truncation()
+        self._fast.no_padding()
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        return frozenset({self._loaded.eos_token_id} - {None})
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch form releases the GIL, so a long prompt does not stall other streams.
+        [encoding] = self._fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def render_chat(self, messages: list[dict[str, str]]) -> str:
+        if not self._loaded.chat_template:
+            raise UserError("This model has no chat template. Send a plain prompt instead.")
+        try:
+            text: str = self._loaded.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        except jinja2.TemplateError as error:
+            raise UserError(f"The model's chat template refuses these messages: {error}") from None
+        return text
+
+    def decode(self, token_ids: list[int]) -> str:
+        text: str = self._fast.decode(token_ids, skip_special_tokens=True)
+        return text

@@ -1,0 +1,1 @@
+"""Alembic revisions of the audit database. A released revision never changes."""

@@ -1,0 +1,49 @@
+"""A scheduler's answer: one verdict for each row of a snapshot."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from kvplane.contract.footprint import Column
+from kvplane.contract.settings import PolicySettings
+
+
+class Verdict(IntEnum):
+    GRANTED = 1
+    DEFERRED = 2
+    PREEMPTED = 3
+
+
+class Reason(IntEnum):
+    NO_BLOCKS = 1
+    NO_SLOT = 2
+    NO_BUDGET = 3
+    BEHIND = 4
+    PREFILL_INTERVAL = 5
+    BEYOND_WINDOW = 6  # given by the node, to requests that the snapshot only counts
+
+
+class Verdicts(NamedTuple):
+    """decision.proto says what each column holds. A cell that does not apply is 0."""
+
+    verdict: Column
+    tokens: Column
+    reason: Column
+    other: Column
+    needed: Column
+    available: Column
+
+    @classmethod
+    def blank(cls, rows: int) -> "Verdicts":
+        return cls(*np.zeros((len(cls._fields), rows), np.int64))
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    step: int
+    lease: int
+    policy: PolicySettings
+    policy_version: int
+    rows: Verdicts

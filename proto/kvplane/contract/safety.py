@@ -1,0 +1,58 @@
+"""The part of the plan checker that a node runs on every plan: is it safe to apply?"""
+
+import numpy as np
+
+from kvplane.contract.occupancy import Occupancy
+from kvplane.contract.plan import Plan, Reason, Verdict
+from kvplane.contract.snapshot import Snapshot
+
+
+def safety_fault(snapshot: Snapshot, plan: Plan) -> str | None:
+    """Say what would go wrong if the plan were applied, or None."""
+    if plan.step != snapshot.step:
+        return f"the plan is for step {plan.step}, not {snapshot.step}"
+    if any(len(column) != len(snapshot) for column in plan.rows):
+        return f"the plan does not have one verdict for each of {len(snapshot)} requests"
+    return _verdict_fault(snapshot, plan) or _resource_fault(snapshot, plan)
+
+
+def _verdict_fault(snapshot: Snapshot, plan: Plan) -> str | None:
+    rows = plan.rows
+    granted = (rows.verdict == Verdict.GRANTED) & (rows.tokens > 0) & (rows.tokens <= snapshot.owed)
+    has_reason = (rows.reason >= min(Reason)) & (rows.reason <= max(Reason))
+    deferred = (rows.verdict == Verdict.DEFERRED) & (rows.tokens == 0) & has_reason
+    preempted = (rows.verdict == Verdict.PREEMPTED) & (rows.tokens == 0) & snapshot.resident
+    sound = ((granted | preempted) & (rows.reason == 0)) | deferred
+    if not sound.all():
+        return f"request {snapshot.requests.number[np.argmin(sound)]} has no sound verdict"
+    if len(snapshot) and not granted.any():
+        return "requests are live and nothing runs"
+    for victim in np.flatnonzero(preempted):
+        beneficiary = snapshot.row_of(rows.other[victim])
+        if beneficiary is None or not granted[beneficiary]:
+            return f"request {snapshot.requests.number[victim]} is evicted for nobody who runs"
+    return None
+
+
+def _resource_fault(snapshot: Snapshot, plan: Plan) -> str | None:
+    tokens, budget = plan.rows.tokens, snapshot.limits.max_num_batched_tokens
+    if tokens.sum() > budget:
+        return f"{tokens.sum()} tokens are granted, and the budget is {budget}"
+    granted = tokens > 0
+    victims = np.flatnonzero(plan.rows.verdict == Verdict.PREEMPTED).tolist()
+    if not 1 <= plan.lease <= plan.policy.max_lease_steps:
+        return f"a lease of {plan.lease} steps is out of range"
+    if plan.lease > 1 and (victims or (granted & ~snapshot.decodes).any()):
+        return "only decodes can repeat under a lease"
+    occupancy = Occupancy(snapshot)
+    for row in victims:
+        occupancy.leave(row)
+    for row in np.flatnonzero(granted & ~snapshot.resident).tolist():
+        occupancy.join(row)
+    growth = snapshot.footprint.growth(snapshot.requests.computed, tokens * plan.lease)
+    occupancy.grow(int(growth.sum()))
+    if occupancy.free < 0:
+        return f"the plan takes {-occupancy.free} blocks more than the pool has"
+    if occupancy.slots < 0:
+        return f"the plan takes {-occupancy.slots} slots more than max_num_seqs"
+    return None

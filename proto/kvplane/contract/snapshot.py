@@ -1,0 +1,81 @@
+"""A node's state before a step, as columns. decision.proto says what each one holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvplane.contract.footprint import Column, Footprint
+from kvplane.contract.settings import Limits
+
+Mask = NDArray[np.bool_]
+
+NO_RUN = -1
+
+
+class Requests(NamedTuple):
+    number: Column
+    priority: Column
+    tenant: Column
+    prompt: Column
+    known: Column
+    computed: Column
+    resident: Column
+    leaf: Column
+    private_blocks: Column
+
+
+class Runs(NamedTuple):
+    parent: Column
+    blocks: Column
+    holders: Column
+
+
+class Backlog(NamedTuple):
+    priority: Column
+    tenant: Column
+    hidden: Column
+    first: Column
+
+
+def columns(rows: Sequence[Sequence[int]], width: int) -> list[Column]:
+    values = np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * width)
+    return list(np.ascontiguousarray(values.reshape(-1, width).T))
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    step: int
+    now_ns: int
+    limits: Limits
+    footprint: Footprint
+    free_blocks: int
+    requests: Requests
+    runs: Runs
+    backlog: Backlog
+
+    def __len__(self) -> int:
+        return len(self.requests.number)
+
+    @cached_property
+    def resident(self) -> Mask:
+        return self.requests.resident.astype(np.bool_)
+
+    @cached_property
+    def owed(self) -> Column:
+        return self.requests.known - self.requests.computed
+
+    @cached_property
+    def decodes(self) -> Mask:
+        """Residents that have output and are owed one token. All other work is prefill."""
+        has_output = self.requests.known > self.requests.prompt
+        decodes: Mask = self.resident & has_output & (self.owed == 1)
+        return decodes
+
+    def row_of(self, number: int) -> int | None:
+        row = int(np.searchsorted(self.requests.number, number))
+        return row if row < len(self) and self.requests.number[row] == number else None

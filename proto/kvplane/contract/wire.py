@@ -1,0 +1,113 @@
+"""Snapshots and plans to protobuf and back. Decoding trusts nothing."""
+
+from dataclasses import asdict, fields
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from kvplane.contract.errors import MalformedError, SettingsError
+from kvplane.contract.footprint import Column, Footprint
+from kvplane.contract.plan import Plan, Verdicts
+from kvplane.contract.settings import LARGEST_SETTING, Limits, PolicySettings, require_range
+from kvplane.contract.snapshot import NO_RUN, Backlog, Requests, Runs, Snapshot
+from kvplane.v1 import decision_pb2 as pb
+
+MAX_MESSAGE_BYTES = 64 << 20
+CHANNEL_OPTIONS = (("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),)
+
+_CELL = np.dtype("<i8")
+
+
+def pack(table: Requests | Runs | Backlog | Verdicts) -> dict[str, Any]:
+    return {
+        name: column.astype(_CELL, copy=False).tobytes()
+        for name, column in zip(table._fields, table, strict=True)
+    }
+
+
+def unpack(message: object, names: tuple[str, ...]) -> list[Column]:
+    packed = [getattr(message, name) for name in names]
+    if len(set(map(len, packed))) != 1 or len(packed[0]) % _CELL.itemsize:
+        raise MalformedError(f"the columns {', '.join(names)} do not have one whole length")
+    return [np.frombuffer(column, _CELL) for column in packed]
+
+
+def encode_snapshot(snapshot: Snapshot) -> pb.Snapshot:
+    return pb.Snapshot(
+        step=snapshot.step,
+        now_ns=snapshot.now_ns,
+        limits=_encode_limits(snapshot.limits, snapshot.footprint),
+        free_blocks=snapshot.free_blocks,
+        requests=pb.Requests(**pack(snapshot.requests)),
+        runs=pb.Runs(**pack(snapshot.runs)),
+        backlog=pb.Backlog(**pack(snapshot.backlog)),
+    )
+
+
+def decode_snapshot(message: pb.Snapshot) -> Snapshot:
+    stated = message.limits
+    try:
+        limits = Limits(**{field.name: getattr(stated, field.name) for field in fields(Limits)})
+        require_range("block_size", stated.block_size, 1)
+    except SettingsError as error:
+        raise MalformedError(f"the snapshot's limits are unsound: {error}") from None
+    snapshot = Snapshot(
+        step=message.step,
+        now_ns=message.now_ns,
+        limits=limits,
+        footprint=Footprint(stated.block_size, tuple(stated.layer_windows)),
+        free_blocks=message.free_blocks,
+        requests=Requests(*unpack(message.requests, Requests._fields)),
+        runs=Runs(*unpack(message.runs, Runs._fields)),
+        backlog=Backlog(*unpack(message.backlog, Backlog._fields)),
+    )
+    if fault := _snapshot_fault(snapshot):
+        raise MalformedError(f"the snapshot is unsound: {fault}")
+    return snapshot
+
+
+def encode_plan(plan: Plan) -> pb.Plan:
+    policy = _encode_policy(plan.policy, plan.policy_version)
+    return pb.Plan(step=plan.step, lease=plan.lease, policy=policy, **pack(plan.rows))
+
+
+def decode_plan(message: pb.Plan) -> Plan:
+    stated = {field.name: getattr(message.policy, field.name) for field in fields(PolicySettings)}
+    try:
+        policy = PolicySettings(**stated)
+    except SettingsError as error:
+        raise MalformedError(f"the plan's policy is unsound: {error}") from None
+    rows = Verdicts(*unpack(message, Verdicts._fields))
+    return Plan(message.step, message.lease, policy, message.policy.version, rows)
+
+
+@lru_cache(maxsize=8)
+def _encode_limits(limits: Limits, footprint: Footprint) -> pb.Limits:
+    return pb.Limits(
+        block_size=footprint.block_size, layer_windows=footprint.windows, **asdict(limits)
+    )
+
+
+@lru_cache(maxsize=8)
+def _encode_policy(policy: PolicySettings, version: int) -> pb.Policy:
+    return pb.Policy(version=version, **asdict(policy))
+
+
+def _snapshot_fault(snapshot: Snapshot) -> str | None:
+    requests, runs, windows = snapshot.requests, snapshot.runs, snapshot.footprint.windows
+    if not windows or min(windows) < 0 or max(windows) > LARGEST_SETTING:
+        return "it needs a layer group, with a window of 0 or more"
+    if (requests.number[1:] <= requests.number[:-1]).any():
+        return "its requests are not in order of submission"
+    in_range = (requests.computed >= 0) & (requests.known <= LARGEST_SETTING)
+    if not (in_range & (requests.computed < requests.known)).all():
+        return "a request is owed no tokens"
+    if ((requests.leaf < NO_RUN) | (requests.leaf >= len(runs.parent))).any():
+        return "a request names a run that is not there"
+    if ((runs.parent < NO_RUN) | (runs.parent >= np.arange(len(runs.parent)))).any():
+        return "a run comes before its parent"
+    held = requests.private_blocks @ snapshot.resident + runs.blocks @ (runs.holders > 0)
+    if snapshot.free_blocks < 0 or held + snapshot.free_blocks != snapshot.limits.kv_blocks:
+        return "its held and free blocks do not add up to the pool"
+    return None

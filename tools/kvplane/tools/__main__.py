@@ -1,0 +1,3 @@
+from kvplane.tools.cli import main
+
+main()

@@ -1,0 +1,33 @@
+"""`kvplane node`"""
+
+from argparse import Namespace
+from contextlib import AbstractContextManager, nullcontext
+
+from kvplane.contract import listening
+from kvplane.tools import extras, logs
+from kvplane.tools.processes.signals import exit_on_sigterm
+
+
+def run(args: Namespace) -> int:
+    return run_node(args, nullcontext(args.scheduler), audit_destination=args.scheduler)
+
+
+def run_node(
+    args: Namespace, scheduler: AbstractContextManager[str], audit_destination: str
+) -> int:
+    """`scheduler` yields a scheduler's address for as long as the node runs."""
+    extras.require_node()
+    logs.configure("node")
+    exit_on_sigterm()
+    # What fails quickly comes first, so that a mistake does not cost a download.
+    with listening.bind(args.host, args.port, "--port") as http:
+        listening.bind(args.host, args.grpc_port, "--grpc-port").close()
+        from kvplane.dataplane.models.source import fetch_model
+        from kvplane.tools.processes.spools import spool_folder
+
+        spool = spool_folder(args.spool, audit_destination)
+        with scheduler as address:
+            source = fetch_model(args.model, args.revision)
+            from kvplane.tools.processes.serving import serve
+
+            return serve(args, http, source, address, spool)

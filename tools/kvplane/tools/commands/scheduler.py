@@ -1,0 +1,49 @@
+"""`kvplane scheduler`"""
+
+import logging
+import signal
+import sys
+import threading
+from argparse import Namespace
+
+from kvplane.contract.settings import PolicySettings
+from kvplane.controlplane.audit.database import Database, UnreachableError
+from kvplane.controlplane.service import SchedulerServer
+from kvplane.tools import flags, logs
+
+log = logging.getLogger(__name__)
+
+# A node stands still while its plan waits for the GIL, which a commit may hold.
+_SWITCH_INTERVAL_S = 0.0005
+
+
+def run(args: Namespace) -> int:
+    logs.configure("scheduler")
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    settings = flags.policy_settings(args)
+    server = start_scheduler(args.host, args.port, settings, args.db, patient=True)
+    stop.wait()
+    server.stop()
+    return 0
+
+
+def start_scheduler(
+    host: str, port: int, settings: PolicySettings, db: str, *, patient: bool
+) -> SchedulerServer:
+    """A `patient` scheduler starts while its database server is away: plans do not need it."""
+    database = Database(db, create=True)
+    try:
+        if database.is_sqlite:
+            database.upgrade()
+        database.require_current()
+    except UnreachableError as error:
+        if database.is_sqlite or not patient:
+            raise
+        log.warning("%s Nodes keep their audit until it answers", error)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    server = SchedulerServer(host, port, settings, database)
+    policy = settings.scheduling_policy
+    log.info("Scheduling by %s at %s, with the audit in %s", policy, server.address, database)
+    return server

@@ -1,0 +1,15 @@
+"""A plain install has no model libraries. Commands that need them say so."""
+
+from importlib.util import find_spec
+
+from kvplane.contract.errors import UserError
+
+_NODE_MODULES = ("torch", "transformers", "fastapi", "uvicorn", "uvloop", "prometheus_client")
+
+
+def require_node() -> None:
+    if missing := [name for name in _NODE_MODULES if find_spec(name) is None]:
+        raise UserError(
+            f"Running a model needs {', '.join(missing)}. Install the `node` extra: "
+            'in the kvplane checkout, run pip install ".[node]"'
+        )

@@ -1,0 +1,1 @@
+"""The processes of a node, and starting and stopping them in order."""

@@ -1,0 +1,87 @@
+"""The engine process: it loads the model, sizes the pool and runs the loop."""
+
+import gc
+import logging
+import os
+import socket
+import sys
+from pathlib import Path
+
+import msgspec
+
+from kvplane.contract.errors import UserError
+from kvplane.tools import logs
+from kvplane.tools.processes.child import attach
+
+
+class EngineConfig(msgspec.Struct):
+    """The model's place, and the flags of the same names."""
+
+    model: str
+    folder: str
+    revision: str
+    scheduler: str
+    spool: str
+    spool_max_bytes: int
+    dtype: str
+    device: str
+    kernels: str
+    block_size: int
+    kv_blocks: int | None
+    max_model_len: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_num_queued_reqs: int
+    waiting_window: int | None
+    enable_prefix_caching: bool
+    scheduler_timeout: float
+
+
+log = logging.getLogger(__name__)
+
+_FIRST_CONTACT_S = 5
+
+
+def _main() -> None:
+    config, connection = attach(EngineConfig)
+    logs.configure("engine")
+    # Imported only now: the parent needs just the class above, and signals are ignored by here.
+    from kvplane.contract.settings import PolicySettings
+    from kvplane.controlplane.policy import decide
+    from kvplane.dataplane.audit.spool import SpoolWriter
+    from kvplane.dataplane.engine import loop
+    from kvplane.dataplane.engine.decider import InProcess
+    from kvplane.dataplane.engine.messages import Failed
+    from kvplane.dataplane.engine.remote import Remote
+    from kvplane.tools.processes.loading import load_engine
+
+    link = loop.FrontEndLink(connection)
+    try:
+        engine, ready = load_engine(config)
+    except UserError as error:
+        link.send(Failed(str(error)))
+        sys.exit(2)
+    fallback = InProcess(decide, PolicySettings())
+    remote = Remote(config.scheduler, config.scheduler_timeout, fallback, engine.snapshot()[0])
+    if not remote.wait_until_connected(_FIRST_CONTACT_S):
+        log.warning(
+            "No scheduler answers at %s. Until one does, this node decides in process, by the "
+            "default policy, and its audit waits in the spool. Check --scheduler",
+            config.scheduler,
+        )
+    spool = SpoolWriter(
+        Path(config.spool),
+        config.spool_max_bytes,
+        socket.gethostname(),
+        config.model,
+        config.revision,
+    )
+    gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
+    link.send(ready)
+    loop.run(engine, remote, link, spool)
+    remote.close()
+    os._exit(0)  # all is written, and unloading torch takes a second
+
+
+if __name__ == "__main__":
+    _main()

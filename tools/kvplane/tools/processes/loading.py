@@ -1,0 +1,80 @@
+"""From flags to an engine with a model and a KV pool."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from kvplane.contract.errors import SettingsError
+from kvplane.contract.settings import Limits
+from kvplane.dataplane.engine import door
+from kvplane.dataplane.engine.engine import Engine
+from kvplane.dataplane.engine.messages import Ready
+from kvplane.dataplane.engine.request import Submission
+from kvplane.dataplane.kv.ledger import Ledger
+from kvplane.dataplane.models.executor import ModelExecutor
+from kvplane.dataplane.text.detokenizer import stop_string_spotter
+from kvplane.dataplane.text.tokenizer import Tokenizer
+from kvplane.tools.processes.engine import EngineConfig
+
+log = logging.getLogger(__name__)
+
+
+def load_engine(config: EngineConfig) -> tuple[Engine, Ready]:
+    folder = Path(config.folder)
+    executor = ModelExecutor(
+        folder,
+        dtype=config.dtype,
+        device=config.device,
+        kernels=config.kernels,
+        block_size=config.block_size,
+    )
+    limits = Limits(
+        kv_blocks=config.kv_blocks or _blocks_from_memory(executor, config),
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        waiting_window=config.waiting_window or config.max_num_seqs,
+    )
+    model_limit = executor.max_position_embeddings
+    max_model_len = door.fit_max_model_len(
+        executor.footprint, limits, model_limit, config.max_model_len
+    )
+    executor.allocate(limits.kv_blocks)
+    log.info("Running %s on %s", config.model, executor.description)
+    log.info(
+        "The KV pool has %d blocks of %d tokens (%.0f MiB); max_model_len is %d%s",
+        limits.kv_blocks,
+        config.block_size,
+        limits.kv_blocks * executor.block_bytes / 2**20,
+        max_model_len,
+        f", fitted to the pool from the model's {model_limit}"
+        if config.max_model_len is None and max_model_len < model_limit
+        else "",
+    )
+    decode = Tokenizer(folder).decode
+
+    def watch_for_stop(submission: Submission) -> Callable[[int], bool]:
+        return stop_string_spotter(decode, memoryview(submission.prompt).cast("i"), submission.stop)
+
+    engine = Engine(
+        executor,
+        Ledger(executor.footprint, limits.kv_blocks, config.enable_prefix_caching),
+        limits,
+        max_model_len=max_model_len,
+        max_queued=config.max_num_queued_reqs,
+        stop_watcher=watch_for_stop,
+    )
+    vocabulary = executor.vocab_size, executor.eos_token_ids
+    return engine, Ready(max_model_len, *vocabulary, config.block_size, limits.kv_blocks)
+
+
+def _blocks_from_memory(executor: ModelExecutor, config: EngineConfig) -> int:
+    chunk = config.max_num_batched_tokens
+    affordable = executor.blocks_in_free_memory(chunk, config.max_num_seqs)
+    if affordable < 1:
+        raise SettingsError(
+            f"With the weights loaded, free memory has no room for a KV block of "
+            f"{executor.block_bytes} bytes. Free some, or lower --max-num-batched-tokens."
+        )
+    # Every slot at full length, and as much again for the prefix cache, is all that can be used.
+    longest = config.max_model_len or executor.max_position_embeddings
+    return min(affordable, 2 * config.max_num_seqs * executor.footprint.blocks(longest, chunk))

@@ -1,0 +1,65 @@
+"""A node with no ports, which completes the prompts of the command line."""
+
+import asyncio
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import uvloop
+
+from kvplane.contract.errors import UserError
+from kvplane.dataplane.api.admission import Chat, GenerationRequest
+from kvplane.dataplane.api.errors import ApiError, Failure
+from kvplane.dataplane.api.generation import Generation
+from kvplane.dataplane.api.node import EngineLostError
+from kvplane.dataplane.models.source import ModelSource
+from kvplane.tools.processes.node import running_node
+
+
+def print_completions(args: Namespace, source: ModelSource, scheduler: str, spool: Path) -> int:
+    args.max_num_queued_reqs = max(args.max_num_queued_reqs, len(args.prompts))
+    return uvloop.run(_print_completions(args, source, scheduler, spool))
+
+
+async def _print_completions(
+    args: Namespace, source: ModelSource, scheduler: str, spool: Path
+) -> int:
+    async with running_node(args, source, scheduler, spool) as running:
+        await running.load()
+        starts = [running.node.start(_request(args, prompt)) for prompt in args.prompts]
+        started = await asyncio.gather(*starts, return_exceptions=True)
+        try:
+            for generation in started:
+                if isinstance(generation, BaseException):
+                    raise generation
+                await (_print_json if args.json else _print_text)(generation)
+        except ApiError as error:
+            if error.failure is Failure.UNAVAILABLE:
+                raise EngineLostError from None
+            which = f"Prompt {started.index(generation) + 1}: " if len(started) > 1 else ""
+            raise UserError(f"{which}{error}") from None
+    return 0
+
+
+def _request(args: Namespace, prompt: str) -> GenerationRequest:
+    return GenerationRequest(
+        prompt=Chat([{"role": "user", "content": prompt}]) if args.chat else prompt,
+        max_tokens=args.max_tokens,
+        temperature=args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        seed=args.seed,
+        stop=tuple(args.stop),
+    )
+
+
+async def _print_text(generation: Generation) -> None:
+    async for delta in generation.deltas():
+        sys.stdout.write(delta.text)
+        sys.stdout.flush()
+    print()
+
+
+async def _print_json(generation: Generation) -> None:
+    print(json.dumps({"id": generation.id, **vars(await generation.whole())}))

@@ -1,0 +1,1 @@
+"""The real engine, ledger and policy around a fake model."""
