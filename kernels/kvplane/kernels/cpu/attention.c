@@ -8,7 +8,7 @@
 #include "pool.h"
 #include "step.h"
 
-#define KEY_CHUNK 32
+#define KEY_CHUNK 64
 #define HEAD_PADDING 16
 
 /* A prefill puts one query in each lane, so its softmax needs no sums across lanes. */
@@ -49,6 +49,12 @@ struct task {
     int first_query, queries;
     float scale;
 };
+
+/* The common head sizes get code of their own, with the size as a constant. */
+#define WITH_HEAD_SIZE(task, update, ...)                                   \
+    ((task)->padded_size == 64    ? update((task)->space, __VA_ARGS__, 64)  \
+     : (task)->padded_size == 128 ? update((task)->space, __VA_ARGS__, 128) \
+                                  : update((task)->space, __VA_ARGS__, (task)->padded_size))
 
 INLINE int position_of(const struct task *task, int query) {
     return task->job->step->positions[task->first_token + query / task->group];
@@ -114,23 +120,27 @@ INLINE void multiply_band(vec out[][BAND_VECTORS], const vec *keep, const float 
     UNROLL for (int r = 0; r < BAND_ROWS; r++)
         UNROLL for (int v = 0; v < BAND_VECTORS; v++)
             sums[r][v] = keep ? out[r][v] * keep[v] : splat(0);
-    for (int i = 0; i < depth; i++, scalars += depth_step)
+    for (int i = 0; i < depth; i++, scalars += depth_step) {
+        vec loaded[BAND_VECTORS];
+        UNROLL for (int v = 0; v < BAND_VECTORS; v++) loaded[v] = in_register(vectors[i][v]);
         UNROLL for (int r = 0; r < BAND_ROWS; r++)
             UNROLL for (int v = 0; v < BAND_VECTORS; v++)
-                sums[r][v] += vectors[i][v] * scalars[r * row_step];
+                sums[r][v] += loaded[v] * scalars[r * row_step];
+    }
     UNROLL for (int r = 0; r < BAND_ROWS; r++)
         UNROLL for (int v = 0; v < BAND_VECTORS; v++) out[r][v] = sums[r][v];
 }
 
-static void update_band(const struct task *task, struct band *band, int first_key, int keys) {
-    const int size = task->padded_size;
+INLINE void update_band(const struct workspace *space, struct band *band, int first_key, int keys,
+                        int size) {
     vec scores[KEY_CHUNK][BAND_VECTORS], peak[BAND_VECTORS], keep[BAND_VECTORS];
     for (int k = 0; k < keys; k += BAND_ROWS)
-        multiply_band(scores + k, NULL, task->space->keys + k * size, size, 1, band->queries, size);
+        multiply_band(scores + k, NULL, space->keys + k * size, size, 1, band->queries, size);
 
+    const vec hidden = splat(-INFINITY);
     for (int k = max_int(0, band->positions[0][0] + 1 - first_key); k < keys; k++)
         UNROLL for (int v = 0; v < BAND_VECTORS; v++)
-            scores[k][v] = choose(band->positions[v] < first_key + k, splat(-INFINITY), scores[k][v]);
+            scores[k][v] = choose(band->positions[v] < first_key + k, hidden, scores[k][v]);
 
     UNROLL for (int v = 0; v < BAND_VECTORS; v++) peak[v] = band->peak[v];
     for (int k = 0; k < keys; k++)
@@ -144,7 +154,7 @@ static void update_band(const struct task *task, struct band *band, int first_ke
     }
 
     for (int d = 0; d < size; d += BAND_ROWS)
-        multiply_band(band->sums + d, keep, task->space->values + d, 1, size, scores, keys);
+        multiply_band(band->sums + d, keep, space->values + d, 1, size, scores, keys);
 }
 
 /* Lanes past the last query repeat it. */
@@ -184,7 +194,7 @@ static void prefill(const struct task *task) {
         for (int values = 0; values < 2; values++) widen_chunk(task, values, first, end);
         for (struct band *band = bands; band < bands + divide_up(queries, BAND); band++) {
             int seen = min_int(end, band->positions[BAND_VECTORS - 1][LANES - 1] + 1);
-            if (seen > first) update_band(task, band, first, seen - first);
+            if (seen > first) WITH_HEAD_SIZE(task, update_band, band, first, seen - first);
         }
     }
     for (int q = 0; q < queries; q += BAND)
@@ -212,7 +222,7 @@ INLINE void update_head(const struct workspace *space, struct decoding_head *hea
         head->total += weights;
     }
 
-    const int vectors = (size % 64 ? HEAD_PADDING : min_int(64, 8 * LANES)) / LANES;
+    const int vectors = (size == 64 || size == 128 ? min_int(64, 8 * LANES) : HEAD_PADDING) / LANES;
     for (int d = 0; d < size / LANES; d += vectors) {
         vec sums[8];
         UNROLL for (int v = 0; v < vectors; v++) sums[v] = head->sums[d + v] * keep;
@@ -247,9 +257,7 @@ static void decode(const struct task *task) {
             /* A part of the next chunk before each head, so that fetching overlaps arithmetic. */
             int from = end + ahead * q / task->queries, to = end + ahead * (q + 1) / task->queries;
             for (int values = 0; values < 2; values++) prefetch_chunk(task, values, from, to);
-            if (size == 64) update_head(space, &space->heads[q], end - first, 64);
-            else if (size == 128) update_head(space, &space->heads[q], end - first, 128);
-            else update_head(space, &space->heads[q], end - first, size);
+            WITH_HEAD_SIZE(task, update_head, &space->heads[q], end - first);
         }
     }
     for (int q = 0; q < task->queries; q++) {

@@ -15,9 +15,6 @@ from kvplane.kernels.interface import KernelError
 SOURCE_FOLDER = Path(__file__).parent
 FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-pthread", "-Wno-psabi")
 LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden")
-HOST_FLAGS = (("-march=native",), ("-mcpu=native",), ())
-"""Compilers differ in how they are told to target the host. The first that works is used."""
-
 COMPILE_TIMEOUT_S = 300
 
 
@@ -25,11 +22,22 @@ def sources() -> list[Path]:
     return sorted(SOURCE_FOLDER.glob("*.c"))
 
 
+def host_flags() -> list[str]:
+    """Compilers differ in how they are told to target the host."""
+    for flag in ("-march=native", "-mcpu=native"):
+        if _print_macros(_command([flag])).returncode == 0:
+            return [flag]
+    return []
+
+
 def load_library(target_flags: Sequence[str] | None = None) -> ctypes.CDLL:
     """Load the kernels from the cache, or build them. `target_flags` replace the host's."""
-    command, macros = _compiler(HOST_FLAGS if target_flags is None else [target_flags])
+    command = _command(host_flags() if target_flags is None else target_flags)
+    probe = _print_macros(command)
+    if probe.returncode != 0:
+        raise KernelError(_failure(probe))
     # The predefined macros name the compiler's version and every CPU feature that it may use.
-    digest = hashlib.sha256(f"{command}{sorted(macros.splitlines())}".encode())
+    digest = hashlib.sha256(f"{command}{sorted(probe.stdout.splitlines())}".encode())
     for path in sorted(SOURCE_FOLDER.glob("*.[ch]")):
         digest.update(path.read_bytes())
     name = f"kernels-{digest.hexdigest()[:24]}.so"
@@ -49,14 +57,13 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "kvplane"
 
 
-def _compiler(candidates: Sequence[Sequence[str]]) -> tuple[list[str], str]:
-    program = shlex.split(os.environ.get("CC", "")) or ["cc"]
-    for flags in candidates:
-        command = [*program, *FLAGS, *LIBRARY_FLAGS, *flags]
-        probe = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
-        if probe.returncode == 0:
-            return command, probe.stdout
-    raise KernelError(_failure(probe))
+def _command(target_flags: Sequence[str]) -> list[str]:
+    compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    return [*compiler, *FLAGS, *LIBRARY_FLAGS, *target_flags]
+
+
+def _print_macros(command: list[str]) -> subprocess.CompletedProcess[str]:
+    return _run([*command, "-dM", "-E", "-x", "c", os.devnull])
 
 
 def _load_or_build(command: list[str], library: Path) -> ctypes.CDLL:

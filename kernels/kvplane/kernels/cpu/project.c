@@ -11,12 +11,13 @@
 #define STAGED_CHUNK (TILE_ROWS * INPUT_CHUNK)
 #define BLOCK_BYTES (192 * 1024) /* of staged input, to stay in L2 while the panels pass by */
 #define MIN_BLOCK_ROWS 48
-#define PREFETCH_BYTES 2048
-#define PANELS_PER_TASK 2
+#define PREFETCH_BYTES 512
+#define MAX_PANELS 4
+#define MIN_TASKS_PER_THREAD 4
 
 struct product {
     struct job job;
-    int rows, tiles, tiles_per_block, tasks_per_block;
+    int rows, tiles, tiles_per_block, panels_per_task, tasks_per_block;
 };
 
 INLINE size_t panel_bytes(const struct matrix *matrix) {
@@ -30,8 +31,8 @@ INLINE void load_weights(enum dtype dtype, const char *from, vec weights[2]) {
         weights[0] = (vec)(pairs << 16);
         weights[1] = (vec)(pairs & 0xffff0000);
     } else {
-        weights[0] = load_as(dtype, from);
-        weights[1] = load_as(dtype, from + LANES * size_of(dtype));
+        weights[0] = in_register(load_as(dtype, from));
+        weights[1] = in_register(load_as(dtype, from + LANES * size_of(dtype)));
     }
 }
 
@@ -124,7 +125,7 @@ INLINE void multiply(const struct tile *tile, enum dtype dtype, int rows, int pa
     const size_t prefetch_step = tile->prefetch_step;
     const char *packed = (const char *)operation.matrix.panels + tile->panel * apart;
     const char *prefetch = tile->prefetch, *end = packed + apart;
-    vec sums[PANELS_PER_TASK][TILE_ROWS][2];
+    vec sums[MAX_PANELS][TILE_ROWS][2];
     UNROLL for (int p = 0; p < panels; p++)
         UNROLL for (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
 
@@ -148,7 +149,7 @@ INLINE void multiply(const struct tile *tile, enum dtype dtype, int rows, int pa
         }
     }
 
-    vec results[PANELS_PER_TASK][TILE_ROWS][2]; /* a copy that may be indexed by a variable */
+    vec results[MAX_PANELS][TILE_ROWS][2]; /* a copy that may be indexed by a variable */
     UNROLL for (int p = 0; p < panels; p++)
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int h = 0; h < 2; h++) results[p][r][h] = sums[p][r][h];
@@ -157,22 +158,16 @@ INLINE void multiply(const struct tile *tile, enum dtype dtype, int rows, int pa
             finish(&operation, tile->row + r, tile->panel + p, results[p][r][0], results[p][r][1]);
 }
 
-#define THIN_ROWS 2
-
 INLINE void multiply_rows(const struct tile *tile, enum dtype dtype, int rows, int panels) {
-#define CASE(n) case n: multiply(tile, dtype, n, 1); break
-    if (panels == PANELS_PER_TASK) {
-        if (rows == 1) multiply(tile, dtype, 1, PANELS_PER_TASK);
-        else multiply(tile, dtype, THIN_ROWS, PANELS_PER_TASK);
-        return;
-    }
-    switch (rows) {
-        CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6);
+#define SHAPE(r, p) case (r) * MAX_PANELS + (p): multiply(tile, dtype, r, p); break
+    switch (rows * MAX_PANELS + panels) {
+        SHAPE(1, 4); SHAPE(1, 2); SHAPE(2, 2);
+        SHAPE(1, 1); SHAPE(2, 1); SHAPE(3, 1); SHAPE(4, 1); SHAPE(5, 1); SHAPE(6, 1);
 #if TILE_ROWS == 12
-        CASE(7); CASE(8); CASE(9); CASE(10); CASE(11); CASE(12);
+        SHAPE(7, 1); SHAPE(8, 1); SHAPE(9, 1); SHAPE(10, 1); SHAPE(11, 1); SHAPE(12, 1);
 #endif
     }
-#undef CASE
+#undef SHAPE
 }
 
 static void multiply_tile(const struct tile *tile, int rows, int panels) {
@@ -183,34 +178,45 @@ static void multiply_tile(const struct tile *tile, int rows, int panels) {
     }
 }
 
-static void multiply_block(const void *argument, int task, int thread) {
-    const struct product *product = argument;
+static void multiply_block(const struct product *product, int block, int panel, int panels) {
     const struct matrix *matrix = &product->job.operation->matrix;
-    int first_tile = task / product->tasks_per_block * product->tiles_per_block;
+    int first_tile = block * product->tiles_per_block;
     int tiles = min_int(product->tiles_per_block, product->tiles - first_tile);
-    int first_panel = task % product->tasks_per_block * PANELS_PER_TASK;
-    int end_panel = min_int(first_panel + PANELS_PER_TASK, matrix->panel_count);
-    /* One or two rows have too few sums to keep the multipliers busy, so they take more panels. */
-    int thin = product->rows <= THIN_ROWS && end_panel - first_panel == PANELS_PER_TASK;
-    int panels = thin ? PANELS_PER_TASK : 1;
-    size_t bytes = panel_bytes(matrix);
-    for (int panel = first_panel; panel < end_panel; panel += panels) {
-        /* Between them, the tiles fetch the next panel, so memory is busy all the while. */
-        const char *next = (const char *)matrix->panels + panel * bytes;
-        next += tiles == 1 ? PREFETCH_BYTES : bytes;
-        size_t step = divide_up(2 * PANEL * size_of(matrix->dtype), tiles);
-        for (int i = 0; i < tiles; i++) {
-            struct tile tile = {
-                .operation = product->job.operation,
-                .staged = staged_tile(product, first_tile + i),
-                .row = first_row(product, first_tile + i),
-                .panel = panel,
-                .prefetch = next + bytes / tiles * i,
-                .prefetch_step = step,
-            };
-            multiply_tile(&tile, first_row(product, first_tile + i + 1) - tile.row, panels);
-        }
+    /* Between them, the tiles fetch the next panel, so memory is busy all the while. */
+    size_t bytes = panel_bytes(matrix), ahead = panels > 1 ? PREFETCH_BYTES : bytes;
+    const char *next = (const char *)matrix->panels + panel * bytes + ahead;
+    struct tile tile = {
+        .operation = product->job.operation,
+        .panel = panel,
+        .prefetch_step = divide_up(2 * PANEL * size_of(matrix->dtype), tiles),
+    };
+    for (int i = 0; i < tiles; i++) {
+        tile.staged = staged_tile(product, first_tile + i);
+        tile.row = first_row(product, first_tile + i);
+        tile.prefetch = next + bytes / tiles * i;
+        multiply_tile(&tile, first_row(product, first_tile + i + 1) - tile.row, panels);
     }
+}
+
+static void multiply_task(const void *argument, int task, int thread) {
+    const struct product *product = argument;
+    int block = task / product->tasks_per_block, panels = product->panels_per_task;
+    int first = task % product->tasks_per_block * panels;
+    int panel_count = product->job.operation->matrix.panel_count;
+    if (first + panels <= panel_count) {
+        multiply_block(product, block, first, panels);
+    } else {
+        for (int panel = first; panel < panel_count; panel++)
+            multiply_block(product, block, panel, 1);
+    }
+}
+
+/* One or two rows take several panels at once. That gives the multipliers enough separate sums,
+ * and memory delivers several streams faster than one. */
+static int panels_per_task(int rows, int panel_count, int threads) {
+    int panels = rows <= 2 ? MAX_PANELS / rows : 1;
+    while (panels > 1 && panel_count / panels < MIN_TASKS_PER_THREAD * threads) panels /= 2;
+    return panels;
 }
 
 void project(const struct job *job) {
@@ -219,13 +225,15 @@ void project(const struct job *job) {
     if (rows == 0) return;
     int block_rows = max_int(BLOCK_BYTES / (matrix->padded_inputs * sizeof(float)), MIN_BLOCK_ROWS);
     int tiles = divide_up(rows, TILE_ROWS), blocks = divide_up(tiles, block_rows / TILE_ROWS);
+    int panels = panels_per_task(rows, matrix->panel_count, job->step->threads);
     struct product product = {
         .job = *job,
         .rows = rows,
         .tiles = tiles,
         .tiles_per_block = divide_up(tiles, blocks),
-        .tasks_per_block = divide_up(matrix->panel_count, PANELS_PER_TASK),
+        .panels_per_task = panels,
+        .tasks_per_block = divide_up(matrix->panel_count, panels),
     };
     parallel_for(stage_tile, &product, tiles);
-    parallel_for(multiply_block, &product, blocks * product.tasks_per_block);
+    parallel_for(multiply_task, &product, blocks * product.tasks_per_block);
 }

@@ -38,8 +38,13 @@
 #define REGISTERS HOST_REGISTERS
 #endif
 
-#if !defined(PORTABLE) && defined(__F16C__) && LANES >= 8
-#define WITH_F16C
+#if defined(__clang__) || __GNUC__ >= 12
+#define CAN_JOIN_VECTORS
+#endif
+
+#if !defined(PORTABLE) && defined(__AVX2__) && defined(__F16C__) && \
+    (LANES == 8 || (LANES == 16 && defined(CAN_JOIN_VECTORS)))
+#define WITH_AVX2
 #include <immintrin.h>
 #elif !defined(PORTABLE) && defined(__aarch64__) && LANES == 4
 #define WITH_NEON
@@ -48,7 +53,12 @@
 
 /* Callers pass constants for tile sizes and dtypes, so loops unroll and tiles stay in registers. */
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__ /* Given a count, Clang unrolls before inlining, and the tiles end up in memory. */
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #define CACHE_LINE 64
 #define LOG2_E 1.4426950408889634f
@@ -72,8 +82,20 @@ INLINE size_t size_of(enum dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
 INLINE vec load(const float *from) { return *(const loose_vec *)from; }
 INLINE void store(float *to, vec x) { *(loose_vec *)to = x; }
 INLINE vec splat(float x) { return x - (vec){0}; }
-INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+
+INLINE vec choose(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+
+/* Left alone, GCC loads a vector again for each of its uses, and loads become the bottleneck. */
+INLINE vec in_register(vec x) {
+#if !defined(PORTABLE) && defined(__AVX2__) && LANES == HOST_LANES
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
 
 INLINE float sum_lanes(vec x) {
     typedef float quad __attribute__((vector_size(16)));
@@ -100,25 +122,31 @@ INLINE vec power_of_two(vec x) {
 
 INLINE vec silu(vec x) {
     vec exponent = x * -LOG2_E;
-    return x / (1.0f + power_of_two(choose(exponent > 100.0f, splat(100), exponent)));
+    return choose(exponent > 100.0f, splat(0), x / (1.0f + power_of_two(exponent)));
 }
 
-/* Written lane by lane, which compilers turn into one widening load. */
+#if defined(WITH_AVX2) && LANES == 8
+#define WIDEN(intrinsic, from) intrinsic(_mm_loadu_si128(from))
+#elif defined(WITH_AVX2) /* in two halves, so that the same code runs without AVX-512 */
+#define WIDEN(intrinsic, from)                                                               \
+    __builtin_shufflevector((__m256)intrinsic(_mm_loadu_si128(from)),                        \
+                            (__m256)intrinsic(_mm_loadu_si128((const __m128i *)(from) + 1)), \
+                            0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+#endif
+
 INLINE uvec load_halves(const void *from) {
-    hvec halves = *(const loose_hvec *)from;
-    uvec words;
-    UNROLL for (int i = 0; i < LANES; i++) words[i] = halves[i];
-    return words;
+#if defined(WITH_AVX2)
+    return (uvec)WIDEN(_mm256_cvtepu16_epi32, from);
+#elif defined(WITH_NEON)
+    return (uvec)vmovl_u16(vld1_u16(from));
+#else
+    return __builtin_convertvector(*(const loose_hvec *)from, uvec);
+#endif
 }
 
 INLINE vec load_float16(const void *from) {
-#if defined(WITH_F16C) && LANES == 8
-    return (vec)_mm256_cvtph_ps(_mm_loadu_si128(from));
-#elif defined(WITH_F16C)
-    __m256 a = _mm256_cvtph_ps(_mm_loadu_si128(from));
-    __m256 b = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from + 1));
-    return (vec){a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7],
-                 b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
+#if defined(WITH_AVX2)
+    return (vec)WIDEN(_mm256_cvtph_ps, from);
 #elif defined(WITH_NEON)
     return (vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 #else

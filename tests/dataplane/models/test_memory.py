@@ -1,0 +1,52 @@
+"""Sizing and reserving the KV pool."""
+
+import psutil
+import pytest
+
+from kvplane.contract.errors import UserError
+from kvplane.dataplane.models import executor as executor_module
+from kvplane.dataplane.models.executor import ModelExecutor
+from support.tiny_model import build_tiny_llama
+
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def executor(tmp_path_factory):
+    return ModelExecutor(build_tiny_llama(tmp_path_factory.mktemp("model")), device="cpu")
+
+
+@pytest.fixture
+def leave_free(monkeypatch):
+    return lambda size: monkeypatch.setattr(executor_module, "free_memory", lambda: size)
+
+
+def test_a_block_holds_keys_and_values_of_every_layer(executor):
+    layers, kv_heads, head_size, block_size = 2, 2, 16, 16
+    assert executor.block_bytes == 2 * layers * kv_heads * head_size * block_size * 4
+
+
+def test_the_pool_takes_half_of_what_activations_leave(executor, leave_free):
+    leave_free(64 * MIB)
+    small_steps = executor.blocks_in_free_memory(64, 256)
+    assert 28 * MIB < small_steps * executor.block_bytes < 32 * MIB
+    assert executor.blocks_in_free_memory(4096, 256) < 0.7 * small_steps
+    leave_free(1000)
+    assert executor.blocks_in_free_memory(64, 256) == 0
+
+
+def test_the_pool_is_no_larger_than_the_slots_can_fill(executor, leave_free):
+    leave_free(1024 * MIB)
+    assert executor.blocks_in_free_memory(64, 3) == 3 * 512 // 16
+
+
+def test_a_pool_that_cannot_fit_is_refused_with_numbers(executor, leave_free):
+    leave_free(10 * MIB)
+    with pytest.raises(UserError, match=r"2560 KV blocks take 20 MiB.*10 MiB free.*under 1280"):
+        executor.allocate(2560)
+
+
+def test_reserving_the_pool_does_not_touch_it(executor):
+    before = psutil.Process().memory_info().rss
+    executor.allocate(400 * MIB // executor.block_bytes)
+    assert psutil.Process().memory_info().rss - before < 40 * MIB

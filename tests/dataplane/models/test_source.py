@@ -1,0 +1,223 @@
+"""Finding a model's files, and what the user is told when they will not do."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+from kvplane.contract.errors import UserError
+from kvplane.dataplane.models.config import read_config
+from kvplane.dataplane.models.executor import ModelExecutor
+from kvplane.dataplane.models.source import ModelSource, fetch_model
+from support.tiny_model import build_tiny_llama
+
+COMMIT = "c0ffee".ljust(40, "0")
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory) -> Path:
+    return build_tiny_llama(tmp_path_factory.mktemp("model"), max_shard_size="200KB")
+
+
+@pytest.fixture
+def folder(original, tmp_path) -> Path:
+    return shutil.copytree(original, tmp_path / "model")
+
+
+def edit(path: Path, **fields) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def first_shard(folder: Path) -> Path:
+    return min(folder.glob("*.safetensors"))
+
+
+def test_a_folder_has_no_revision(folder):
+    assert fetch_model(str(folder)) == ModelSource(folder.resolve(), "")
+
+
+def test_fetching_needs_neither_torch_nor_transformers(folder):
+    script = (
+        "import sys; from kvplane.dataplane.models.source import fetch_model;"
+        "fetch_model(sys.argv[1]); print({'torch', 'transformers'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "set()\n"
+
+
+def test_end_tokens_come_from_both_configs(folder):
+    edit(folder / "generation_config.json", eos_token_id=[7, 9])
+    assert read_config(folder).eos_token_ids == {0, 7, 9}
+
+
+def test_yarn_lengthens_the_context(folder):
+    edit(folder / "config.json", rope_scaling={"rope_type": "yarn", "factor": 4})
+    assert read_config(folder).longest_context == 4 * 512
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LM.*LlamaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification is not"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"Quantised weights \(awq\)"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type dynamic.*llama3"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "relu"}, "activation relu"),
+        ({"num_key_value_heads": 3}, "4 query heads and 3 KV heads"),
+        ({"hidden_size": None}, "lacks 'hidden_size'"),
+        ({"vocab_size": "many"}, "not valid.*vocab_size"),
+    ],
+)
+def test_an_unsupported_config_is_refused_by_name(folder, fields, message):
+    edit(folder / "config.json", **fields)
+    with pytest.raises(UserError, match=message):
+        fetch_model(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "There is no folder"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "Cannot read.*config.json"),
+        (lambda folder: first_shard(folder).unlink(), "shard model-00001.* is missing"),
+        (lambda folder: os.truncate(first_shard(folder), 50_000), "truncated.*50,000 bytes"),
+        (lambda folder: next(folder.glob("*.index.json")).unlink(), "Only safetensors"),
+        (
+            lambda folder: edit(next(folder.glob("*.index.json")), weight_map={"a": "../b"}),
+            "in its own folder",
+        ),
+    ],
+)
+def test_a_damaged_folder_is_explained(folder, damage, message):
+    damage(folder)
+    with pytest.raises(UserError, match=message):
+        fetch_model(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [({"num_hidden_layers": 3}, r"lack model\.layers\.2"), ({"vocab_size": 300}, r"\(300, 64\)")],
+)
+def test_weights_that_do_not_fit_the_config_are_refused(folder, fields, message):
+    edit(folder / "config.json", **fields)
+    with pytest.raises(UserError, match=message):
+        ModelExecutor(folder)
+
+
+def test_integer_weights_are_refused(folder):
+    tensors = {name: t.to(torch.int8) for name, t in load_file(first_shard(folder)).items()}
+    save_file(tensors, first_shard(folder))
+    with pytest.raises(UserError, match=r"stored as torch\.int8"):
+        ModelExecutor(folder)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the server's folder as owner/model. owner/gated is listed, but its files are shut."""
+
+    def do_GET(self) -> None:
+        path, folder = self.path.partition("?")[0], self.server.folder
+        files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
+        if "/owner/model" not in path and "/owner/gated" not in path:
+            self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif path.endswith("/revision/typo"):
+            self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
+                for name, data in files.items()
+            ]
+            self.answer(200, json.dumps(tree).encode(), {})
+        elif path.startswith("/api/"):
+            info = {
+                "id": "owner/model",
+                "sha": COMMIT,
+                "siblings": [{"rfilename": f} for f in files],
+            }
+            self.answer(200, json.dumps(info).encode(), {})
+        elif "/owner/gated" in path:
+            self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
+        else:
+            name = path.partition(f"/{COMMIT}/")[2]
+            self.server.served.add(name)
+            self.answer(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": digest(files[name])})
+
+    def do_HEAD(self) -> None:
+        self.do_GET()
+
+    def answer(self, status: int, body: bytes, headers: dict[str, str]) -> None:
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.folder, server.served = folder, set()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_needed_files_are_downloaded_and_the_cache_then_suffices(hub, folder):
+    needed = {path.name for path in folder.iterdir()}
+    (folder / "onnx").mkdir()
+    for name in ("pytorch_model.bin", "modeling.py", "other.safetensors", "onnx/config.json"):
+        (folder / name).write_text("not needed")
+    source = fetch_model("owner/model")
+    assert (source.revision, hub.served) == (COMMIT, needed)
+    hub.shutdown()
+    hub.server_close()
+    assert fetch_model("owner/model") == source
+    with pytest.raises(UserError, match="cannot be downloaded"):
+        fetch_model("owner/other")
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_download(hub, folder):
+    edit(folder / "config.json", quantization_config={"quant_method": "gptq"})
+    with pytest.raises(UserError, match="gptq"):
+        fetch_model("owner/model")
+    assert not any(name.endswith(".safetensors") for name in hub.served)
+
+
+@pytest.mark.usefixtures("hub")
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [
+        ("owner/typo", None, "does not offer it.*spelling"),
+        ("owner/gated", None, "is gated.*HF_TOKEN"),
+        ("owner/model", "typo", "no revision typo"),
+        ("models/of/mine", None, "neither a folder nor a hub name"),
+        ("", None, "neither a folder nor a hub name"),
+    ],
+)
+def test_a_name_that_the_hub_refuses_is_explained(model, revision, message):
+    with pytest.raises(UserError, match=message):
+        fetch_model(model, revision)

@@ -1,0 +1,110 @@
+"""Draws follow the distribution that transformers defines, and depend on nothing but their row."""
+
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from kvplane.dataplane.engine.executor import NO_TOKEN, Sampling
+from kvplane.dataplane.sampling.sampler import sample
+
+VOCAB_SIZE = 700
+LOGITS = torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(0)) * 2
+BEST = int(LOGITS.argmax())
+
+
+def draw(how: Sampling, count: int, logits: torch.Tensor = LOGITS) -> torch.Tensor:
+    return sample(logits.repeat(count, 1), [(how, position) for position in range(count)])
+
+
+def probabilities(how: Sampling) -> torch.Tensor:
+    scores = TemperatureLogitsWarper(how.temperature)(None, LOGITS[None])
+    scores = TopKLogitsWarper(how.top_k or VOCAB_SIZE)(None, scores)
+    return TopPLogitsWarper(how.top_p)(None, scores)[0].softmax(0)
+
+
+def assert_distributed(tokens: torch.Tensor, expected: torch.Tensor) -> None:
+    """A chi-squared test, at five standard deviations, with the rare tokens pooled."""
+    counts, expected = tokens.bincount(minlength=VOCAB_SIZE), expected * len(tokens)
+    assert counts[expected == 0].sum() == 0
+    common = expected >= 10
+    assert counts[common].all()
+    pairs = [*zip(counts[common], expected[common], strict=True)]
+    pairs.append((counts[~common].sum(), expected[~common].sum()))
+    statistic = sum((count - mean) ** 2 / mean for count, mean in pairs if mean)
+    assert statistic < len(pairs) + 5 * (2 * len(pairs)) ** 0.5
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        Sampling(),
+        Sampling(temperature=0.5),
+        Sampling(temperature=2.0, top_k=7),
+        Sampling(top_p=0.5),
+        Sampling(temperature=3.0, top_p=0.6),  # keeps more than the first candidates
+        Sampling(top_k=20, top_p=0.7),
+    ],
+    ids=str,
+)
+def test_draws_at_successive_positions_follow_the_distribution(how):
+    assert_distributed(draw(how, 6000), probabilities(how))
+
+
+def test_draws_with_successive_seeds_follow_the_distribution():
+    tokens = sample(LOGITS.repeat(6000, 1), [(Sampling(seed=seed), 5) for seed in range(6000)])
+    assert_distributed(tokens, probabilities(Sampling()))
+
+
+def test_a_draw_does_not_depend_on_its_batch():
+    logits = torch.randn(40, VOCAB_SIZE, generator=torch.Generator().manual_seed(1))
+    draws = [
+        (Sampling((0, 0.7, 1)[row % 3], row % 4 * 9, (1, 0.9)[row % 2], 2**64 - 1 - row), row)
+        for row in range(40)
+    ]
+    untouched = logits.clone()
+    alone = [int(sample(logits[row : row + 1], draws[row : row + 1])) for row in range(40)]
+    assert sample(logits, draws).tolist() == alone
+    assert torch.equal(logits, untouched)
+
+
+def test_rounding_seldom_changes_a_draw():
+    flat = LOGITS / 10
+    nudged = flat + 1e-4 * torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(2))
+    assert (draw(Sampling(), 2000, flat) != draw(Sampling(), 2000, nudged)).sum() <= 2
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        Sampling(temperature=0),
+        Sampling(temperature=1e-30),
+        Sampling(temperature=5e-324),
+        Sampling(top_k=1),
+        Sampling(top_p=1e-300),
+        Sampling(temperature=1e300, top_k=10**30, top_p=1e-9),
+    ],
+    ids=str,
+)
+def test_extreme_settings_give_the_best_token(how):
+    assert draw(how, 50).tolist() == [BEST] * 50
+
+
+def test_limits_that_exclude_nothing_change_nothing():
+    assert torch.equal(draw(Sampling(top_k=10**30, top_p=1 - 1e-12), 200), draw(Sampling(), 200))
+
+
+def test_an_impossible_token_is_never_drawn_however_hot():
+    logits = torch.full((VOCAB_SIZE,), -torch.inf)
+    logits[[3, 699]] = torch.tensor([-50.0, 50.0])
+    assert set(draw(Sampling(temperature=float("inf")), 100, logits).tolist()) == {3, 699}
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    "how", [Sampling(temperature=0), Sampling(), Sampling(top_k=5), Sampling(top_p=0.9)], ids=str
+)
+def test_a_row_that_is_not_numbers_fails_alone(how, poison):
+    logits = LOGITS.repeat(3, 1)
+    logits[1, 400] = poison
+    first, _, third = draw(how, 3).tolist()
+    assert sample(logits, [(how, 0), (how, 1), (how, 2)]).tolist() == [first, NO_TOKEN, third]

@@ -1,0 +1,33 @@
+"""The variants of the C back end that this host can run."""
+
+import functools
+import shutil
+
+import pytest
+
+from kvplane.kernels.cpu.backend import CpuKernels
+from kvplane.kernels.cpu.compiler import host_flags
+
+VARIANTS = ["host", "portable", "16 lanes", "clang"]
+
+
+@functools.cache
+def build(variant: str) -> CpuKernels:
+    """Thread counts differ, so that shares are uneven and some threads lack a core."""
+    if variant == "host":
+        return CpuKernels()
+    if variant == "portable":
+        return CpuKernels(["-DPORTABLE"], threads=1)
+    if variant == "16 lanes":
+        # The tiles of AVX-512, on whatever instructions the host has.
+        return CpuKernels([*host_flags(), "-DLANES=16", "-DREGISTERS=32", "-O1"], threads=5)
+    if shutil.which("clang") is None:
+        pytest.skip("clang is not installed")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CC", "clang")
+        return CpuKernels(threads=3)
+
+
+@pytest.fixture(params=VARIANTS)
+def kernels(request) -> CpuKernels:
+    return build(request.param)

@@ -1,0 +1,82 @@
+/* Runs a small layer in every dtype on fixed random numbers, and writes its outputs as floats.
+ *
+ * Packing and tile shapes follow LANES, so two builds are comparable when their LANES agree.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "step.h"
+
+enum { TOKENS = 81, ROWS = 3, BLOCK = 16, BLOCKS = 18, HIDDEN = 96, QUERY = 4, KV = 2, SIZE = 64 };
+enum { QKV = (QUERY + 2 * KV) * SIZE, THREADS = 3 };
+
+static void *zeroed(size_t bytes) {
+    bytes = round_up(bytes, CACHE_LINE);
+    return memset(aligned_alloc(CACHE_LINE, bytes), 0, bytes);
+}
+
+static void *random_array(enum dtype dtype, int count, float scale) {
+    static uint32_t state = 1;
+    char *array = zeroed(count * size_of(dtype));
+    for (int i = 0; i < count; i++) {
+        state = state * 1664525 + 1013904223;
+        float number = (int32_t)state * 0x1p-31f * scale;
+        store_some_as(dtype, array + i * size_of(dtype), splat(number), 1);
+    }
+    return array;
+}
+
+static struct matrix matrix(enum dtype dtype, int rows, int inputs, float scale, int gated) {
+    void *panels = random_array(dtype, rows * inputs, scale);
+    const float *bias = random_array(FLOAT32, rows, 1);
+    return (struct matrix){panels, bias, dtype, rows / PANEL, inputs, gated};
+}
+
+static struct buffer buffer(int width) {
+    return (struct buffer){zeroed(TOKENS * width * sizeof(float)), width, width, 0};
+}
+
+static void run_layer(enum dtype dtype) {
+    static const int32_t starts[ROWS] = {0, 90, 23}, row_offsets[] = {0, 70, 71, TOKENS};
+    int32_t tables[BLOCKS], token_ids[TOKENS], positions[TOKENS], blocks[TOKENS], tasks[ROWS + 1];
+    for (int i = 0; i < BLOCKS; i++) tables[i] = i * 7 % BLOCKS;
+    for (int row = 0; row < ROWS; row++) {
+        for (int token = row_offsets[row]; token < row_offsets[row + 1]; token++) {
+            token_ids[token] = token * 5 % 64;
+            positions[token] = starts[row] + token - row_offsets[row];
+            blocks[token] = tables[row * (BLOCKS / ROWS) + positions[token] / BLOCK];
+        }
+    }
+    struct step step = {
+        .token_ids = token_ids, .positions = positions, .blocks = blocks,
+        .row_offsets = row_offsets, .block_tables = tables,
+        .tokens = TOKENS, .rows = ROWS, .table_width = BLOCKS / ROWS,
+        .cache_dtype = dtype, .cache_blocks = BLOCKS, .block_size = BLOCK, .threads = THREADS,
+        .staged = zeroed((TOKENS + TILE_ROWS) * QKV * sizeof(float)), .task_offsets = tasks,
+        .workspaces = zeroed(THREADS * attention_workspace_bytes()),
+    };
+    step.cache = random_array(dtype, 2 * BLOCKS * KV * BLOCK * SIZE, 1);
+
+    struct buffer hidden = buffer(HIDDEN), qkv = buffer(QKV), rotations = buffer(SIZE);
+    struct buffer attended = buffer(QUERY * SIZE);
+    const float *norm = random_array(FLOAT32, HIDDEN, 2);
+    const float *frequencies = random_array(FLOAT32, SIZE / 2, 1);
+    struct matrix table = matrix(dtype, 64, HIDDEN, 1, 0);
+    struct matrix to_qkv = matrix(dtype, QKV, HIDDEN, 0.2f, 0);
+    struct matrix gated = matrix(dtype, 2 * HIDDEN, QUERY * SIZE, 0.2f, 1);
+    struct operation operations[] = {
+        {EMBED, .out = &hidden, .matrix = table},
+        {ROTATIONS, .out = &rotations, .frequencies = frequencies, .scale = 1},
+        {PROJECT, &hidden, &qkv, .matrix = to_qkv, .norm = norm, .epsilon = 1e-5f},
+        {ATTEND, &qkv, &attended, &rotations, .heads = {QUERY, KV, SIZE}},
+        {PROJECT, &attended, &hidden, .matrix = gated, .accumulate = 1},
+    };
+    run_step(operations, sizeof operations / sizeof *operations, &step);
+    fwrite(hidden.data, sizeof(float), TOKENS * HIDDEN, stdout);
+}
+
+int main(void) {
+    run_layer(FLOAT32);
+    run_layer(BFLOAT16);
+    run_layer(FLOAT16);
+}

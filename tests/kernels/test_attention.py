@@ -1,0 +1,108 @@
+"""Paged attention: the C back end against the reference, with NaN in every unused slot."""
+
+import random
+
+import pytest
+import torch
+
+from kvplane.kernels.interface import Attend, Buffer, Embed, Heads, Rotations
+from kvplane.kernels.layout import Layout
+from kvplane.kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels(torch.device("cpu"))
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+RAGGED = [(0, 1), (0, 2), (15, 1), (16, 1), (63, 2), (64, 1), (0, 131), (200, 1), (77, 70), (5, 9)]
+"""Rows as (tokens in the cache, new tokens), around the edges of blocks and of chunks of keys."""
+
+
+def program(kernels, heads, qkv_table):
+    """Attention in layer 1, over queries, keys and values that are rows of a table."""
+    qkv, rotations = Buffer(qkv_table.shape[1]), Buffer(heads.size)
+    frequencies = 1000.0 ** -torch.linspace(0, 1, heads.size // 2)
+    return kernels.prepare(
+        [
+            Embed(kernels.pack(qkv_table), qkv),
+            Rotations(frequencies, 1.1, rotations),
+            Attend(qkv, rotations, heads, 1, Buffer(heads.query * heads.size)),
+        ]
+    )
+
+
+def check(kernels, heads, rows, dtype=torch.float32, block_size=16, spread=1.0, shared_blocks=0):
+    torch.manual_seed(0)
+    counts = [(start + length - 1) // block_size + 1 for start, length in rows]
+    free = random.Random(0).sample(range(sum(counts) + 2), sum(counts) + 2)
+    cache = torch.full(heads.cache_shape(2, len(free), block_size), torch.nan, dtype=dtype)
+    tables = [[free.pop() for _ in range(count)] for count in counts]
+    for table, (start, _) in zip(tables, rows, strict=True):
+        table[:shared_blocks] = tables[0][:shared_blocks]
+        past = torch.arange(start)
+        blocks = torch.tensor(table)[past // block_size]
+        history = torch.randn(start, 2, heads.kv, heads.size) * spread
+        cache[1][:, blocks, :, past % block_size] = history.to(dtype)
+    starts, lengths = zip(*rows, strict=True)
+    layout = Layout.of(range(sum(lengths)), starts, lengths, tables, [], block_size)
+    qkv_table = torch.randn(sum(lengths), (heads.query + 2 * heads.kv) * heads.size) * spread
+
+    expected_cache = cache.clone()
+    expected = program(REFERENCE, heads, qkv_table)(layout, expected_cache)
+    actual = program(kernels, heads, qkv_table)(layout, cache)
+    # A rotated key that differs in its last bit may round to the neighbouring 16-bit value.
+    rounding = torch.finfo(dtype).eps
+    tolerance = max(1e-5 * spread**3, rounding / 4)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(cache, expected_cache, atol=1e-5, rtol=rounding, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("size", [64, 128])
+def test_ragged_batches_on_shuffled_blocks(kernels, size, dtype):
+    check(kernels, Heads(6, 2, size), RAGGED, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("size", [2, 24, 80, 256])
+def test_other_head_sizes(kernels, size, dtype):
+    check(kernels, Heads(2, 1, size), RAGGED, dtype)
+
+
+@pytest.mark.parametrize("block_size", [1, 4, 7, 32, 128])
+def test_block_sizes(kernels, block_size):
+    check(kernels, Heads(4, 2, 64), RAGGED, block_size=block_size)
+
+
+@pytest.mark.parametrize(("query", "kv"), [(3, 3), (9, 3), (8, 1), (22, 2)])
+@pytest.mark.parametrize("rows", [RAGGED, [(150, 1)], [(3, 300)]], ids=["ragged", "one", "long"])
+def test_query_groups(kernels, query, kv, rows):
+    check(kernels, Heads(query, kv, 64), rows)
+
+
+def test_rows_may_share_their_first_blocks(kernels):
+    check(kernels, Heads(4, 2, 64), [(32, 1), (32, 20), (50, 1)], shared_blocks=2)
+
+
+def test_huge_scores_do_not_overflow(kernels):
+    check(kernels, Heads(4, 2, 64), RAGGED, spread=10.0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_values_round_into_the_cache_as_in_torch(kernels, dtype):
+    exact = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).float()
+    ties = exact / 2 + exact.roll(1) / 2
+    extremes = torch.tensor([65519.9, 65520.0, 3.4e38, 1e-30]).repeat(64)
+    values = torch.cat((exact, ties, ties * (1 + 2e-7), ties * (1 - 2e-7), extremes))
+    values = values.view(-1, 256)
+    rows, heads = len(values), Heads(1, 1, 256)
+    cache = torch.zeros(heads.cache_shape(2, rows, 1), dtype=dtype)
+    layout = Layout.of(range(rows), [0] * rows, [1] * rows, [[i] for i in range(rows)], [], 1)
+    program(kernels, heads, torch.cat((torch.zeros(rows, 512), values), dim=1))(layout, cache)
+    stored = cache[1, 1].view(-1, 256)
+    torch.testing.assert_close(stored, values.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("block", [-1, 3])
+def test_a_block_outside_the_pool_never_reaches_c(kernels, block):
+    heads = Heads(1, 1, 16)
+    layout = Layout.of([0], [0], [1], [[block]], [], 4)
+    with pytest.raises(AssertionError, match="outside the pool"):
+        program(kernels, heads, torch.ones(1, 48))(layout, torch.zeros(heads.cache_shape(2, 3, 4)))
