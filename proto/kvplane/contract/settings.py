@@ -17,6 +17,14 @@ def require_range(name: str, value: int, least: int, most: int = LARGEST_SETTING
 
 
 @dataclass(frozen=True, slots=True)
+class ServiceClass:
+    name: str
+    priority: int
+    ttft_ns: int  # target for the time to the first token
+    tpot_ns: int  # target for the mean time of each later token
+
+
+@dataclass(frozen=True, slots=True)
 class PolicySettings:
     scheduling_policy: str = "priority"
     long_prefill_token_threshold: int = 0  # 0 sets no cap

@@ -224,4 +224,4 @@ class Engine:
 
     def _note_end(self, request: Request, outcome: Outcome, detail: str) -> None:
         request.outcome, request.detail, request.ended_ns = outcome, detail, self._clock()
-        self.journal.turn.ends.append(request)
+        self.journal.note_end(request)

@@ -62,6 +62,13 @@ class Journal:
         self.turn = Turn()
         self._in_sight: list[Request] = []  # rows of the last snapshot, and later arrivals
 
+        self._unrecorded: dict[Request, Change] = {}
+
+    def note_end(self, request: Request) -> None:
+        if last := self._unrecorded.pop(request, None):
+            self.turn.changes.append(last)
+        self.turn.ends.append(request)
+
     def take_turn(self) -> Turn:
         turn, self.turn = self.turn, Turn()
         return turn
@@ -108,11 +115,13 @@ class Journal:
         moves_kv = verdict == Verdict.PREEMPTED or (tokens and not request.account.table)
         request.standing = now
         request.changes += 1
-        if request.changes > CHANGES_IN_FULL and request.changes % CHANGES_IN_FULL and not moves_kv:
-            request.unrecorded_changes += 1
-            return
-        coalesced, request.unrecorded_changes = request.unrecorded_changes, 0
+        skipped = self._unrecorded.pop(request, None)
+        coalesced = skipped.coalesced + 1 if skipped else 0
         when = snapshot.step, snapshot.now_ns
-        self.turn.changes.append(
-            Change(request, *when, verdict, tokens, reason, other, needed, available, coalesced)
+        change = Change(
+            request, *when, verdict, tokens, reason, other, needed, available, coalesced
         )
+        if request.changes > CHANGES_IN_FULL and request.changes % CHANGES_IN_FULL and not moves_kv:
+            self._unrecorded[request] = change
+        else:
+            self.turn.changes.append(change)

@@ -52,7 +52,6 @@ class Request:
 
     standing: int = 0  # its latest verdict and reason, as the journal codes them
     changes: int = 0
-    unrecorded_changes: int = 0
 
     admitted_ns: int | None = None
     first_token_ns: int | None = None

@@ -1,0 +1,57 @@
+"""What a step costs in time. A node measures it, and a policy sizes steps by it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Count = TypeVar("Count", int, NDArray[np.int64])
+
+PS_PER_NS = 1000
+
+
+def pairs(computed: Count, chunk: Count) -> Count:
+    """The query-key pairs of a chunk: each token attends to itself and to all before it."""
+    return chunk * computed + chunk * (chunk + 1) // 2
+
+
+class Work(NamedTuple):
+    """The size of a step. A chunk of one token counts as a decode."""
+
+    tokens: int
+    samples: int  # rows that yield a token
+    context: int  # tokens that the decodes attend to, their own included
+    pairs: int  # of the longer chunks
+
+    @classmethod
+    def of(cls, starts: list[int], lengths: list[int], samples: int) -> "Work":
+        context = prefill_pairs = 0
+        for start, length in zip(starts, lengths, strict=True):
+            if length == 1:
+                context += start + 1
+            else:
+                prefill_pairs += pairs(start, length)
+        return cls(sum(lengths), samples, context, prefill_pairs)
+
+
+@dataclass(frozen=True, slots=True)
+class StepCost:
+    """Picoseconds. All zero means that nothing is measured yet.
+
+    Every step reads all the weights, which takes `floor_ps`. Tokens cost nothing until their
+    arithmetic takes longer than that.
+    """
+
+    base_ps: int = 0
+    floor_ps: int = 0
+    token_ps: int = 0
+    sample_ps: int = 0
+    context_ps: int = 0
+    pair_ps: int = 0
+    swap_ps: int = 0  # for one token, one way
+
+    def step_ns(self, work: Work) -> int:
+        products = max(self.floor_ps, self.token_ps * work.tokens) + self.sample_ps * work.samples
+        attention = self.context_ps * work.context + self.pair_ps * work.pairs
+        return (self.base_ps + products + attention) // PS_PER_NS

@@ -1,0 +1,44 @@
+import pytest
+
+from support import needs, postgres
+from support.processes import Processes
+
+pytest.register_assert_rewrite("support.world")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from support.tiny_model import build_tiny_llama
+
+    folder = tmp_path_factory.mktemp("tiny-model")
+    return build_tiny_llama(folder, max_position_embeddings=32768)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    from kvplane.contract.errors import UserError
+    from kvplane.dataplane.models.source import fetch_model
+
+    try:
+        return fetch_model(needs.REAL_MODEL).folder
+    except UserError as error:
+        needs.missing(f"a download of {needs.REAL_MODEL} ({error})")
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with postgres.running() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def db_url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/audit.db"
+    return request.getfixturevalue("postgres_server").new_database()

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from kvplane.contract import wire
+from kvplane.contract.errors import MalformedError
+from support.snapshots import decoding, snapshot, waiting
+
+STATE = snapshot(decoding(11, leaf=0), waiting(12, computed=8, leaf=0), kv_blocks=9, runs=[(-1, 2)])
+
+
+def cells(*values):
+    return np.array(values, "<i8").tobytes()
+
+
+def test_a_snapshot_survives_the_wire():
+    decoded = wire.decode_snapshot(wire.encode_snapshot(STATE))
+    assert (decoded.limits, decoded.footprint) == (STATE.limits, STATE.footprint)
+    assert np.array_equal(decoded.requests, STATE.requests)
+    assert np.array_equal(decoded.runs, STATE.runs)
+
+
+@pytest.mark.parametrize(
+    ("table", "field", "value", "complaint"),
+    [
+        ("requests", "known", cells(11), "one whole length"),
+        ("requests", "number", cells(2, 1), "order of submission"),
+        ("requests", "computed", cells(11, 8), "owed no tokens"),
+        ("requests", "leaf", cells(0, 1), "run that is not there"),
+        ("runs", "parent", cells(0), "before its parent"),
+        ("runs", "blocks", cells(3), "do not add up"),
+        ("limits", "block_size", 0, "block-size"),
+        ("limits", "max_num_batched_tokens", 0, "max-num-batched-tokens"),
+    ],
+)
+def test_a_malformed_snapshot_is_refused(table, field, value, complaint):
+    message = wire.encode_snapshot(STATE)
+    setattr(getattr(message, table), field, value)
+    with pytest.raises(MalformedError, match=complaint):
+        wire.decode_snapshot(message)

@@ -1,0 +1,24 @@
+import pytest
+
+from support.processes import Processes, eventually
+
+
+@pytest.fixture(scope="session")
+def served(tiny_model, tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("served")) as processes:
+        limits = ["--max-num-seqs", 2, "--max-num-queued-reqs", 4, "--kv-blocks", 2000]
+        node = processes.serve(tiny_model, "--served-model-name", "tiny", *limits)
+        node.db = processes.db
+        yield node
+
+
+@pytest.fixture
+def node(served):
+    """`kvplane serve` with two slots and max_model_len 32000. No test may harm it."""
+    yield served
+    eventually(lambda: served.metric("vllm:num_requests_running") == 0)
+    assert served.metric("vllm:num_requests_waiting") == 0
+    assert served.metric("vllm:kv_cache_usage_perc") == 0
+    assert served.metric("kvplane:fallback_decisions_total") == 0
+    assert served.http.get("/health").status_code == 200
+    assert "Traceback" not in served.log

@@ -1,0 +1,88 @@
+import pytest
+
+from kvplane.contract.errors import SettingsError
+from kvplane.contract.footprint import Footprint
+from kvplane.contract.plan import Reason, Verdict
+from kvplane.contract.settings import Limits
+from kvplane.dataplane.engine.door import fit_max_model_len
+from kvplane.dataplane.engine.executor import NO_TOKEN
+from kvplane.dataplane.engine.journal import CHANGES_IN_FULL
+from kvplane.dataplane.engine.request import Outcome
+from support.world import HashModel, World, output_of, undisturbed
+
+
+def test_max_model_len_is_fitted_to_the_pool_or_refused_with_the_numbers():
+    def fit(asked):
+        return fit_max_model_len(Footprint(16), Limits(10, 8, 2048, 8), 8192, asked)
+
+    assert (fit(None), fit(100), fit(160)) == (160, 100, 160)
+    with pytest.raises(SettingsError, match=r"161 tokens needs 11 .* has 10\. .* to 160 .* to 11"):
+        fit(161)
+    with pytest.raises(SettingsError, match="context is 8192"):
+        fit(8193)
+
+
+def test_a_full_queue_sheds_arrivals_until_it_has_room():
+    world = World(max_num_seqs=1, max_queued=2)
+    outcomes = [world.submit([0], 3).outcome for _ in range(3)]
+    assert outcomes == [None, None, Outcome.SHED]
+    world.step()
+    assert world.submit([0], 3).outcome is None
+
+
+def test_a_deadline_ends_a_request_whether_it_runs_or_waits():
+    world = World(max_num_seqs=1)
+    requests = [world.submit([0], 12, deadline_ns=2_500_000) for _ in range(2)]
+    world.drain()
+    assert [(r.outcome, r.output_tokens) for r in requests] == [("expired", 3), ("expired", 0)]
+
+
+def test_logits_that_are_not_numbers_end_only_their_request_and_cache_nothing():
+    class FailsOnce(HashModel):
+        failed = False
+
+        def collect(self):
+            tokens, self.failed = self.output if self.failed else [NO_TOKEN, self.output[1]], True
+            return tokens
+
+    world = World(model=FailsOnce(2))
+    broken, neighbour = world.submit([0] * 5, 3), world.submit([1], 3)
+    world.drain()
+    assert (broken.outcome, output_of(neighbour)) == (Outcome.ERROR, undisturbed([1], 3))
+    again = world.submit([0] * 5, 3)
+    world.drain()
+    assert again.cached_tokens == 0
+
+
+def test_a_resumed_victim_counts_recomputation_and_no_cache_hit():
+    world = World(kv_blocks=5)
+    victim = world.submit([0] * 4, 6, priority=1)
+    for _ in range(3):
+        world.step()
+    world.submit([1] * 7, 1)  # takes two of the victim's three blocks
+    world.drain()
+    assert (victim.preemptions, victim.cached_tokens, victim.recomputed_tokens) == (1, 0, 4)
+
+
+def test_a_request_beyond_the_window_is_told_so():
+    world = World(max_num_seqs=1)
+    last = [world.submit([0], 2) for _ in range(3)][-1]
+    world.drain()
+    told = [(change.step, change.verdict, change.reason) for change in world.changes(last)]
+    assert told == [
+        (1, Verdict.DEFERRED, Reason.BEYOND_WINDOW),
+        (4, Verdict.DEFERRED, Reason.NO_SLOT),
+        (5, Verdict.GRANTED, 0),
+    ]
+
+
+def test_flapping_verdicts_are_coalesced_and_counted():
+    world = World(kv_blocks=600, max_num_batched_tokens=2, prefill_schedule_interval=2)
+    world.submit([0], 700)
+    flapping = world.submit([1] * 300, 1)
+    world.drain()
+    changes = world.changes(flapping)
+    assert flapping.changes > 5 * CHANGES_IN_FULL
+    assert len(changes) < CHANGES_IN_FULL + 10
+    assert len(changes) + sum(change.coalesced for change in changes) == flapping.changes
+    assert changes[-1].verdict == Verdict.GRANTED

@@ -1,0 +1,72 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from kvplane.dataplane.text.detokenizer import Detokenizer
+
+
+def stream(decode, tokens, prompt=(), stop=()):
+    detokenizer, pieces = Detokenizer(decode, prompt, stop), []
+    for token in tokens:
+        pieces.append(detokenizer.push(token))
+        if detokenizer.stopped:
+            break
+    return [*pieces, detokenizer.finish()]
+
+
+def from_pieces(*pieces):
+    def decode(tokens):
+        return b"".join(pieces[token] for token in tokens).decode(errors="replace")
+
+    return decode, range(len(pieces))
+
+
+@settings(derandomize=True)
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufffd")), st.data())
+def test_no_character_is_split_wherever_the_tokens_end(text, data):
+    raw = text.encode()
+    cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(raw))))), len(raw)]
+    pieces = stream(*from_pieces(*(raw[a:b] for a, b in pairwise(cuts))))
+    assert "".join(pieces) == text
+    assert pieces[-1] == ""
+
+
+@settings(derandomize=True)
+@given(st.lists(st.binary(max_size=3)))
+def test_bytes_that_are_not_text_come_out_as_in_one_decode(pieces):
+    decode, tokens = from_pieces(*pieces)
+    assert "".join(stream(decode, tokens)) == decode(tokens)
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        (["lo wo"], ["He", "l", "", "", ""]),
+        (["lo x"], ["He", "l", "lo w", "orld", ""]),
+        (["rld", "wor"], ["He", "llo", " ", "", ""]),
+        (["ld!"], ["He", "llo", " w", "or", "ld"]),
+    ],
+)
+def test_no_part_of_a_stop_string_is_shown_and_a_false_start_is_not_lost(stop, expected):
+    assert stream(*from_pieces(b"He", b"llo", b" w", b"orld"), stop=stop) == expected
+
+
+def test_sentencepiece_keeps_its_spaces_and_joins_its_bytes():
+    pieces = ["▁I", "▁like", "<s>", "▁tea", *(f"<0x{byte:02X}>" for byte in "🍵🫖".encode())]
+    vocabulary = {piece: index for index, piece in enumerate(dict.fromkeys(pieces))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    prompt, *tokens = (vocabulary[piece] for piece in pieces)
+    shown = [piece for piece in stream(tokenizer.decode, tokens, [prompt]) if piece]
+    assert shown == [" like", " tea", "🍵", "🫖"]

@@ -1,0 +1,22 @@
+"""What a test needs from outside the repository. In CI, a missing need is a failure."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def missing(what):
+    if os.environ.get("CI"):
+        pytest.fail(f"CI must provide {what}")
+    pytest.skip(f"needs {what}")
+
+
+def shared(name):
+    path = REPOSITORY.parent / "shared" / name
+    if not path.exists():
+        missing(f"../shared/{name}, which is not part of the repository")
+    return path

@@ -1,0 +1,142 @@
+"""kvplane's commands as real processes on loopback."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+KVPLANE = str(Path(sys.executable).with_name("kvplane"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(probe, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := probe()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def kvplane(*args, **options):
+    command = [KVPLANE, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+
+
+def story(db_url, request_id):
+    """The request's story, once the audit has its end."""
+    from kvplane.contract.errors import UserError
+    from kvplane.controlplane.audit.database import Database
+    from kvplane.controlplane.audit.story import stories
+
+    def ended():
+        try:
+            [found] = stories(database, request_id)
+        except UserError:
+            return None
+        return found if found["outcome"] != "unfinished" else None
+
+    database = Database(db_url, create=False)
+    try:
+        return eventually(ended)
+    finally:
+        database.close()
+
+
+class Process:
+    def __init__(self, log_path, args):
+        self._log_path = log_path
+        with log_path.open("w") as log:
+            self.popen = subprocess.Popen([KVPLANE, *map(str, args)], stdout=log, stderr=log)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def wait_for(self, pattern):
+        def logged():
+            ended = self.popen.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, self.log
+            return match
+
+        return eventually(logged, timeout_s=200)
+
+    def stop(self):
+        self.popen.send_signal(signal.SIGTERM)
+        return self.popen.wait(100)
+
+
+class NodeProcess(Process):
+    def ready(self):
+        self.url, self.grpc_address = self.wait_for(r"at (http://\S+) \(gRPC: (\S+)\)").groups()
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        return self
+
+    def complete(self, prompt="Hello", **body):
+        return self.http.post("/v1/completions", json={"prompt": prompt, "temperature": 0} | body)
+
+    def stream(self, prompt="Hello", **body):
+        """Start a long request. The result is its open response."""
+        body = {"prompt": prompt, "max_tokens": 30000, "ignore_eos": True, "stream": True} | body
+        request = self.http.build_request("POST", "/v1/completions", json=body)
+        return self.http.send(request, stream=True)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [s for family in families for s in family.samples if s.name == name]
+        [value] = [s.value for s in samples if labels.items() <= s.labels.items()]
+        return value
+
+
+def events(response):
+    for line in response.iter_lines():
+        if line and line != "data: [DONE]":
+            yield json.loads(line.removeprefix("data: "))
+
+
+class Processes:
+    """Starts commands, and ends the ones that a test leaves running."""
+
+    def __init__(self, folder):
+        self.folder, self.started = folder, []
+        self.db = f"sqlite:///{folder}/audit.db"
+        self.spool = folder / "spool"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.started:
+            if hasattr(process, "http"):
+                process.http.close()
+            process.popen.kill()
+            process.popen.wait()
+            print(process.log)
+
+    def start(self, kind, *args):
+        self.started.append(kind(self.folder / f"{len(self.started)}.log", args))
+        return self.started[-1]
+
+    def scheduler(self, *flags):
+        process = self.start(Process, "scheduler", "--port", 0, "--db", self.db, *flags)
+        process.address = process.wait_for(r"Scheduling by \w+ at (\S+),")[1]
+        return process
+
+    def node(self, model, *flags, command="node"):
+        ports = ["--port", 0, "--grpc-port", 0]
+        common = [*ports, "--spool", self.spool, "--scheduler-timeout", 60]
+        return self.start(NodeProcess, command, model, *common, *flags).ready()
+
+    def serve(self, model, *flags):
+        return self.node(model, "--db", self.db, *flags, command="serve")

@@ -1,0 +1,49 @@
+"""Snapshots written out by hand."""
+
+from typing import NamedTuple
+
+from kvplane.contract.footprint import Footprint
+from kvplane.contract.settings import Limits
+from kvplane.contract.snapshot import NO_RUN, Backlog, Requests, Runs, Snapshot, columns
+
+
+class Row(NamedTuple):
+    known: int
+    computed: int = 0
+    prompt: int | None = None
+    priority: int = 0
+    waits: bool = False
+    leaf: int = NO_RUN
+
+
+def decoding(known, **fields):
+    return Row(known, computed=known - 1, prompt=1, **fields)
+
+
+def waiting(known, **fields):
+    return Row(known, waits=True, **fields)
+
+
+def snapshot(*rows, kv_blocks, slots=8, budget=64, step=1, runs=(), windows=(0,)):
+    """Blocks hold 4 tokens. Rows are numbered from 1, and `runs` are (parent, blocks)."""
+    footprint, holders, table = Footprint(4, windows), [0] * len(runs), []
+    for number, row in enumerate(rows, 1):
+        private, run = footprint.held(row.computed), row.leaf
+        while run != NO_RUN:
+            holders[run] += not row.waits
+            private -= runs[run][1]
+            run = runs[run][0]
+        sizes = row.prompt or row.known, row.known, row.computed
+        table.append((number, row.priority, 0, *sizes, not row.waits, row.leaf, private))
+    held = sum(row[-1] for row in table if row[-3])
+    held += sum(blocks for (_, blocks), count in zip(runs, holders, strict=True) if count)
+    return Snapshot(
+        step=step,
+        now_ns=0,
+        limits=Limits(kv_blocks, slots, budget, slots),
+        footprint=footprint,
+        free_blocks=kv_blocks - held,
+        requests=Requests(*columns(table, 9)),
+        runs=Runs(*columns([(*run, n) for run, n in zip(runs, holders, strict=True)], 3)),
+        backlog=Backlog(*columns([], 4)),
+    )
