@@ -36,24 +36,50 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found:
-                raise UserError(f"{path}: the key {key!r} stands twice in one object. Keep one.")
-            found[key] = value
-        return found
+class _RepeatedKeyError(Exception):
+    pass
 
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise _RepeatedKeyError(key)
+        found[key] = value
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_refuse_repeats)
+
+
+def parse_json(text: str, path: Path) -> Any:
+    value, end = parse_json_at(text, len(text) - len(text.lstrip()), path)
+    if rest := text[end:].lstrip():
+        line = _line_at(text, len(text) - len(rest))
+        raise UserError(f"{path}, line {line}: this is not valid JSON (more follows its end).")
+    return value
+
+
+def parse_json_at(text: str, start: int, path: Path) -> tuple[Any, int]:
+    """The value that begins at `start`, and where it ends."""
     try:
-        return json.loads(text, object_pairs_hook=refuse_repeats)
+        return _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
-        place = f"{path}, line {error.lineno + first_line - 1}, column {error.colno}"
+        place = f"{path}, line {error.lineno}, column {error.colno}"
         raise UserError(f"{place}: this is not valid JSON ({error.msg}).") from None
+    except _RepeatedKeyError as key:
+        raise UserError(
+            f"{path}, from line {_line_at(text, start)}: the key {key.args[0]!r} stands twice in "
+            "one object. Keep one."
+        ) from None
     except (RecursionError, ValueError):
         raise UserError(
             f"{path}: the JSON is nested too deeply, or a number is too long."
         ) from None
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def plain_name(name: str) -> str:
