@@ -51,7 +51,7 @@ static void run_layer(enum dtype dtype) {
         .token_ids = token_ids, .positions = positions, .blocks = blocks,
         .row_offsets = row_offsets, .block_tables = tables,
         .tokens = TOKENS, .rows = ROWS, .table_width = BLOCKS / ROWS,
-        .cache_dtype = dtype, .cache_blocks = BLOCKS, .block_size = BLOCK, .threads = THREADS,
+        .cache_dtype = dtype, .cache_blocks = BLOCKS, .block_size = BLOCK,
         .staged = zeroed((TOKENS + TILE_ROWS) * QKV * sizeof(float)), .task_offsets = tasks,
         .workspaces = zeroed(THREADS * attention_workspace_bytes()),
     };
@@ -76,6 +76,7 @@ static void run_layer(enum dtype dtype) {
 }
 
 int main(void) {
+    start_threads(THREADS);
     run_layer(FLOAT32);
     run_layer(BFLOAT16);
     run_layer(FLOAT16);

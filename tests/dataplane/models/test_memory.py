@@ -46,6 +46,14 @@ def test_a_pool_that_cannot_fit_is_refused_with_numbers(executor, leave_free):
         executor.allocate(2560)
 
 
+def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path, leave_free):
+    folder = build_tiny_llama(tmp_path, intermediate_size=2560)
+    leave_free(3 * MIB)
+    with pytest.raises(UserError, match=r"take 4 MiB.*3 MiB free.*--dtype bfloat16"):
+        ModelExecutor(folder, device="cpu")
+    assert "bfloat16" in ModelExecutor(folder, device="cpu", dtype="bfloat16").description
+
+
 def test_reserving_the_pool_does_not_touch_it(executor):
     before = psutil.Process().memory_info().rss
     executor.allocate(400 * MIB // executor.block_bytes)

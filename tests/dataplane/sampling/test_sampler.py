@@ -41,7 +41,7 @@ def assert_distributed(tokens: torch.Tensor, expected: torch.Tensor) -> None:
         Sampling(temperature=0.5),
         Sampling(temperature=2.0, top_k=7),
         Sampling(top_p=0.5),
-        Sampling(temperature=3.0, top_p=0.6),  # keeps more than the first candidates
+        Sampling(temperature=3.0, top_p=0.8),  # keeps more than the first candidates
         Sampling(top_k=20, top_p=0.7),
     ],
     ids=str,

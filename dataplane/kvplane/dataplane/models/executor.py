@@ -15,6 +15,7 @@ from kvplane.dataplane.models.checkpoint import open_checkpoint
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.families import forward_pass
 from kvplane.dataplane.models.layers import heads_of
+from kvplane.dataplane.models.shards import count_parameters
 from kvplane.dataplane.sampling.sampler import sample
 from kvplane.kernels.host import free_memory, usable_threads
 from kvplane.kernels.layout import Layout
@@ -42,16 +43,11 @@ class ModelExecutor:
         self._config = config = read_config(folder)
         self._dtype = choose_dtype(dtype, config)
         self._device = choose_device(device, kernels)
+        self._check_weights_fit(folder)
         torch.set_num_threads(usable_threads())
         back_end = choose_kernels(kernels, self._device, config, self._dtype, block_size)
-        try:
-            with open_checkpoint(folder, self._dtype) as read:
-                operations = forward_pass(config, read, back_end)
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                f"The weights do not fit on {self._device} as {self._dtype}. "
-                "Choose a 16-bit --dtype, a smaller model or a larger device."
-            ) from error
+        with open_checkpoint(folder, self._dtype) as read:
+            operations = forward_pass(config, read, back_end)
         torch.set_num_threads(back_end.torch_threads)
         self._program = back_end.prepare(operations)
         self._buffers = {operation.out for operation in operations}
@@ -118,6 +114,16 @@ class ModelExecutor:
             block_size=self.footprint.block_size,
         )
         return self._program(layout, self._cache)
+
+    def _check_weights_fit(self, folder: Path) -> None:
+        """On a CPU, running out of memory would kill the process without a word."""
+        needed, free = count_parameters(folder) * self._dtype.itemsize, self._free_bytes()
+        if needed > free:
+            cure = "--dtype bfloat16" if self._dtype == torch.float32 else "a smaller model"
+            raise UserError(
+                f"The weights take {needed / 2**20:,.0f} MiB, but {self._device} has "
+                f"{free / 2**20:,.0f} MiB free. Free some memory, or choose {cure}."
+            )
 
     def _cache_shape(self, blocks: int) -> tuple[int, ...]:
         layers, block_size = self._config.num_hidden_layers, self.footprint.block_size

@@ -1,5 +1,6 @@
 """Which safetensors files hold a model's weights, and whether they are whole."""
 
+import math
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -43,6 +44,15 @@ def locate_tensors(folder: Path) -> dict[str, Path]:
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error}. Check its permissions.") from error
     return files
+
+
+def count_parameters(folder: Path) -> int:
+    count = 0
+    for path in set(locate_tensors(folder).values()):
+        with safe_open(path, framework="numpy") as shard:
+            names = shard.keys()
+            count += sum(math.prod(shard.get_slice(name).get_shape()) for name in names)
+    return count
 
 
 def _missing(folder: Path, name: str) -> str:

@@ -8,6 +8,7 @@ first and then the winner's members, so a draw needs hundreds of random numbers,
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,8 +17,8 @@ from kvplane.dataplane.engine.executor import NO_TOKEN, Sampling
 from kvplane.dataplane.sampling.noise import exponential_noise
 
 GROUP = 256
-FIRST_CANDIDATES = 128
-"""Top-p looks at this many of the likeliest tokens, and at more only if they fall short."""
+FIRST_CANDIDATES = 256
+"""Top-p looks at this many of the likeliest tokens, and at all only if they fall short."""
 
 FLOAT32 = torch.finfo(torch.float32)
 LOWEST_EXPONENT = -80.0
@@ -35,7 +36,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         chosen = [draws[row] for row in rows]
         index = torch.tensor(rows, device=logits.device)
         gaps = logits.index_select(0, index).sub_(peaks.index_select(0, index)[:, None])
-        tokens[index] = _race(_weights(gaps, [how for how, _ in chosen]), chosen)
+        tokens[index] = _race(_filtered_weights(gaps, [how for how, _ in chosen]), chosen)
     return tokens.masked_fill_(~peaks.isfinite(), NO_TOKEN)
 
 
@@ -48,43 +49,47 @@ def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
     return tokens, logits.gather(1, tokens[:, None])[:, 0]
 
 
-def _weights(gaps: Tensor, settings: Sequence[Sampling]) -> Tensor:
+def _filtered_weights(gaps: Tensor, settings: Sequence[Sampling]) -> Tensor:
     """Turn each logit's gap to the best into a weight. Excluded tokens get zero."""
-    coldness = [min(max(1 / how.temperature, FLOAT32.tiny), FLOAT32.max) for how in settings]
-    scale = torch.tensor(coldness, device=gaps.device)[:, None]
-    weights = (gaps * scale).clamp_(min=LOWEST_EXPONENT - 1).exp_()
-    functional.threshold(weights, math.exp(LOWEST_EXPONENT), 0.0, inplace=True)
+    scales = [min(max(1 / how.temperature, FLOAT32.tiny), FLOAT32.max) for how in settings]
+    weights = _weights(gaps, torch.tensor(scales, device=gaps.device)[:, None])
     for row, how in enumerate(settings):
-        top_k = how.top_k if 0 < how.top_k < gaps.shape[1] else 0
-        if top_k or how.top_p < 1:
-            kept = _kept_tokens(gaps[row], weights[row], top_k, how.top_p)
-            kept_weights = weights[row, kept]
-            weights[row].zero_()[kept] = kept_weights
+        if 0 < how.top_k < gaps.shape[1] or how.top_p < 1:
+            # By gaps, since a high temperature rounds all the weights to one value.
+            cutoff = _cutoff(gaps[row], weights[row], scales[row], how)
+            weights[row].mul_(gaps[row].ge_(cutoff))
     return weights
 
 
-def _kept_tokens(gaps: Tensor, weights: Tensor, top_k: int, top_p: float) -> Tensor:
-    """The best `top_k` tokens, then the fewest of those that hold `top_p` of their weight.
+def _weights(gaps: Tensor, scale: Tensor | float) -> Tensor:
+    weights = (gaps * scale).clamp_(min=LOWEST_EXPONENT - 1).exp_()
+    return functional.threshold(weights, math.exp(LOWEST_EXPONENT), 0.0, inplace=True)
 
-    The order comes from the gaps, since a high temperature rounds the weights to one value.
+
+def _cutoff(gaps: Tensor, weights: Tensor, scale: float, how: Sampling) -> Tensor:
+    """The lowest gap kept: the best `top_k`, then the fewest that hold `top_p` of their weight.
+
+    Tokens that tie with the last one are kept too.
     """
-    if top_k:
-        best = gaps.topk(top_k).indices
-        if top_p >= 1:
-            return best
-        running = weights[best].cumsum(0)
-        needed = running[-1] * top_p
-    else:
-        needed = weights.sum() * top_p
-        best = gaps.topk(min(FIRST_CANDIDATES, len(gaps))).indices
-        running = weights[best].cumsum(0)
-        if running[-1] < needed:
-            # Tokens lighter than this cannot together make up the weight that top-p leaves out.
-            floor = weights.sum() * (1 - top_p) / len(weights)
-            heavy = (weights >= floor).nonzero()[:, 0]
-            best = heavy[gaps[heavy].argsort(descending=True, stable=True)]
-            running = weights[best].cumsum(0)
-    return best[: int((running < needed).sum()) + 1]
+    by_count = 0 < how.top_k < len(gaps)
+    best = _largest(gaps, how.top_k if by_count else FIRST_CANDIDATES)
+    if how.top_p >= 1:
+        return best[-1]
+    running = _weights(best, scale).cumsum(0)
+    needed = (running[-1] if by_count else weights.sum()) * how.top_p
+    if running[-1] < needed:
+        best = _largest(gaps, len(gaps))
+        running = _weights(best, scale).cumsum(0)
+    return best[torch.searchsorted(running, needed).clamp(max=len(best) - 1)]
+
+
+def _largest(values: Tensor, count: int) -> Tensor:
+    """In descending order."""
+    rest = max(0, len(values) - count)
+    if values.is_cpu:  # numpy's selection and sort are vectorised too.
+        largest = np.partition(values.numpy(), rest)[rest:] if rest else values.numpy()
+        return torch.from_numpy(np.sort(largest)).flip(0)
+    return values.topk(len(values) - rest).values
 
 
 def _race(weights: Tensor, draws: Sequence[Draw]) -> Tensor:

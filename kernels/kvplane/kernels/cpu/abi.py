@@ -23,7 +23,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class Build(Structure):
     _fields_ = (
         *_fields(c_char_p, "instruction_set"),
-        *_fields(c_int32, "lanes tile_rows input_chunk max_head_size max_threads"),
+        *_fields(c_int32, "lanes tile_rows input_chunk max_head_size"),
     )
 
 
@@ -59,6 +59,6 @@ class Step(Structure):
         *_fields(c_void_p, "token_ids positions blocks row_offsets block_tables sampled"),
         *_fields(c_int32, "tokens rows table_width samples"),
         *_fields(c_void_p, "cache"),
-        *_fields(c_int32, "cache_dtype cache_blocks block_size threads"),
+        *_fields(c_int32, "cache_dtype cache_blocks block_size"),
         *_fields(c_void_p, "staged task_offsets workspaces"),
     )

@@ -19,6 +19,7 @@
 
 /* A decode has too few queries for that, and spreads each head over the lanes. */
 #define DECODE_HEADS 8
+#define DECODE_KEYS (KEY_CHUNK / 2)
 
 struct band {
     vec queries[MAX_HEAD_SIZE][BAND_VECTORS], sums[MAX_HEAD_SIZE][BAND_VECTORS];
@@ -203,7 +204,7 @@ static void prefill(const struct task *task) {
 
 INLINE void update_head(const struct workspace *space, struct decoding_head *head, int keys,
                         int size) {
-    float scores[KEY_CHUNK], peak = head->peak;
+    float scores[DECODE_KEYS], peak = head->peak;
     for (int k = 0; k < keys; k++) {
         vec products = {0};
         UNROLL for (int d = 0; d < size; d += LANES)
@@ -211,12 +212,12 @@ INLINE void update_head(const struct workspace *space, struct decoding_head *hea
         scores[k] = sum_lanes(products);
         peak = scores[k] > peak ? scores[k] : peak;
     }
-    for (int k = keys; k < KEY_CHUNK; k++) scores[k] = -INFINITY;
+    for (int k = keys; k < DECODE_KEYS; k++) scores[k] = -INFINITY;
 
     vec keep = power_of_two(splat(head->peak - peak));
     head->peak = peak;
     head->total *= keep;
-    for (int k = 0; k < KEY_CHUNK; k += LANES) {
+    for (int k = 0; k < DECODE_KEYS; k += LANES) {
         vec weights = power_of_two(load(scores + k) - peak);
         store(scores + k, weights);
         head->total += weights;
@@ -237,7 +238,7 @@ static void decode(const struct task *task) {
     struct workspace *space = task->space;
     int context = position_of(task, 0) + 1, size = task->padded_size;
     for (int values = 0; values < 2; values++)
-        prefetch_chunk(task, values, 0, min_int(KEY_CHUNK, context));
+        prefetch_chunk(task, values, 0, min_int(DECODE_KEYS, context));
     for (int q = 0; q < task->queries; q++) {
         struct decoding_head *head = &space->heads[q];
         const float *query = head_of(task, task->job->operation->x, task->first_query + q);
@@ -250,8 +251,9 @@ static void decode(const struct task *task) {
         head->peak = -INFINITY;
         head->total = splat(0);
     }
-    for (int first = 0; first < context; first += KEY_CHUNK) {
-        int end = min_int(first + KEY_CHUNK, context), ahead = min_int(KEY_CHUNK, context - end);
+    for (int first = 0; first < context; first += DECODE_KEYS) {
+        int end = min_int(first + DECODE_KEYS, context);
+        int ahead = min_int(DECODE_KEYS, context - end);
         for (int values = 0; values < 2; values++) widen_chunk(task, values, first, end);
         for (int q = 0; q < task->queries; q++) {
             /* A part of the next chunk before each head, so that fetching overlaps arithmetic. */
@@ -278,7 +280,7 @@ static int queries_per_task(const struct job *job, int row) {
     int kv_heads = job->operation->heads.kv;
     int group = job->operation->heads.query / kv_heads;
     /* Tasks shrink until every thread has one. */
-    int parts = divide_up(step->threads, step->rows * kv_heads);
+    int parts = divide_up(pool_size(), step->rows * kv_heads);
     int queries = divide_up(tokens_in(step, row) * group, parts);
     if (tokens_in(step, row) == 1) return min_int(queries, DECODE_HEADS);
     return min_int(round_up(queries, BAND), TASK_QUERIES);

@@ -38,7 +38,7 @@ class CpuKernels:
         self._library.attention_workspace_bytes.restype = ctypes.c_size_t
         build = abi.Build.in_dll(self._library, "build")
         self._packer = Packer(build.lanes, build.input_chunk)
-        self._threads: int = min(threads or usable_threads(), build.max_threads)
+        self._threads: int = self._library.start_threads(threads or usable_threads())
         self.description = (
             f"cpu kernels ({build.instruction_set.decode()}, {build.lanes} lanes, "
             f"{self._threads} thread{'s' * (self._threads > 1)})"
@@ -66,7 +66,7 @@ class _Program:
 
         workspace_bytes = library.attention_workspace_bytes()
         self._workspaces = torch.zeros(threads, workspace_bytes, dtype=torch.uint8)
-        self._step = abi.Step(threads=threads, workspaces=self._workspaces.data_ptr())
+        self._step = abi.Step(workspaces=self._workspaces.data_ptr())
         self._memory: dict[Buffer, Tensor] = {}
         self._token_capacity = self._sample_capacity = 0
 

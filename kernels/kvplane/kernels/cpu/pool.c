@@ -26,9 +26,8 @@ static OWN_LINE atomic_int unfinished;
 static OWN_LINE atomic_uint jobs_posted;
 static task_function *current_function;
 static const void *current_job;
-static atomic_int active_threads, sleepers;
+static atomic_int thread_count, sleepers;
 
-static int started_threads = 1;
 static pthread_mutex_t owner = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t job_posted = PTHREAD_COND_INITIALIZER;
 
@@ -54,8 +53,7 @@ static int claim(int share) {
 }
 
 static void work(int thread) {
-    int threads = atomic_load(&active_threads), done = 0;
-    if (thread >= threads) return;
+    int threads = pool_size(), done = 0;
     for (int i = 0; i < threads; i++) {
         /* The job is read after the claim: it cannot change until `done` is reported. */
         for (int task; (task = claim((thread + i) % threads)) >= 0; done++)
@@ -94,19 +92,22 @@ static bool start_worker(int thread) {
     return started;
 }
 
-int pool_acquire(int threads) {
-    pthread_mutex_lock(&owner);
-    threads = min_int(threads, MAX_THREADS);
-    while (started_threads < threads && start_worker(started_threads)) started_threads++;
-    threads = min_int(threads, started_threads);
-    atomic_store(&active_threads, threads);
-    return threads;
+void pool_start(int threads) {
+    pool_acquire();
+    if (pool_size() == 0) {
+        int started = 1;
+        while (started < min_int(threads, MAX_THREADS) && start_worker(started)) started++;
+        atomic_store(&thread_count, started);
+    }
+    pool_release();
 }
 
+int pool_size(void) { return atomic_load(&thread_count); }
+void pool_acquire(void) { pthread_mutex_lock(&owner); }
 void pool_release(void) { pthread_mutex_unlock(&owner); }
 
 void parallel_for(task_function *function, const void *job, int count) {
-    int threads = atomic_load(&active_threads);
+    int threads = pool_size();
     if (count <= 1 || threads == 1) {
         for (int task = 0; task < count; task++) function(job, task, 0);
         return;

@@ -5,8 +5,12 @@
 
 typedef void task_function(const void *job, int task, int thread);
 
-/* Takes the pool for a run of jobs on up to `threads` threads, and says how many there are. */
-int pool_acquire(int threads);
+/* The first call fixes the pool's size, which may fall short if the system refuses a thread. */
+void pool_start(int threads);
+int pool_size(void);
+
+/* Only one caller at a time may post jobs. */
+void pool_acquire(void);
 void pool_release(void);
 
 /* Runs tasks 0 to count - 1. Neighbouring tasks mostly run on one thread, in order. */

@@ -225,7 +225,7 @@ void project(const struct job *job) {
     if (rows == 0) return;
     int block_rows = max_int(BLOCK_BYTES / (matrix->padded_inputs * sizeof(float)), MIN_BLOCK_ROWS);
     int tiles = divide_up(rows, TILE_ROWS), blocks = divide_up(tiles, block_rows / TILE_ROWS);
-    int panels = panels_per_task(rows, matrix->panel_count, job->step->threads);
+    int panels = panels_per_task(rows, matrix->panel_count, pool_size());
     struct product product = {
         .job = *job,
         .rows = rows,

@@ -5,8 +5,8 @@
 
 EXPORT const struct {
     const char *instruction_set;
-    int32_t lanes, tile_rows, input_chunk, max_head_size, max_threads;
-} build = {INSTRUCTION_SET, LANES, TILE_ROWS, INPUT_CHUNK, MAX_HEAD_SIZE, MAX_THREADS};
+    int32_t lanes, tile_rows, input_chunk, max_head_size;
+} build = {INSTRUCTION_SET, LANES, TILE_ROWS, INPUT_CHUNK, MAX_HEAD_SIZE};
 
 static void keep_sampled(const struct job *job) {
     const struct buffer *x = job->operation->x, *out = job->operation->out;
@@ -14,11 +14,15 @@ static void keep_sampled(const struct job *job) {
         memcpy(row_of(out, i), row_of(x, job->step->sampled[i]), x->stride * sizeof(float));
 }
 
-void run_step(const struct operation *operations, int count, const struct step *given) {
-    struct step step = *given;
-    step.threads = pool_acquire(step.threads);
+int start_threads(int wanted) {
+    pool_start(wanted);
+    return pool_size();
+}
+
+void run_step(const struct operation *operations, int count, const struct step *step) {
+    pool_acquire();
     for (int i = 0; i < count; i++) {
-        struct job job = {&operations[i], &step};
+        struct job job = {&operations[i], step};
         switch ((enum kind)operations[i].kind) {
         case EMBED: embed(&job); break;
         case ROTATIONS: compute_rotations(&job); break;

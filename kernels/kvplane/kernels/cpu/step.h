@@ -48,7 +48,7 @@ struct step {
     const int32_t *token_ids, *positions, *blocks, *row_offsets, *block_tables, *sampled;
     int32_t tokens, rows, table_width, samples;
     void *cache; /* [layer][keys, values][block][KV head][slot][head size] */
-    int32_t cache_dtype, cache_blocks, block_size, threads;
+    int32_t cache_dtype, cache_blocks, block_size;
     float *staged;         /* room for any product's input, padded to whole tiles and chunks */
     int32_t *task_offsets; /* room for rows + 1 */
     void *workspaces;      /* attention_workspace_bytes() for each thread */
@@ -79,5 +79,7 @@ void compute_rotations(const struct job *job);
 void rotate_and_cache(const struct job *job);
 void attend(const struct job *job);
 
+/* Call this before the first step. It returns the number of threads, which is then fixed. */
+EXPORT int start_threads(int wanted);
 EXPORT void run_step(const struct operation *operations, int count, const struct step *step);
 EXPORT size_t attention_workspace_bytes(void);
