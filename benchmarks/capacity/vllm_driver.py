@@ -8,6 +8,7 @@ import json
 import os
 import tempfile
 from collections import deque
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +25,8 @@ os.environ.update(
 )
 
 import torch
-from vllm import SamplingParams
+from resting import RestingDecodes
+from vllm import SamplingParams, envs
 from vllm.config import CacheConfig, DeviceConfig, ModelConfig, SchedulerConfig, VllmConfig
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -38,9 +40,8 @@ from workloads import BLOCK_SIZE, SLOTS
 from kvplane.contract.cost import Work
 from kvplane.tools.simulation.attainment import Scoreboard
 from kvplane.tools.simulation.cost_file import DEFAULT_COST
-from kvplane.tools.simulation.trace import PIECE_TOKENS, common_max_tokens
+from kvplane.tools.simulation.trace import END, FILLER, PIECE_TOKENS, common_max_tokens
 
-FILLER, END = 0, 1
 MAX_MODEL_LEN = 131_072
 
 
@@ -114,12 +115,14 @@ def _prompt_hashes(row):
 class Driver:
     def __init__(self, configuration, kv_blocks, classes, *, prefix_caching=True, shortcuts=True):
         """With `shortcuts` off, vLLM decides every step and hashes every block itself."""
+        envs.enable_envs_cache()  # as vLLM's engine does
         init_none_hash(_quick_hash)
         self._scheduler = _scheduler(configuration, kv_blocks, prefix_caching)
         self._hasher = get_request_block_hasher(BLOCK_SIZE, _quick_hash) if prefix_caching else None
         self._classes, self._shortcuts = classes, shortcuts
         self._now_ns = self._steps = self._preemptions = 0
         self._rows, self._final_length, self._first_token_ns = {}, {}, {}
+        self._resting = RestingDecodes(self._scheduler, self._final_length)
 
     def run(self, trace, stop_when_lost=False):
         self._scoreboard = scoreboard = Scoreboard(trace, self._classes)
@@ -130,7 +133,9 @@ class Driver:
                 self._now_ns = max(self._now_ns, coming[0].arrival_ns)
             while coming and coming[0].arrival_ns <= self._now_ns:
                 self._add(coming.popleft(), sampling)
-            if self._step() and self._shortcuts:
+            with self._resting.left_out() if self._shortcuts else nullcontext():
+                settled = self._step()
+            if settled and self._resting:
                 self._repeat_decodes(coming[0].arrival_ns if coming else float("inf"))
         return Run(scoreboard, self._steps, self._preemptions, self._now_ns)
 
@@ -172,7 +177,11 @@ class Driver:
             else:
                 tokens.append([FILLER])
         if names:  # a step that only evicts runs no model
-            self._now_ns += DEFAULT_COST.step_ns(Work.of(starts, lengths, samples))
+            work, resting = Work.of(starts, lengths, samples), len(self._resting)
+            context = work.context + self._resting.context
+            self._now_ns += DEFAULT_COST.step_ns(
+                Work(work.tokens + resting, samples + resting, context, work.pairs)
+            )
             self._steps += 1
         self._preemptions += len(output.preempted_req_ids or ())
         scheduler.update_from_output(output, ModelRunnerOutput(names, tokens))
@@ -183,30 +192,16 @@ class Driver:
             del final_length[name]
             first_token_ns = self._first_token_ns.pop(name)
             self._scoreboard.note_completed(self._rows.pop(name), first_token_ns, self._now_ns)
-        return (
-            0 < samples == output.total_num_scheduled_tokens == len(scheduler.running)
-            and not (ends or output.preempted_req_ids or output.scheduled_new_reqs)
+        return 0 < samples == output.total_num_scheduled_tokens == len(scheduler.running) and not (
+            ends or output.preempted_req_ids or output.scheduled_new_reqs
         )
 
     def _repeat_decodes(self, next_arrival_ns):
-        """Repeat a step of decodes for as long as vLLM could decide nothing else.
-
-        That is until a request arrives, one is about to end, or the pool might run out. vLLM
-        allocates the blocks of these steps in its next call, before it admits anyone.
-        """
-        running = self._scheduler.running
-        free_blocks = self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
-        most = min(
-            free_blocks // len(running) * BLOCK_SIZE - 1,
-            *(self._final_length[r.request_id] - r.num_tokens - 1 for r in running),
-        )
-        rows, context = len(running), sum(request.num_tokens for request in running)
-        steps = 0
+        """Until something changes, vLLM would decide again as it just has."""
+        rows, context = len(self._resting), self._resting.context
+        steps, most = 0, self._resting.steps_with_no_news()
         while steps < most and self._now_ns < next_arrival_ns:
             self._now_ns += DEFAULT_COST.step_ns(Work(rows, rows, context + steps * rows, 0))
             steps += 1
-        if steps:
-            self._steps += steps
-            for request in running:
-                request.append_output_token_ids([FILLER] * steps)
-                request.num_computed_tokens += steps
+        self._steps += steps
+        self._resting.skip(steps)

@@ -1,0 +1,130 @@
+"""The flags of `simulate` and `calibrate`."""
+
+import math
+import re
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from fractions import Fraction
+from pathlib import Path
+
+from kvplane.tools import flags
+
+POOL_TOKENS = 450_000
+SWAP_BLOCKS = 8192
+
+_DEFAULT = " (default: %(default)s)"
+_PERCENT = r"(\d{1,3}(?:\.\d{1,9})?)?%?"
+
+
+def _rate(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise ArgumentTypeError(f"{text!r} is not a number of requests a second above 0, like 2.5")
+    return value
+
+
+def _part(text: str) -> tuple[Fraction, Fraction]:
+    if match := re.fullmatch(f"{_PERCENT}:{_PERCENT}", text):
+        start, stop = Fraction(match[1] or 0) / 100, Fraction(match[2] or 100) / 100
+        if start < stop <= 1:
+            return start, stop
+    raise ArgumentTypeError(f"{text!r} is not FROM:TO in percent, such as 0:50 or 50:100")
+
+
+def add_simulate(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("trace", metavar="TRACE", help="requests in Azure's CSV or Mooncake's JSON lines")
+    add(
+        "--rate",
+        metavar="R",
+        type=_rate,
+        help="scale all times to a mean of R requests a second (default: as recorded)",
+    )
+    add(
+        "--find-capacity",
+        action="store_true",
+        help="find the highest rate at which all requests complete and every class attains 90%%; "
+        "--rate is then the first guess",
+    )
+    add(
+        "--part",
+        metavar="FROM:TO",
+        type=_part,
+        default="0:100",
+        help="take only these percent of the requests; 0:50 is the first half",
+    )
+    add(
+        "--cost",
+        metavar="FILE",
+        type=Path,
+        help="from `kvplane calibrate` (default: estimates for an 8B model on an H100)",
+    )
+    add("--plot", metavar="FILE", type=Path, help="draw the latencies, as .png, .svg or .pdf")
+    flags.add_json(parser, "print one JSON object")
+    _add_limits(parser)
+    flags.add_queue_bounds(parser, default_reqs=None)
+    flags.add_policy(parser)
+
+
+def _add_limits(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("limits").add_argument
+
+    def number(*names: str, default: int | None = None, least: int = 1, meaning: str) -> None:
+        meaning += "" if default is None else _DEFAULT
+        add(*names, metavar="N", type=flags.whole_number(least), default=default, help=meaning)
+
+    number("--block-size", default=16, meaning="tokens in a KV block")
+    number(
+        "--kv-blocks",
+        "--num-gpu-blocks-override",
+        meaning=f"blocks in the KV pool (default: the cost file's, or {POOL_TOKENS:,} tokens)",
+    )
+    number(
+        "--swap-blocks",
+        least=0,
+        meaning=f"blocks of swap space (default: {SWAP_BLOCKS}, or 0 if swapping has no cost)",
+    )
+    number(
+        "--max-model-len",
+        meaning="longest prompt plus output (default: the cost file's, or what the pool holds)",
+    )
+    number("--max-num-seqs", default=256, meaning="requests that may hold KV at once")
+    number("--max-num-batched-tokens", default=2048, meaning="tokens in one step")
+    number(
+        "--waiting-window",
+        meaning="requests of each queue that the scheduler sees (default: --max-num-seqs)",
+    )
+    add(
+        "--enable-prefix-caching",
+        action=BooleanOptionalAction,
+        default=True,
+        help="reuse the KV of a prompt's known start (default: on)",
+    )
+
+
+def add_calibrate(parser: ArgumentParser) -> None:
+    flags.add_model(parser)
+    add = parser.add_argument
+    add(
+        "--output",
+        metavar="FILE",
+        type=Path,
+        default="cost.json",
+        help="where to write the cost for `kvplane simulate --cost`" + _DEFAULT,
+    )
+    add(
+        "--duration",
+        metavar="SECONDS",
+        type=flags.seconds,
+        default=60,
+        help="about how long to measure; more reaches larger batches" + _DEFAULT,
+    )
+    add(
+        "--temperature",
+        metavar="T",
+        type=float,
+        default=0.0,
+        help="what clients will ask for, since a draw takes time (default: 0, greedy)",
+    )
