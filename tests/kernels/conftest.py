@@ -4,6 +4,7 @@ import functools
 import shutil
 
 import pytest
+import torch
 
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cpu.compiler import host_flags
@@ -26,6 +27,15 @@ def build(variant: str) -> CpuKernels:
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CC", "clang")
         return CpuKernels(threads=3)
+
+
+@pytest.fixture(autouse=True)
+def _one_torch_thread():
+    """On a busy machine, torch's threads wait for each other far longer than they compute."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(params=VARIANTS)

@@ -12,6 +12,15 @@ LOGITS = torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(0)) * 2
 BEST = int(LOGITS.argmax())
 
 
+@pytest.fixture(autouse=True)
+def _one_torch_thread():
+    """On a busy machine, torch's threads wait for each other far longer than they compute."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def draw(how: Sampling, count: int, logits: torch.Tensor = LOGITS) -> torch.Tensor:
     return sample(logits.repeat(count, 1), [(how, position) for position in range(count)])
 
