@@ -1,5 +1,6 @@
 """The class file: a JSON list of service classes with their latency targets."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,8 +27,10 @@ def read_classes(path: Path) -> tuple[ServiceClass, ...]:
     """The classes in the order of the file."""
     classes: list[ServiceClass] = []
     for number, entry in enumerate(_entries(path), 1):
-        place = f"{path}, class {number}"
-        given = reading.convert(entry, _Class, place)
+        given = reading.convert(entry, _Class, f"{path}, class {number}")
+        place = reading.place_of(entry, f"{path}, class {number}")
+        if re.search(r"[\x00-\x1f\x7f]", given.name):
+            raise UserError(f"{place}: the name {given.name!r} has a control character. Remove it.")
         for earlier in classes:
             if earlier.name.casefold() == given.name.casefold():
                 raise UserError(f"{place}: the name {given.name!r} is taken. Give each its own.")

@@ -92,7 +92,7 @@ def duration(seconds: float | None) -> str:
         return "-"
     if not seconds:
         return "0"
-    for unit, size in (("ns", 1e-9), ("µs", 1e-6), ("ms", 1e-3), ("s", 1.0)):
+    for unit, size in (("ns", 1e-9), ("us", 1e-6), ("ms", 1e-3), ("s", 1.0)):
         if seconds / size < 999.5:
             return f"{seconds / size:.3g} {unit}"
     return f"{seconds:,.0f} s"

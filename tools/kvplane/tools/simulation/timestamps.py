@@ -25,7 +25,7 @@ Cell = tuple[int, str]  # the line, and its text
 
 def read_times(cells: Sequence[Cell], path: Path, unit_ns: int | None) -> list[int]:
     """Nanoseconds since the earliest. Plain numbers count in `unit_ns`, if the file gives one."""
-    if _NUMBER.fullmatch(cells[0][1]):
+    if any(_NUMBER.fullmatch(text) for _, text in cells[:2]):
         times = _numbers(cells, path, unit_ns)
     else:
         times = _dates(cells, path)
@@ -48,8 +48,8 @@ def _numbers(cells: Sequence[Cell], path: Path, unit_ns: int | None) -> list[int
     for line, text in cells:
         if not _NUMBER.fullmatch(text):
             raise UserError(
-                f"{path}, line {line}: the time {text!r} is not a plain number like those above "
-                "it. Write all times one way."
+                f"{path}, line {line}: the time {text!r} is not a plain number, as others are. "
+                "Write all times one way."
             )
     numbers = [Decimal(text.replace(",", ".")) for _, text in cells]
     if unit_ns is None and (unit_ns := _unix_unit_ns(numbers)) is None:
@@ -104,7 +104,7 @@ def _moment(cell: Cell, path: Path, day_first: bool) -> tuple[datetime, int]:
     """The whole seconds, and the nanoseconds, of which `datetime` would keep too few."""
     line, text = cell
     if ":" not in text:
-        raise UserError(f"{path}, line {line}: {text!r} has no time of day. {_ISO}.")
+        raise UserError(f"{path}, line {line}: {text!r} is not a date with a time of day. {_ISO}.")
     whole, nanoseconds = text, 0
     if fraction := _FRACTION.search(text):
         whole = text[: fraction.start()] + text[fraction.end() :]

@@ -44,7 +44,9 @@ class _Record(NamedTuple):
 
 def read_trace(path: Path) -> Trace:
     """The requests in order of arrival. Those of one instant keep the order of the file."""
-    text = reading.read_text(path)
+    text = re.sub(r"(?m)^```.*", "", reading.read_text(path))  # as pasted from Markdown
+    if not text.strip():
+        raise UserError(f"{path} is empty. Check that it was saved.")
     is_json = re.search(r'^\s*\[?\s*\{\s*("|$)', text[:10_000], re.MULTILINE)
     records, unit_ns = _read_json(text, path) if is_json else _read_csv(text, path)
     if not records:
@@ -91,7 +93,7 @@ def _read_csv(text: str, path: Path) -> tuple[list[_Record], int | None]:
 def _find_header(text: str, path: Path) -> tuple[str, int, list[str]]:
     """The line that names the most known columns. What stands above it is a title."""
     found, most = None, 0
-    for number, line in enumerate(text.split("\n", _HEADER_WITHIN_LINES)[:-1] or [text], 1):
+    for number, line in enumerate(text.split("\n", _HEADER_WITHIN_LINES)[:_HEADER_WITHIN_LINES], 1):
         for delimiter in _DELIMITERS:
             row = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
             known = len({_ROLES.get(reading.plain_name(cell)) for cell in row} - {None})
@@ -188,7 +190,8 @@ def _tokens(value: Any, name: str, place: str) -> int:
         if number <= MOST_TOKENS and number == int(number):
             return int(number)
     raise UserError(
-        f"{place}: {name} is {json.dumps(value)[:40]}. Give a whole number from 0 to {MOST_TOKENS}."
+        f"{place}: {name} is {json.dumps(value, ensure_ascii=False)[:40]}. "
+        f"Give a whole number from 0 to {MOST_TOKENS}."
     )
 
 
