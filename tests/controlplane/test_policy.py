@@ -11,7 +11,7 @@ def verdicts(state, **settings):
     plan = decide(state, PolicySettings(**settings))
     assert checker.faults(state, plan) == []
     told = []
-    for verdict, tokens, reason, other, needed, available in zip(*plan.rows, strict=True):
+    for verdict, tokens, reason, other, needed, available in zip(*plan.rows[:6], strict=True):
         if verdict == Verdict.GRANTED:
             told.append(tokens)
         elif verdict == Verdict.PREEMPTED:

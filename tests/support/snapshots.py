@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import Footprint
 from kvplane.contract.settings import Limits
 from kvplane.contract.snapshot import NO_RUN, Backlog, Requests, Runs, Snapshot, columns
@@ -14,6 +15,10 @@ class Row(NamedTuple):
     priority: int = 0
     waits: bool = False
     leaf: int = NO_RUN
+    arrived_ns: int = 0
+    first_token_ns: int = 0
+    tenant: int = 0
+    served: int = 0
 
 
 def decoding(known, **fields):
@@ -24,7 +29,9 @@ def waiting(known, **fields):
     return Row(known, waits=True, **fields)
 
 
-def snapshot(*rows, kv_blocks, slots=8, budget=64, step=1, runs=(), windows=(0,)):
+def snapshot(
+    *rows, kv_blocks, slots=8, budget=64, step=1, runs=(), windows=(0,), now_ns=0, swap=0, cost=None
+):
     """Blocks hold 4 tokens. Rows are numbered from 1, and `runs` are (parent, blocks)."""
     footprint, holders, table = Footprint(4, windows), [0] * len(runs), []
     for number, row in enumerate(rows, 1):
@@ -34,16 +41,33 @@ def snapshot(*rows, kv_blocks, slots=8, budget=64, step=1, runs=(), windows=(0,)
             private -= runs[run][1]
             run = runs[run][0]
         sizes = row.prompt or row.known, row.known, row.computed
-        table.append((number, row.priority, 0, *sizes, not row.waits, row.leaf, private))
-    held = sum(row[-1] for row in table if row[-3])
+        table.append(
+            (
+                number,
+                row.priority,
+                row.tenant,
+                *sizes,
+                not row.waits,
+                row.leaf,
+                private,
+                0,
+                row.arrived_ns,
+                row.first_token_ns,
+                row.served,
+                1,
+            )
+        )
+    held = sum(row[8] for row in table if row[6])
     held += sum(blocks for (_, blocks), count in zip(runs, holders, strict=True) if count)
     return Snapshot(
         step=step,
-        now_ns=0,
+        now_ns=now_ns,
         limits=Limits(kv_blocks, slots, budget, slots),
         footprint=footprint,
         free_blocks=kv_blocks - held,
-        requests=Requests(*columns(table, 9)),
+        requests=Requests(*columns(table, len(Requests._fields))),
         runs=Runs(*columns([(*run, n) for run, n in zip(runs, holders, strict=True)], 3)),
         backlog=Backlog(*columns([], 4)),
+        free_swap_blocks=swap,
+        cost=cost or StepCost(),
     )

@@ -7,17 +7,27 @@ function of that hash. So a wrong block table, a stale hit or a lost token chang
 import zlib
 from array import array
 from collections import Counter
+from itertools import product
 
 from kvplane.contract import checker, wire
+from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import Footprint
-from kvplane.contract.settings import Limits, PolicySettings
+from kvplane.contract.settings import Limits, PolicySettings, ServiceClass
 from kvplane.controlplane.policy import decide
 from kvplane.dataplane.engine.decider import Answer
 from kvplane.dataplane.engine.engine import Engine
+from kvplane.dataplane.engine.overload import QueueBounds
 from kvplane.dataplane.engine.request import Outcome, Submission
 from kvplane.dataplane.kv.ledger import Ledger
 
 VOCABULARY = 3  # small, so that prefixes often meet
+MS = 1_000_000  # what a step takes on the world's clock
+COST = StepCost(floor_ps=600 * MS, token_ps=200 * MS, context_ps=5 * MS, pair_ps=MS)
+CLASSES = (
+    ServiceClass("quick", 0, ttft_ns=3 * MS, tpot_ns=3 * MS // 2),
+    ServiceClass("steady", 1, ttft_ns=12 * MS, tpot_ns=4 * MS),
+    ServiceClass("patient", 2, ttft_ns=60 * MS, tpot_ns=15 * MS),
+)
 
 
 def _chain(digest, token):
@@ -38,6 +48,16 @@ class HashModel:
     def __init__(self, block_size):
         self.block_size = block_size
         self.slots = {}  # (block, offset) to (hash of the prefix before, hash of it with the token)
+
+        self.swap_space = {}
+
+    def swap(self, outgoing, incoming):
+        for source, target, copies in (
+            (self.slots, self.swap_space, outgoing),
+            (self.swap_space, self.slots, incoming),
+        ):
+            for (old, new), offset in product(copies, range(self.block_size)):
+                target[new, offset] = source.get((old, offset))
 
     def _slot(self, table, position):
         return table[position // self.block_size], position % self.block_size
@@ -75,22 +95,26 @@ class World:
         max_num_batched_tokens=8,
         waiting_window=None,
         prefix_caching=True,
-        max_queued=None,
+        swap_blocks=0,
+        bounds=None,
         model=None,
+        cost=COST,
         **policy,
     ):
         window = waiting_window or max_num_seqs
-        self.policy, self.now = PolicySettings(**policy), 0
+        self.settings, self.now = PolicySettings(**policy), 0
         self.engine = Engine(
             model or HashModel(block_size),
-            Ledger(Footprint(block_size), kv_blocks, prefix_caching),
+            Ledger(Footprint(block_size), kv_blocks, prefix_caching, swap_blocks),
             Limits(kv_blocks, max_num_seqs, max_num_batched_tokens, window),
+            decider=self,
             max_model_len=kv_blocks * block_size,
-            max_queued=max_queued,
+            bounds=bounds or QueueBounds(),
             clock=lambda: self.now,
         )
+        # The clock stands still during a step, so the engine measures nothing and keeps this.
+        self.engine.meter.cost = cost
         self.requests, self.turns = [], []
-        self._leased = None
 
     def submit(self, prompt, max_tokens, **fields):
         packed = array("i", prompt).tobytes()
@@ -99,16 +123,16 @@ class World:
         self.requests.append(request)
         return request
 
-    def decider(self, snapshot):
+    def __call__(self, snapshot):
         """Decide as the service does, through the wire, and check the plan in full."""
         received = wire.decode_snapshot(wire.encode_snapshot(snapshot))
-        plan = wire.decode_plan(wire.encode_plan(decide(received, self.policy)))
+        plan = wire.decode_plan(wire.encode_plan(decide(received, self.settings)))
         assert checker.faults(snapshot, plan) == []
         return Answer(plan)
 
     def step(self):
-        self.engine.step(self.decider)
-        self.now += 1_000_000
+        self.engine.step()
+        self.now += MS
         self.turns.append(turn := self.engine.journal.take_turn())
         self.check_blocks()
         return turn
@@ -126,8 +150,12 @@ class World:
         holders = Counter(b for request in engine.live.values() for b in request.account.table)
         assert len(holders) + engine.ledger.free_blocks == engine.limits.kv_blocks
         assert all(0 <= block < engine.limits.kv_blocks for block in holders)
-        assert len(engine.residents) <= engine.limits.max_num_seqs
-        assert len(engine.residents) + len(engine.waiting) == len(engine.live)
+        residents = sum(bool(request.account.table) for request in engine.live.values())
+        assert residents <= engine.limits.max_num_seqs
+        assert residents + len(engine.waiting) == len(engine.live)
+        swapped = [b for request in engine.live.values() for b in request.account.swap_table]
+        assert len(set(swapped)) == len(swapped)
+        assert len(swapped) + engine.ledger.free_swap_blocks == engine.ledger.swap_blocks
         for request in engine.live.values():
             assert len(request.account.table) == footprint.held(request.account.computed)
 

@@ -10,6 +10,7 @@ from itertools import groupby
 
 from kvplane.contract.occupancy import Occupancy
 from kvplane.contract.plan import Plan, Reason, Verdict
+from kvplane.contract.policy_rules import rules_for
 from kvplane.contract.safety import safety_fault
 from kvplane.contract.snapshot import Snapshot
 
@@ -25,10 +26,9 @@ class _Walk:
     def __init__(self, snapshot: Snapshot, plan: Plan) -> None:
         self.snapshot, self.plan, self.policy = snapshot, plan, plan.policy
         self.tokens: list[int] = plan.rows.tokens.tolist()
-        self.rank = self._ranks(
-            snapshot.requests.priority.tolist(), snapshot.requests.number.tolist()
-        )
-        self.ranked = sorted(range(len(snapshot)), key=self.rank.__getitem__)
+        self.number: list[int] = snapshot.requests.number.tolist()
+        self.rules = rules_for(snapshot, plan)
+        self.rank, self.ranked = self.rules.rank, self.rules.ranked
         self.occupancy = Occupancy(snapshot)
         self.budget = snapshot.limits.max_num_batched_tokens
         self.cap = self.policy.long_prefill_token_threshold or self.budget
@@ -39,18 +39,14 @@ class _Walk:
         for row in self.ranked:
             if plan.rows.verdict[row] == Verdict.PREEMPTED:
                 self.victims_of[int(plan.rows.other[row])].append(row)
-        # Ranks of those who are left without KV: nobody worse may be admitted.
-        backlog = snapshot.backlog
-        self.left_out = self._ranks(backlog.priority.tolist(), backlog.first.tolist())
-
-    def _ranks(self, priorities: list[int], numbers: list[int]) -> list[tuple[int, int]]:
-        one_class = self.policy.scheduling_policy == "fcfs"
-        return [(0 if one_class else p, n) for p, n in zip(priorities, numbers, strict=True)]
+        # The ranks, by number, of those who are left without KV. Nobody worse may be admitted.
+        self.left_out = self.rules.hidden()
 
     def faults(self) -> Iterator[str]:
+        yield from self.rules.faults()
         if self.off_interval and len(self.kinds_granted) > 1:
             yield "decodes and prefill share a step that is off the prefill interval"
-        for _, members in groupby(self.ranked, key=lambda row: self.rank[row][0]):
+        for _, members in groupby(self.ranked, key=self.rules.budget_class):
             rows = list(members)
             for row in rows:
                 yield from self._about(row, self._judge(row, rows))
@@ -58,7 +54,7 @@ class _Walk:
                 yield from self._about(row, self._judge_share(row, rows))
 
     def _about(self, row: int, found: Iterator[str]) -> Iterator[str]:
-        return (f"request {self.rank[row][1]} {fault}" for fault in found)
+        return (f"request {self.number[row]} {fault}" for fault in found)
 
     def _judge(self, row: int, classmates: list[int]) -> Iterator[str]:
         verdict = self.plan.rows.verdict[row]
@@ -68,27 +64,27 @@ class _Walk:
         if verdict == Verdict.DEFERRED and not self._reason_holds(row, classmates):
             yield f"is deferred as {Reason(self.plan.rows.reason[row]).name}, which is not true"
         if verdict == Verdict.PREEMPTED or not self.snapshot.resident[row]:
-            self.left_out.append(self.rank[row])
+            self.left_out[self.number[row]] = self.rank[row]
 
     def _judge_grant(self, row: int) -> Iterator[str]:
-        victims = self.victims_of[self.rank[row][1]]
+        victims = self.victims_of[self.number[row]]
         candidates = self._candidates(row)
         if not set(victims) <= set(candidates):
             yield "evicts a request that it does not outrank"
             return
         if not self.snapshot.resident[row]:
             self.occupancy.join(row)
-            if self.left_out and min(self.left_out) < self.rank[row]:
-                yield f"is admitted past request {min(self.left_out)[1]}"
+            if ahead := self._left_out_ahead(row):
+                yield f"is admitted past request {ahead[0]}"
         self.occupancy.grow(self._growth(row, self.tokens[row]))
         self.budget -= self.tokens[row]
         if victims:
             worse = candidates[candidates.index(victims[0]) + 1 :]
             if self._fits_without(row, worse):
-                yield f"evicts request {self.rank[victims[0]][1]} though worse ranks would do"
+                yield f"evicts request {self.number[victims[0]]} though worse ranks would do"
         for victim in victims:
             if self._fits_without(row, [other for other in victims if other != victim]):
-                yield f"does not need to evict request {self.rank[victim][1]}"
+                yield f"does not need to evict request {self.number[victim]}"
         for victim in victims:
             self.occupancy.leave(victim)
             self.evicted.add(victim)
@@ -103,7 +99,8 @@ class _Walk:
         if not holds_kv or snapshot.decodes[row] or held_back:
             return
         growth = self._growth(row, tokens + 1) - self._growth(row, tokens)
-        if tokens < snapshot.owed[row] and self.budget > 0 and growth <= self.occupancy.free:
+        has_room = self.budget > 0 and growth <= self.occupancy.free
+        if tokens < snapshot.owed[row] and has_room and not self.rules.may_hold_back_prefill():
             yield f"gets {tokens} tokens while budget and blocks for more go unused"
         starved = [m for m in classmates if self.plan.rows.reason[m] == Reason.NO_BUDGET]
         if tokens and any(snapshot.decodes[m] for m in starved):
@@ -119,11 +116,14 @@ class _Walk:
             case Reason.NO_BUDGET:
                 return self._lacks_budget(row, classmates)
             case Reason.BEHIND:
-                ahead = (number for _, number in filter(self.rank[row].__gt__, self.left_out))
-                return waits and rows.other[row] in ahead
+                other = self.left_out.get(int(rows.other[row]))
+                return waits and other is not None and other < self.rank[row]
             case Reason.PREFILL_INTERVAL:
                 return self.off_interval and (not self.snapshot.decodes[row]) in self.kinds_granted
-        return False
+        return self.rules.reason_holds(row)
+
+    def _left_out_ahead(self, row: int) -> list[int]:
+        return [number for number, rank in self.left_out.items() if rank < self.rank[row]]
 
     def _lacks_budget(self, row: int, classmates: list[int]) -> bool:
         if self.snapshot.decodes[row]:
@@ -155,16 +155,13 @@ class _Walk:
         return not could_start and bool(spare <= available - needed < 0)
 
     def _candidates(self, row: int) -> list[int]:
-        """Whom the row may evict, best rank first: a worse class, or for a resident any worse."""
+        """Whom the row may evict, best rank first."""
         resident = self.snapshot.resident
-        width = 2 if resident[row] else 1
-        return [
-            other
-            for other in self.ranked
-            if resident[other]
-            and other not in self.evicted
-            and self.rank[other][:width] > self.rank[row][:width]
-        ]
+        if resident[row]:
+            worse = self.ranked[self.ranked.index(row) + 1 :]
+        else:
+            worse = self.rules.displaceable(row)
+        return [other for other in worse if resident[other] and other not in self.evicted]
 
     def _fits_without(self, row: int, absent: list[int]) -> bool:
         occupancy = self.occupancy

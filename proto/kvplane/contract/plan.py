@@ -23,6 +23,16 @@ class Reason(IntEnum):
     BEHIND = 4
     PREFILL_INTERVAL = 5
     BEYOND_WINDOW = 6  # given by the node, to requests that the snapshot only counts
+    NO_SLACK = 7
+    PACED = 8
+
+
+class Outlook(IntEnum):
+    """Whether a request will meet its class's targets. Only `slo` judges this."""
+
+    ON_TIME = 0
+    AT_RISK = 1  # it could, but only by making more requests miss theirs
+    LATE = 2
 
 
 class Verdicts(NamedTuple):
@@ -34,6 +44,9 @@ class Verdicts(NamedTuple):
     other: Column
     needed: Column
     available: Column
+    swap: Column
+    outlook: Column
+    rank: Column
 
     @classmethod
     def blank(cls, rows: int) -> "Verdicts":

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvplane.contract.occupancy import Occupancy
-from kvplane.contract.plan import Plan, Reason, Verdict
+from kvplane.contract.plan import Outlook, Plan, Reason, Verdict
 from kvplane.contract.snapshot import Snapshot
 
 
@@ -19,10 +19,13 @@ def safety_fault(snapshot: Snapshot, plan: Plan) -> str | None:
 def _verdict_fault(snapshot: Snapshot, plan: Plan) -> str | None:
     rows = plan.rows
     granted = (rows.verdict == Verdict.GRANTED) & (rows.tokens > 0) & (rows.tokens <= snapshot.owed)
-    has_reason = (rows.reason >= min(Reason)) & (rows.reason <= max(Reason))
+    has_reason = (rows.reason > 0) & (rows.reason <= len(Reason))
     deferred = (rows.verdict == Verdict.DEFERRED) & (rows.tokens == 0) & has_reason
     preempted = (rows.verdict == Verdict.PREEMPTED) & (rows.tokens == 0) & snapshot.resident
-    sound = ((granted | preempted) & (rows.reason == 0)) | deferred
+    sound = (((granted | preempted) & (rows.reason == 0)) | deferred) & (
+        preempted | (rows.swap == 0)
+    )
+    sound &= (rows.outlook >= 0) & (rows.outlook < len(Outlook))
     if not sound.all():
         return f"request {snapshot.requests.number[np.argmin(sound)]} has no sound verdict"
     if len(snapshot) and not granted.any():
@@ -44,6 +47,10 @@ def _resource_fault(snapshot: Snapshot, plan: Plan) -> str | None:
         return f"a lease of {plan.lease} steps is out of range"
     if plan.lease > 1 and (victims or (granted & ~snapshot.decodes).any()):
         return "only decodes can repeat under a lease"
+    if victims:
+        swapped = snapshot.footprint.held(snapshot.requests.computed) @ (plan.rows.swap != 0)
+        if swapped > snapshot.free_swap_blocks:
+            return f"{swapped} blocks are swapped out, and {snapshot.free_swap_blocks} are free"
     occupancy = Occupancy(snapshot)
     for row in victims:
         occupancy.leave(row)

@@ -4,10 +4,15 @@ from dataclasses import dataclass
 
 from kvplane.contract.errors import SettingsError
 
-POLICIES = ("priority", "fcfs")
+POLICIES = ("priority", "fcfs", "slo")
 
 # Sums and products of settings must stay far inside an int64 column.
 LARGEST_SETTING = 2**31 - 1
+LONGEST_NS = 10**15  # over eleven days
+HEAVIEST_WEIGHT = 10_000
+
+SHARE_SCALE = 1 << 20
+"""A token served to a tenant counts as this, divided by the tenant's weight."""
 
 
 def require_range(name: str, value: int, least: int, most: int = LARGEST_SETTING) -> None:
@@ -23,6 +28,29 @@ class ServiceClass:
     ttft_ns: int  # target for the time to the first token
     tpot_ns: int  # target for the mean time of each later token
 
+    def __post_init__(self) -> None:
+        if not (0 < self.ttft_ns <= LONGEST_NS and 0 < self.tpot_ns <= LONGEST_NS):
+            raise SettingsError(
+                f"The targets of class {self.name!r} must be above 0 and at most "
+                f"{LONGEST_NS // 10**9} s."
+            )
+
+
+DEFAULT_CLASSES = (
+    ServiceClass("interactive", 0, ttft_ns=10**9, tpot_ns=50 * 10**6),
+    ServiceClass("standard", 1, ttft_ns=10 * 10**9, tpot_ns=200 * 10**6),
+    ServiceClass("batch", 2, ttft_ns=300 * 10**9, tpot_ns=10**9),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class TenantWeight:
+    tenant: str
+    weight: int
+
+    def __post_init__(self) -> None:
+        require_range("tenant_weights", self.weight, 1, HEAVIEST_WEIGHT)
+
 
 @dataclass(frozen=True, slots=True)
 class PolicySettings:
@@ -31,6 +59,10 @@ class PolicySettings:
     prefill_schedule_interval: int = 1
     scheduler_reserve_full_isl: bool = True
     max_lease_steps: int = 32
+    classes: tuple[ServiceClass, ...] = DEFAULT_CLASSES
+    aging_ns: int = 0  # 0 sets no aging
+    fair_shares: bool = False
+    tenant_weights: tuple[TenantWeight, ...] = ()  # any other tenant has weight 1
 
     def __post_init__(self) -> None:
         if self.scheduling_policy not in POLICIES:
@@ -41,6 +73,20 @@ class PolicySettings:
         require_range("long_prefill_token_threshold", self.long_prefill_token_threshold, 0)
         require_range("prefill_schedule_interval", self.prefill_schedule_interval, 1)
         require_range("max_lease_steps", self.max_lease_steps, 1)
+        if not 0 <= self.aging_ns <= LONGEST_NS:
+            raise SettingsError(f"--aging-seconds may be at most {LONGEST_NS // 10**9}.")
+        if not self.classes:
+            raise SettingsError("--classes has no class. Give at least one.")
+
+    def level(self, priority: int) -> int:
+        """What a priority counts as. Shedding and fair shares treat one level as one class."""
+        if self.scheduling_policy == "slo":
+            named = sorted(service_class.priority for service_class in self.classes)
+            return max((level for level in named if level <= priority), default=named[0])
+        return 0 if self.scheduling_policy == "fcfs" else priority
+
+    def weight_of(self, tenant: str) -> int:
+        return next((given.weight for given in self.tenant_weights if given.tenant == tenant), 1)
 
 
 @dataclass(frozen=True, slots=True)

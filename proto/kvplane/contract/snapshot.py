@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import Column, Footprint
 from kvplane.contract.settings import Limits
 
@@ -27,6 +28,11 @@ class Requests(NamedTuple):
     resident: Column
     leaf: Column
     private_blocks: Column
+    swapped: Column
+    arrived_ns: Column
+    first_token_ns: Column
+    served: Column
+    weight: Column
 
 
 class Runs(NamedTuple):
@@ -57,6 +63,8 @@ class Snapshot:
     requests: Requests
     runs: Runs
     backlog: Backlog
+    free_swap_blocks: int
+    cost: StepCost
 
     def __len__(self) -> int:
         return len(self.requests.number)
@@ -70,10 +78,14 @@ class Snapshot:
         return self.requests.known - self.requests.computed
 
     @cached_property
+    def has_output(self) -> Mask:
+        has_output: Mask = self.requests.known > self.requests.prompt
+        return has_output
+
+    @cached_property
     def decodes(self) -> Mask:
         """Residents that have output and are owed one token. All other work is prefill."""
-        has_output = self.requests.known > self.requests.prompt
-        decodes: Mask = self.resident & has_output & (self.owed == 1)
+        decodes: Mask = self.resident & self.has_output & (self.owed == 1)
         return decodes
 
     def row_of(self, number: int) -> int | None:

@@ -1,15 +1,23 @@
 """Snapshots and plans to protobuf and back. Decoding trusts nothing."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from kvplane.contract.cost import StepCost
 from kvplane.contract.errors import MalformedError, SettingsError
 from kvplane.contract.footprint import Column, Footprint
 from kvplane.contract.plan import Plan, Verdicts
-from kvplane.contract.settings import LARGEST_SETTING, Limits, PolicySettings, require_range
+from kvplane.contract.settings import (
+    LARGEST_SETTING,
+    Limits,
+    PolicySettings,
+    ServiceClass,
+    TenantWeight,
+    require_range,
+)
 from kvplane.contract.snapshot import NO_RUN, Backlog, Requests, Runs, Snapshot
 from kvplane.v1 import decision_pb2 as pb
 
@@ -42,13 +50,15 @@ def encode_snapshot(snapshot: Snapshot) -> pb.Snapshot:
         requests=pb.Requests(**pack(snapshot.requests)),
         runs=pb.Runs(**pack(snapshot.runs)),
         backlog=pb.Backlog(**pack(snapshot.backlog)),
+        free_swap_blocks=snapshot.free_swap_blocks,
+        cost=_encode_cost(snapshot.cost),
     )
 
 
 def decode_snapshot(message: pb.Snapshot) -> Snapshot:
     stated = message.limits
     try:
-        limits = Limits(**{field.name: getattr(stated, field.name) for field in fields(Limits)})
+        limits = Limits(**_values(stated, Limits))
         require_range("block_size", stated.block_size, 1)
     except SettingsError as error:
         raise MalformedError(f"the snapshot's limits are unsound: {error}") from None
@@ -61,6 +71,8 @@ def decode_snapshot(message: pb.Snapshot) -> Snapshot:
         requests=Requests(*unpack(message.requests, Requests._fields)),
         runs=Runs(*unpack(message.runs, Runs._fields)),
         backlog=Backlog(*unpack(message.backlog, Backlog._fields)),
+        free_swap_blocks=message.free_swap_blocks,
+        cost=StepCost(**_values(message.cost, StepCost)),
     )
     if fault := _snapshot_fault(snapshot):
         raise MalformedError(f"the snapshot is unsound: {fault}")
@@ -73,9 +85,8 @@ def encode_plan(plan: Plan) -> pb.Plan:
 
 
 def decode_plan(message: pb.Plan) -> Plan:
-    stated = {field.name: getattr(message.policy, field.name) for field in fields(PolicySettings)}
     try:
-        policy = PolicySettings(**stated)
+        policy = _decode_policy(message.policy.SerializeToString())
     except SettingsError as error:
         raise MalformedError(f"the plan's policy is unsound: {error}") from None
     rows = Verdicts(*unpack(message, Verdicts._fields))
@@ -94,6 +105,24 @@ def _encode_policy(policy: PolicySettings, version: int) -> pb.Policy:
     return pb.Policy(version=version, **asdict(policy))
 
 
+@lru_cache(maxsize=8)
+def _decode_policy(serialized: bytes) -> PolicySettings:
+    stated = _values(pb.Policy.FromString(serialized), PolicySettings)
+    for name, kind in (("classes", ServiceClass), ("tenant_weights", TenantWeight)):
+        stated[name] = tuple(kind(**_values(item, kind)) for item in stated[name])
+    return PolicySettings(**stated)
+
+
+@lru_cache(maxsize=8)
+def _encode_cost(cost: StepCost) -> pb.StepCost:
+    return pb.StepCost(**asdict(cost))
+
+
+def _values(message: object, kind: Any) -> dict[str, Any]:
+    """A message's fields, for the dataclass that has fields of the same names."""
+    return {name: getattr(message, name) for name in kind.__dataclass_fields__}
+
+
 def _snapshot_fault(snapshot: Snapshot) -> str | None:
     requests, runs, windows = snapshot.requests, snapshot.runs, snapshot.footprint.windows
     if not windows or min(windows) < 0 or max(windows) > LARGEST_SETTING:
@@ -107,6 +136,8 @@ def _snapshot_fault(snapshot: Snapshot) -> str | None:
         return "a request names a run that is not there"
     if ((runs.parent < NO_RUN) | (runs.parent >= np.arange(len(runs.parent)))).any():
         return "a run comes before its parent"
+    if (requests.weight < 1).any() or min(_values(snapshot.cost, StepCost).values()) < 0:
+        return "a weight or a cost is out of range"
     held = requests.private_blocks @ snapshot.resident + runs.blocks @ (runs.holders > 0)
     if snapshot.free_blocks < 0 or held + snapshot.free_blocks != snapshot.limits.kv_blocks:
         return "its held and free blocks do not add up to the pool"

@@ -55,6 +55,8 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     REASON_BEHIND: _Reason.ValueType  # 4
     REASON_PREFILL_INTERVAL: _Reason.ValueType  # 5
     REASON_BEYOND_WINDOW: _Reason.ValueType  # 6
+    REASON_NO_SLACK: _Reason.ValueType  # 7
+    REASON_PACED: _Reason.ValueType  # 8
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
 
@@ -65,7 +67,29 @@ REASON_NO_BUDGET: Reason.ValueType  # 3
 REASON_BEHIND: Reason.ValueType  # 4
 REASON_PREFILL_INTERVAL: Reason.ValueType  # 5
 REASON_BEYOND_WINDOW: Reason.ValueType  # 6
+REASON_NO_SLACK: Reason.ValueType  # 7
+REASON_PACED: Reason.ValueType  # 8
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
+
+class _Outlook:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _OutlookEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outlook.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    OUTLOOK_ON_TIME: _Outlook.ValueType  # 0
+    OUTLOOK_AT_RISK: _Outlook.ValueType  # 1
+    """it could, but only by making more requests miss theirs"""
+    OUTLOOK_LATE: _Outlook.ValueType  # 2
+
+class Outlook(_Outlook, metaclass=_OutlookEnumTypeWrapper):
+    """Whether a request will meet its class's targets. Only the policy `slo` judges this."""
+
+OUTLOOK_ON_TIME: Outlook.ValueType  # 0
+OUTLOOK_AT_RISK: Outlook.ValueType  # 1
+"""it could, but only by making more requests miss theirs"""
+OUTLOOK_LATE: Outlook.ValueType  # 2
+Global___Outlook: _TypeAlias = Outlook  # noqa: Y015
 
 @_typing.final
 class Snapshot(_message.Message):
@@ -80,12 +104,16 @@ class Snapshot(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     RUNS_FIELD_NUMBER: _builtins.int
     BACKLOG_FIELD_NUMBER: _builtins.int
+    FREE_SWAP_BLOCKS_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """counts from 1"""
     now_ns: _builtins.int
     """on the node's monotonic clock"""
     free_blocks: _builtins.int
     """cached blocks that nobody holds count as free"""
+    free_swap_blocks: _builtins.int
+    """in host memory"""
     @_builtins.property
     def limits(self) -> Global___Limits: ...
     @_builtins.property
@@ -94,6 +122,8 @@ class Snapshot(_message.Message):
     def runs(self) -> Global___Runs: ...
     @_builtins.property
     def backlog(self) -> Global___Backlog: ...
+    @_builtins.property
+    def cost(self) -> Global___StepCost: ...
     def __init__(
         self,
         *,
@@ -104,14 +134,59 @@ class Snapshot(_message.Message):
         requests: Global___Requests | None = ...,
         runs: Global___Runs | None = ...,
         backlog: Global___Backlog | None = ...,
+        free_swap_blocks: _builtins.int = ...,
+        cost: Global___StepCost | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "limits", b"limits", "requests", b"requests", "runs", b"runs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "cost", b"cost", "limits", b"limits", "requests", b"requests", "runs", b"runs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "free_blocks", b"free_blocks", "limits", b"limits", "now_ns", b"now_ns", "requests", b"requests", "runs", b"runs", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "cost", b"cost", "free_blocks", b"free_blocks", "free_swap_blocks", b"free_swap_blocks", "limits", b"limits", "now_ns", b"now_ns", "requests", b"requests", "runs", b"runs", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Snapshot: _TypeAlias = Snapshot  # noqa: Y015
+
+@_typing.final
+class StepCost(_message.Message):
+    """The node's measure of its own speed, in picoseconds. A step takes
+    base + max(floor, token * tokens) + sample * rows that yield a token
+         + context * tokens that decodes attend to + pair * query-key pairs of prefills.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BASE_PS_FIELD_NUMBER: _builtins.int
+    FLOOR_PS_FIELD_NUMBER: _builtins.int
+    TOKEN_PS_FIELD_NUMBER: _builtins.int
+    SAMPLE_PS_FIELD_NUMBER: _builtins.int
+    CONTEXT_PS_FIELD_NUMBER: _builtins.int
+    PAIR_PS_FIELD_NUMBER: _builtins.int
+    SWAP_PS_FIELD_NUMBER: _builtins.int
+    base_ps: _builtins.int
+    floor_ps: _builtins.int
+    token_ps: _builtins.int
+    sample_ps: _builtins.int
+    context_ps: _builtins.int
+    pair_ps: _builtins.int
+    swap_ps: _builtins.int
+    """to copy one token's KV to or from host memory"""
+    def __init__(
+        self,
+        *,
+        base_ps: _builtins.int = ...,
+        floor_ps: _builtins.int = ...,
+        token_ps: _builtins.int = ...,
+        sample_ps: _builtins.int = ...,
+        context_ps: _builtins.int = ...,
+        pair_ps: _builtins.int = ...,
+        swap_ps: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_ps", b"base_ps", "context_ps", b"context_ps", "floor_ps", b"floor_ps", "pair_ps", b"pair_ps", "sample_ps", b"sample_ps", "swap_ps", b"swap_ps", "token_ps", b"token_ps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepCost: _TypeAlias = StepCost  # noqa: Y015
 
 @_typing.final
 class Limits(_message.Message):
@@ -152,7 +227,9 @@ Global___Limits: _TypeAlias = Limits  # noqa: Y015
 
 @_typing.final
 class Requests(_message.Message):
-    """Every resident, and the oldest `waiting_window` of each (priority, tenant) queue."""
+    """Every resident, and the oldest `waiting_window` of each queue. There is a queue for each
+    priority and tenant, and a second one for its requests that a plan has marked late.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -165,23 +242,37 @@ class Requests(_message.Message):
     RESIDENT_FIELD_NUMBER: _builtins.int
     LEAF_FIELD_NUMBER: _builtins.int
     PRIVATE_BLOCKS_FIELD_NUMBER: _builtins.int
+    SWAPPED_FIELD_NUMBER: _builtins.int
+    ARRIVED_NS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_NS_FIELD_NUMBER: _builtins.int
+    SERVED_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
     number: _builtins.bytes
     """order of submission, from 1; rows are sorted by it"""
     priority: _builtins.bytes
     tenant: _builtins.bytes
-    """the node's number for the tenant"""
+    """tells apart the tenants of one class"""
     prompt: _builtins.bytes
     """prompt tokens"""
     known: _builtins.bytes
     """prompt plus output so far"""
     computed: _builtins.bytes
-    """tokens in KV; for a waiting request, its prefix-cache hit"""
+    """tokens in KV; for a waiting request, those in the cache or swap space"""
     resident: _builtins.bytes
     """1 if it holds KV"""
     leaf: _builtins.bytes
     """the last shared run of its prefix, or -1"""
     private_blocks: _builtins.bytes
-    """blocks that no other row holds or hits"""
+    """blocks that no other request holds or hits"""
+    swapped: _builtins.bytes
+    """of a waiting request's computed tokens, those to copy from swap space"""
+    arrived_ns: _builtins.bytes
+    first_token_ns: _builtins.bytes
+    """0 until it has output"""
+    served: _builtins.bytes
+    """with fair shares: its tenant's tokens in its class, times 2^20 / weight"""
+    weight: _builtins.bytes
+    """with fair shares: its tenant's weight"""
     def __init__(
         self,
         *,
@@ -194,10 +285,15 @@ class Requests(_message.Message):
         resident: _builtins.bytes = ...,
         leaf: _builtins.bytes = ...,
         private_blocks: _builtins.bytes = ...,
+        swapped: _builtins.bytes = ...,
+        arrived_ns: _builtins.bytes = ...,
+        first_token_ns: _builtins.bytes = ...,
+        served: _builtins.bytes = ...,
+        weight: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed", b"computed", "known", b"known", "leaf", b"leaf", "number", b"number", "priority", b"priority", "private_blocks", b"private_blocks", "prompt", b"prompt", "resident", b"resident", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrived_ns", b"arrived_ns", "computed", b"computed", "first_token_ns", b"first_token_ns", "known", b"known", "leaf", b"leaf", "number", b"number", "priority", b"priority", "private_blocks", b"private_blocks", "prompt", b"prompt", "resident", b"resident", "served", b"served", "swapped", b"swapped", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -205,7 +301,7 @@ Global___Requests: _TypeAlias = Requests  # noqa: Y015
 
 @_typing.final
 class Runs(_message.Message):
-    """Stretches of blocks that several rows hold or hit. A parent comes before its children."""
+    """Stretches of blocks that several requests hold or hit. A parent comes before its children."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -279,6 +375,9 @@ class Plan(_message.Message):
     OTHER_FIELD_NUMBER: _builtins.int
     NEEDED_FIELD_NUMBER: _builtins.int
     AVAILABLE_FIELD_NUMBER: _builtins.int
+    SWAP_FIELD_NUMBER: _builtins.int
+    OUTLOOK_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     lease: _builtins.int
     """steps for which the plan repeats, unless a request arrives or ends"""
@@ -289,10 +388,16 @@ class Plan(_message.Message):
     reason: _builtins.bytes
     """Reason, for a deferral"""
     other: _builtins.bytes
-    """the number of the beneficiary, or of the request that this one is behind"""
+    """the number of the beneficiary, or of the request that this one waits for"""
     needed: _builtins.bytes
     """with `available`, the numbers that prove the reason"""
     available: _builtins.bytes
+    swap: _builtins.bytes
+    """1 if a victim's KV moves to host memory, 0 if it is dropped"""
+    outlook: _builtins.bytes
+    """Outlook"""
+    rank: _builtins.bytes
+    """from 1; all 0 if the order is by class and then by submission"""
     @_builtins.property
     def policy(self) -> Global___Policy: ...
     def __init__(
@@ -307,10 +412,13 @@ class Plan(_message.Message):
         other: _builtins.bytes = ...,
         needed: _builtins.bytes = ...,
         available: _builtins.bytes = ...,
+        swap: _builtins.bytes = ...,
+        outlook: _builtins.bytes = ...,
+        rank: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available", b"available", "lease", b"lease", "needed", b"needed", "other", b"other", "policy", b"policy", "reason", b"reason", "step", b"step", "tokens", b"tokens", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available", b"available", "lease", b"lease", "needed", b"needed", "other", b"other", "outlook", b"outlook", "policy", b"policy", "rank", b"rank", "reason", b"reason", "step", b"step", "swap", b"swap", "tokens", b"tokens", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -328,12 +436,22 @@ class Policy(_message.Message):
     PREFILL_SCHEDULE_INTERVAL_FIELD_NUMBER: _builtins.int
     SCHEDULER_RESERVE_FULL_ISL_FIELD_NUMBER: _builtins.int
     MAX_LEASE_STEPS_FIELD_NUMBER: _builtins.int
+    CLASSES_FIELD_NUMBER: _builtins.int
+    AGING_NS_FIELD_NUMBER: _builtins.int
+    FAIR_SHARES_FIELD_NUMBER: _builtins.int
+    TENANT_WEIGHTS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     scheduling_policy: _builtins.str
     long_prefill_token_threshold: _builtins.int
     prefill_schedule_interval: _builtins.int
     scheduler_reserve_full_isl: _builtins.bool
     max_lease_steps: _builtins.int
+    aging_ns: _builtins.int
+    fair_shares: _builtins.bool
+    @_builtins.property
+    def classes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ServiceClass]: ...
+    @_builtins.property
+    def tenant_weights(self) -> _containers.RepeatedCompositeFieldContainer[Global___TenantWeight]: ...
     def __init__(
         self,
         *,
@@ -343,11 +461,65 @@ class Policy(_message.Message):
         prefill_schedule_interval: _builtins.int = ...,
         scheduler_reserve_full_isl: _builtins.bool = ...,
         max_lease_steps: _builtins.int = ...,
+        classes: _abc.Iterable[Global___ServiceClass] | None = ...,
+        aging_ns: _builtins.int = ...,
+        fair_shares: _builtins.bool = ...,
+        tenant_weights: _abc.Iterable[Global___TenantWeight] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["long_prefill_token_threshold", b"long_prefill_token_threshold", "max_lease_steps", b"max_lease_steps", "prefill_schedule_interval", b"prefill_schedule_interval", "scheduler_reserve_full_isl", b"scheduler_reserve_full_isl", "scheduling_policy", b"scheduling_policy", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aging_ns", b"aging_ns", "classes", b"classes", "fair_shares", b"fair_shares", "long_prefill_token_threshold", b"long_prefill_token_threshold", "max_lease_steps", b"max_lease_steps", "prefill_schedule_interval", b"prefill_schedule_interval", "scheduler_reserve_full_isl", b"scheduler_reserve_full_isl", "scheduling_policy", b"scheduling_policy", "tenant_weights", b"tenant_weights", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Policy: _TypeAlias = Policy  # noqa: Y015
+
+@_typing.final
+class ServiceClass(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    TTFT_NS_FIELD_NUMBER: _builtins.int
+    TPOT_NS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    priority: _builtins.int
+    ttft_ns: _builtins.int
+    tpot_ns: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        ttft_ns: _builtins.int = ...,
+        tpot_ns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "priority", b"priority", "tpot_ns", b"tpot_ns", "ttft_ns", b"ttft_ns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ServiceClass: _TypeAlias = ServiceClass  # noqa: Y015
+
+@_typing.final
+class TenantWeight(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    weight: _builtins.int
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        weight: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TenantWeight: _TypeAlias = TenantWeight  # noqa: Y015

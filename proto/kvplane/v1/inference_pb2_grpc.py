@@ -50,7 +50,8 @@ class InferenceServicer:
         """Streams a completion. Cancelling the call frees the request's KV by the next step.
 
         INVALID_ARGUMENT: the request can never run. NOT_FOUND: the node serves another model.
-        RESOURCE_EXHAUSTED: the queue is full. UNAVAILABLE: the node is starting or stopping.
+        RESOURCE_EXHAUSTED: the node is overloaded; the trailer `grpc-retry-pushback-ms` says when
+        to try again. UNAVAILABLE: the node is starting or stopping.
         DEADLINE_EXCEEDED: the call's deadline or the request's `timeout_ms` has passed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

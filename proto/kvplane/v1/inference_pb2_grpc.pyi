@@ -37,7 +37,8 @@ class InferenceStub:
     """Streams a completion. Cancelling the call frees the request's KV by the next step.
 
     INVALID_ARGUMENT: the request can never run. NOT_FOUND: the node serves another model.
-    RESOURCE_EXHAUSTED: the queue is full. UNAVAILABLE: the node is starting or stopping.
+    RESOURCE_EXHAUSTED: the node is overloaded; the trailer `grpc-retry-pushback-ms` says when
+    to try again. UNAVAILABLE: the node is starting or stopping.
     DEADLINE_EXCEEDED: the call's deadline or the request's `timeout_ms` has passed.
     """
 
@@ -50,7 +51,8 @@ class InferenceAsyncStub(InferenceStub):
     """Streams a completion. Cancelling the call frees the request's KV by the next step.
 
     INVALID_ARGUMENT: the request can never run. NOT_FOUND: the node serves another model.
-    RESOURCE_EXHAUSTED: the queue is full. UNAVAILABLE: the node is starting or stopping.
+    RESOURCE_EXHAUSTED: the node is overloaded; the trailer `grpc-retry-pushback-ms` says when
+    to try again. UNAVAILABLE: the node is starting or stopping.
     DEADLINE_EXCEEDED: the call's deadline or the request's `timeout_ms` has passed.
     """
 
@@ -66,7 +68,8 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         """Streams a completion. Cancelling the call frees the request's KV by the next step.
 
         INVALID_ARGUMENT: the request can never run. NOT_FOUND: the node serves another model.
-        RESOURCE_EXHAUSTED: the queue is full. UNAVAILABLE: the node is starting or stopping.
+        RESOURCE_EXHAUSTED: the node is overloaded; the trailer `grpc-retry-pushback-ms` says when
+        to try again. UNAVAILABLE: the node is starting or stopping.
         DEADLINE_EXCEEDED: the call's deadline or the request's `timeout_ms` has passed.
         """
 

@@ -165,19 +165,23 @@ class Step(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     STARTED_NS_FIELD_NUMBER: _builtins.int
     DURATION_NS_FIELD_NUMBER: _builtins.int
+    SWAP_NS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     started_ns: _builtins.int
     duration_ns: _builtins.int
+    swap_ns: _builtins.int
+    """the part of it spent copying KV to and from host memory"""
     def __init__(
         self,
         *,
         number: _builtins.int = ...,
         started_ns: _builtins.int = ...,
         duration_ns: _builtins.int = ...,
+        swap_ns: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration_ns", b"duration_ns", "number", b"number", "started_ns", b"started_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration_ns", b"duration_ns", "number", b"number", "started_ns", b"started_ns", "swap_ns", b"swap_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -185,7 +189,7 @@ Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
 class Change(_message.Message):
-    """A request's verdict, or the reason for it, is not what it was in the step before."""
+    """A request's verdict, the reason for it or its outlook is not what it was in the step before."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -199,6 +203,8 @@ class Change(_message.Message):
     NEEDED_FIELD_NUMBER: _builtins.int
     AVAILABLE_FIELD_NUMBER: _builtins.int
     COALESCED_FIELD_NUMBER: _builtins.int
+    SWAP_FIELD_NUMBER: _builtins.int
+    OUTLOOK_FIELD_NUMBER: _builtins.int
     request: _builtins.str
     step: _builtins.int
     at_ns: _builtins.int
@@ -207,11 +213,14 @@ class Change(_message.Message):
     tokens: _builtins.int
     """granted, or for a victim the tokens whose KV it loses"""
     other: _builtins.str
-    """the beneficiary, or the request that this one is behind"""
+    """the beneficiary, or the request that this one waits for"""
     needed: _builtins.int
     available: _builtins.int
     coalesced: _builtins.int
     """changes just before this one that were left out as flapping"""
+    swap: _builtins.bool
+    """the victim's KV moves to host memory"""
+    outlook: _decision_pb2.Outlook.ValueType
     def __init__(
         self,
         *,
@@ -225,10 +234,12 @@ class Change(_message.Message):
         needed: _builtins.int = ...,
         available: _builtins.int = ...,
         coalesced: _builtins.int = ...,
+        swap: _builtins.bool = ...,
+        outlook: _decision_pb2.Outlook.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_ns", b"at_ns", "available", b"available", "coalesced", b"coalesced", "needed", b"needed", "other", b"other", "reason", b"reason", "request", b"request", "step", b"step", "tokens", b"tokens", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_ns", b"at_ns", "available", b"available", "coalesced", b"coalesced", "needed", b"needed", "other", b"other", "outlook", b"outlook", "reason", b"reason", "request", b"request", "step", b"step", "swap", b"swap", "tokens", b"tokens", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -256,6 +267,7 @@ class RequestRecord(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     RECOMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    SWAPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """minted by the node"""
     number: _builtins.int
@@ -281,6 +293,8 @@ class RequestRecord(_message.Message):
     cached_tokens: _builtins.int
     recomputed_tokens: _builtins.int
     preemptions: _builtins.int
+    swaps: _builtins.int
+    """of those preemptions"""
     def __init__(
         self,
         *,
@@ -302,10 +316,11 @@ class RequestRecord(_message.Message):
         cached_tokens: _builtins.int = ...,
         recomputed_tokens: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        swaps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_ns", b"_deadline_ns", "_ended_ns", b"_ended_ns", "_first_token_ns", b"_first_token_ns", "deadline_ns", b"deadline_ns", "ended_ns", b"ended_ns", "first_token_ns", b"first_token_ns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_ns", b"_deadline_ns", "_ended_ns", b"_ended_ns", "_first_token_ns", b"_first_token_ns", "alias", b"alias", "arrived_ns", b"arrived_ns", "cached_tokens", b"cached_tokens", "deadline_ns", b"deadline_ns", "detail", b"detail", "ended_ns", b"ended_ns", "first_token_ns", b"first_token_ns", "id", b"id", "max_tokens", b"max_tokens", "number", b"number", "outcome", b"outcome", "output_tokens", b"output_tokens", "preemptions", b"preemptions", "prefix_hashes", b"prefix_hashes", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "recomputed_tokens", b"recomputed_tokens", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_ns", b"_deadline_ns", "_ended_ns", b"_ended_ns", "_first_token_ns", b"_first_token_ns", "alias", b"alias", "arrived_ns", b"arrived_ns", "cached_tokens", b"cached_tokens", "deadline_ns", b"deadline_ns", "detail", b"detail", "ended_ns", b"ended_ns", "first_token_ns", b"first_token_ns", "id", b"id", "max_tokens", b"max_tokens", "number", b"number", "outcome", b"outcome", "output_tokens", b"output_tokens", "preemptions", b"preemptions", "prefix_hashes", b"prefix_hashes", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "recomputed_tokens", b"recomputed_tokens", "swaps", b"swaps", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_ns: _TypeAlias = _typing.Literal["deadline_ns"]  # noqa: Y015
     _WhichOneofArgType__deadline_ns: _TypeAlias = _typing.Literal["_deadline_ns", b"_deadline_ns"]  # noqa: Y015

@@ -7,6 +7,7 @@ from kvplane.contract.settings import Limits
 from kvplane.dataplane.engine.door import fit_max_model_len
 from kvplane.dataplane.engine.executor import NO_TOKEN
 from kvplane.dataplane.engine.journal import CHANGES_IN_FULL
+from kvplane.dataplane.engine.overload import QueueBounds
 from kvplane.dataplane.engine.request import Outcome
 from support.world import HashModel, World, output_of, undisturbed
 
@@ -23,7 +24,7 @@ def test_max_model_len_is_fitted_to_the_pool_or_refused_with_the_numbers():
 
 
 def test_a_full_queue_sheds_arrivals_until_it_has_room():
-    world = World(max_num_seqs=1, max_queued=2)
+    world = World(max_num_seqs=1, bounds=QueueBounds(max_num_queued_reqs=2))
     outcomes = [world.submit([0], 3).outcome for _ in range(3)]
     assert outcomes == [None, None, Outcome.SHED]
     world.step()

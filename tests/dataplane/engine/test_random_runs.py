@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from support.world import VOCABULARY, World
+from kvplane.contract.settings import TenantWeight
+from support.world import CLASSES, MS, VOCABULARY, World
 
 RUNS = int(os.environ.get("KVPLANE_RANDOM_RUNS", "200"))
 
@@ -19,7 +20,12 @@ def random_run(seed, **overrides):
         "max_num_batched_tokens": rng.choice([1, 2, 3, 5, 8, 64]),
         "waiting_window": rng.choice([None, 1, 2]),
         "prefix_caching": rng.random() < 0.7,
-        "scheduling_policy": rng.choice(["priority", "priority", "fcfs"]),
+        "scheduling_policy": rng.choice(["priority", "priority", "fcfs", "slo", "slo"]),
+        "classes": CLASSES,
+        "swap_blocks": rng.choice([0, 3, 20]),
+        "aging_ns": rng.choice([0, 0, 7 * MS]),
+        "fair_shares": rng.random() < 0.3,
+        "tenant_weights": (TenantWeight("a", 3),),
         "long_prefill_token_threshold": rng.choice([0, 0, 1, 3]),
         "prefill_schedule_interval": rng.choice([1, 1, 2, 3]),
         "scheduler_reserve_full_isl": rng.random() < 0.5,

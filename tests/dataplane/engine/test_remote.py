@@ -40,7 +40,7 @@ def test_the_node_decides_by_the_last_policy_and_then_returns_to_the_service(fau
     scheduler_pb2_grpc.add_SchedulerServicer_to_server(scheduler, server)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
-    remote = Remote(address, 2, InProcess(decide, PolicySettings()), snapshot(kv_blocks=4))
+    remote = Remote(address, 2, InProcess(decide, PolicySettings()))
     state = snapshot(waiting(5), kv_blocks=4)
     try:
         assert remote.wait_until_connected(30)

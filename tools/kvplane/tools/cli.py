@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from kvplane.contract.errors import UserError
-from kvplane.tools import flags
+from kvplane.tools import flags, simulation_flags
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -66,6 +66,11 @@ def build_parser() -> argparse.ArgumentParser:
     scenario = command("scenario", "Run a scheduling scenario with a fake model.")
     scenario.add_argument("file", metavar="FILE", help="a scenario in JSON")
     flags.add_json(scenario, "print one JSON object for each step")
+
+    simulation_flags.add_simulate(command("simulate", "Run a workload trace on a simulated clock."))
+    simulation_flags.add_calibrate(
+        command("calibrate", "Measure a model's step cost for `simulate`.")
+    )
 
     explain = command("explain", "Tell one request's story from the audit.")
     explain.add_argument("id", metavar="ID", help="a response's id, or a caller's own request id")

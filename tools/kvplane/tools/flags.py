@@ -3,9 +3,20 @@
 import math
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
-from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kvplane.contract.settings import LARGEST_SETTING, POLICIES, PolicySettings
+from kvplane.contract.settings import (
+    DEFAULT_CLASSES,
+    HEAVIEST_WEIGHT,
+    LARGEST_SETTING,
+    POLICIES,
+    PolicySettings,
+    TenantWeight,
+)
+
+if TYPE_CHECKING:
+    from kvplane.dataplane.engine.overload import QueueBounds
 
 DEFAULT_DB = "sqlite:///kvplane.db"
 SCHEDULER_PORT = 50050
@@ -22,14 +33,33 @@ def whole_number(least: int, most: int = LARGEST_SETTING) -> Callable[[str], int
     return parse
 
 
-def seconds(text: str) -> float:
+def _number(text: str) -> float:
     try:
-        value = float(text)
+        return float(text)
     except ValueError:
-        value = math.nan
-    if not 0 < value <= LARGEST_SETTING:
+        return math.nan
+
+
+def seconds(text: str) -> float:
+    if not 0 < (value := _number(text)) <= LARGEST_SETTING:
         raise ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
     return value
+
+
+def gibibytes(text: str) -> float:
+    if not 0 <= (value := _number(text)) <= LARGEST_SETTING:
+        raise ArgumentTypeError(f"{text!r} is not a number of GiB, such as 4 or 0.5")
+    return value
+
+
+def tenant_weights(text: str) -> tuple[TenantWeight, ...]:
+    weights: dict[str, int] = {}
+    for item in text.split(","):
+        tenant, _, weight = (part.strip() for part in item.rpartition("="))
+        if not tenant or tenant in weights:
+            raise ArgumentTypeError(f"{text!r} is not like acme=3,globex=1, with each name once")
+        weights[tenant] = whole_number(1, HEAVIEST_WEIGHT)(weight)
+    return tuple(TenantWeight(*item) for item in weights.items())
 
 
 def host_and_port(text: str) -> str:
@@ -130,11 +160,16 @@ def add_engine(parser: ArgumentParser, scheduler_timeout_s: float) -> None:
     )
     number("--max-num-seqs", default=256, meaning="requests that may hold KV at once")
     number("--max-num-batched-tokens", default=2048, meaning="tokens in one step")
-    number("--max-num-queued-reqs", default=1024, meaning="requests that may wait; more get 429")
     number(
         "--waiting-window",
         default=None,
         meaning="requests of each queue that the scheduler sees (default: --max-num-seqs)",
+    )
+    add(
+        "--swap-space",
+        metavar="GIB",
+        type=gibibytes,
+        help="host memory for the KV of evicted requests (default: 4 on a GPU, 0 on a CPU)",
     )
     add(
         "--enable-prefix-caching",
@@ -156,6 +191,37 @@ def add_engine(parser: ArgumentParser, scheduler_timeout_s: float) -> None:
         type=whole_number(1, 2**62),
         default=1 << 30,
         help="beyond this the audit records a gap" + _DEFAULT,
+    )
+    add_queue_bounds(parser, default_reqs=1024)
+
+
+def add_queue_bounds(parser: ArgumentParser, default_reqs: int | None = None) -> None:
+    add = parser.add_argument_group(
+        "overload", "Beyond these, the worst class gets 429."
+    ).add_argument
+    for flag, default, meaning in (
+        ("--max-num-queued-reqs", default_reqs, "requests that may wait to start"),
+        ("--max-num-queued-tokens", None, "prompt tokens that may wait to start"),
+        ("--max-num-queued-reqs-per-tenant", None, "requests of one tenant that may wait to start"),
+    ):
+        meaning += f" (default: {default or 'no bound'})"
+        add(flag, metavar="N", type=whole_number(1), default=default, help=meaning)
+    add(
+        "--queue-timeout",
+        metavar="SECONDS",
+        type=seconds,
+        help="how long a request may wait to start (default: no bound)",
+    )
+
+
+def queue_bounds(args: Namespace) -> "QueueBounds":
+    from kvplane.dataplane.engine.overload import QueueBounds
+
+    return QueueBounds(
+        args.max_num_queued_reqs,
+        args.max_num_queued_tokens,
+        args.max_num_queued_reqs_per_tenant,
+        args.queue_timeout and math.ceil(args.queue_timeout * 1e9),
     )
 
 
@@ -194,10 +260,38 @@ def add_policy(parser: ArgumentParser) -> None:
         default=defaults.max_lease_steps,
         help="steps that one plan may cover; 1 asks before each step" + _DEFAULT,
     )
+    names = ", ".join(service_class.name for service_class in defaults.classes)
+    add("--classes", metavar="FILE", help=f"classes and their latency targets (default: {names})")
+    add(
+        "--aging-seconds",
+        metavar="SECONDS",
+        type=seconds,
+        help="a request this old joins the best class (default: no aging)",
+    )
+    add("--fair-shares", action="store_true", help="share each class's tokens between tenants")
+    add(
+        "--tenant-weights",
+        metavar="NAME=N,...",
+        type=tenant_weights,
+        default=(),
+        help="fair shares by weight; any other tenant has weight 1",
+    )
 
 
 def policy_settings(args: Namespace) -> PolicySettings:
-    return PolicySettings(**{f.name: getattr(args, f.name) for f in fields(PolicySettings)})
+    from kvplane.tools.simulation.class_file import read_classes
+
+    return PolicySettings(
+        scheduling_policy=args.scheduling_policy,
+        long_prefill_token_threshold=args.long_prefill_token_threshold,
+        prefill_schedule_interval=args.prefill_schedule_interval,
+        scheduler_reserve_full_isl=args.scheduler_reserve_full_isl,
+        max_lease_steps=args.max_lease_steps,
+        classes=read_classes(Path(args.classes)) if args.classes else DEFAULT_CLASSES,
+        aging_ns=math.ceil((args.aging_seconds or 0) * 1e9),
+        fair_shares=args.fair_shares or bool(args.tenant_weights),
+        tenant_weights=args.tenant_weights,
+    )
 
 
 def add_sampling(parser: ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from kvplane.contract.plan import Reason, Verdict
+from kvplane.contract.plan import Outlook, Reason, Verdict
 from kvplane.contract.segment import Segment
 from kvplane.controlplane.audit.tables import UNFINISHED
 from kvplane.v1 import record_pb2
@@ -42,7 +42,7 @@ def event_rows(segment: Segment) -> list[Row]:
 
 
 def _request_row(header: record_pb2.Header, record: record_pb2.RequestRecord) -> Row:
-    counts = ("output_tokens", "cached_tokens", "recomputed_tokens", "preemptions")
+    counts = ("output_tokens", "cached_tokens", "recomputed_tokens", "preemptions", "swaps")
     has_first_token = record.HasField("first_token_ns")
     return {
         "id": record.id,
@@ -75,7 +75,9 @@ def _event_row(header: record_pb2.Header, change: record_pb2.Change) -> Row:
         "reason": Reason(change.reason).name.lower() if deferred else None,
         "tokens": None if deferred else change.tokens,
         "beneficiary": change.other if verdict is Verdict.PREEMPTED else None,
-        "behind": (change.other or None) if deferred else None,
+        "kv": ("swapped" if change.swap else "dropped") if verdict is Verdict.PREEMPTED else None,
+        "waits_for": (change.other or None) if deferred else None,
+        "outlook": Outlook(change.outlook).name.lower() if change.outlook else None,
         "needed": change.needed if proven else None,
         "available": change.available if proven else None,
         "coalesced": change.coalesced,

@@ -59,6 +59,7 @@ requests = sa.Table(
     Column("cached_tokens", BigInteger),
     Column("recomputed_tokens", BigInteger),
     Column("preemptions", BigInteger),
+    Column("swaps", BigInteger),
 )
 
 events = sa.Table(
@@ -71,7 +72,9 @@ events = sa.Table(
     Column("reason", Text),
     Column("tokens", BigInteger),
     Column("beneficiary", Text),
-    Column("behind", Text),
+    Column("kv", Text),
+    Column("waits_for", Text),
+    Column("outlook", Text),
     Column("needed", BigInteger),
     Column("available", BigInteger),
     Column("coalesced", BigInteger, nullable=False),

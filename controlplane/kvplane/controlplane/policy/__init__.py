@@ -4,23 +4,38 @@
 scenario runner and a node's fallback all call it, and a replay gives the same plan anywhere.
 """
 
+import numpy as np
+
 from kvplane.contract.plan import Plan
 from kvplane.contract.settings import PolicySettings
 from kvplane.contract.snapshot import Snapshot
+from kvplane.controlplane.policy.base import Policy
+from kvplane.controlplane.policy.fcfs import FirstComeFirstServed
 from kvplane.controlplane.policy.grant import Mix, grant
 from kvplane.controlplane.policy.lease import lease
+from kvplane.controlplane.policy.priority import Priority
 from kvplane.controlplane.policy.rank import rank
+from kvplane.controlplane.policy.slo import Slo
+from kvplane.controlplane.policy.swap import choose_swaps
 
 VERSION = 1
 """Raise this whenever the same snapshot and settings can give another plan."""
 
+POLICIES: dict[str, type[Policy]] = {"priority": Priority, "fcfs": FirstComeFirstServed, "slo": Slo}
+
 
 def decide(snapshot: Snapshot, settings: PolicySettings) -> Plan:
-    ranking = rank(snapshot, settings)
+    policy = POLICIES[settings.scheduling_policy](snapshot, settings)
+    ranking = rank(policy)
     may_mix = snapshot.step % settings.prefill_schedule_interval == 0
     # Decodes come first. If none of them can get a block, prefill must not wait for them.
     for mix in (Mix.DECODES_FIRST, Mix.BY_RANK) if may_mix else (Mix.DECODES, Mix.PREFILL):
-        verdicts = grant(snapshot, settings, ranking, mix)
+        verdicts = grant(policy, ranking, mix)
         if verdicts.tokens.any():
             break
+    choose_swaps(snapshot, ranking, verdicts)
+    if (outlook := policy.outlook()) is not None:
+        verdicts.outlook[:] = outlook
+    if not ranking.by_submission:
+        verdicts.rank[ranking.rows] = np.arange(1, len(snapshot) + 1)
     return Plan(snapshot.step, lease(snapshot, settings, verdicts), settings, VERSION, verdicts)

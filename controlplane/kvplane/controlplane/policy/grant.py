@@ -7,15 +7,14 @@ are settled in bulk; only prefills, and decodes that find the pool empty, are ta
 
 from enum import Enum, auto
 from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Reason, Verdict, Verdicts
-from kvplane.contract.settings import PolicySettings
-from kvplane.contract.snapshot import Snapshot
+from kvplane.controlplane.policy.base import Deferral, Policy, Ranking, Throttle
 from kvplane.controlplane.policy.hold import Holdings, Shortfall
-from kvplane.controlplane.policy.rank import Ranking
 
 
 class Mix(Enum):
@@ -27,22 +26,27 @@ class Mix(Enum):
     PREFILL = auto()
 
 
-def grant(snapshot: Snapshot, settings: PolicySettings, ranking: Ranking, mix: Mix) -> Verdicts:
-    walk = _Walk(snapshot, settings, ranking, mix)
-    prefills = np.flatnonzero(~snapshot.decodes[ranking.rows])
-    ends = ranking.class_ends[prefills].tolist()
-    for class_end, members in groupby(zip(ends, prefills.tolist(), strict=True), lambda m: m[0]):
-        walk.serve_class([place for _, place in members], class_end)
-    walk.serve_decodes(len(snapshot))
+def grant(policy: Policy, ranking: Ranking, mix: Mix) -> Verdicts:
+    walk, everyone = _Walk(policy, ranking, mix), len(policy.snapshot)
+    prefills = (~policy.snapshot.decodes[ranking.rows]).nonzero()[0]
+    # The throttle counts on every decode running, so it has no say once they have all failed.
+    if len(prefills) and mix is Mix.DECODES_FIRST:
+        walk.throttle = policy.throttle(ranking)
+    if policy.decodes_before_all_prefill:
+        walk.serve_class(prefills.tolist(), everyone)
+    else:
+        members = zip(ranking.class_ends[prefills].tolist(), prefills.tolist(), strict=True)
+        for class_end, classmates in groupby(members, itemgetter(0)):
+            walk.serve_class([place for _, place in classmates], class_end)
+    walk.serve_decodes(everyone)
     return walk.finish()
 
 
 class _Walk:
-    def __init__(
-        self, snapshot: Snapshot, settings: PolicySettings, ranking: Ranking, mix: Mix
-    ) -> None:
+    def __init__(self, policy: Policy, ranking: Ranking, mix: Mix) -> None:
+        snapshot, settings = policy.snapshot, policy.settings
         self.snapshot, self.settings, self.ranking, self.mix = snapshot, settings, ranking, mix
-        self.holdings = Holdings(snapshot, settings, ranking)
+        self.holdings, self.throttle = Holdings(policy, ranking), Throttle()
         self.verdicts = Verdicts.blank(len(snapshot))
         self.budget = snapshot.limits.max_num_batched_tokens
         self.cap = settings.long_prefill_token_threshold or self.budget
@@ -78,8 +82,8 @@ class _Walk:
             if not self.budget:
                 self._defer(rows, Reason.NO_BUDGET, 1, 0)
                 break
-            taken = np.cumsum(self.decode_growth[rows])
-            count = int(np.searchsorted(taken, self.holdings.occupancy.free, side="right"))
+            taken = self.decode_growth[rows].cumsum()
+            count = int(taken.searchsorted(self.holdings.occupancy.free, side="right"))
             if count := min(count, self.budget):
                 self.holdings.occupancy.grow(int(taken[count - 1]))
                 self.verdicts.tokens[rows[:count]] = 1
@@ -94,9 +98,9 @@ class _Walk:
     def finish(self) -> Verdicts:
         verdicts = self.verdicts
         verdicts.verdict[verdicts.tokens > 0] = Verdict.GRANTED
-        behind = np.flatnonzero(verdicts.verdict == 0)
-        self._defer(behind, Reason.BEHIND, 0, 0)
-        verdicts.other[behind] = self.blocker
+        behind = (verdicts.verdict == 0).nonzero()[0]
+        if len(behind):
+            self._defer(behind, Reason.BEHIND, 0, 0, self.blocker)
         return verdicts
 
     def _take_turn(self, place: int, class_end: int) -> bool:
@@ -112,9 +116,16 @@ class _Walk:
             self._defer_for_interval(row)
         elif (budget := self._prefill_budget(place, class_end)) <= 0:
             self._defer(row, Reason.NO_BUDGET, owed, 0)
-        elif self._claim(place, min(owed, self.cap, budget)):
-            # Victims that were decodes no longer need the tokens set aside for them.
-            self._extend(row, min(owed, self.cap), self._prefill_budget(place, class_end))
+        elif isinstance(
+            chunk := self.throttle.allows(row, 0, min(owed, self.cap, budget)), Deferral
+        ):
+            self._defer(row, *chunk)
+        else:
+            victims = self._claim(place, chunk)
+            if granted := int(self.verdicts.tokens[row]):
+                self.throttle.note(row, 0, granted)
+            if victims:  # those that were decodes no longer need the tokens set aside for them
+                self._extend(row, min(owed, self.cap), self._prefill_budget(place, class_end))
         if waits and not self.verdicts.tokens[row]:
             self._close_from(place)
             return False
@@ -137,8 +148,11 @@ class _Walk:
 
     def _extend(self, row: int, up_to: int, budget: int) -> None:
         granted = int(self.verdicts.tokens[row])
-        wanted = min(up_to - granted, budget)
-        if wanted > 0 and (tokens := self.holdings.extend(row, granted, wanted)):
+        if (wanted := min(up_to - granted, budget)) <= 0:
+            return
+        allowed = self.throttle.allows(row, granted, wanted)
+        if isinstance(allowed, int) and (tokens := self.holdings.extend(row, granted, allowed)):
+            self.throttle.note(row, granted, tokens)
             for column in self.verdicts:
                 column[row] = 0
             self.verdicts.tokens[row] = granted + tokens
@@ -151,7 +165,7 @@ class _Walk:
 
     def _decodes_between(self, start: int, stop: int) -> Column:
         rows = self.ranking.rows[start:stop]
-        return np.flatnonzero(self.snapshot.decodes[rows] & self.holdings.stays[rows]) + start
+        return (self.snapshot.decodes[rows] & self.holdings.stays[rows]).nonzero()[0] + start
 
     def _close_from(self, place: int) -> None:
         if place < self.closed_from:
@@ -162,7 +176,10 @@ class _Walk:
         interval = self.settings.prefill_schedule_interval
         self._defer(rows, Reason.PREFILL_INTERVAL, interval, self.snapshot.step % interval)
 
-    def _defer(self, rows: int | Column, reason: Reason, needed: int, available: int) -> None:
+    def _defer(
+        self, rows: int | Column, reason: Reason, needed: int, available: int, other: int = 0
+    ) -> None:
+        self.verdicts.other[rows] = other
         self.verdicts.verdict[rows] = Verdict.DEFERRED
         self.verdicts.reason[rows] = reason
         self.verdicts.needed[rows] = needed

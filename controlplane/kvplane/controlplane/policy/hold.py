@@ -6,9 +6,7 @@ Claims come in rank order, so a victim always lies ahead and no grant is ever un
 from typing import NamedTuple
 
 from kvplane.contract.occupancy import Occupancy
-from kvplane.contract.settings import PolicySettings
-from kvplane.contract.snapshot import Snapshot
-from kvplane.controlplane.policy.rank import Ranking
+from kvplane.controlplane.policy.base import Policy, Ranking
 
 
 class Room(NamedTuple):
@@ -22,17 +20,18 @@ class Shortfall(NamedTuple):
 
 
 class Holdings:
-    def __init__(self, snapshot: Snapshot, settings: PolicySettings, ranking: Ranking) -> None:
+    def __init__(self, policy: Policy, ranking: Ranking) -> None:
+        snapshot, self._policy = policy.snapshot, policy
         self.occupancy = Occupancy(snapshot)
         self.stays = snapshot.resident.copy()  # residents that have not been evicted
         self._snapshot, self._ranking = snapshot, ranking
-        self._reserve_full_isl = settings.scheduler_reserve_full_isl
+        self._reserve_full_isl = policy.settings.scheduler_reserve_full_isl
 
     def candidates(self, place: int) -> list[int]:
-        """Whom a request may evict, worst first: any worse rank, or if it waits a worse class."""
+        """Whom a request may evict, worst first. A resident may evict any worse rank."""
         rows = self._ranking.rows
         waits = not self._snapshot.resident[rows[place]]
-        worse = rows[self._ranking.class_ends[place] if waits else place + 1 :]
+        worse = rows[self._policy.displaces_from(self._ranking, place) if waits else place + 1 :]
         worst_first: list[int] = worse[self.stays[worse]][::-1].tolist()
         return worst_first
 

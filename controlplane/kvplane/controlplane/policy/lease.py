@@ -11,10 +11,12 @@ def lease(snapshot: Snapshot, settings: PolicySettings, verdicts: Verdicts) -> i
     """A step repeats while every resident decodes, the rest wait for a slot, and blocks last.
 
     Only an arrival or an end can free a slot or bring a better class, and both end a lease.
+    Where rank moves with time or service, a waiting request's verdict may change in any step.
     """
     decodes = snapshot.decodes & (verdicts.tokens == 1)
     queued = (verdicts.reason == Reason.NO_SLOT) | (verdicts.reason == Reason.BEHIND)
-    if not (decodes | queued).all():
+    rank_moves = settings.aging_ns or verdicts.rank.any()
+    if not (decodes if rank_moves else decodes | queued).all():
         return 1
     computed = snapshot.requests.computed
 

@@ -1,36 +1,73 @@
 """Rank: the one total order that admission, eviction and the token budget all follow."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from kvplane.contract.footprint import Column
-from kvplane.contract.settings import PolicySettings
+from kvplane.contract.settings import SHARE_SCALE
 from kvplane.contract.snapshot import Snapshot
+from kvplane.controlplane.policy.base import Policy, Ranking
 
 
-@dataclass(frozen=True)
-class Ranking:
-    """A request's place is its index in these columns; place 0 ranks best."""
-
-    rows: Column
-    class_ends: Column  # the first place of a worse class
-    first_hidden: tuple[int, int] | None  # where the best request beyond the window would stand,
-    # and its number
-
-
-def rank(snapshot: Snapshot, settings: PolicySettings) -> Ranking:
-    """Order by class, then by submission. The class is the priority, or under fcfs the same."""
-    weight = int(settings.scheduling_policy == "priority")
-    classes = snapshot.requests.priority * weight
-    rows = np.argsort(classes, kind="stable")  # rows arrive in order of submission
+def rank(policy: Policy) -> Ranking:
+    """Order by class, then by the policy's key, then by submission."""
+    snapshot, settings = policy.snapshot, policy.settings
+    classes, key = policy.classes(), policy.order_in_class()
+    if settings.aging_ns and len(snapshot):
+        aged = snapshot.now_ns - snapshot.requests.arrived_ns >= settings.aging_ns
+        classes = np.where(aged, classes.min(), classes)
+        # The aged are the oldest, so with no key they lead the best class by submission.
+        key = key if key is None else np.where(aged, np.iinfo(np.int64).min, key)
+    # Both sorts are stable, and rows come in order of submission.
+    rows = classes.argsort(kind="stable") if key is None else np.lexsort((key, classes))
     ranked_classes = classes[rows]
-    class_ends = np.searchsorted(ranked_classes, ranked_classes, side="right")
+    class_ends = ranked_classes.searchsorted(ranked_classes, side="right")
+    if settings.fair_shares:
+        rows = _share_fairly(policy, rows, class_ends)
+    by_submission = key is None and not settings.fair_shares
+    hidden = _first_hidden(snapshot, rows, class_ends) if by_submission else None
+    return Ranking(rows, class_ends, by_submission, hidden)
 
-    backlog, first_hidden = snapshot.backlog, None
-    if len(backlog.first):
-        its_class, number = min(zip(backlog.priority * weight, backlog.first, strict=True))
-        older = snapshot.requests.number < number
-        place = np.count_nonzero((classes < its_class) | ((classes == its_class) & older))
-        first_hidden = int(place), int(number)
-    return Ranking(rows, class_ends, first_hidden)
+
+def _share_fairly(policy: Policy, rows: Column, class_ends: Column) -> Column:
+    """Let the waiting requests of a class trade places, so that the least served tenant leads.
+
+    A request starts from what its tenant has been served plus what the tenant's requests ahead
+    of it are owed, by weight. Each tenant's own order stays.
+    """
+    snapshot, requests = policy.snapshot, policy.snapshot.requests
+    takes_part = ~snapshot.resident
+    if aging_ns := policy.settings.aging_ns:
+        takes_part &= snapshot.now_ns - requests.arrived_ns < aging_ns
+    places = takes_part[rows].nonzero()[0]
+    waiting, peers = rows[places], policy.peers()
+    groups = [class_ends[places]] if peers is None else [peers[waiting], class_ends[places]]
+
+    by_tenant = np.lexsort((requests.tenant[waiting], *groups))
+    queued = waiting[by_tenant]
+    owed = snapshot.owed[queued] * SHARE_SCALE // requests.weight[queued]
+    ahead = owed.cumsum() - owed
+    keys = np.array([requests.tenant[waiting], *groups])[:, by_tenant]
+    heads = np.diff(keys, prepend=-1).any(axis=0)
+    start = np.empty_like(ahead)
+    start[by_tenant] = requests.served[queued] + ahead - np.maximum.accumulate(ahead * heads)
+
+    traded = rows.copy()
+    traded[places[np.lexsort(groups)]] = waiting[np.lexsort((start, *groups))]
+    return traded
+
+
+def _first_hidden(snapshot: Snapshot, rows: Column, class_ends: Column) -> tuple[int, int] | None:
+    """A request beyond the window is of the class of the one before it in its queue."""
+    requests, backlog, found = snapshot.requests, snapshot.backlog, []
+    if snapshot.limits.waiting_window >= snapshot.limits.max_num_seqs:
+        return None  # those ahead of it take every slot, so nobody can pass it
+    for priority, tenant, first in zip(
+        backlog.priority, backlog.tenant, backlog.first, strict=True
+    ):
+        ahead = (requests.priority == priority) & (requests.tenant == tenant)
+        before = (ahead & (requests.number < first))[rows].nonzero()[0]
+        if len(before):
+            classmates = rows[before[-1] : class_ends[before[-1]]]
+            older = np.count_nonzero(requests.number[classmates] < first)
+            found.append((int(before[-1] + older), int(first)))
+    return min(found, default=None)

@@ -11,11 +11,11 @@ from kvplane.contract.errors import UserError
 from kvplane.dataplane.api.errors import ApiError, Failure, invalid
 from kvplane.dataplane.engine.executor import Sampling
 from kvplane.dataplane.engine.messages import Ready
-from kvplane.dataplane.engine.request import Submission
+from kvplane.dataplane.engine.request import DEFAULT_TENANT, Submission
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
 MAX_BODY_BYTES = 16 << 20
-MAX_ALIAS_CHARS = 256
+MAX_NAME_CHARS = 256
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_TEMPERATURE = 100
@@ -47,6 +47,8 @@ class GenerationRequest:
     priority: int | None = None
     timeout_ms: int | None = None
     alias: str = ""
+    service_tier: str = ""
+    tenant: str = ""
 
 
 class Admission:
@@ -81,6 +83,8 @@ class Admission:
             priority=request.priority or 0,
             deadline_ns=None if timeout_ms is None else arrived_ns + timeout_ms * 1_000_000,
             alias=request.alias,
+            service_tier=request.service_tier,
+            tenant=request.tenant or DEFAULT_TENANT,
         )
 
     async def _tokens(self, prompt: str | list[int] | Chat) -> list[int]:
@@ -138,6 +142,11 @@ def _check(request: GenerationRequest) -> None:
     if len(request.stop) > MAX_STOP_STRINGS or not lengths_fit:
         message = f"Give up to {MAX_STOP_STRINGS} stop strings of 1 to {MAX_STOP_CHARS} characters."
         raise invalid("stop", message)
-    if len(request.alias) > MAX_ALIAS_CHARS or not request.alias.isprintable():
-        message = f"A request id may have up to {MAX_ALIAS_CHARS} printable characters."
-        raise invalid("request_id", message)
+    names = {
+        "request_id": request.alias,
+        "tenant": request.tenant,
+        "service_tier": request.service_tier,
+    }
+    for name, text in names.items():
+        if len(text) > MAX_NAME_CHARS or not text.isprintable():
+            raise invalid(name, f"A {name} may have up to {MAX_NAME_CHARS} printable characters.")

@@ -35,11 +35,22 @@ FAILURE_OF = {
 
 class ApiError(Exception):
     def __init__(
-        self, failure: Failure, message: str, param: str | None = None, request_id: str = ""
+        self,
+        failure: Failure,
+        message: str,
+        param: str | None = None,
+        request_id: str = "",
+        retry_after_s: int | None = None,
     ) -> None:
         """`request_id` is given if the audit has the request."""
         super().__init__(message)
         self.failure, self.param, self.request_id = failure, param, request_id
+        self.retry_after_s = retry_after_s or int(failure is Failure.UNAVAILABLE)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        headers = {"x-request-id": self.request_id, "retry-after": self.retry_after_s}
+        return {name: str(value) for name, value in headers.items() if value}
 
 
 def invalid(param: str | None, message: str) -> ApiError:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from kvplane.dataplane.api.errors import FAILURE_OF, ApiError
@@ -56,6 +57,16 @@ class Generation:
         if not self._accepted:
             self._raise_if_failed()
 
+    async def started(self, timeout_s: float) -> None:
+        """Wait a while for the first token. Raise ApiError if the request ends without one."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not self.tokens and not self.end:
+                    self._changed.clear()
+                    await self._changed.wait()
+        if not self.tokens:
+            self._raise_if_failed()
+
     async def deltas(self) -> AsyncIterator[Delta]:
         """Yield output as it comes. Raise ApiError if it ends other than by stop or length."""
         detokenizer = Detokenizer(self._decode, self.prompt, self.submission.stop)
@@ -84,4 +95,5 @@ class Generation:
 
     def _raise_if_failed(self) -> None:
         if self.end and (failure := FAILURE_OF.get(self.end.outcome)):
-            raise ApiError(failure, self.end.detail or failure.name.lower(), request_id=self.id)
+            message = self.end.detail or failure.name.lower()
+            raise ApiError(failure, message, None, self.id, self.end.retry_after_s)

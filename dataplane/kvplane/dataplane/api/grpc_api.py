@@ -54,8 +54,10 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
                     response.usage.cached_tokens = generation.cached_tokens
                 yield response
         except ApiError as error:
-            trailer = (("x-request-id", error.request_id),) if error.request_id else ()
-            await context.abort(error.failure.grpc_status, str(error), trailer)
+            trailers = error.headers
+            if error.retry_after_s:
+                trailers["grpc-retry-pushback-ms"] = str(1000 * error.retry_after_s)
+            await context.abort(error.failure.grpc_status, str(error), tuple(trailers.items()))
 
 
 def _generation_request(request: pb.GenerateRequest, context: Context) -> GenerationRequest:
@@ -88,6 +90,8 @@ def _generation_request(request: pb.GenerateRequest, context: Context) -> Genera
         priority=request.priority,
         timeout_ms=min(timeouts, default=None),
         alias=request.request_id,
+        service_tier=request.service_tier,
+        tenant=request.tenant,
     )
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -64,22 +64,23 @@ def create_app(node: Node) -> FastAPI:
 
 async def _complete(node: Node, request: Request, kind: type[Body]) -> Response:
     body = parse(kind, await _read_body(request))
-    generation = await node.start(body.generation_request(request.headers.get("x-request-id", "")))
+    generation = await node.start(body.generation_request(request.headers))
     reply = Reply(body, generation, node.model_name)
     headers = {"x-request-id": generation.id}
 
-    async def stream(scope: Scope, receive: Receive, send: Send) -> None:
-        events = StreamingResponse(reply.events(), 200, headers, "text/event-stream")
-        await events.stream_response(send)
-
-    async def whole(scope: Scope, receive: Receive, send: Send) -> None:
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         try:
+            if body.stream:
+                await generation.started(node.status_wait_s)
+                events = StreamingResponse(reply.events(), 200, headers, "text/event-stream")
+                await events.stream_response(send)
+                return
             response: Response = JSONResponse(await reply.whole(), 200, headers)
         except ApiError as error:
             response = _error_response(error)
         await response(scope, receive, send)
 
-    return _WhileConnected(generation, stream if body.stream else whole)
+    return _WhileConnected(generation, respond)
 
 
 class _WhileConnected(Response):
@@ -119,7 +120,4 @@ async def _read_body(request: Request) -> bytes:
 
 
 def _error_response(error: ApiError) -> Response:
-    headers: Mapping[str, str] = {"x-request-id": error.request_id} if error.request_id else {}
-    if error.failure in (Failure.OVERLOADED, Failure.UNAVAILABLE):
-        headers = {**headers, "retry-after": "1"}
-    return JSONResponse(error_of(error), error.failure.http_status, headers)
+    return JSONResponse(error_of(error), error.failure.http_status, error.headers)

@@ -15,6 +15,10 @@ from kvplane.dataplane.engine.messages import Abort, Ended, Failed, Ready, Repor
 from kvplane.dataplane.engine.request import Outcome
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
+# A stream's status waits this long for its first token, so that a request that is shed from the
+# queue gets a real 429. Any longer, and clients might give up waiting for headers.
+_STATUS_WAIT_S = 1.0
+
 
 class EngineLostError(Exception):
     """The engine process ended when it should not have."""
@@ -39,8 +43,14 @@ class EngineLink:
 
 class Node:
     def __init__(
-        self, link: EngineLink, tokenizer: Tokenizer, model_name: str, stall_timeout_s: float
+        self,
+        link: EngineLink,
+        tokenizer: Tokenizer,
+        model_name: str,
+        stall_timeout_s: float,
+        queue_timeout_s: float | None,
     ) -> None:
+        self.status_wait_s = _STATUS_WAIT_S + (queue_timeout_s or 0)
         self.model_name = model_name
         self.metrics = Metrics(model_name)
         self.engine: Ready | None = None

@@ -1,6 +1,7 @@
 """The bodies of OpenAI's completion requests, and what they ask of the node."""
 
 import difflib
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -14,7 +15,6 @@ _HARMLESS = {
     "parallel_tool_calls",
     "prompt_cache_key",
     "safety_identifier",
-    "service_tier",
     "store",
     "user",
 }
@@ -65,9 +65,10 @@ class Body(_Strict):
     ignore_eos: bool | None = None
     priority: int | None = None
     request_id: str | None = None
+    service_tier: str | None = None
     return_token_ids: bool | None = None
 
-    def generation_request(self, header_id: str) -> GenerationRequest:
+    def generation_request(self, headers: Mapping[str, str]) -> GenerationRequest:
         self._refuse_unsupported()
         prompt, max_tokens = self._prompt_and_max_tokens()
         return GenerationRequest(
@@ -83,7 +84,9 @@ class Body(_Strict):
             ),
             ignore_eos=bool(self.ignore_eos),
             priority=self.priority,
-            alias=header_id or self.request_id or "",
+            alias=headers.get("x-request-id") or self.request_id or "",
+            service_tier=self.service_tier or "",
+            tenant=headers.get("x-kvplane-tenant", ""),
         )
 
     def _prompt_and_max_tokens(self) -> tuple[str | list[int] | Chat, int | None]:

@@ -73,4 +73,5 @@ def _end(request: Request) -> pb.RequestRecord:
         cached_tokens=request.cached_tokens,
         recomputed_tokens=request.recomputed_tokens,
         preemptions=request.preemptions,
+        swaps=request.swaps,
     )

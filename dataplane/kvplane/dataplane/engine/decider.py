@@ -17,6 +17,10 @@ class Answer(NamedTuple):
 
 
 class Decider(Protocol):
+    @property
+    def settings(self) -> PolicySettings:
+        """The policy's settings, as last seen."""
+
     def __call__(self, snapshot: Snapshot) -> Answer:
         """Return a plan that has passed the safety check."""
 

@@ -1,11 +1,19 @@
 """The door: what can never run is refused here, so the scheduler has no such case."""
 
+from collections.abc import Sequence
+
+import msgspec
+
 from kvplane.contract.errors import SettingsError
 from kvplane.contract.footprint import Footprint
-from kvplane.contract.settings import Limits
+from kvplane.contract.settings import Limits, ServiceClass
+from kvplane.dataplane.engine.request import Submission
 
 # One token of prompt and one of output.
 SHORTEST_REQUEST = 2
+
+# OpenAI's clients send these to mean no preference.
+_ANY_TIER = ("", "auto", "default")
 
 
 def fit_max_model_len(
@@ -28,6 +36,18 @@ def fit_max_model_len(
             f"{limits.kv_blocks}. {lower} --kv-blocks to {needed}."
         )
     return fitted
+
+
+def with_class(submission: Submission, classes: Sequence[ServiceClass]) -> Submission | str:
+    """Give a request the priority of the class that it names, or say why not."""
+    tier = submission.service_tier
+    for service_class in classes:
+        if service_class.name.casefold() == tier.casefold():
+            return msgspec.structs.replace(submission, priority=service_class.priority)
+    if tier in _ANY_TIER:
+        return submission
+    names = ", ".join(service_class.name for service_class in classes)
+    return f"There is no service_tier {tier!r}. Choose from {names}."
 
 
 def refusal(prompt_tokens: int, max_tokens: int, max_model_len: int) -> str | None:

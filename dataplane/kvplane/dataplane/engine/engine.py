@@ -6,25 +6,44 @@ It makes no scheduling decision of its own. Every request that it accepts ends e
 import time
 from array import array
 from collections.abc import Callable
-from operator import attrgetter
 
 import numpy as np
 
-from kvplane.contract.plan import Verdict
+from kvplane.contract.cost import Work
+from kvplane.contract.footprint import Column
+from kvplane.contract.plan import Outlook, Plan, Verdict
 from kvplane.contract.settings import Limits
 from kvplane.contract.snapshot import Backlog, Requests, Runs, Snapshot, columns
 from kvplane.dataplane.engine import door
+from kvplane.dataplane.engine.board import Board
+from kvplane.dataplane.engine.costing import CostMeter
 from kvplane.dataplane.engine.decider import Decider
 from kvplane.dataplane.engine.executor import NO_TOKEN, Batch, Executor
 from kvplane.dataplane.engine.journal import Decision, Journal, Step
+from kvplane.dataplane.engine.overload import QueueBounds, Unstarted
 from kvplane.dataplane.engine.queues import Queues, by_number
 from kvplane.dataplane.engine.request import Outcome, Request, Submission
-from kvplane.dataplane.kv.ledger import Ledger
+from kvplane.dataplane.engine.shares import Shares
+from kvplane.dataplane.kv.account import Account
+from kvplane.dataplane.kv.ledger import Ledger, Moves
 
 StopWatcher = Callable[[Submission], Callable[[int], bool]]
 """Makes, for a request with stop strings, a function that is fed its tokens and spots one."""
 
-_fixed_columns = attrgetter("number", "submission.priority", "tenant_number", "prompt_tokens")
+_UNBOUNDED = QueueBounds()
+_LONGEST_RETRY_HINT_S = 60
+
+
+class _Grants:
+    """A plan's grants, in the forms that each step under it needs."""
+
+    def __init__(self, board: Board, slots: Column, chunks: Column, lease: int) -> None:
+        self.slots, self.chunks = slots, chunks
+        self.requests = [board.requests[slot] for slot in slots.tolist()]
+        self.lengths: list[int] = chunks.tolist()
+        accounts = [request.account for request in self.requests]
+        self.by_account: list[tuple[Account, int]] = list(zip(accounts, self.lengths, strict=True))
+        self.steps_left = lease
 
 
 class Engine:
@@ -33,9 +52,10 @@ class Engine:
         executor: Executor,
         ledger: Ledger,
         limits: Limits,
+        decider: Decider,
         *,
         max_model_len: int,
-        max_queued: int | None = None,
+        bounds: QueueBounds = _UNBOUNDED,
         stop_watcher: StopWatcher | None = None,
         clock: Callable[[], int] = time.monotonic_ns,
     ) -> None:
@@ -43,42 +63,43 @@ class Engine:
         longest = ledger.footprint.blocks(max_model_len, limits.max_num_batched_tokens)
         assert longest <= limits.kv_blocks, "max_model_len must fit an empty pool"
         self.ledger, self.limits, self.max_model_len = ledger, limits, max_model_len
-        self.journal = Journal()
+        self._board = Board()
+        self.journal = Journal(self._board)
         self.live: dict[int, Request] = {}  # by number
-        self.residents: set[Request] = set()
-        self.waiting = Queues()
+        self.waiting = Queues(self._board, limits.waiting_window)
+        self.meter = CostMeter()
         self.next_step = 1
-        self._executor, self._clock = executor, clock
-        self._max_queued, self._stop_watcher = max_queued, stop_watcher
+        self._executor, self._decider, self._clock = executor, decider, clock
+        self._stop_watcher = stop_watcher
+        self._unstarted, self._shares = Unstarted(bounds), Shares()
         self._by_id: dict[str, Request] = {}
         self._with_deadline: set[Request] = set()
-        self._tenants: dict[str, int] = {}
         self._submitted = 0
-        self._grants: list[tuple[Request, int]] = []
-        self._lease = 0  # steps for which `_grants` may still repeat
+        self._leased: _Grants | None = None
+
+    @property
+    def retry_after_s(self) -> int:
+        """About how long the prompts in the queue take to compute."""
+        seconds = self._unstarted.tokens * self.meter.cost.token_ps // 10**12
+        return min(seconds + 1, _LONGEST_RETRY_HINT_S)
 
     def submit(self, submission: Submission) -> Request:
         assert submission.id not in self._by_id, "the front end mints a new id for each request"
-        prompt_tokens = submission.prompt_tokens
+        policy, prompt_tokens = self._decider.settings, submission.prompt_tokens
         if why := door.refusal(prompt_tokens, submission.max_tokens, self.max_model_len):
             return self._turn_away(submission, Outcome.REFUSED, why)
-        if self._max_queued is not None and len(self.waiting) >= self._max_queued:
-            why = f"The node's queue is full: {len(self.waiting)} requests wait. Try again later."
-            return self._turn_away(submission, Outcome.SHED, why)
-        self._submitted += 1
-        account = self.ledger.open(array("i", submission.prompt), scope=submission.tenant)
-        tenant = self._tenants.setdefault(submission.tenant, len(self._tenants))
-        request = Request(submission, account, prompt_tokens, self._submitted, tenant)
-        if submission.stop:
-            assert self._stop_watcher is not None
-            request.hits_stop_string = self._stop_watcher(submission)
-        if submission.deadline_ns is not None:
-            self._with_deadline.add(request)
-        self.live[request.number] = self._by_id[request.id] = request
-        self.waiting.add(request)
-        self.journal.note_arrival(request)
-        self._lease = 0
-        return request
+        if isinstance(settled := door.with_class(submission, policy.classes), str):
+            return self._turn_away(submission, Outcome.REFUSED, settled)
+        submission = settled
+        aged_by = self._clock() - policy.aging_ns if policy.aging_ns else -1
+        level = policy.level(submission.priority)
+        shed = self._unstarted.make_room(submission, level, aged_by)
+        if isinstance(shed, str):
+            return self._turn_away(submission, Outcome.SHED, shed)
+        for other in shed:
+            why = "The queue is full, and a request with a better claim came. Try again later."
+            self._end(other, Outcome.SHED, why)
+        return self._accept(submission, level)
 
     def abort(self, request_id: str, outcome: Outcome = Outcome.ABORTED, detail: str = "") -> None:
         """End a request now. One that has ended already is left as it is."""
@@ -86,28 +107,32 @@ class Engine:
         if request := self._by_id.get(request_id):
             self._end(request, outcome, detail)
 
-    def step(self, decider: Decider) -> None:
+    def step(self) -> None:
         """Run one step, if any request is live. The journal has what happened."""
         self._expire()
         if not self.live:
             return
-        victims = [] if self._lease else self._decide(decider)
-        self._lease -= 1
-        self._apply(victims)
-        self._run()
+        began = self._clock()
+        if (grants := self._leased) is None:
+            grants, moves = self._decide()
+        else:
+            moves = self.ledger.apply((), grants.by_account)
+        grants.steps_left -= 1
+        self._leased = grants if grants.steps_left else None
+        self._run(grants, moves, began)
         self.next_step += 1
 
-    def snapshot(self) -> tuple[Snapshot, list[Request]]:
-        """The state to decide on, and the request of each row."""
-        rows, backlog = self.waiting.window(self.limits.waiting_window)
-        rows += self.residents
-        rows.sort(key=by_number)
-        accounts = [request.account for request in rows]
-        holdings, runs = self.ledger.describe(accounts)
-        number, priority, tenant, prompt = columns([*map(_fixed_columns, rows)], 4)
-        computed, leaf, private = columns(holdings, 3)
-        known = np.array([len(account.tokens) for account in accounts], np.int64)
-        resident = np.array([bool(account.table) for account in accounts], np.int64)
+    def snapshot(self) -> tuple[Snapshot, Column]:
+        """The state to decide on, and each row's slot on the board."""
+        for number, holding in self.ledger.changed_holdings():
+            self._board.set_holding(self.live[number].slot, holding)
+        self._shares.follow(self._decider.settings)
+        slots, cells = self._board.gather()
+        leaf, runs = cells.shared_run - 1, []  # the root's id, less 1, is NO_RUN
+        if cells.shared_run.any():
+            ids, id_of_row = np.unique(cells.shared_run, return_inverse=True)
+            indexes, runs = self.ledger.shared_runs(ids.tolist())
+            leaf = np.array(indexes, np.int64)[id_of_row]
         snapshot = Snapshot(
             step=self.next_step,
             now_ns=self._clock(),
@@ -115,113 +140,196 @@ class Engine:
             footprint=self.ledger.footprint,
             free_blocks=self.ledger.free_blocks,
             requests=Requests(
-                number, priority, tenant, prompt, known, computed, resident, leaf, private
+                number=cells.number,
+                priority=cells.priority,
+                tenant=cells.tenant,
+                prompt=cells.prompt,
+                known=cells.known,
+                computed=cells.computed,
+                resident=cells.resident,
+                leaf=leaf,
+                private_blocks=self.ledger.footprint.held(cells.computed) - cells.shared_blocks,
+                swapped=cells.swapped,
+                arrived_ns=cells.arrived_ns,
+                first_token_ns=cells.first_token_ns,
+                served=self._shares.served[cells.tenant],
+                weight=self._shares.weights[cells.tenant],
             ),
             runs=Runs(*columns(runs, len(Runs._fields))),
-            backlog=Backlog(*columns(backlog, len(Backlog._fields))),
+            backlog=Backlog(*columns(self.waiting.backlog(), len(Backlog._fields))),
+            free_swap_blocks=self.ledger.free_swap_blocks,
+            cost=self.meter.cost,
         )
-        return snapshot, rows
+        return snapshot, slots
 
-    def _decide(self, decider: Decider) -> list[Request]:
-        """Get a new plan. Return its victims."""
-        snapshot, rows = self.snapshot()
-        plan, fallback = decider(snapshot)
+    def _accept(self, submission: Submission, level: int) -> Request:
+        self._submitted += 1
+        prompt = array("i", submission.prompt)
+        account = self.ledger.open(self._submitted, prompt, scope=submission.tenant)
+        request = Request(submission, account, len(prompt), self._submitted, level)
+        if submission.stop:
+            assert self._stop_watcher is not None
+            request.hits_stop_string = self._stop_watcher(submission)
+        if submission.deadline_ns is not None:
+            self._with_deadline.add(request)
+        self.live[request.number] = self._by_id[request.id] = request
+        self._board.add(request, self._shares.join(request))
+        self._unstarted.add(request)
+        self.waiting.add(request)
+        self.journal.turn.arrivals.append(request)
+        self._leased = None
+        return request
+
+    def _decide(self) -> tuple[_Grants, Moves]:
+        """Get a new plan and apply it."""
+        snapshot, slots = self.snapshot()
+        plan, fallback = self._decider(snapshot)
         decision = Decision(snapshot, plan, fallback, self._clock() - snapshot.now_ns)
-        self.journal.note_decision(decision, rows, self.live)
-        self._grants = [(r, n) for r, n in zip(rows, plan.rows.tokens.tolist(), strict=True) if n]
-        self._lease = plan.lease
-        return [rows[row] for row in np.flatnonzero(plan.rows.verdict == Verdict.PREEMPTED)]
+        self.journal.note_decision(decision, slots, self.live)
+        self.journal.note_hidden(snapshot, self.waiting.take_newly_hidden())
 
-    def _apply(self, victims: list[Request]) -> None:
-        admitted = [request for request, _ in self._grants if not request.account.table]
-        for victim in victims:
-            victim.furthest = max(victim.furthest, victim.account.computed)
-            victim.preemptions += 1
-            self.residents.remove(victim)
-            self.waiting.add(victim)
-        self.ledger.apply(
-            [victim.account for victim in victims],
-            [(request.account, chunk) for request, chunk in self._grants],
-        )
+        granted = plan.rows.tokens.nonzero()[0]
+        grants = _Grants(self._board, slots[granted], plan.rows.tokens[granted], plan.lease)
+        admitted = [request for request in grants.requests if not request.account.table]
         for request in admitted:
             self.waiting.remove(request)
-            self.residents.add(request)
+            self._board.cells.resident[request.slot] = 1
+        victims = self._evict(plan, slots)
+        moves = self.ledger.apply(victims, grants.by_account)
+        for request in admitted:
             if request.admitted_ns is None:
-                request.admitted_ns = self._clock()
-                request.cached_tokens = request.account.computed
+                request.admitted_ns, request.cached_tokens = (
+                    snapshot.now_ns,
+                    request.account.computed,
+                )
+                self._unstarted.remove(request)
                 self.journal.turn.admissions.append(request)
+        self._mark_late(plan, slots)
+        return grants, moves
 
-    def _run(self) -> None:
-        batch, yielding = Batch(), []
-        for request, chunk in self._grants:
-            account = request.account
-            start, end = account.computed, account.computed + chunk
-            batch.token_ids += account.tokens[start:end]
-            batch.starts.append(start)
-            batch.lengths.append(chunk)
-            batch.block_tables.append(account.table)
-            if end == len(account.tokens):
-                batch.sampling.append(request.submission.sampling)
-                yielding.append(request)
-            else:
-                batch.sampling.append(None)
-            if start < request.furthest:
-                request.recomputed_tokens += min(end, request.furthest) - start
-        started = self._clock()
+    def _evict(self, plan: Plan, slots: Column) -> list[tuple[Account, bool]]:
+        victims = []
+        for row in (plan.rows.verdict == Verdict.PREEMPTED).nonzero()[0].tolist():
+            victim, swap = self._board.requests[slots[row]], bool(plan.rows.swap[row])
+            victim.furthest = max(victim.furthest, victim.account.computed)
+            victim.preemptions += 1
+            victim.swaps += swap
+            self._board.cells.resident[victim.slot] = 0
+            self.waiting.add(victim)
+            victims.append((victim.account, swap))
+        return victims
+
+    def _mark_late(self, plan: Plan, slots: Column) -> None:
+        for slot in slots[
+            self._board.cells.late[slots] != (plan.rows.outlook == Outlook.LATE)
+        ].tolist():
+            request = self._board.requests[slot]
+            if waits := not request.account.table:
+                self.waiting.remove(request)
+            self._board.cells.late[slot] = request.late = not request.late
+            if waits:
+                self.waiting.add(request)
+
+    def _run(self, grants: _Grants, moves: Moves, began: int) -> None:
+        batch, yielding = _batch(grants)
+        started = computing = self._clock()
+        if moved := len(moves.outgoing) + len(moves.incoming):
+            self._executor.swap(*moves)
+            computing = self._clock()
+            self.meter.note_swap(moved * self.ledger.footprint.block_size, computing - started)
         self._executor.submit(batch)
         tokens = self._executor.collect()
         now = self._clock()
-        self.journal.turn.step = Step(self.next_step, started, now - started)
+        # A deadline counts the wait for the plan too.
+        self.meter.note_step(batch.work, now - computing + started - began)
+        turn = self.journal.turn
+        turn.step = Step(self.next_step, started, now - started, computing - started)
 
-        results = list(zip(yielding, tokens, strict=True))
+        cells, slots = self._board.cells, grants.slots
+        cells.computed[slots] = computed = cells.computed[slots] + grants.chunks
+        cells.known[slots] = np.maximum(cells.known[slots], computed + 1)
+        if self._decider.settings.fair_shares:
+            self._shares.charge(cells.tenant[slots], grants.chunks)
+        written = grants.by_account
         if NO_TOKEN in tokens:
             # End these first: KV that gave no number must not reach the prefix cache.
-            for request, token in results:
+            for request, token in zip(yielding, tokens, strict=True):
                 if token == NO_TOKEN:
                     why = "The model's logits were not numbers. Try --dtype float32 or bfloat16."
                     self._end(request, Outcome.ERROR, why)
-            results = [(request, token) for request, token in results if token != NO_TOKEN]
-        self.ledger.advance([(r.account, chunk) for r, chunk in self._grants if not r.outcome])
-        for request, token in results:
-            self._take_token(request, token, now)
+            yielding = [request for request in yielding if request.outcome is None]
+            tokens = [token for token in tokens if token != NO_TOKEN]
+            written = [(account, chunk) for account, chunk in written if account.table]
+        self.ledger.advance(written)
+        turn.yielded += yielding
+        turn.tokens += tokens
+        self._take_tokens(yielding, tokens, now)
 
-    def _take_token(self, request: Request, token: int, now: int) -> None:
-        submission, tokens = request.submission, request.account.tokens
-        tokens.append(token)
-        self.journal.turn.yielded.append(request)
-        self.journal.turn.tokens.append(token)
-        if request.first_token_ns is None:
-            request.first_token_ns = now
-        if token in submission.stop_token_ids or (
-            request.hits_stop_string and request.hits_stop_string(token)
-        ):
-            self._end(request, Outcome.STOP)
-        elif len(tokens) - request.prompt_tokens == submission.max_tokens:
-            self._end(request, Outcome.LENGTH)
+    def _take_tokens(self, requests: list[Request], tokens: list[int], now: int) -> None:
+        for request, token in zip(requests, tokens, strict=True):
+            submission, known = request.submission, request.account.tokens
+            known.append(token)
+            if request.first_token_ns is None:
+                self._board.cells.first_token_ns[request.slot] = request.first_token_ns = now
+            if token in submission.stop_token_ids or (
+                request.hits_stop_string and request.hits_stop_string(token)
+            ):
+                self._end(request, Outcome.STOP)
+            elif len(known) - request.prompt_tokens == submission.max_tokens:
+                self._end(request, Outcome.LENGTH)
 
     def _expire(self) -> None:
         now = self._clock()
         due = [r for r in self._with_deadline if now >= (r.submission.deadline_ns or 0)]
         for request in sorted(due, key=by_number):
             self._end(request, Outcome.EXPIRED, "The request's deadline has passed.")
+        for request in self._unstarted.overdue(now):
+            why = "The request has waited for as long as --queue-timeout allows. Try again later."
+            self._end(request, Outcome.SHED, why)
 
     def _turn_away(self, submission: Submission, outcome: Outcome, why: str) -> Request:
-        account = self.ledger.open(array("i"), submission.tenant)
+        account = self.ledger.open(0, array("i"), submission.tenant)
+        self.ledger.close(account)
         request = Request(submission, account, submission.prompt_tokens)
         self._note_end(request, outcome, why)
         return request
 
     def _end(self, request: Request, outcome: Outcome, detail: str = "") -> None:
-        if request.account.table:
-            self.residents.remove(request)
-        else:
+        if not request.account.table:
             self.waiting.remove(request)
-        self.ledger.release(request.account)
+        if request.admitted_ns is None:
+            self._unstarted.remove(request)
+        self.ledger.close(request.account)
+        self._board.remove(request)
+        self._shares.leave(request)
         del self.live[request.number], self._by_id[request.id]
         self._with_deadline.discard(request)
-        self._lease = 0
+        self._leased = None
         self._note_end(request, outcome, detail)
 
     def _note_end(self, request: Request, outcome: Outcome, detail: str) -> None:
         request.outcome, request.detail, request.ended_ns = outcome, detail, self._clock()
         self.journal.note_end(request)
+
+
+def _batch(grants: _Grants) -> tuple[Batch, list[Request]]:
+    """The step's batch, and the requests that get a token from it."""
+    batch, yielding = Batch(lengths=grants.lengths), []
+    for request, chunk in zip(grants.requests, grants.lengths, strict=True):
+        account = request.account
+        start, end = account.computed, account.computed + chunk
+        if chunk == 1:
+            batch.token_ids.append(account.tokens[start])
+        else:
+            batch.token_ids += account.tokens[start:end]
+        batch.starts.append(start)
+        batch.block_tables.append(account.table)
+        if end == len(account.tokens):
+            batch.sampling.append(request.submission.sampling)
+            yielding.append(request)
+        else:
+            batch.sampling.append(None)
+        if start < request.furthest:
+            request.recomputed_tokens += min(end, request.furthest) - start
+    batch.work = Work.of(batch.starts, batch.lengths, len(yielding))
+    return batch, yielding

@@ -6,6 +6,8 @@ from typing import Protocol
 
 import msgspec
 
+from kvplane.contract.cost import Work
+
 NO_TOKEN = -1
 """Stands in for a token when a row's logits are not numbers. Only that request fails."""
 
@@ -33,9 +35,17 @@ class Batch:
     lengths: list[int] = field(default_factory=list)
     block_tables: list[Sequence[int]] = field(default_factory=list)
     sampling: list[Sampling | None] = field(default_factory=list)  # None: the row yields no token
+    work: Work = field(default=Work(0, 0, 0, 0))
+
+
+Copies = list[tuple[int, int]]
+"""Blocks to copy, as (from, to)."""
 
 
 class Executor(Protocol):
+    def swap(self, outgoing: Copies, incoming: Copies) -> None:
+        """Copy blocks from the pool to swap space, and after that from swap space to the pool."""
+
     def submit(self, batch: Batch) -> None:
         """Start a step. It may still be running when this returns."""
 

@@ -1,18 +1,20 @@
 """The journal: all that happens in one turn of the engine, for the audit and for clients."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvplane.contract.plan import Plan, Reason, Verdict
+from kvplane.contract.footprint import Column
+from kvplane.contract.plan import Outlook, Plan, Reason, Verdict
 from kvplane.contract.snapshot import Snapshot
+from kvplane.dataplane.engine.board import Board
 from kvplane.dataplane.engine.request import Request
 
 # A request that flaps between granted and deferred, as under a prefill interval, would fill
 # the events table. After this many changes only one in this many is kept, and all evictions.
 CHANGES_IN_FULL = 100
 
-_REASONS = 256
+# A request's standing packs what counts as a change: verdict, reason, and being late.
+_REASONS, _LATE = 256, 1 << 16
 _BEYOND_WINDOW = Verdict.DEFERRED * _REASONS + Reason.BEYOND_WINDOW
 
 
@@ -27,6 +29,7 @@ class Step(NamedTuple):
     number: int
     started_ns: int
     duration_ns: int
+    swap_ns: int
 
 
 class Change(NamedTuple):
@@ -34,12 +37,14 @@ class Change(NamedTuple):
     step: int
     at_ns: int
     verdict: int
-    tokens: int
-    reason: int
-    other: Request | None
-    needed: int
-    available: int
-    coalesced: int
+    tokens: int = 0
+    reason: int = 0
+    other: Request | None = None
+    needed: int = 0
+    available: int = 0
+    swap: bool = False
+    outlook: int = 0
+    coalesced: int = 0
 
 
 @dataclass(slots=True)
@@ -58,70 +63,61 @@ class Turn:
 
 
 class Journal:
-    def __init__(self) -> None:
+    def __init__(self, board: Board) -> None:
         self.turn = Turn()
-        self._in_sight: list[Request] = []  # rows of the last snapshot, and later arrivals
-
+        self._board = board
         self._unrecorded: dict[Request, Change] = {}
+
+    def take_turn(self) -> Turn:
+        turn, self.turn = self.turn, Turn()
+        return turn
+
+    def note_decision(self, decision: Decision, slots: Column, live: dict[int, Request]) -> None:
+        """Note each change of verdict. Call this before the plan is applied."""
+        self.turn.decision = decision
+        snapshot, rows, standings = (
+            decision.snapshot,
+            decision.plan.rows,
+            self._board.cells.standing,
+        )
+        now = rows.verdict * _REASONS + rows.reason + (rows.outlook == Outlook.LATE) * _LATE
+        changed = (standings[slots] != now).nonzero()[0]
+        if not len(changed):
+            return
+        standings[slots] = now
+        cells = (column[changed].tolist() for column in (slots, *rows))
+        for slot, verdict, tokens, reason, other, needed, available, swap, outlook, _ in zip(
+            *cells, strict=True
+        ):
+            request = self._board.requests[slot]
+            if verdict == Verdict.PREEMPTED:
+                tokens = request.account.computed
+            what = verdict, tokens, reason, live.get(other), needed, available
+            self._note(Change(request, snapshot.step, snapshot.now_ns, *what, swap > 0, outlook))
+
+    def note_hidden(self, snapshot: Snapshot, requests: list[Request]) -> None:
+        standings, window = self._board.cells.standing, snapshot.limits.waiting_window
+        for request in requests:
+            if standings[request.slot] != _BEYOND_WINDOW:
+                standings[request.slot] = _BEYOND_WINDOW
+                what = Verdict.DEFERRED, 0, Reason.BEYOND_WINDOW, None, window + 1, window
+                outlook = Outlook.LATE if request.late else Outlook.ON_TIME
+                self._note(Change(request, snapshot.step, snapshot.now_ns, *what, False, outlook))
 
     def note_end(self, request: Request) -> None:
         if last := self._unrecorded.pop(request, None):
             self.turn.changes.append(last)
         self.turn.ends.append(request)
 
-    def take_turn(self) -> Turn:
-        turn, self.turn = self.turn, Turn()
-        return turn
-
-    def note_arrival(self, request: Request) -> None:
-        self.turn.arrivals.append(request)
-        self._in_sight.append(request)
-
-    def note_decision(
-        self, decision: Decision, rows: Sequence[Request], live: dict[int, Request]
-    ) -> None:
-        """Note each change of verdict. Call this before the plan is applied."""
-        self.turn.decision = decision
-        snapshot, verdicts = decision.snapshot, decision.plan.rows
-        standings = (verdicts.verdict * _REASONS + verdicts.reason).tolist()
-        for row, (request, now) in enumerate(zip(rows, standings, strict=True)):
-            if request.standing != now:
-                verdict, tokens, _, other, needed, available = (int(c[row]) for c in verdicts)
-                if verdict == Verdict.PREEMPTED:
-                    tokens = request.account.computed
-                self._change(snapshot, request, now, tokens, live.get(other), needed, available)
-        if len(snapshot.backlog.first):
-            self._note_hidden(snapshot, set(self._in_sight).difference(rows))
-        self._in_sight = list(rows)
-
-    def _note_hidden(self, snapshot: Snapshot, requests: Iterable[Request]) -> None:
-        window = snapshot.limits.waiting_window
-        for request in sorted(requests, key=lambda request: request.number):
-            if request.outcome is None:
-                self._change(snapshot, request, _BEYOND_WINDOW, 0, None, window + 1, window)
-
-    def _change(
-        self,
-        snapshot: Snapshot,
-        request: Request,
-        now: int,
-        tokens: int,
-        other: Request | None,
-        needed: int,
-        available: int,
-    ) -> None:
-        verdict, reason = divmod(now, _REASONS)
-        # For a request without KV, a grant is an admission.
-        moves_kv = verdict == Verdict.PREEMPTED or (tokens and not request.account.table)
-        request.standing = now
+    def _note(self, change: Change) -> None:
+        request = change.request
         request.changes += 1
-        skipped = self._unrecorded.pop(request, None)
-        coalesced = skipped.coalesced + 1 if skipped else 0
-        when = snapshot.step, snapshot.now_ns
-        change = Change(
-            request, *when, verdict, tokens, reason, other, needed, available, coalesced
-        )
-        if request.changes > CHANGES_IN_FULL and request.changes % CHANGES_IN_FULL and not moves_kv:
-            self._unrecorded[request] = change
-        else:
+        if skipped := self._unrecorded.pop(request, None):
+            change = change._replace(coalesced=skipped.coalesced + 1)
+        # For a request without KV, a grant is an admission.
+        admitted = change.tokens and not request.account.table
+        in_full = request.changes <= CHANGES_IN_FULL or request.changes % CHANGES_IN_FULL == 0
+        if in_full or admitted or change.verdict == Verdict.PREEMPTED:
             self.turn.changes.append(change)
+        else:
+            self._unrecorded[request] = change

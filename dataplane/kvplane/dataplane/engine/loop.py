@@ -7,7 +7,6 @@ import socket
 from kvplane.contract.plan import Verdict
 from kvplane.dataplane.audit.spool import SpoolWriter
 from kvplane.dataplane.engine import messages
-from kvplane.dataplane.engine.decider import Decider
 from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.journal import Turn
 from kvplane.dataplane.engine.messages import Abort, Command, Ended, Notice, Report
@@ -46,7 +45,7 @@ class FrontEndLink:
             self._connection.sendall(messages.framed(notice))
 
 
-def run(engine: Engine, decider: Decider, link: FrontEndLink, spool: SpoolWriter) -> None:
+def run(engine: Engine, link: FrontEndLink, spool: SpoolWriter) -> None:
     """Serve until the front end closes the link."""
 
     def publish() -> None:
@@ -65,7 +64,7 @@ def run(engine: Engine, decider: Decider, link: FrontEndLink, spool: SpoolWriter
                     engine.submit(command)
             publish()  # a refusal does not wait for the step
             if not link.closed:
-                engine.step(decider)
+                engine.step()
                 publish()
         outcome, why = Outcome.INTERRUPTED, "The node shut down."
     finally:
@@ -81,8 +80,8 @@ def _report(engine: Engine, turn: Turn, recorded: bool) -> Report:
         accepted=[request.id for request in turn.arrivals],
         yielded=[request.id for request in turn.yielded],
         tokens=turn.tokens,
-        ends=[_ended(request) for request in turn.ends],
-        running=len(engine.residents),
+        ends=[_ended(engine, request) for request in turn.ends],
+        running=len(engine.live) - len(engine.waiting),
         waiting=len(engine.waiting),
         free_blocks=engine.ledger.free_blocks,
         prompt_tokens=sum(request.prompt_tokens for request in turn.admissions),
@@ -94,7 +93,10 @@ def _report(engine: Engine, turn: Turn, recorded: bool) -> Report:
     )
 
 
-def _ended(request: Request) -> Ended:
+def _ended(engine: Engine, request: Request) -> Ended:
     assert request.outcome is not None
     queued = request.admitted_ns and request.admitted_ns - request.submission.arrived_ns
-    return Ended(request.id, request.outcome, request.detail, request.cached_tokens, queued)
+    retry_after_s = engine.retry_after_s if request.outcome is Outcome.SHED else None
+    return Ended(
+        request.id, request.outcome, request.detail, request.cached_tokens, queued, retry_after_s
+    )

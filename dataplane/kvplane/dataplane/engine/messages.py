@@ -33,6 +33,7 @@ class Ended(msgspec.Struct):
     detail: str = ""
     cached_tokens: int = 0
     queued_ns: int | None = None
+    retry_after_s: int | None = None
 
 
 class Report(msgspec.Struct, tag=True):

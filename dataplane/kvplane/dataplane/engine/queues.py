@@ -1,43 +1,64 @@
-"""The waiting requests: a queue for each (priority, tenant), in order of submission."""
+"""The waiting requests: a queue for each (priority, tenant), in order of submission.
 
-from bisect import bisect_left, insort
+Only the oldest of each queue are visible on the board. Requests that a plan has marked late
+queue apart, or under overload they would fill the window and hide all that can still make it.
+"""
+
+from bisect import bisect_left
 from operator import attrgetter
 
+from kvplane.dataplane.engine.board import Board
 from kvplane.dataplane.engine.request import Request
 
 by_number = attrgetter("number")
 
 
 class Queues:
-    def __init__(self) -> None:
-        self._queues: dict[tuple[int, int], list[Request]] = {}
+    def __init__(self, board: Board, window: int) -> None:
+        self._board, self._window = board, window
+        self._queues: dict[tuple[int, int, bool], list[Request]] = {}
+        self._long: dict[tuple[int, int, bool], list[Request]] = {}
         self._length = 0
+        self._hidden: list[Request] = []
 
     def __len__(self) -> int:
         return self._length
 
     def add(self, request: Request) -> None:
         """Queue an arrival, or a victim in the place that it had."""
-        insort(self._queues.setdefault(_key(request), []), request, key=by_number)
+        queue = self._queues.setdefault(key := self._key(request), [])
+        queue.insert(place := bisect_left(queue, request.number, key=by_number), request)
         self._length += 1
+        self._board.visible[request.slot] = True
+        if len(queue) > self._window:
+            self._long[key] = queue
+            hidden = queue[max(place, self._window)]
+            self._board.visible[hidden.slot] = False
+            self._hidden.append(hidden)
 
     def remove(self, request: Request) -> None:
-        queue = self._queues[_key(request)]
+        queue = self._queues[key := self._key(request)]
         removed = queue.pop(bisect_left(queue, request.number, key=by_number))
         assert removed is request
-        if not queue:
-            del self._queues[_key(request)]
         self._length -= 1
+        if len(queue) >= self._window:
+            self._board.visible[queue[self._window - 1].slot] = True
+        if len(queue) == self._window:
+            del self._long[key]
+        if not queue:
+            del self._queues[key]
 
-    def window(self, size: int) -> tuple[list[Request], list[tuple[int, int, int, int]]]:
-        """The oldest `size` of each queue, and a backlog row for each queue that has more."""
-        visible, backlog = [], []
-        for (priority, tenant), queue in self._queues.items():
-            visible += queue[:size]
-            if len(queue) > size:
-                backlog.append((priority, tenant, len(queue) - size, queue[size].number))
-        return visible, backlog
+    def backlog(self) -> list[tuple[int, int, int, int]]:
+        """A snapshot's row for each queue that is longer than the window."""
+        return [
+            (priority, tenant, len(queue) - self._window, queue[self._window].number)
+            for (priority, tenant, _), queue in self._long.items()
+        ]
 
+    def take_newly_hidden(self) -> list[Request]:
+        hidden, self._hidden = self._hidden, []
+        return [r for r in hidden if r.outcome is None and not self._board.visible[r.slot]]
 
-def _key(request: Request) -> tuple[int, int]:
-    return request.submission.priority, request.tenant_number
+    def _key(self, request: Request) -> tuple[int, int, bool]:
+        tenant = int(self._board.cells.tenant[request.slot])
+        return request.submission.priority, tenant, request.late

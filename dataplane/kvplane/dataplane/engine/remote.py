@@ -6,16 +6,18 @@ again until a background thread has had an answer on a new stream.
 
 import logging
 import threading
-from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 import grpc
 
 from kvplane.contract import wire
+from kvplane.contract.cost import StepCost
 from kvplane.contract.errors import MalformedError
+from kvplane.contract.footprint import Footprint
 from kvplane.contract.plan import Plan
 from kvplane.contract.safety import safety_fault
-from kvplane.contract.snapshot import Snapshot
+from kvplane.contract.settings import Limits, PolicySettings
+from kvplane.contract.snapshot import Backlog, Requests, Runs, Snapshot, columns
 from kvplane.dataplane.engine.decider import Answer, InProcess
 from kvplane.v1 import decision_pb2, scheduler_pb2_grpc
 
@@ -23,6 +25,18 @@ log = logging.getLogger(__name__)
 
 _GREETING_TIMEOUT_S = 5.0
 _RETRY_S = 0.25
+_GREETING = Snapshot(
+    step=0,
+    now_ns=0,
+    limits=Limits(1, 1, 1, 1),
+    footprint=Footprint(1),
+    free_blocks=1,
+    requests=Requests(*columns([], len(Requests._fields))),
+    runs=Runs(*columns([], len(Runs._fields))),
+    backlog=Backlog(*columns([], len(Backlog._fields))),
+    free_swap_blocks=0,
+    cost=StepCost(),
+)
 
 
 def scheduler_channel(address: str) -> grpc.Channel:
@@ -84,15 +98,17 @@ class _Stream:
 
 
 class Remote:
-    def __init__(self, address: str, timeout_s: float, fallback: InProcess, idle: Snapshot) -> None:
-        """`idle` is a snapshot with no requests, with which to greet a scheduler."""
+    def __init__(self, address: str, timeout_s: float, fallback: InProcess) -> None:
         self._address, self._timeout_s, self._fallback = address, timeout_s, fallback
-        self._greeting = replace(idle, step=0)
         self._channel = scheduler_channel(address)
         self._stream: _Stream | None = None
         self._connected, self._closed = threading.Event(), threading.Event()
         self._keeper = threading.Thread(target=self._keep_connected, name="link", daemon=True)
         self._keeper.start()
+
+    @property
+    def settings(self) -> PolicySettings:
+        return self._fallback.settings
 
     def wait_until_connected(self, timeout_s: float) -> bool:
         return self._connected.wait(timeout_s)
@@ -139,7 +155,7 @@ class Remote:
         except ValueError:  # the channel has just been closed
             return
         try:
-            policy = stream.ask(self._greeting, _GREETING_TIMEOUT_S).policy
+            policy = stream.ask(_GREETING, _GREETING_TIMEOUT_S).policy
         except _NoPlanError as error:
             log.debug("No scheduler at %s: %s", self._address, error)
             stream.close()

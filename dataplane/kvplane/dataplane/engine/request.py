@@ -7,7 +7,7 @@ from enum import StrEnum
 import msgspec
 
 from kvplane.dataplane.engine.executor import Sampling
-from kvplane.dataplane.kv.ledger import Account
+from kvplane.dataplane.kv.account import Account
 
 DEFAULT_TENANT = "default"
 
@@ -35,6 +35,7 @@ class Submission(msgspec.Struct, frozen=True, tag=True):
     tenant: str = DEFAULT_TENANT
     deadline_ns: int | None = None
     alias: str = ""
+    service_tier: str = ""  # the engine turns it into a priority, since it knows the classes
 
     @property
     def prompt_tokens(self) -> int:
@@ -47,11 +48,12 @@ class Request:
     account: Account
     prompt_tokens: int
     number: int = 0  # order of submission; 0 if it was turned away
-    tenant_number: int = 0
+    level: int = 0  # what its priority counted as when it arrived
+    slot: int = 0  # its place on the board
+    late: bool = False
     hits_stop_string: Callable[[int], bool] | None = None
 
-    standing: int = 0  # its latest verdict and reason, as the journal codes them
-    changes: int = 0
+    changes: int = 0  # of verdict
 
     admitted_ns: int | None = None
     first_token_ns: int | None = None
@@ -59,6 +61,7 @@ class Request:
     furthest: int = 0  # the most tokens that it had in KV when it was evicted
     recomputed_tokens: int = 0
     preemptions: int = 0
+    swaps: int = 0
 
     outcome: Outcome | None = None
     detail: str = ""

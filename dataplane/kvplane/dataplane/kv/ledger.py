@@ -1,4 +1,4 @@
-"""The ledger: which request holds which KV blocks on this node.
+"""The ledger: which request holds which KV blocks on this node, in the pool and in swap space.
 
 Plans speak of counts; only the ledger knows block ids. A block is free exactly when it has
 no holder, a plan is applied whole or not at all, and a block enters the prefix cache only
@@ -9,118 +9,172 @@ import hashlib
 import secrets
 from array import array
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 from kvplane.contract.footprint import FULL_ATTENTION, Footprint
 from kvplane.contract.snapshot import NO_RUN
-from kvplane.dataplane.kv.prefix_cache import PrefixCache, Run
+from kvplane.dataplane.kv.account import Account, Run
+from kvplane.dataplane.kv.free_list import FreeList
+from kvplane.dataplane.kv.prefix_cache import PrefixCache
 
-Triple = tuple[int, int, int]
+Grants = Sequence[tuple[Account, int]]
 
 
-@dataclass(eq=False, slots=True)
-class Account:
-    """One request's tokens, and the blocks that hold their KV."""
+class Holding(NamedTuple):
+    """An account as a snapshot counts it. For a waiting one, what it would start with."""
 
-    tokens: "array[int]"
-    prompt_blocks: int  # full blocks of the prompt
-    scope: bytes  # only accounts of one scope share blocks
-    leaf: Run  # the end of its cached blocks; while it waits, of its latest cache hit
-    computed: int = 0
-    table: list[int] = field(default_factory=list)  # empty exactly while it waits
-    hashes: list[bytes] = field(default_factory=list)
+    computed: int
+    swapped: int
+    shared_run: int  # the id of the last run that another account holds or hits too
+    shared_blocks: int
+
+
+class Moves(NamedTuple):
+    """Blocks to copy before the step, as (from, to)."""
+
+    outgoing: list[tuple[int, int]]
+    incoming: list[tuple[int, int]]
 
 
 class Ledger:
-    def __init__(self, footprint: Footprint, kv_blocks: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, footprint: Footprint, kv_blocks: int, prefix_caching: bool, swap_blocks: int = 0
+    ) -> None:
         assert footprint.windows == (FULL_ATTENTION,), "an account has one block table"
-        self.footprint, self.kv_blocks = footprint, kv_blocks
+        self.footprint, self.kv_blocks, self.swap_blocks = footprint, kv_blocks, swap_blocks
         self._prefix_caching = prefix_caching
         self._cache = PrefixCache()
-        self._returned: list[int] = []
-        self._never_used = range(kv_blocks)
+        self._pool, self._swap_space = FreeList(kv_blocks), FreeList(swap_blocks)
         # The audit stores these hashes. Without a secret, it would confirm a guessed prompt.
         self._key = secrets.token_bytes(16)
 
     @property
     def free_blocks(self) -> int:
-        return len(self._returned) + len(self._never_used) + self._cache.idle_blocks
+        return len(self._pool) + self._cache.idle_blocks
 
-    def open(self, prompt: "array[int]", scope: str) -> Account:
+    @property
+    def free_swap_blocks(self) -> int:
+        return len(self._swap_space)
+
+    def open(self, number: int, prompt: "array[int]", scope: str) -> Account:
         digest = hashlib.blake2b(scope.encode(), key=self._key, digest_size=16).digest()
         prompt_blocks = len(prompt) // self.footprint.block_size
-        account = Account(prompt, prompt_blocks, digest, self._cache.root)
+        account = Account(prompt, prompt_blocks, digest, self._cache.root, number)
         self._hash_blocks(account, prompt_blocks)
+        self._cache.stale.add(account)
         return account
 
-    def describe(self, accounts: Sequence[Account]) -> tuple[list[Triple], list[Triple]]:
-        """Count for a snapshot, and look up the cache hits that `apply` will then pin.
+    def close(self, account: Account) -> None:
+        self._release(account)
+        self._drop_swapped(account)
+        self._cache.forget(account)
 
-        Returns (computed, leaf, private blocks) by account and (parent, blocks, holders) by run.
+    def changed_holdings(self) -> Iterator[tuple[int, Holding]]:
+        """By account number, the holdings that have changed other than by growing in a step.
+
+        This looks up the cache hits that `apply` will pin.
         """
-        root, block_size = self._cache.root, self.footprint.block_size
-        hitting = []
-        for account in accounts:
-            if account.hashes and not account.table:
+        cache, block_size = self._cache, self.footprint.block_size
+        # Sorted, because the order decides which blocks are reclaimed first.
+        for account in sorted(cache.stale, key=attrgetter("number")):
+            if not account.table:
                 # The last token is always computed, since its logits are wanted.
                 usable = min((len(account.tokens) - 1) // block_size, len(account.hashes))
-                account.leaf = self._cache.match(root, account.hashes, usable)
-                if account.leaf is not root:
-                    hitting.append(account)
-        hits = Counter(run for account in hitting for run in account.leaf.path())
+                cache.follow(account, usable)
+                end = account.leaf.end
+                cache.await_block(account, account.hashes[end] if end < usable else None)
+        stale, cache.stale = cache.stale, set()
+        for account in stale:
+            computed = self._start(account)
+            swapped = 0 if account.table else computed - account.leaf.end * block_size
+            shared = next((r for r in account.leaf.path() if len(r.members) > 1), cache.root)
+            yield account.number, Holding(computed, swapped, shared.id, shared.end)
 
-        rows, runs = [], _RunTable(root)
-        for account in accounts:
-            run, blocks, computed = account.leaf, len(account.table), account.computed
-            if not blocks:
-                blocks, computed = run.end, run.end * block_size
-            while run.parent is not None and run.holders + hits.get(run, 0) == 1:
+    def shared_runs(self, ids: list[int]) -> tuple[list[int], list[tuple[int, int, int]]]:
+        """A snapshot's table of these runs and their ancestors, and the row of each id in it."""
+        rows: list[tuple[int, int, int]] = []
+        indexes = {self._cache.root: NO_RUN}
+        leaves = [self._cache.runs[run_id] for run_id in ids]
+        for leaf in leaves:
+            unlisted, run = [], leaf
+            while run not in indexes:
+                unlisted.append(run)
+                assert run.parent is not None
                 run = run.parent
-            rows.append((computed, NO_RUN if run is root else runs.index(run), blocks - run.end))
-        return rows, runs.rows
+            index = indexes[run]
+            for run in reversed(unlisted):
+                rows.append((index, len(run.blocks), run.holders))
+                index = indexes[run] = len(rows) - 1
+        return [indexes[leaf] for leaf in leaves], rows
 
-    def apply(self, victims: Sequence[Account], grants: Sequence[tuple[Account, int]]) -> None:
-        """Evict the victims, then give every grant the blocks for its chunk."""
+    def apply(self, victims: Sequence[tuple[Account, bool]], grants: Grants) -> Moves:
+        """Evict the victims, each with a swap or without, and give every grant its blocks."""
         block_size = self.footprint.block_size
         admitted, growing = [], []
         for account, chunk in grants:
-            computed = account.computed
-            if not account.table:
-                admitted.append(account)
-                computed = account.leaf.end * block_size
-            elif computed + chunk <= len(account.table) * block_size:
-                continue
-            growing.append((account, self.footprint.growth(computed, chunk)))
+            if account.computed + chunk > len(account.table) * block_size:
+                held = len(account.table) or account.leaf.end
+                growing.append((account, self.footprint.peak(self._start(account), chunk) - held))
+                if not account.table:
+                    admitted.append(account)
         needed = sum(blocks for _, blocks in growing)
-        assert needed <= self._free_after(victims, admitted), "the plan overdraws the pool"
+        assert needed <= self._free_after([a for a, _ in victims], admitted), "the pool overflows"
+        leaving = sum(len(account.table) for account, swap in victims if swap)
+        assert leaving <= self.free_swap_blocks, "the swap space overflows"
 
-        for account in victims:
-            self.release(account)
+        moves = Moves([], [])
+        for account, swap in victims:
+            if swap:
+                account.swapped = account.computed
+                account.swap_table = self._swap_space.take(len(account.table))
+                moves.outgoing.extend(zip(account.table, account.swap_table, strict=True))
+            self._release(account)
+            self._cache.stale.add(account)
         # A cached block with no holder counts as free. Pin the hits first, or one request
         # could be handed a block that the next is about to reuse.
         for account in admitted:
             self._cache.pin(account.leaf)
-            account.table = _blocks_of(account.leaf)
-            account.computed = len(account.table) * block_size
-        for account, blocks in growing:
-            account.table += self._allocate(blocks)
+            self._cache.await_block(account, None)
+            self._cache.stale.add(account)
+            account.computed, account.table = self._start(account), _blocks_of(account.leaf)
+        for account, count in growing:
+            blocks = self._pool.take(count)
+            account.table += blocks + self._cache.reclaim(count - len(blocks))
+        for account in admitted:
+            hit = account.leaf.end
+            moves.incoming.extend(zip(account.swap_table[hit:], account.table[hit:], strict=False))
+            self._drop_swapped(account)
+        return moves
 
-    def advance(self, grants: Sequence[tuple[Account, int]]) -> None:
+    def advance(self, grants: Grants) -> None:
         """The step has run: its chunks are in KV, and their full blocks can be shared."""
-        block_size = self.footprint.block_size
+        block_size, caching = self.footprint.block_size, self._prefix_caching
         for account, chunk in grants:
             account.computed += chunk
-            if self._prefix_caching and account.computed // block_size > account.leaf.end:
+            if caching and account.computed // block_size > account.leaf.end:
                 self._publish(account, account.computed // block_size)
 
-    def release(self, account: Account) -> None:
+    def _start(self, account: Account) -> int:
+        """The position at which the account's next chunk starts."""
         if account.table:
-            self._returned += account.table[account.leaf.end :]
+            return account.computed
+        return max(account.leaf.end * self.footprint.block_size, account.swapped)
+
+    def _release(self, account: Account) -> None:
+        if account.table:
+            self._pool.give_back(account.table[account.leaf.end :])
             self._cache.unpin(account.leaf)
-        account.table, account.computed, account.leaf = [], 0, self._cache.root
+        account.table, account.computed = [], 0
+
+    def _drop_swapped(self, account: Account) -> None:
+        self._swap_space.give_back(account.swap_table)
+        account.swap_table, account.swapped = [], 0
 
     def _free_after(self, victims: Sequence[Account], admitted: Sequence[Account]) -> int:
+        if not victims and not admitted:
+            return self.free_blocks
         change = Counter(run for account in admitted for run in account.leaf.path())
         change.subtract(run for account in victims for run in account.leaf.path())
         private = sum(len(account.table) - account.leaf.end for account in victims)
@@ -130,30 +184,18 @@ class Ledger:
         )
         return self.free_blocks + private + shared
 
-    def _allocate(self, count: int) -> list[int]:
-        # Used blocks first, so that memory is touched only as the load requires.
-        blocks = self._returned[-count:]
-        del self._returned[-count:]
-        if missing := count - len(blocks):
-            blocks += self._never_used[:missing]
-            self._never_used = self._never_used[missing:]
-            blocks += self._cache.reclaim(count - len(blocks))
-        return blocks
-
     def _publish(self, account: Account, full: int) -> None:
         self._hash_blocks(account, full)
         start = account.leaf
-        twin = self._cache.match(start, account.hashes, full)
-        if twin is not start:
+        self._cache.follow(account, full)
+        if (twin := account.leaf) is not start:
             # Someone else has computed the same blocks. Keep one copy.
             self._cache.pin(twin)
             self._cache.unpin(start)
-            self._returned += account.table[start.end : twin.end]
+            self._pool.give_back(account.table[start.end : twin.end])
             account.table[: twin.end] = _blocks_of(twin)
-            account.leaf = twin
         if twin.end < full:
-            fresh = slice(twin.end, full)
-            account.leaf = self._cache.extend(twin, account.hashes[fresh], account.table[fresh])
+            self._cache.extend(account, full)
 
     def _hash_blocks(self, account: Account, count: int) -> None:
         if not self._prefix_caching:
@@ -168,23 +210,3 @@ class Ledger:
 
 def _blocks_of(leaf: Run) -> list[int]:
     return [block for run in reversed(list(leaf.path())) for block in run.blocks]
-
-
-class _RunTable:
-    """Numbers the runs of one snapshot, parents first."""
-
-    def __init__(self, root: Run) -> None:
-        self.rows: list[Triple] = []
-        self._indexes = {root: NO_RUN}
-
-    def index(self, leaf: Run) -> int:
-        unlisted, run = [], leaf
-        while run not in self._indexes:
-            unlisted.append(run)
-            assert run.parent is not None
-            run = run.parent
-        index = self._indexes[run]
-        for run in reversed(unlisted):
-            self.rows.append((index, len(run.blocks), run.holders))
-            index = self._indexes[run] = len(self.rows) - 1
-        return index

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvplane.contract.errors import SettingsError, UserError
 from kvplane.contract.footprint import Footprint
-from kvplane.dataplane.engine.executor import Batch
+from kvplane.dataplane.engine.executor import Batch, Copies
 from kvplane.dataplane.models.backend import choose_device, choose_dtype, choose_kernels
 from kvplane.dataplane.models.checkpoint import open_checkpoint
 from kvplane.dataplane.models.config import read_config
@@ -23,6 +23,11 @@ from kvplane.kernels.reference import QUERIES_AT_ONCE
 
 POOL_SHARE = {"cpu": 0.5, "cuda": 0.9}
 """Of free memory. The host's also serves the front end, the scheduler and other programs."""
+
+DEFAULT_SWAP_GIB = {"cpu": 0, "cuda": 4}
+"""On a CPU, the memory serves better as part of the pool."""
+
+BLOCK_AXIS, BLOCKS_PER_COPY = 2, 32
 
 TEMPORARIES = 4
 """Copies of a buffer that a step may hold, the sampler's included."""
@@ -52,6 +57,7 @@ class ModelExecutor:
         self._program = back_end.prepare(operations)
         self._buffers = {operation.out for operation in operations}
         self._cache: Tensor | None = None
+        self._swap_space = torch.empty(0)
         self._tokens: Tensor | None = None
 
         self.vocab_size = config.vocab_size
@@ -88,6 +94,25 @@ class ModelExecutor:
             raise SettingsError(
                 f"{need}, which {self._device} refuses to allocate. Lower --kv-blocks."
             ) from error
+
+    def allocate_swap(self, gibibytes: float | None) -> int:
+        """Reserve swap space in host memory, and return its blocks."""
+        if gibibytes is None:
+            gibibytes = min(DEFAULT_SWAP_GIB[self._device.type], free_memory() / 2**31)
+        size, free = int(gibibytes * 2**30), free_memory()
+        if size > free:
+            raise SettingsError(
+                f"--swap-space is {gibibytes:g} GiB, but the host has {free / 2**30:.1f} GiB free."
+                " Lower it."
+            )
+        blocks = size // self.block_bytes
+        self._swap_space = torch.empty(self._cache_shape(blocks), dtype=self._dtype)
+        return blocks
+
+    def swap(self, outgoing: Copies, incoming: Copies) -> None:
+        assert self._cache is not None, "a swap before allocate"
+        _copy_blocks(self._cache, self._swap_space, outgoing)
+        _copy_blocks(self._swap_space, self._cache, incoming)
 
     def submit(self, batch: Batch) -> None:
         rows = zip(batch.sampling, batch.starts, batch.lengths, strict=True)
@@ -145,3 +170,11 @@ class ModelExecutor:
         heads = heads_of(self._config)
         per_key = heads.query * (3 * heads.size + 2 * min(tokens, QUERIES_AT_ONCE))
         return (floats + per_key * self.max_position_embeddings) * torch.float32.itemsize
+
+
+def _copy_blocks(source: Tensor, target: Tensor, copies: Copies) -> None:
+    # A few at a time, since the gather is a temporary that the pool's sizing does not count.
+    for start in range(0, len(copies), BLOCKS_PER_COPY):
+        old, new = torch.tensor(copies[start : start + BLOCKS_PER_COPY]).T
+        blocks = source.index_select(BLOCK_AXIS, old.to(source.device)).to(target.device)
+        target.index_copy_(BLOCK_AXIS, new.to(target.device), blocks)

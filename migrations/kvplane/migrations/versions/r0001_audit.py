@@ -42,6 +42,7 @@ def upgrade() -> None:
         sa.Column("cached_tokens", sa.BigInteger),
         sa.Column("recomputed_tokens", sa.BigInteger),
         sa.Column("preemptions", sa.BigInteger),
+        sa.Column("swaps", sa.BigInteger),
     )
     op.create_table(
         "events",
@@ -52,7 +53,9 @@ def upgrade() -> None:
         sa.Column("reason", sa.Text),
         sa.Column("tokens", sa.BigInteger),
         sa.Column("beneficiary", sa.Text),
-        sa.Column("behind", sa.Text),
+        sa.Column("kv", sa.Text),
+        sa.Column("waits_for", sa.Text),
+        sa.Column("outlook", sa.Text),
         sa.Column("needed", sa.BigInteger),
         sa.Column("available", sa.BigInteger),
         sa.Column("coalesced", sa.BigInteger, nullable=False),

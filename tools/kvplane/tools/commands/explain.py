@@ -14,10 +14,13 @@ _REASONS = {
     "no_blocks": "needs {needed} KV block(s); {available} are free or could be freed for it",
     "no_slot": "all {available} slots are taken, none by a worse class",
     "no_budget": "is owed {needed} token(s); the step's budget went to requests ahead of it",
-    "behind": "{behind} ranks better and waits too",
+    "behind": "{waits_for} ranks better and waits too",
     "prefill_interval": "decodes and prefill share only one step in {needed}",
     "beyond_window": "at least {available} older requests wait in its queue",
+    "no_slack": "the step would take {needed_ms} ms, and {waits_for}'s token is due in {available_ms}",
+    "paced": "no prompt is pressed for time, so the step is kept to {available} tokens",
 }
+_OUTLOOKS = {"at_risk": " (set aside so that others meet their targets)", "late": " (late)"}
 
 
 def run(args: Namespace) -> int:
@@ -39,7 +42,8 @@ def _tell(story: Story) -> Iterator[str]:
     alias = f" (the caller's {story['alias']!r})" if story["alias"] else ""
     yield f"{story['id']}{alias}: {story['outcome']}"
     yield (
-        f"  Arrived {story['arrived_at']:%Y-%m-%d %H:%M:%S} UTC on {story['node']} with priority "
+        f"  Arrived {story['arrived_at']:%Y-%m-%d %H:%M:%S} UTC on {story['node']} from tenant "
+        f"{story['tenant']!r} with priority "
         f"{story['priority']}, {story['prompt_tokens']} prompt tokens and max_tokens "
         f"{story['max_tokens']}."
     )
@@ -52,18 +56,21 @@ def _tell(story: Story) -> Iterator[str]:
         yield f"  {story['cached_tokens']} prompt tokens came from the prefix cache."
     if story["preemptions"]:
         times = "once" if story["preemptions"] == 1 else f"{story['preemptions']} times"
-        yield f"  Evicted {times}; {story['recomputed_tokens']} tokens were computed again."
+        swaps = f" ({story['swaps']} by swapping)" if story["swaps"] else ""
+        yield f"  Evicted {times}{swaps}; {story['recomputed_tokens']} tokens were computed again."
     if story["events"]:
         yield ""
     for event in story["events"]:
         if skipped := event["coalesced"]:
             yield f"  {'':>21}  ({skipped} more changes between granted and deferred)"
-        yield f"  {since_arrival(event['at']):>9}  step {event['step']:<5}  {_describe(event)}"
+        what = _describe(event) + _OUTLOOKS.get(event.get("outlook"), "")
+        yield f"  {since_arrival(event['at']):>9}  step {event['step']:<5}  {what}"
 
 
 def _describe(event: dict[str, Any]) -> str:
     if event["verdict"] == "granted":
         return f"granted {event['tokens']} token{'s' * (event['tokens'] != 1)}"
     if event["verdict"] == "preempted":
-        return f"preempted for {event['beneficiary']}, giving up the KV of {event['tokens']} tokens"
-    return f"deferred, {event['reason']}: {_REASONS[event['reason']].format(**event)}"
+        return f"preempted for {event['beneficiary']}; the KV of {event['tokens']} tokens is {event['kv']}"
+    times = {f"{name}_ms": f"{event.get(name, 0) / 1e6:.1f}" for name in ("needed", "available")}
+    return f"deferred, {event['reason']}: {_REASONS[event['reason']].format(**event, **times)}"

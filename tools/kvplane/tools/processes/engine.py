@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from kvplane.contract.errors import UserError
+from kvplane.dataplane.engine.overload import QueueBounds
 from kvplane.tools import logs
 from kvplane.tools.processes.child import attach
 
@@ -31,7 +32,8 @@ class EngineConfig(msgspec.Struct):
     max_model_len: int | None
     max_num_seqs: int
     max_num_batched_tokens: int
-    max_num_queued_reqs: int
+    bounds: QueueBounds
+    swap_space: float | None
     waiting_window: int | None
     enable_prefix_caching: bool
     scheduler_timeout: float
@@ -56,13 +58,12 @@ def _main() -> None:
     from kvplane.tools.processes.loading import load_engine
 
     link = loop.FrontEndLink(connection)
+    remote = Remote(config.scheduler, config.scheduler_timeout, InProcess(decide, PolicySettings()))
     try:
-        engine, ready = load_engine(config)
+        engine, ready = load_engine(config, remote)
     except UserError as error:
         link.send(Failed(str(error)))
         sys.exit(2)
-    fallback = InProcess(decide, PolicySettings())
-    remote = Remote(config.scheduler, config.scheduler_timeout, fallback, engine.snapshot()[0])
     if not remote.wait_until_connected(_FIRST_CONTACT_S):
         log.warning(
             "No scheduler answers at %s. Until one does, this node decides in process, by the "
@@ -78,7 +79,7 @@ def _main() -> None:
     )
     gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
     link.send(ready)
-    loop.run(engine, remote, link, spool)
+    loop.run(engine, link, spool)
     remote.close()
     os._exit(0)  # all is written, and unloading torch takes a second
 

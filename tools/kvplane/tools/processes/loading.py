@@ -7,6 +7,7 @@ from pathlib import Path
 from kvplane.contract.errors import SettingsError
 from kvplane.contract.settings import Limits
 from kvplane.dataplane.engine import door
+from kvplane.dataplane.engine.decider import Decider
 from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.messages import Ready
 from kvplane.dataplane.engine.request import Submission
@@ -19,7 +20,7 @@ from kvplane.tools.processes.engine import EngineConfig
 log = logging.getLogger(__name__)
 
 
-def load_engine(config: EngineConfig) -> tuple[Engine, Ready]:
+def load_engine(config: EngineConfig, decider: Decider) -> tuple[Engine, Ready]:
     folder = Path(config.folder)
     executor = ModelExecutor(
         folder,
@@ -39,6 +40,7 @@ def load_engine(config: EngineConfig) -> tuple[Engine, Ready]:
         executor.footprint, limits, model_limit, config.max_model_len
     )
     executor.allocate(limits.kv_blocks)
+    swap_blocks = executor.allocate_swap(config.swap_space)
     log.info("Running %s on %s", config.model, executor.description)
     log.info(
         "The KV pool has %d blocks of %d tokens (%.0f MiB); max_model_len is %d%s",
@@ -50,6 +52,8 @@ def load_engine(config: EngineConfig) -> tuple[Engine, Ready]:
         if config.max_model_len is None and max_model_len < model_limit
         else "",
     )
+    if swap_blocks:
+        log.info("The swap space has %d blocks", swap_blocks)
     decode = Tokenizer(folder).decode
 
     def watch_for_stop(submission: Submission) -> Callable[[int], bool]:
@@ -57,10 +61,11 @@ def load_engine(config: EngineConfig) -> tuple[Engine, Ready]:
 
     engine = Engine(
         executor,
-        Ledger(executor.footprint, limits.kv_blocks, config.enable_prefix_caching),
+        Ledger(executor.footprint, limits.kv_blocks, config.enable_prefix_caching, swap_blocks),
         limits,
+        decider,
         max_model_len=max_model_len,
-        max_queued=config.max_num_queued_reqs,
+        bounds=config.bounds,
         stop_watcher=watch_for_stop,
     )
     vocabulary = executor.vocab_size, executor.eos_token_ids
@@ -68,13 +73,10 @@ def load_engine(config: EngineConfig) -> tuple[Engine, Ready]:
 
 
 def _blocks_from_memory(executor: ModelExecutor, config: EngineConfig) -> int:
-    chunk = config.max_num_batched_tokens
-    affordable = executor.blocks_in_free_memory(chunk, config.max_num_seqs)
+    affordable = executor.blocks_in_free_memory(config.max_num_batched_tokens, config.max_num_seqs)
     if affordable < 1:
         raise SettingsError(
             f"With the weights loaded, free memory has no room for a KV block of "
             f"{executor.block_bytes} bytes. Free some, or lower --max-num-batched-tokens."
         )
-    # Every slot at full length, and as much again for the prefix cache, is all that can be used.
-    longest = config.max_model_len or executor.max_position_embeddings
-    return min(affordable, 2 * config.max_num_seqs * executor.footprint.blocks(longest, chunk))
+    return affordable

@@ -14,6 +14,7 @@ from kvplane.dataplane.api.node import EngineLink, EngineLostError, Node
 from kvplane.dataplane.audit.shipper import Shipper
 from kvplane.dataplane.models.source import ModelSource
 from kvplane.dataplane.text.tokenizer import Tokenizer
+from kvplane.tools import flags
 from kvplane.tools.processes import engine
 from kvplane.tools.processes.child import Child
 
@@ -52,14 +53,17 @@ async def running_node(
 ) -> AsyncIterator[RunningNode]:
     settled = {"folder": str(source.folder), "revision": source.revision}
     settled |= {"scheduler": scheduler, "spool": str(spool_path)}
-    child = Child(engine.__name__, msgspec.convert(vars(args) | settled, engine.EngineConfig))
+    given = vars(args) | settled | {"bounds": flags.queue_bounds(args)}
+    child = Child(engine.__name__, msgspec.convert(given, engine.EngineConfig))
     shipper = Shipper(spool_path, scheduler)
     link = EngineLink(*await asyncio.open_connection(sock=child.socket.dup()))
     try:
         tokenizer = Tokenizer(source.folder)
         name = getattr(args, "served_model_name", None) or args.model
         stall_timeout_s = getattr(args, "stall_timeout", float("inf"))
-        running = RunningNode(Node(link, tokenizer, name, stall_timeout_s), child)
+        running = RunningNode(
+            Node(link, tokenizer, name, stall_timeout_s, args.queue_timeout), child
+        )
         try:
             yield running
         finally:

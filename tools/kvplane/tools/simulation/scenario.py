@@ -28,8 +28,8 @@ def transcript(scenario: Scenario, policy: Decide = decide) -> Iterator[Line]:
     limits = scenario.limits
     ledger = Ledger(Footprint(scenario.block_size), limits.kv_blocks, prefix_caching=False)
     max_model_len = limits.kv_blocks * scenario.block_size
-    engine = Engine(FakeModel(), ledger, limits, max_model_len=max_model_len, clock=lambda: 0)
-    decider = InProcess(policy, scenario.policy)
+    model, decider = FakeModel(), InProcess(policy, scenario.policy)
+    engine = Engine(model, ledger, limits, decider, max_model_len=max_model_len, clock=lambda: 0)
     agenda: dict[int, list[ScenarioRequest]] = defaultdict(list)
     for request in scenario.requests:
         for step in {request.step, request.abort_step or request.step}:
@@ -44,7 +44,7 @@ def transcript(scenario: Scenario, policy: Decide = decide) -> Iterator[Line]:
             if request.abort_step == step:
                 engine.abort(str(request.id))
         names = {number: request.id for number, request in engine.live.items()}
-        engine.step(decider)
+        engine.step()
         if turn := engine.journal.take_turn():
             decision = turn.decision or decision
             yield _line(step, turn, decision if turn.step else None, names)

@@ -68,7 +68,7 @@ def read_scenario(path: Path) -> Scenario:
         if count > 1:
             raise UserError(f"{path}: {count} requests have the id {name!r}. Give each its own.")
     settings.scheduling_policy = settings.scheduling_policy and settings.scheduling_policy.lower()
-    given = {field.name: getattr(settings, field.name) for field in fields(PolicySettings)}
+    given = {field.name: getattr(settings, field.name, None) for field in fields(PolicySettings)}
     try:
         policy = PolicySettings(**{name: v for name, v in given.items() if v is not None})
     except SettingsError as error:

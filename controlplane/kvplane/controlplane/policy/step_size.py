@@ -1,0 +1,94 @@
+"""How much prefill a step takes on under `slo`.
+
+No step runs past the moment at which one of its tokens is due. And while no prompt is pressed
+for time, prefill is spread over several steps: a step's floor buys some tokens for nothing,
+and one long step followed by short ones would waste them.
+"""
+
+from bisect import bisect_right
+
+import numpy as np
+
+from kvplane.contract.cost import PS_PER_NS, pairs
+from kvplane.contract.deadlines import Deadlines
+from kvplane.contract.occupancy import Occupancy
+from kvplane.contract.plan import Reason
+from kvplane.contract.snapshot import Snapshot
+from kvplane.controlplane.policy.base import Deferral, Ranking, Throttle
+
+_SPREAD_STEPS = 12
+# Prefill is pressed if it needs this share of the time left to some deadline.
+_PRESSED_PERCENT = 40
+
+
+def decoding_ps(snapshot: Snapshot) -> int:
+    """A step of all the decodes, without the matrix products."""
+    cost, decodes = snapshot.cost, snapshot.decodes
+    context = int(snapshot.requests.known @ decodes)
+    return (
+        cost.base_ps + cost.context_ps * context + cost.sample_ps * int(np.count_nonzero(decodes))
+    )
+
+
+class StepSize(Throttle):
+    def __init__(self, snapshot: Snapshot, deadlines: Deadlines, ranking: Ranking) -> None:
+        self._snapshot, self._deadlines = snapshot, deadlines
+        self._tokens = int(np.count_nonzero(snapshot.decodes))
+        self._other_ps = decoding_ps(snapshot)
+        self._due_ns, self._due_for = 0, 0  # the first token of the step to fall due, and whose
+        keeping_pace = (snapshot.decodes & ~deadlines.late).nonzero()[0]
+        if len(keeping_pace):
+            self._owe_token(int(keeping_pace[deadlines.step_limit[keeping_pace].argmin()]))
+        self._most_tokens = snapshot.limits.max_num_batched_tokens
+        if self._tokens and snapshot.cost.token_ps:
+            self._spread(ranking)
+
+    def allows(self, row: int, granted: int, wanted: int) -> int | Deferral:
+        def duration_ns(tokens: int) -> int:
+            cost = self._snapshot.cost
+            products = max(cost.floor_ps, cost.token_ps * (self._tokens + tokens))
+            return (products + self._other_ps + self._chunk_ps(row, granted, tokens)) // PS_PER_NS
+
+        if self._tokens >= self._most_tokens:
+            return Deferral(Reason.PACED, self._tokens + 1, self._most_tokens)
+        wanted = min(wanted, self._most_tokens - self._tokens)
+        if not self._due_for or duration_ns(wanted) <= self._due_ns:
+            return wanted
+        if tokens := bisect_right(range(1, wanted), self._due_ns, key=duration_ns):
+            return tokens
+        return Deferral(Reason.NO_SLACK, duration_ns(1), self._due_ns, self._due_for)
+
+    def note(self, row: int, granted: int, tokens: int) -> None:
+        self._other_ps += self._chunk_ps(row, granted, tokens)
+        self._tokens += tokens
+        if granted + tokens == self._snapshot.owed[row] and not self._deadlines.late[row]:
+            self._owe_token(row)
+
+    def _owe_token(self, row: int) -> None:
+        due_ns = int(self._deadlines.step_limit[row])
+        if not self._due_for or due_ns < self._due_ns:
+            self._due_ns, self._due_for = due_ns, int(self._snapshot.requests.number[row])
+
+    def _chunk_ps(self, row: int, granted: int, tokens: int) -> int:
+        requests, cost = self._snapshot.requests, self._snapshot.cost
+        start = int(requests.computed[row]) + granted
+        # A chunk of one reads its whole context for one token, as a decode does.
+        attention = max(
+            cost.pair_ps * pairs(start, tokens), 0 if granted else cost.context_ps * (start + 1)
+        )
+        copying = 0 if granted else cost.swap_ps * int(requests.swapped[row])
+        return attention + copying + cost.sample_ps * (start + tokens == requests.known[row].item())
+
+    def _spread(self, ranking: Ranking) -> None:
+        snapshot, deadlines = self._snapshot, self._deadlines
+        rows = ranking.rows[~snapshot.decodes[ranking.rows]]
+        waits, occupancy = ~snapshot.resident[rows], Occupancy(snapshot)
+        blocks = (snapshot.requests.private_blocks + occupancy.still_needed)[rows] * waits
+        rows = rows[~waits | (blocks.cumsum() <= occupancy.unreserved)]
+        owed = snapshot.owed[rows].cumsum()
+        rows = rows[: owed.searchsorted(self._most_tokens) + 1]
+        needs = deadlines.work[rows].cumsum() * 100 > deadlines.time_left[rows] * _PRESSED_PERCENT
+        if not (needs & ~deadlines.late[rows]).any():
+            share = int(owed[len(rows) - 1]) // _SPREAD_STEPS if len(rows) else 0
+            free = snapshot.cost.floor_ps // snapshot.cost.token_ps
+            self._most_tokens = min(self._most_tokens, max(free, self._tokens + share + 1))

@@ -1,0 +1,87 @@
+"""Measuring the step cost: from the steps that have run, what will the next one take?"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from statistics import median_low
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvplane.contract.cost import PS_PER_NS, StepCost, Work
+
+Sample = tuple[Work, int]  # and its duration in nanoseconds
+
+# Which of the terms (base, tokens, samples, context, pairs) a fit uses. Tokens always cost.
+_SUBSETS = np.array([subset for subset in product((0.0, 1.0), repeat=5) if subset[1]])
+_SHAPES_KEPT, _SAMPLES_PER_SHAPE = 64, 4
+_STEPS_BETWEEN_FITS = 256
+
+
+def fit_step_cost(samples: Sequence[Sample]) -> StepCost:
+    """Least squares on the relative error, with no term negative.
+
+    Relative, so that short steps count, and so that one stall cannot pull the fit far.
+    """
+    work = np.array([(1, *size) for size, _ in samples], np.float64)
+    durations = np.array([max(1, duration) for _, duration in samples], np.float64)
+    # The knee is the number of tokens at which arithmetic overtakes the floor.
+    low, high = 1.0, work[:, 1].max()
+    for _ in range(3):
+        knees = np.geomspace(low, high, 9)
+        best, terms = _fit_at_knees(work, durations, knees)
+        low, high = knees[max(best - 1, 0)], knees[min(best + 1, len(knees) - 1)]
+    base, token, *others = (round(term * PS_PER_NS) for term in terms)
+    return StepCost(base, round(token * knees[best]), token, *others)
+
+
+def _fit_at_knees(
+    work: NDArray[np.float64], durations: NDArray[np.float64], knees: NDArray[np.float64]
+) -> tuple[int, NDArray[np.float64]]:
+    """Solve for every knee and subset of terms at once. Return the best sound solution."""
+    design = np.repeat(work[None], len(knees), axis=0)
+    design[..., 1] = np.maximum(design[..., 1], knees[:, None])
+    design /= durations[:, None]
+    scale = np.maximum(np.linalg.norm(design, axis=1), 1e-30)
+    design /= scale[:, None]
+    gram = (design.mT @ design)[:, None] * (_SUBSETS[:, :, None] * _SUBSETS[:, None])
+    target = design.sum(axis=1)[:, None] * _SUBSETS
+    terms = np.linalg.solve(gram + 1e-9 * np.eye(5), target[..., None])[..., 0]
+    # The small charge per term keeps a handful of samples from being fitted by accident.
+    error = len(durations) - (terms * target).sum(axis=-1) + 1e-4 * _SUBSETS.sum(axis=1)
+    error[(terms < 0).any(axis=-1)] = np.inf
+    knee, subset = np.unravel_index(error.round(6).argmin(), error.shape)
+    return int(knee), terms[knee, subset] / scale[knee]
+
+
+class CostMeter:
+    """Keeps a few recent steps of each shape, so that a rare long prefill is not forgotten."""
+
+    def __init__(self) -> None:
+        self.cost = StepCost()
+        self._shapes: dict[tuple[int, int, int], deque[Sample]] = {}
+        # Swapping counts as free until it has been tried twice.
+        self._swap_ps = deque([0], maxlen=9)
+        self._steps = self._next_fit = 0
+
+    def note_step(self, work: Work, duration_ns: int) -> None:
+        if duration_ns <= 0:
+            return
+        shape = work.tokens.bit_length(), work.context.bit_length(), work.pairs.bit_length() // 2
+        kept = self._shapes.pop(shape, None) or deque(maxlen=_SAMPLES_PER_SHAPE)
+        kept.append((work, duration_ns))
+        self._shapes[shape] = kept
+        if len(self._shapes) > _SHAPES_KEPT:
+            del self._shapes[next(iter(self._shapes))]
+        self._steps += 1
+        predicted = self.cost.step_ns(work)
+        surprising = len(kept) == 1 and not duration_ns // 2 < predicted < 2 * duration_ns
+        if surprising or self._steps >= self._next_fit:
+            samples = [sample for kept in self._shapes.values() for sample in kept]
+            self.cost = replace(fit_step_cost(samples), swap_ps=self.cost.swap_ps)
+            self._next_fit = self._steps + min(self._steps, _STEPS_BETWEEN_FITS)
+
+    def note_swap(self, tokens: int, duration_ns: int) -> None:
+        self._swap_ps.append(duration_ns * PS_PER_NS // tokens)
+        self.cost = replace(self.cost, swap_ps=median_low(self._swap_ps))

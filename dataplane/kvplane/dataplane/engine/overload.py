@@ -1,0 +1,101 @@
+"""Bounds on the queue, and whom to shed to keep them.
+
+Only requests that have never run count here, and only they are shed: nobody loses a stream
+that has begun.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kvplane.dataplane.engine.request import Request, Submission
+
+
+@dataclass(frozen=True)
+class QueueBounds:
+    """None sets no bound."""
+
+    max_num_queued_reqs: int | None = None
+    max_num_queued_tokens: int | None = None
+    max_num_queued_reqs_per_tenant: int | None = None
+    queue_timeout_ns: int | None = None
+
+
+class Unstarted:
+    def __init__(self, bounds: QueueBounds) -> None:
+        self.tokens = 0
+        self._bounds = bounds
+        self._oldest_first: dict[Request, None] = {}
+        self._queues: dict[tuple[int, str], dict[Request, None]] = {}  # by level and tenant
+        self._per_tenant: Counter[str] = Counter()
+
+    def add(self, request: Request) -> None:
+        submission = request.submission
+        self._oldest_first[request] = None
+        self._queues.setdefault((request.level, submission.tenant), {})[request] = None
+        self._per_tenant[submission.tenant] += 1
+        self.tokens += request.prompt_tokens
+
+    def remove(self, request: Request) -> None:
+        key = request.level, (tenant := request.submission.tenant)
+        del self._oldest_first[request], self._queues[key][request]
+        if not self._queues[key]:
+            del self._queues[key]
+        self._per_tenant[tenant] -= 1
+        if not self._per_tenant[tenant]:
+            del self._per_tenant[tenant]
+        self.tokens -= request.prompt_tokens
+
+    def overdue(self, now_ns: int) -> list[Request]:
+        overdue = []
+        if (timeout := self._bounds.queue_timeout_ns) is not None:
+            for request in self._oldest_first:
+                if now_ns - request.submission.arrived_ns < timeout:
+                    break
+                overdue.append(request)
+        return overdue
+
+    def make_room(self, arrival: Submission, level: int, aged_by: int) -> list[Request] | str:
+        """Whom to shed so that an arrival fits, or why it is the one to go.
+
+        Requests that arrived by `aged_by` have aged into the best class, and stay.
+        """
+        bounds, shed = self._bounds, []
+        requests, tokens = len(self._oldest_first) + 1, self.tokens + arrival.prompt_tokens
+        own = self._per_tenant[arrival.tenant] + 1
+        while True:
+            only_own = own > (bounds.max_num_queued_reqs_per_tenant or own)
+            if only_own:
+                full = f"This tenant's queue is full at {bounds.max_num_queued_reqs_per_tenant} requests"
+            elif requests > (bounds.max_num_queued_reqs or requests):
+                full = f"The queue is full at {bounds.max_num_queued_reqs} requests"
+            # A prompt over the bound may still queue alone, or it could never run.
+            elif requests > 1 and tokens > (bounds.max_num_queued_tokens or tokens):
+                full = f"The queue is full at {bounds.max_num_queued_tokens} tokens"
+            else:
+                return shed
+            if not shed:
+                worse = self._worse_than(arrival, level, aged_by, only_own)
+            if (request := next(worse, None)) is None:
+                return f"{full}. Try again later."
+            shed.append(request)
+            requests, tokens = requests - 1, tokens - request.prompt_tokens
+            own -= request.submission.tenant == arrival.tenant
+
+    def _worse_than(
+        self, arrival: Submission, level: int, aged_by: int, only_own: bool
+    ) -> Iterator[Request]:
+        """The worst class first; within a class, the newest of the longest queue."""
+
+        def newest_first(queue: dict[Request, None]) -> Iterator[tuple[int, int, int, Request]]:
+            for behind, request in enumerate(reversed(queue)):
+                if request.submission.arrived_ns > aged_by:
+                    yield request.level, len(queue) - behind, request.number, request
+
+        own = level, len(self._queues.get((level, arrival.tenant), ())) + 1
+        queues = [q for (_, t), q in self._queues.items() if t == arrival.tenant or not only_own]
+        for *badness, _, request in heapq.merge(*map(newest_first, queues), reverse=True):
+            if tuple(badness) <= own:
+                return
+            yield request

@@ -1,0 +1,43 @@
+"""The two things that hold KV blocks: a request's account, and a run of the prefix cache."""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """Consecutive full blocks whose KV has been written."""
+
+    id: int  # 0 for the root
+    parent: "Run | None"
+    end: int  # blocks from the start of the prefix to the end of this run
+    hashes: list[bytes]  # each covers the whole prefix up to its block
+    blocks: list[int]
+    members: set["Account"] = field(default_factory=set)  # who holds it, or waits and hits it
+    holders: int = 0
+    children: dict[bytes, "Run"] = field(default_factory=dict)  # by their first hash
+
+    def path(self) -> Iterator["Run"]:
+        """This run and its ancestors, without the root."""
+        run = self
+        while run.parent is not None:
+            yield run
+            run = run.parent
+
+
+@dataclass(eq=False, slots=True)
+class Account:
+    """One request's tokens, and the blocks that hold their KV."""
+
+    tokens: "array[int]"
+    prompt_blocks: int  # full blocks of the prompt
+    scope: bytes  # only accounts of one scope share blocks
+    leaf: Run  # the end of its cached blocks; while it waits, of its cache hit
+    number: int = 0
+    computed: int = 0
+    table: list[int] = field(default_factory=list)  # empty exactly while it waits
+    hashes: list[bytes] = field(default_factory=list)
+    awaits: bytes | None = None  # the hash that would lengthen its cache hit
+    swapped: int = 0  # tokens whose KV is in `swap_table`
+    swap_table: list[int] = field(default_factory=list)
