@@ -55,15 +55,19 @@ def measure(trace, node, guess, label):
 
 
 def capacity_table(ours, theirs, part):
-    rows, ratios = [[part, "vLLM defaults", "vLLM best", "with", "kvplane", "ratio"]], []
+    rows = [[part, "kvplane", "vLLM defaults", "vLLM best", "by", "ratio", "in hindsight", "ratio"]]
+    ratios = []
     for name, parts in ours.items():
-        defaults, best = theirs[name]["defaults"], theirs[name]["best"]
-        ratios.append(parts[part]["capacity"] / best[part]["capacity"])
-        configuration = "/".join(map(str, best["configuration"].values()))
-        rates = [f"{side[part]['capacity']:g}" for side in (defaults, best, parts)]
-        rows.append([name, *rates[:2], configuration, rates[2], f"{ratios[-1]:.2f}"])
-    mean = statistics.geometric_mean(ratios) if all(ratios) else 0
-    return [*rows, [f"geometric mean of {len(ratios)}", "", "", "", "", f"{mean:.2f}"]]
+        mine, best = parts[part]["capacity"], theirs[name]["best"][part]["capacity"]
+        defaults = theirs[name]["defaults"][part]["capacity"]
+        hindsight = max(best, theirs[name].get("hindsight", {}).get(part, {}).get("capacity", 0))
+        configuration = "/".join(map(str, theirs[name]["best"]["configuration"].values()))
+        ratios.append((mine / best, mine / hindsight))
+        rows.append([name, f"{mine:g}", f"{defaults:g}", f"{best:g}", configuration])
+        rows[-1] += [f"{mine / best:.2f}", f"{hindsight:g}", f"{mine / hindsight:.2f}"]
+    means = [statistics.geometric_mean(r) if all(r) else 0 for r in zip(*ratios, strict=True)]
+    label = f"geometric mean of {len(ratios)}"
+    return [*rows, [label, "", "", "", "", f"{means[0]:.2f}", "", f"{means[1]:.2f}"]]
 
 
 def tail_table(ours, theirs, part):

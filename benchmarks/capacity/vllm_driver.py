@@ -84,7 +84,7 @@ def _scheduler(configuration, kv_blocks, prefix_caching):
         device_config=DeviceConfig("cpu"),
         cache_config=CacheConfig(block_size=BLOCK_SIZE, enable_prefix_caching=prefix_caching),
         scheduler_config=SchedulerConfig(
-            max_num_seqs=SLOTS,
+            max_num_seqs=min(SLOTS, configuration.max_num_batched_tokens),  # vLLM insists
             max_model_len=MAX_MODEL_LEN,
             is_encoder_decoder=False,
             async_scheduling=False,

@@ -15,7 +15,7 @@ from pathlib import Path
 from vllm_driver import Configuration, Driver
 from workloads import HERE, WORKLOADS, add_selection, class_figures, load, store
 
-from kvplane.tools.simulation.capacity import find_capacity, rate_of, rung_near
+from kvplane.tools.simulation.capacity import RUNG, find_capacity, rate_of, rung_near
 from kvplane.tools.simulation.trace import at_rate
 
 RESULTS = HERE / "vllm.json"
@@ -47,6 +47,17 @@ GRIDS = {
         *_grid([320, 192], [256, 192], [384, 256], [256], [320], [512, 256], [2048, 256]),
         Configuration("fcfs", 320, 192),
     ],
+}
+
+# These lose on the first half, but win on another part.
+HINDSIGHT = {
+    "code": {"second": Configuration("priority", 768)},
+    "chat": {"second": Configuration("priority", 640), "whole": Configuration("priority", 768)},
+    "chat-tight": {
+        "second": Configuration("priority", 320),
+        "whole": Configuration("priority", 320),
+    },
+    "long": {"second": Configuration("priority", 384, 192)},
 }
 
 
@@ -118,6 +129,15 @@ def sweep(prober, name, parts, stored):
         for part in parts:
             stored[kind][part] = prober.capacity(part, configuration, guess(kind, part))
             print(name, kind, configuration, part, stored[kind][part]["capacity"], flush=True)
+            yield
+    for part, configuration in HINDSIGHT[name].items():
+        if part in parts:
+            found = prober.capacity(part, configuration, guess("best", part) * RUNG**2)
+            stored.setdefault("hindsight", {})[part] = {
+                "configuration": configuration._asdict(),
+                **found,
+            }
+            print(name, "hindsight", configuration, part, found["capacity"], flush=True)
             yield
 
 

@@ -4,7 +4,6 @@ from kvplane.contract.cost import Work
 from kvplane.tools import cli
 from kvplane.tools.simulation.cost_file import read_cost_file
 from kvplane.tools.simulation.step_timing import decode_sample, prefill_sample
-from support.tiny_model import build_tiny_llama
 
 MS = 1_000_000
 
@@ -32,9 +31,9 @@ def test_decodes_are_timed_by_their_mean_gap():
     assert decode_sample([FIRST, SECOND], first=3) == (Work(2, 2, 105 + 202, 0), 12 * MS)
 
 
-def test_calibrate_writes_what_simulate_reads(tmp_path, capsys):
-    model, output = build_tiny_llama(tmp_path / "model"), tmp_path / "cost.json"
-    assert cli.run(["calibrate", str(model), "--duration=1", f"--output={output}"]) == 0
+def test_calibrate_writes_what_simulate_reads(tiny_model, tmp_path, capsys):
+    output = tmp_path / "cost.json"
+    assert cli.run(["calibrate", str(tiny_model), "--duration=1", f"--output={output}"]) == 0
     assert "at the median" in capsys.readouterr().out
     file = read_cost_file(output)
     assert (file.max_model_len, file.pool_tokens) == (512, 256 * 512)

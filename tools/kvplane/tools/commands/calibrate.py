@@ -21,6 +21,7 @@ from kvplane.tools.simulation.step_timing import NODE_FLAGS, Sample, time_steps
 from kvplane.tools.simulation.summary import duration
 
 _MODEL_FLAGS = ("revision", "dtype", "device", "kernels")
+_POOR_FIT = 0.15  # as the median error
 
 
 def run(args: Namespace) -> int:
@@ -60,6 +61,7 @@ def _time_with_progress(node: RealNode, duration_s: float, temperature: float) -
 
 def _in_words(cost: StepCost, samples: Sequence[Sample]) -> str:
     errors = sorted(abs(cost.step_ns(work) / took_ns - 1) for work, took_ns in samples)
+    doubt = "\nThat is a poor fit. If the machine was busy, calibrate again when it is idle."
     took = {name: duration(ps / 1e12) for name, ps in asdict(cost).items()}
     return (
         f"A step takes {took['base_ps']} + max({took['floor_ps']}, {took['token_ps']} a token)\n"
@@ -70,4 +72,4 @@ def _in_words(cost: StepCost, samples: Sequence[Sample]) -> str:
         f"and {max(w.tokens for w, _ in samples):,} tokens a step. It is off by "
         f"{statistics.median(errors):.1%} at the median and {errors[len(errors) * 9 // 10]:.1%} "
         "at the 90th percentile."
-    )
+    ) + (doubt if statistics.median(errors) > _POOR_FIT else "")
