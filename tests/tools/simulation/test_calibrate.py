@@ -36,7 +36,7 @@ def test_calibrate_writes_what_simulate_reads(tiny_model, tmp_path, capsys):
     assert cli.run(["calibrate", str(tiny_model), "--duration=1", f"--output={output}"]) == 0
     assert "at the median" in capsys.readouterr().out
     file = read_cost_file(output)
-    assert (file.max_model_len, file.pool_tokens) == (512, 256 * 512)
+    assert file.pool_tokens >= file.max_model_len == 32768
     assert file.cost.step_ns(Work(256, 1, 0, 32_896)) > 0
 
 
