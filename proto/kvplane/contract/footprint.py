@@ -38,7 +38,8 @@ class Footprint:
 
     def growth(self, computed: Count, chunk: Count) -> Count:
         """New blocks that computing `chunk` more tokens takes."""
-        return (self._spanned(computed + chunk) - self._spanned(computed)) * len(self.windows)
+        last = computed - 1
+        return ((last + chunk) // self.block_size - last // self.block_size) * len(self.windows)
 
     def peak(self, computed: Count, chunk: Count) -> Count:
         """Blocks held during a step that computes `chunk` more tokens."""

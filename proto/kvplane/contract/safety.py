@@ -18,10 +18,12 @@ def safety_fault(snapshot: Snapshot, plan: Plan) -> str | None:
 
 def _verdict_fault(snapshot: Snapshot, plan: Plan) -> str | None:
     rows = plan.rows
-    granted = (rows.verdict == Verdict.GRANTED) & (rows.tokens > 0) & (rows.tokens <= snapshot.owed)
+    granted = (
+        (rows.verdict == Verdict.GRANTED.value) & (rows.tokens > 0) & (rows.tokens <= snapshot.owed)
+    )
     has_reason = (rows.reason > 0) & (rows.reason <= len(Reason))
-    deferred = (rows.verdict == Verdict.DEFERRED) & (rows.tokens == 0) & has_reason
-    preempted = (rows.verdict == Verdict.PREEMPTED) & (rows.tokens == 0) & snapshot.resident
+    deferred = (rows.verdict == Verdict.DEFERRED.value) & (rows.tokens == 0) & has_reason
+    preempted = (rows.verdict == Verdict.PREEMPTED.value) & (rows.tokens == 0) & snapshot.resident
     sound = (((granted | preempted) & (rows.reason == 0)) | deferred) & (
         preempted | (rows.swap == 0)
     )
@@ -42,7 +44,7 @@ def _resource_fault(snapshot: Snapshot, plan: Plan) -> str | None:
     if tokens.sum() > budget:
         return f"{tokens.sum()} tokens are granted, and the budget is {budget}"
     granted = tokens > 0
-    victims = np.flatnonzero(plan.rows.verdict == Verdict.PREEMPTED).tolist()
+    victims = np.flatnonzero(plan.rows.verdict == Verdict.PREEMPTED.value).tolist()
     if not 1 <= plan.lease <= plan.policy.max_lease_steps:
         return f"a lease of {plan.lease} steps is out of range"
     if plan.lease > 1 and (victims or (granted & ~snapshot.decodes).any()):

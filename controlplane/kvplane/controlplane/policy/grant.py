@@ -97,7 +97,7 @@ class _Walk:
 
     def finish(self) -> Verdicts:
         verdicts = self.verdicts
-        verdicts.verdict[verdicts.tokens > 0] = Verdict.GRANTED
+        verdicts.verdict[verdicts.tokens > 0] = Verdict.GRANTED.value
         behind = (verdicts.verdict == 0).nonzero()[0]
         if len(behind):
             self._defer(behind, Reason.BEHIND, 0, 0, self.blocker)
@@ -141,7 +141,7 @@ class _Walk:
         self.verdicts.tokens[row] = room.tokens
         self.budget -= room.tokens
         if room.victims:
-            self.verdicts.verdict[room.victims] = Verdict.PREEMPTED
+            self.verdicts.verdict[room.victims] = Verdict.PREEMPTED.value
             self.verdicts.other[room.victims] = self.snapshot.requests.number[row]
             self._close_from(int(np.argmax(self.ranking.rows == room.victims[-1])))
         return room.victims
@@ -180,7 +180,7 @@ class _Walk:
         self, rows: int | Column, reason: Reason, needed: int, available: int, other: int = 0
     ) -> None:
         self.verdicts.other[rows] = other
-        self.verdicts.verdict[rows] = Verdict.DEFERRED
-        self.verdicts.reason[rows] = reason
+        self.verdicts.verdict[rows] = Verdict.DEFERRED.value
+        self.verdicts.reason[rows] = reason.value
         self.verdicts.needed[rows] = needed
         self.verdicts.available[rows] = available

@@ -14,7 +14,7 @@ def lease(snapshot: Snapshot, settings: PolicySettings, verdicts: Verdicts) -> i
     Where rank moves with time or service, a waiting request's verdict may change in any step.
     """
     decodes = snapshot.decodes & (verdicts.tokens == 1)
-    queued = (verdicts.reason == Reason.NO_SLOT) | (verdicts.reason == Reason.BEHIND)
+    queued = (verdicts.reason == Reason.NO_SLOT.value) | (verdicts.reason == Reason.BEHIND.value)
     rank_moves = settings.aging_ns or verdicts.rank.any()
     if not (decodes if rank_moves else decodes | queued).all():
         return 1

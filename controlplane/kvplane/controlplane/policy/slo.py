@@ -30,7 +30,7 @@ class Slo(Policy):
         super().__init__(snapshot, settings)
         self._deadlines = Deadlines(snapshot, settings.classes)
         self._classes = self._deadlines.late * Outlook.LATE.value
-        self._classes[self._at_risk()] = Outlook.AT_RISK
+        self._classes[self._at_risk()] = Outlook.AT_RISK.value
 
     def classes(self) -> Column:
         return self._classes
@@ -58,7 +58,10 @@ class Slo(Policy):
         It takes from worse classes, and from those who can wait far longer than it.
         """
         deadlines, row = self._deadlines, ranking.rows[place]
-        if self._classes[row] != Outlook.ON_TIME or deadlines.slack[row] > deadlines.urgent_ns:
+        if (
+            self._classes[row] != Outlook.ON_TIME.value
+            or deadlines.slack[row] > deadlines.urgent_ns
+        ):
             return len(ranking.rows)
         classmates = ranking.rows[place : ranking.class_ends[place]]
         can_wait = deadlines.slack - self._restoring_ns > deadlines.ample_ns

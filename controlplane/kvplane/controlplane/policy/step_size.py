@@ -1,8 +1,8 @@
 """How much prefill a step takes on under `slo`.
 
-No step runs past the moment at which one of its tokens is due. And while no prompt is pressed
-for time, prefill is spread over several steps: a step's floor buys some tokens for nothing,
-and one long step followed by short ones would waste them.
+No step runs past the moment at which one of its tokens is due. And while blocks or slots are
+scarce and no prompt is pressed for time, prefill is spread over several steps: a step's floor
+buys some tokens for nothing, and one long step followed by short ones would waste them.
 """
 
 from bisect import bisect_right
@@ -17,6 +17,7 @@ from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane.policy.base import Deferral, Ranking, Throttle
 
 _SPREAD_STEPS = 12
+_SCARCE_PERCENT = 25
 # Prefill is pressed if it needs this share of the time left to some deadline.
 _PRESSED_PERCENT = 40
 
@@ -40,7 +41,12 @@ class StepSize(Throttle):
         if len(keeping_pace):
             self._owe_token(int(keeping_pace[deadlines.step_limit[keeping_pace].argmin()]))
         self._most_tokens = snapshot.limits.max_num_batched_tokens
-        if self._tokens and snapshot.cost.token_ps:
+        limits = snapshot.limits
+        scarce = (
+            snapshot.free_blocks * 100 < limits.kv_blocks * _SCARCE_PERCENT
+            or (limits.max_num_seqs - self._tokens) * 100 < limits.max_num_seqs * _SCARCE_PERCENT
+        )
+        if scarce and self._tokens and snapshot.cost.token_ps:
             self._spread(ranking)
 
     def allows(self, row: int, granted: int, wanted: int) -> int | Deferral:

@@ -9,7 +9,7 @@ from kvplane.controlplane.policy.base import Ranking
 def choose_swaps(snapshot: Snapshot, ranking: Ranking, verdicts: Verdicts) -> None:
     """Swap where that costs no more than recomputing, best rank first, while space lasts."""
     space = snapshot.free_swap_blocks
-    if not space or not (preempted := verdicts.verdict == Verdict.PREEMPTED).any():
+    if not space or not (preempted := verdicts.verdict == Verdict.PREEMPTED.value).any():
         return
     recomputing, swapping = restoring_ns(snapshot)
     for row in ranking.rows[(preempted & (swapping <= recomputing))[ranking.rows]].tolist():

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvplane.contract.cost import Work
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Outlook, Plan, Verdict
 from kvplane.contract.settings import Limits
@@ -18,7 +17,8 @@ from kvplane.dataplane.engine import door
 from kvplane.dataplane.engine.board import Board
 from kvplane.dataplane.engine.costing import CostMeter
 from kvplane.dataplane.engine.decider import Decider
-from kvplane.dataplane.engine.executor import NO_TOKEN, Batch, Executor
+from kvplane.dataplane.engine.executor import NO_TOKEN, Executor
+from kvplane.dataplane.engine.grants import Grants
 from kvplane.dataplane.engine.journal import Decision, Journal, Step
 from kvplane.dataplane.engine.overload import QueueBounds, Unstarted
 from kvplane.dataplane.engine.queues import Queues, by_number
@@ -32,18 +32,6 @@ StopWatcher = Callable[[Submission], Callable[[int], bool]]
 
 _UNBOUNDED = QueueBounds()
 _LONGEST_RETRY_HINT_S = 60
-
-
-class _Grants:
-    """A plan's grants, in the forms that each step under it needs."""
-
-    def __init__(self, board: Board, slots: Column, chunks: Column, lease: int) -> None:
-        self.slots, self.chunks = slots, chunks
-        self.requests = [board.requests[slot] for slot in slots.tolist()]
-        self.lengths: list[int] = chunks.tolist()
-        accounts = [request.account for request in self.requests]
-        self.by_account: list[tuple[Account, int]] = list(zip(accounts, self.lengths, strict=True))
-        self.steps_left = lease
 
 
 class Engine:
@@ -75,7 +63,7 @@ class Engine:
         self._by_id: dict[str, Request] = {}
         self._with_deadline: set[Request] = set()
         self._submitted = 0
-        self._leased: _Grants | None = None
+        self._leased: Grants | None = None
 
     @property
     def retry_after_s(self) -> int:
@@ -180,7 +168,7 @@ class Engine:
         self._leased = None
         return request
 
-    def _decide(self) -> tuple[_Grants, Moves]:
+    def _decide(self) -> tuple[Grants, Moves]:
         """Get a new plan and apply it."""
         snapshot, slots = self.snapshot()
         plan, fallback = self._decider(snapshot)
@@ -189,8 +177,15 @@ class Engine:
         self.journal.note_hidden(snapshot, self.waiting.take_newly_hidden())
 
         granted = plan.rows.tokens.nonzero()[0]
-        grants = _Grants(self._board, slots[granted], plan.rows.tokens[granted], plan.lease)
-        admitted = [request for request in grants.requests if not request.account.table]
+        grants = Grants(
+            self._board,
+            slots[granted],
+            plan.rows.tokens[granted],
+            snapshot.decodes[granted],
+            plan.lease,
+        )
+        prefills = (grants.requests[row] for row in grants.prefills)
+        admitted = [request for request in prefills if not request.account.table]
         for request in admitted:
             self.waiting.remove(request)
             self._board.cells.resident[request.slot] = 1
@@ -209,7 +204,7 @@ class Engine:
 
     def _evict(self, plan: Plan, slots: Column) -> list[tuple[Account, bool]]:
         victims = []
-        for row in (plan.rows.verdict == Verdict.PREEMPTED).nonzero()[0].tolist():
+        for row in (plan.rows.verdict == Verdict.PREEMPTED.value).nonzero()[0].tolist():
             victim, swap = self._board.requests[slots[row]], bool(plan.rows.swap[row])
             victim.furthest = max(victim.furthest, victim.account.computed)
             victim.preemptions += 1
@@ -221,7 +216,7 @@ class Engine:
 
     def _mark_late(self, plan: Plan, slots: Column) -> None:
         for slot in slots[
-            self._board.cells.late[slots] != (plan.rows.outlook == Outlook.LATE)
+            self._board.cells.late[slots] != (plan.rows.outlook == Outlook.LATE.value)
         ].tolist():
             request = self._board.requests[slot]
             if waits := not request.account.table:
@@ -230,8 +225,8 @@ class Engine:
             if waits:
                 self.waiting.add(request)
 
-    def _run(self, grants: _Grants, moves: Moves, began: int) -> None:
-        batch, yielding = _batch(grants)
+    def _run(self, grants: Grants, moves: Moves, began: int) -> None:
+        batch, yielding = grants.batch()
         started = computing = self._clock()
         if moved := len(moves.outgoing) + len(moves.incoming):
             self._executor.swap(*moves)
@@ -310,26 +305,3 @@ class Engine:
     def _note_end(self, request: Request, outcome: Outcome, detail: str) -> None:
         request.outcome, request.detail, request.ended_ns = outcome, detail, self._clock()
         self.journal.note_end(request)
-
-
-def _batch(grants: _Grants) -> tuple[Batch, list[Request]]:
-    """The step's batch, and the requests that get a token from it."""
-    batch, yielding = Batch(lengths=grants.lengths), []
-    for request, chunk in zip(grants.requests, grants.lengths, strict=True):
-        account = request.account
-        start, end = account.computed, account.computed + chunk
-        if chunk == 1:
-            batch.token_ids.append(account.tokens[start])
-        else:
-            batch.token_ids += account.tokens[start:end]
-        batch.starts.append(start)
-        batch.block_tables.append(account.table)
-        if end == len(account.tokens):
-            batch.sampling.append(request.submission.sampling)
-            yielding.append(request)
-        else:
-            batch.sampling.append(None)
-        if start < request.furthest:
-            request.recomputed_tokens += min(end, request.furthest) - start
-    batch.work = Work.of(batch.starts, batch.lengths, len(yielding))
-    return batch, yielding

@@ -80,7 +80,7 @@ class Journal:
             decision.plan.rows,
             self._board.cells.standing,
         )
-        now = rows.verdict * _REASONS + rows.reason + (rows.outlook == Outlook.LATE) * _LATE
+        now = rows.verdict * _REASONS + rows.reason + (rows.outlook == Outlook.LATE.value) * _LATE
         changed = (standings[slots] != now).nonzero()[0]
         if not len(changed):
             return

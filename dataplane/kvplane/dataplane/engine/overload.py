@@ -61,13 +61,14 @@ class Unstarted:
 
         Requests that arrived by `aged_by` have aged into the best class, and stay.
         """
-        bounds, shed = self._bounds, []
+        bounds, per_tenant = self._bounds, self._bounds.max_num_queued_reqs_per_tenant
+        shed: list[Request] = []
         requests, tokens = len(self._oldest_first) + 1, self.tokens + arrival.prompt_tokens
         own = self._per_tenant[arrival.tenant] + 1
         while True:
-            only_own = own > (bounds.max_num_queued_reqs_per_tenant or own)
+            only_own = own > (per_tenant or own)
             if only_own:
-                full = f"This tenant's queue is full at {bounds.max_num_queued_reqs_per_tenant} requests"
+                full = f"This tenant's queue is full at {per_tenant} requests"
             elif requests > (bounds.max_num_queued_reqs or requests):
                 full = f"The queue is full at {bounds.max_num_queued_reqs} requests"
             # A prompt over the bound may still queue alone, or it could never run.

@@ -19,7 +19,7 @@ from kvplane.dataplane.kv.account import Account, Run
 from kvplane.dataplane.kv.free_list import FreeList
 from kvplane.dataplane.kv.prefix_cache import PrefixCache
 
-Grants = Sequence[tuple[Account, int]]
+Chunks = Sequence[tuple[Account, int]]
 
 
 class Holding(NamedTuple):
@@ -109,16 +109,19 @@ class Ledger:
                 index = indexes[run] = len(rows) - 1
         return [indexes[leaf] for leaf in leaves], rows
 
-    def apply(self, victims: Sequence[tuple[Account, bool]], grants: Grants) -> Moves:
+    def apply(self, victims: Sequence[tuple[Account, bool]], grants: Chunks) -> Moves:
         """Evict the victims, each with a swap or without, and give every grant its blocks."""
-        block_size = self.footprint.block_size
+        footprint, block_size = self.footprint, self.footprint.block_size
         admitted, growing = [], []
         for account, chunk in grants:
-            if account.computed + chunk > len(account.table) * block_size:
-                held = len(account.table) or account.leaf.end
-                growing.append((account, self.footprint.peak(self._start(account), chunk) - held))
-                if not account.table:
-                    admitted.append(account)
+            if account.computed + chunk <= len(account.table) * block_size:
+                continue
+            if account.table:
+                growing.append((account, footprint.growth(account.computed, chunk)))
+            else:
+                peak = footprint.peak(self._start(account), chunk)
+                growing.append((account, peak - account.leaf.end))
+                admitted.append(account)
         needed = sum(blocks for _, blocks in growing)
         assert needed <= self._free_after([a for a, _ in victims], admitted), "the pool overflows"
         leaving = sum(len(account.table) for account, swap in victims if swap)
@@ -140,15 +143,16 @@ class Ledger:
             self._cache.stale.add(account)
             account.computed, account.table = self._start(account), _blocks_of(account.leaf)
         for account, count in growing:
-            blocks = self._pool.take(count)
-            account.table += blocks + self._cache.reclaim(count - len(blocks))
+            account.table += (blocks := self._pool.take(count))
+            if len(blocks) < count:
+                account.table += self._cache.reclaim(count - len(blocks))
         for account in admitted:
             hit = account.leaf.end
             moves.incoming.extend(zip(account.swap_table[hit:], account.table[hit:], strict=False))
             self._drop_swapped(account)
         return moves
 
-    def advance(self, grants: Grants) -> None:
+    def advance(self, grants: Chunks) -> None:
         """The step has run: its chunks are in KV, and their full blocks can be shared."""
         block_size, caching = self.footprint.block_size, self._prefix_caching
         for account, chunk in grants:

@@ -17,7 +17,7 @@ _REASONS = {
     "behind": "{waits_for} ranks better and waits too",
     "prefill_interval": "decodes and prefill share only one step in {needed}",
     "beyond_window": "at least {available} older requests wait in its queue",
-    "no_slack": "the step would take {needed_ms} ms, and {waits_for}'s token is due in {available_ms}",
+    "no_slack": "it makes the step {needed_ms} ms, and {waits_for} allows {available_ms} ms",
     "paced": "no prompt is pressed for time, so the step is kept to {available} tokens",
 }
 _OUTLOOKS = {"at_risk": " (set aside so that others meet their targets)", "late": " (late)"}
@@ -71,6 +71,6 @@ def _describe(event: dict[str, Any]) -> str:
     if event["verdict"] == "granted":
         return f"granted {event['tokens']} token{'s' * (event['tokens'] != 1)}"
     if event["verdict"] == "preempted":
-        return f"preempted for {event['beneficiary']}; the KV of {event['tokens']} tokens is {event['kv']}"
+        return "preempted for {beneficiary}; the KV of {tokens} tokens is {kv}".format(**event)
     times = {f"{name}_ms": f"{event.get(name, 0) / 1e6:.1f}" for name in ("needed", "available")}
     return f"deferred, {event['reason']}: {_REASONS[event['reason']].format(**event, **times)}"
