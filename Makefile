@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 STUBS_OUT ?= proto
 
-.PHONY: install run test lint format stubs
+.PHONY: install run test soak faults lint format stubs
 
 install: .venv/installed
 
@@ -17,6 +17,12 @@ run: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+soak: install
+	$(BIN)/python tests/soak.py $(ARGS)
+
+faults: install
+	$(BIN)/python tests/plant_faults.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -86,6 +86,12 @@ def test_a_sliding_window_lets_in_a_prompt_longer_than_the_pool():
     assert verdicts(state) == [8]
 
 
+def test_a_class_takes_its_turn_by_who_has_been_served_least():
+    rows = [waiting(4, served=9 << 20)] * 2 + [waiting(4, tenant=1)] * 4
+    told = verdicts(snapshot(*rows, kv_blocks=9, slots=4), fair_shares=True)
+    assert told == [4, "behind 6", 4, 4, 4, "no_slot 5/4"]
+
+
 def test_a_lease_ends_before_the_blocks_do():
     state = snapshot(decoding(3), decoding(4), waiting(4), kv_blocks=4, slots=2)
     assert decide(state, PolicySettings()).lease == 5

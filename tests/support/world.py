@@ -103,13 +103,14 @@ class World:
     ):
         window = waiting_window or max_num_seqs
         self.settings, self.now = PolicySettings(**policy), 0
+        self.bounds = bounds or QueueBounds()
         self.engine = Engine(
             model or HashModel(block_size),
             Ledger(Footprint(block_size), kv_blocks, prefix_caching, swap_blocks),
             Limits(kv_blocks, max_num_seqs, max_num_batched_tokens, window),
             decider=self,
             max_model_len=kv_blocks * block_size,
-            bounds=bounds or QueueBounds(),
+            bounds=self.bounds,
             clock=lambda: self.now,
         )
         # The clock stands still during a step, so the engine measures nothing and keeps this.
@@ -121,6 +122,7 @@ class World:
         name = fields.pop("id", f"r{len(self.requests) + 1}")
         request = self.engine.submit(Submission(name, packed, max_tokens, self.now, **fields))
         self.requests.append(request)
+        self.check_bounds()
         return request
 
     def __call__(self, snapshot):
@@ -129,6 +131,12 @@ class World:
         plan = wire.decode_plan(wire.encode_plan(decide(received, self.settings)))
         assert checker.faults(snapshot, plan) == []
         return Answer(plan)
+
+    def check_bounds(self):
+        queued = [r for r in self.engine.live.values() if r.admitted_ns is None]
+        tokens = sum(request.prompt_tokens for request in queued)
+        assert len(queued) <= (self.bounds.max_num_queued_reqs or len(queued))
+        assert len(queued) == 1 or tokens <= (self.bounds.max_num_queued_tokens or tokens)
 
     def step(self):
         self.engine.step()
@@ -139,9 +147,9 @@ class World:
 
     def drain(self, most_steps=2000):
         for _ in range(most_steps):
+            self.step()
             if not self.engine.live:
                 break
-            self.step()
         assert not self.engine.live, "a request never ends"
         assert self.engine.ledger.free_blocks == self.engine.limits.kv_blocks
 
@@ -157,15 +165,23 @@ class World:
         assert len(set(swapped)) == len(swapped)
         assert len(swapped) + engine.ledger.free_swap_blocks == engine.ledger.swap_blocks
         for request in engine.live.values():
+            assert request.cached_tokens < request.prompt_tokens
             assert len(request.account.table) == footprint.held(request.account.computed)
 
     def check_outputs(self):
+        ends = Counter(request for turn in self.turns for request in turn.ends)
+        assert ends == Counter(self.requests), "each request ends exactly once"
         for request in self.requests:
             submission = request.submission
             output = output_of(request)
             assert output == undisturbed(array("i", submission.prompt), len(output))
             if request.outcome is Outcome.LENGTH:
                 assert len(output) == submission.max_tokens
+
+    def totals(self):
+        names = ("preemptions", "swaps", "cached_tokens")
+        totals = Counter({name: sum(getattr(r, name) for r in self.requests) for name in names})
+        return totals + Counter(steps=self.engine.next_step - 1, requests=len(self.requests))
 
     def changes(self, request):
         return [c for turn in self.turns for c in turn.changes if c.request is request]

@@ -1,6 +1,8 @@
 """Starting, stopping and losing processes."""
 
+import json
 import signal
+import threading
 from contextlib import closing
 
 import openai
@@ -83,6 +85,28 @@ def test_a_node_outlives_its_scheduler_and_not_its_engine(tiny_model, processes)
         engine.kill()
         assert list(chunks)[-1]["error"]["code"] == 503
     assert node.popen.wait(100) == 1
+
+
+def test_an_slo_node_swaps_for_a_better_class_and_sheds_with_a_real_status(tiny_model, processes):
+    classes = processes.folder / "classes.json"
+    gold = {"name": "gold", "priority": 0, "ttft_s": 0.5, "tpot_s": 1}
+    classes.write_text(json.dumps([gold, {**gold, "name": "bulk", "priority": 1, "tpot_s": 100}]))
+    policy = ["--scheduling-policy", "slo", "--classes", classes, "--fair-shares"]
+    limits = ["--max-num-seqs", 1, "--swap-space", 0.1, "--queue-timeout", 2]
+    node = processes.serve(tiny_model, *policy, *limits)
+    with closing(node.stream(service_tier="bulk")) as response:
+        chunks = events(response)
+        victim = next(chunks)["id"]
+        assert node.complete(service_tier="gold").status_code == 200
+    told = kvplane("explain", story(processes.db, victim)["id"], "--db", processes.db).stdout
+    assert "tokens is swapped" in told
+
+    [engine] = children(node, "engine")
+    engine.suspend()  # so that the request's time in the queue runs out
+    threading.Timer(2.5, engine.resume).start()
+    with closing(node.stream()) as response:
+        assert (response.status_code, "retry-after" in response.headers) == (429, True)
+    assert node.metric("kvplane:fallback_decisions_total") == 0
 
 
 def test_a_max_model_len_that_does_not_fit_stops_start_up_with_the_numbers(tiny_model, processes):

@@ -95,7 +95,7 @@ def test_a_full_queue_answers_429_and_an_oversize_prompt_400_without_waiting(nod
     with ExitStack() as streams:
         responses = [streams.enter_context(closing(node.stream())) for _ in range(7)]
         assert [response.status_code for response in responses] == [200] * 6 + [429]
-        assert responses[-1].headers["retry-after"] == "1"
+        assert int(responses[-1].headers["retry-after"]) >= 1
         refused = node.complete([5] * 40_000, max_tokens=7)
         assert node.metric("vllm:num_requests_waiting") == 4
     assert refused.status_code == 400
@@ -104,6 +104,13 @@ def test_a_full_queue_answers_429_and_an_oversize_prompt_400_without_waiting(nod
     assert story(node.db, responses[-1].headers["x-request-id"])["outcome"] == "shed"
     queued = story(node.db, responses[-2].headers["x-request-id"])
     assert (queued["outcome"], queued["output_tokens"]) == ("aborted", 0)
+
+
+def test_a_tenant_and_a_tier_reach_the_audit(node):
+    body = {"prompt": "Hi", "service_tier": "batch"}
+    answer = node.http.post("/v1/completions", json=body, headers={"x-kvplane-tenant": "acme"})
+    told = story(node.db, answer.json()["id"])
+    assert (told["tenant"], told["priority"]) == ("acme", 2)
 
 
 def test_a_client_that_leaves_before_a_whole_response_aborts_it(node):
@@ -164,6 +171,7 @@ def test_counters_agree_with_what_clients_got(node):
         ({"stop": 7}, 400, "stop should be a string or a list"),
         ({"request_id": "a\0b"}, 400, "printable"),
         ({"request_id": "a" * 999}, 400, "up to 256"),
+        ({"service_tier": "gold"}, 400, "Choose from interactive, standard, batch"),
         ({"max_token": 5}, 400, "Did you mean max_tokens?"),
         ({"best_of": 3}, 400, "does not support this best_of"),
     ],

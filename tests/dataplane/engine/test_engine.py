@@ -7,7 +7,6 @@ from kvplane.contract.settings import Limits
 from kvplane.dataplane.engine.door import fit_max_model_len
 from kvplane.dataplane.engine.executor import NO_TOKEN
 from kvplane.dataplane.engine.journal import CHANGES_IN_FULL
-from kvplane.dataplane.engine.overload import QueueBounds
 from kvplane.dataplane.engine.request import Outcome
 from support.world import HashModel, World, output_of, undisturbed
 
@@ -21,14 +20,6 @@ def test_max_model_len_is_fitted_to_the_pool_or_refused_with_the_numbers():
         fit(161)
     with pytest.raises(SettingsError, match="context is 8192"):
         fit(8193)
-
-
-def test_a_full_queue_sheds_arrivals_until_it_has_room():
-    world = World(max_num_seqs=1, bounds=QueueBounds(max_num_queued_reqs=2))
-    outcomes = [world.submit([0], 3).outcome for _ in range(3)]
-    assert outcomes == [None, None, Outcome.SHED]
-    world.step()
-    assert world.submit([0], 3).outcome is None
 
 
 def test_a_deadline_ends_a_request_whether_it_runs_or_waits():
@@ -87,3 +78,16 @@ def test_flapping_verdicts_are_coalesced_and_counted():
     assert len(changes) < CHANGES_IN_FULL + 10
     assert len(changes) + sum(change.coalesced for change in changes) == flapping.changes
     assert changes[-1].verdict == Verdict.GRANTED
+
+
+def test_a_swapped_victim_computes_nothing_twice_and_a_full_swap_space_falls_back():
+    world = World(kv_blocks=6, swap_blocks=3, prefix_caching=False)
+    kept, dropped = (world.submit([n] * 4, 4, priority=n) for n in (1, 2))
+    world.step()
+    world.step()
+    world.submit([0] * 11, 1)
+    world.drain()
+    world.check_outputs()
+    counts = [(r.preemptions - r.swaps, r.recomputed_tokens) for r in (kept, dropped)]
+    assert counts == [(0, 0), (1, 5)]
+    assert kept.swaps == 1

@@ -18,7 +18,7 @@ TEXT = (
     "eleven ships toward the coast at once, and he had room for only seven of them. He opened "
     "the ledger, sharpened his pencil, and began to work out which ones could not wait."
 )
-GREEDY = Sampling(temperature=0)
+GREEDY, SEEDED = Sampling(temperature=0), Sampling(temperature=0.9, top_k=50, top_p=0.95, seed=7)
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +53,7 @@ def expected(real_model, prompts):
 def executor(real_model):
     executor = ModelExecutor(real_model, dtype="float32", kernels="cpu", block_size=BLOCK_SIZE)
     executor.allocate(64)
+    assert executor.allocate_swap(0.05) >= 32
     return executor
 
 
@@ -112,10 +113,16 @@ def test_on_the_reference_kernels(real_model, prompts, expected):
     assert_same(run(world_with(executor, max_num_batched_tokens=64), prompts[3:6]), expected[3:6])
 
 
-def test_preemption_does_not_change_seeded_draws(executor, prompts, expected):
-    sampling = Sampling(temperature=0.9, top_k=50, top_p=0.95, seed=7)
-    calm = run(world_with(executor), prompts[:5], sampling)
-    crowded = run(world_with(executor, kv_blocks=10), prompts[:5], sampling)
-    assert sum(request.preemptions for request in crowded) > 0
-    assert [*map(output_of, crowded)] == [*map(output_of, calm)]
-    assert output_of(calm[4]) != expected[4][0]
+@pytest.mark.parametrize("swap_blocks", [0, 32], ids=["recomputed", "swapped"])
+@pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+def test_eviction_at_every_position_changes_no_token(executor, prompts, sampling, swap_blocks):
+    [calm] = run(world_with(executor), prompts[1:2], sampling)
+    world = world_with(executor, max_num_seqs=1, swap_blocks=swap_blocks, prefix_caching=False)
+    victim = world.submit(prompts[1], OUTPUT_TOKENS, sampling=sampling, priority=1)
+    while world.step() and not victim.outcome:
+        world.submit(prompts[0], 1)  # it takes the slot, and writes over the victim's blocks
+        world.step()
+    assert victim.preemptions == OUTPUT_TOKENS - 1
+    assert victim.swaps == (victim.preemptions if swap_blocks else 0)
+    assert (victim.recomputed_tokens == 0) == bool(swap_blocks)
+    assert output_of(victim) == output_of(calm)

@@ -41,3 +41,17 @@ def test_twins_computed_side_by_side_end_up_sharing_their_blocks():
     snapshot, _ = world.engine.snapshot()
     assert [column.tolist() for column in snapshot.runs] == [[-1], [3], [2]]
     assert snapshot.requests.private_blocks.tolist() == [1, 1]
+
+
+def test_a_waiting_request_hits_what_is_cached_while_it_waits():
+    world = World(max_num_seqs=1)
+    world.submit(PROMPT, 1)
+    assert cached_tokens(world, PROMPT) == 6
+
+
+def test_what_a_waiting_request_hits_is_reclaimed_last():
+    world = World(kv_blocks=7, max_num_seqs=1, waiting_window=2)
+    cached_tokens(world, [0] * 5)
+    for prompt in ([1] * 5, [2] * 9):
+        world.submit(prompt, 1)
+    assert cached_tokens(world, [0] * 5) == 4

@@ -1,0 +1,98 @@
+"""A Hypothesis state machine that drives a `World`, which does the checking."""
+
+from collections import Counter
+from typing import ClassVar
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from kvplane.contract.settings import TenantWeight
+from kvplane.dataplane.engine.overload import QueueBounds
+from support.world import CLASSES, MS, VOCABULARY, World
+
+
+def one_of(*values):
+    return st.sampled_from(values)
+
+
+SETTINGS = st.fixed_dictionaries(
+    {
+        "block_size": one_of(2, 1, 4),
+        "kv_blocks": st.integers(2, 12),
+        "swap_blocks": one_of(0, 3, 20),
+        "max_num_seqs": one_of(3, 1, 2, 6),
+        "max_num_batched_tokens": one_of(8, 1, 2, 3, 64),
+        "waiting_window": one_of(None, 1, 2),
+        "prefix_caching": one_of(True, False),
+        "long_prefill_token_threshold": one_of(0, 0, 1, 3),
+        "prefill_schedule_interval": one_of(1, 1, 2, 3),
+        "scheduler_reserve_full_isl": one_of(True, False),
+        "aging_ns": one_of(0, 0, 7 * MS),
+        "fair_shares": st.booleans(),
+        "bounds": one_of(None, None, QueueBounds(3, 20, 2, 15 * MS)),
+    }
+)
+TOKENS = st.lists(st.integers(0, VOCABULARY - 1), min_size=1, max_size=12)
+
+
+def machine_for(policy):
+    class Machine(RuleBasedStateMachine):
+        totals: ClassVar = Counter()
+        world = None
+
+        @initialize(settings=SETTINGS)
+        def start(self, settings):
+            shares = {"classes": CLASSES, "tenant_weights": (TenantWeight("a", 3),)}
+            self.world = World(scheduling_policy=policy, **shares, **settings)
+
+        @rule(
+            tail=TOKENS,
+            stem=st.integers(0, 40),
+            max_tokens=st.integers(1, 16),
+            priority=one_of(2, 1, 0),
+            tenant=one_of("a", "a", "b"),
+            copies=one_of(1, 1, 2),
+            steps=st.integers(0, 3),
+        )
+        def arrive(self, tail, stem, max_tokens, priority, tenant, copies, steps):
+            """Prompts continue what an earlier request has read or written, and always fit."""
+            world, longest = self.world, self.world.engine.max_model_len
+            earlier = (
+                world.requests[stem % len(world.requests)].account.tokens if world.requests else []
+            )
+            prompt = [*earlier[:stem], *tail][: longest - 1]
+            for _ in range(copies):
+                world.submit(
+                    prompt, min(max_tokens, longest - len(prompt)), priority=priority, tenant=tenant
+                )
+            self.run(steps)
+
+        @rule(excess=st.integers(1, 3))
+        def arrive_too_long(self, excess):
+            assert (
+                self.world.submit([0] * self.world.engine.max_model_len, excess).outcome
+                == "refused"
+            )
+
+        @precondition(lambda self: self.world.engine.live)
+        @rule(which=st.integers(0, 20))
+        def abort(self, which):
+            live = list(self.world.engine.live.values())
+            self.world.engine.abort(live[which % len(live)].id)
+            self.world.check_blocks()
+
+        @precondition(lambda self: self.world.engine.live)
+        @rule(steps=st.integers(1, 8), stall_ms=one_of(0, 0, 2, 50))
+        def run(self, steps, stall_ms=0):
+            self.world.now += stall_ms * MS
+            for _ in range(steps):
+                self.world.step()
+
+        def teardown(self):
+            if (world := self.world) is None:
+                return
+            world.drain()
+            world.check_outputs()
+            self.totals.update(world.totals())
+
+    return Machine
