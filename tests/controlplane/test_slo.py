@@ -80,20 +80,20 @@ def test_only_an_urgent_request_evicts_and_only_one_that_can_wait():
     def evicts(resident, arrival):
         return plan_for(resident, arrival, kv_blocks=4).verdict[0] == Verdict.PREEMPTED
 
-    assert evicts(stream(15, priority=PATIENT), prompt(8, age_ms=80))
+    assert evicts(stream(15, priority=PATIENT), prompt(8, age_ms=85))
     assert not evicts(stream(15, priority=PATIENT), prompt(8, age_ms=10))
-    assert not evicts(stream(15, 800, priority=PATIENT), prompt(8, age_ms=80))
+    assert not evicts(stream(15, 800, priority=PATIENT), prompt(8, age_ms=85))
 
 
 def test_of_two_that_can_wait_the_victim_is_the_one_that_loses_less():
     small, large = stream(7, 20, priority=PATIENT), stream(39, priority=PATIENT)
-    rows = plan_for(small, large, prompt(8, age_ms=80), kv_blocks=12)
+    rows = plan_for(small, large, prompt(8, age_ms=85), kv_blocks=12)
     assert rows.verdict.tolist() == [Verdict.PREEMPTED, Verdict.GRANTED, Verdict.GRANTED]
 
 
 def test_a_victim_is_swapped_only_if_that_is_cheaper_and_there_is_space():
     def swapped(**node):
-        rows = plan_for(stream(15, priority=PATIENT), prompt(8, age_ms=80), kv_blocks=4, **node)
+        rows = plan_for(stream(15, priority=PATIENT), prompt(8, age_ms=85), kv_blocks=4, **node)
         assert rows.verdict[0] == Verdict.PREEMPTED
         return bool(rows.swap[0])
 

@@ -15,11 +15,11 @@ from kvplane.contract.snapshot import Mask, Snapshot
 HOPELESS_TOKENS = 32
 """A stream that is this many tokens behind its target will not catch up."""
 
-URGENT_PERCENT, AMPLE_PERCENT = 20, 400
+URGENT_PERCENT, AMPLE_PERCENT = 12, 400
 """Slack that is urgent, and that is ample, as shares of the tightest first-token target."""
 
 MARGIN_PERCENT = 12
-"""Steps aim to end this share of a token's time early, since their cost is an estimate."""
+"""Steps aim to end early by this share of the tightest token target: their cost is an estimate."""
 
 
 def prefill_ns(cost: StepCost, computed: Column, tokens: Column) -> Column:
@@ -60,7 +60,8 @@ class Deadlines:
         self.work: Column = prefill_ns(cost, requests.computed, snapshot.owed) + swapping_in
         self.slack: Column = self.time_left - self.work
 
-        self.step_limit: Column = self.time_left - self.tpot * MARGIN_PERCENT // 100
+        margin = min(service_class.tpot_ns for service_class in classes) * MARGIN_PERCENT // 100
+        self.step_limit: Column = self.time_left - margin
         """The longest that a step may take if it yields the request's token."""
 
         tightest = min(service_class.ttft_ns for service_class in classes)

@@ -228,7 +228,7 @@ Global___Limits: _TypeAlias = Limits  # noqa: Y015
 @_typing.final
 class Requests(_message.Message):
     """Every resident, and the oldest `waiting_window` of each queue. There is a queue for each
-    priority and tenant, and a second one for its requests that a plan has marked late.
+    priority and tenant, with its victims apart, and also those that a plan has marked late.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

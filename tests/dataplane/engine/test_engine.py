@@ -91,3 +91,15 @@ def test_a_swapped_victim_computes_nothing_twice_and_a_full_swap_space_falls_bac
     counts = [(r.preemptions - r.swaps, r.recomputed_tokens) for r in (kept, dropped)]
     assert counts == [(0, 0), (1, 5)]
     assert kept.swaps == 1
+
+
+def test_victims_do_not_hide_newer_requests_from_the_scheduler():
+    world = World(max_num_seqs=1)
+    victim = world.submit([0], 9, priority=1)
+    world.step()
+    world.submit([1], 9)
+    world.step()
+    newer = world.submit([2], 9, priority=1)
+    world.step()
+    assert victim.preemptions == 1
+    assert [change.reason for change in world.changes(newer)] == [Reason.BEHIND]

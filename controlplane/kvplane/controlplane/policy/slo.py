@@ -92,17 +92,21 @@ class Slo(Policy):
         missed = (takes.cumsum() > due).nonzero()[0]
         if not len(missed):
             return []
-        longest: list[tuple[int, int]] = []
+        longest: list[tuple[int, int, int]] = []
         rows, busy_until, set_aside = rows[: missed[-1] + 1], 0, []
-        table = rows.tolist(), takes.tolist(), due.tolist(), snapshot.has_output[rows].tolist()
-        for row, time, deadline, has_output in zip(*table, strict=False):
+        # Tight classes lose more prompts by chance, so the others give way sooner.
+        length = takes[: len(rows)] * (2 + deadlines.class_index[rows])
+        table = (
+            column.tolist() for column in (rows, length, takes, due, snapshot.has_output[rows])
+        )
+        for row, weighed, time, deadline, has_output in zip(*table, strict=False):
             busy_until += time
             if not has_output:
-                heapq.heappush(longest, (-time, -row))
+                heapq.heappush(longest, (-weighed, -row, time))
             while busy_until > deadline and longest:
-                less, less_row = heapq.heappop(longest)
-                busy_until += less
-                set_aside.append(-less_row)
+                _, negated_row, saved = heapq.heappop(longest)
+                busy_until -= saved
+                set_aside.append(-negated_row)
         return set_aside
 
     def _prefill_percent(self) -> int:

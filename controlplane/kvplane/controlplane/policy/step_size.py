@@ -19,7 +19,7 @@ from kvplane.controlplane.policy.base import Deferral, Ranking, Throttle
 _SPREAD_STEPS = 12
 _SCARCE_PERCENT = 25
 # Prefill is pressed if it needs this share of the time left to some deadline.
-_PRESSED_PERCENT = 40
+_PRESSED_PERCENT = 55
 
 
 def decoding_ps(snapshot: Snapshot) -> int:

@@ -1,7 +1,8 @@
 """The waiting requests: a queue for each (priority, tenant), in order of submission.
 
-Only the oldest of each queue are visible on the board. Requests that a plan has marked late
-queue apart, or under overload they would fill the window and hide all that can still make it.
+Only the oldest of each queue are visible on the board. Victims queue apart, and so do requests
+that a plan has marked late. Under overload either kind would fill the window, and hide the
+requests whose deadlines come next.
 """
 
 from bisect import bisect_left
@@ -12,12 +13,14 @@ from kvplane.dataplane.engine.request import Request
 
 by_number = attrgetter("number")
 
+_Key = tuple[int, int, bool, bool]
+
 
 class Queues:
     def __init__(self, board: Board, window: int) -> None:
         self._board, self._window = board, window
-        self._queues: dict[tuple[int, int, bool], list[Request]] = {}
-        self._long: dict[tuple[int, int, bool], list[Request]] = {}
+        self._queues: dict[_Key, list[Request]] = {}
+        self._long: dict[_Key, list[Request]] = {}
         self._length = 0
         self._hidden: list[Request] = []
 
@@ -52,13 +55,13 @@ class Queues:
         """A snapshot's row for each queue that is longer than the window."""
         return [
             (priority, tenant, len(queue) - self._window, queue[self._window].number)
-            for (priority, tenant, _), queue in self._long.items()
+            for (priority, tenant, *_), queue in self._long.items()
         ]
 
     def take_newly_hidden(self) -> list[Request]:
         hidden, self._hidden = self._hidden, []
         return [r for r in hidden if r.outcome is None and not self._board.visible[r.slot]]
 
-    def _key(self, request: Request) -> tuple[int, int, bool]:
+    def _key(self, request: Request) -> _Key:
         tenant = int(self._board.cells.tenant[request.slot])
-        return request.submission.priority, tenant, request.late
+        return request.submission.priority, tenant, request.preemptions > 0, request.late
