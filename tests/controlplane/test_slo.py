@@ -3,7 +3,7 @@
 from kvplane.contract import checker
 from kvplane.contract.cost import StepCost
 from kvplane.contract.plan import Outlook, Reason, Verdict
-from kvplane.contract.settings import PolicySettings, ServiceClass
+from kvplane.contract.settings import LONGEST_NS, PolicySettings, ServiceClass
 from kvplane.controlplane.policy import decide
 from support.snapshots import Row, snapshot, waiting
 from support.world import MS
@@ -55,9 +55,21 @@ def test_the_earlier_deadline_goes_first_whatever_its_priority():
 
 
 def test_a_request_that_cannot_make_it_goes_behind_one_that_can():
-    rows = plan_for(prompt(50, age_ms=60), prompt(10, priority=PATIENT), budget=20)
+    rows = plan_for(prompt(50, age_ms=60), prompt(10, 6000, PATIENT), budget=20)
     assert rows.outlook.tolist() == [Outlook.LATE, Outlook.ON_TIME]
     assert rows.tokens.tolist() == [10, 10]
+
+
+def test_a_late_request_goes_before_one_whose_target_is_far_off():
+    rows = plan_for(prompt(10, priority=PATIENT), prompt(50, age_ms=60), budget=20)
+    assert rows.outlook.tolist() == [Outlook.EARLY, Outlook.LATE]
+    assert rows.tokens.tolist() == [0, 20]
+
+
+def test_the_loosest_target_does_not_overflow_on_a_long_stream():
+    endless = ServiceClass("any", 0, LONGEST_NS, LONGEST_NS)
+    state = snapshot(Row(20_000, 19_999, 1), kv_blocks=6000)
+    assert decide(state, PolicySettings("slo", classes=(endless,))).rows.outlook == Outlook.ON_TIME
 
 
 def test_an_aged_request_goes_first_though_it_is_late():

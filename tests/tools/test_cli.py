@@ -25,6 +25,11 @@ def test_help_imports_nothing_heavy():
         (["serve", "m", "--kv-blocks", "0"], "'0' is not a whole number from 1"),
         (["serve", "m", "--port", "99999"], "from 0 to 65535"),
         (["serve", "m", "--scheduling-policy", "lifo"], "choose from"),
+        (
+            ["serve", "m", "--sheduling-policy=slo"],
+            "nearest is --scheduling-policy. See `kvplane serve",
+        ),
+        (["scheduler", "--db", "sqlite+aiosqlite:///audit.db"], "not supported"),
         (["node", "m", "--scheduler", "http://127.0.0.1:1"], "is not HOST:PORT"),
         (["serve", "./no-such-folder", *LOCAL], "no-such-folder"),
         (["serve", "m", *LOCAL, "--db", "audit.db"], "Give sqlite:///FILE"),

@@ -13,7 +13,8 @@ PS_PER_NS = 1000
 
 def pairs(computed: Count, chunk: Count) -> Count:
     """The query-key pairs of a chunk: each token attends to itself and to all before it."""
-    return chunk * computed + chunk * (chunk + 1) // 2
+    count: Count = chunk * computed + chunk * (chunk + 1) // 2
+    return count
 
 
 class Work(NamedTuple):

@@ -18,6 +18,11 @@ HOPELESS_TOKENS = 32
 URGENT_PERCENT, AMPLE_PERCENT = 12, 400
 """Slack that is urgent, and that is ample, as shares of the tightest first-token target."""
 
+EARLY_PERCENT = 50
+"""A prompt is early while it has this share of the loosest first-token target to spare."""
+
+_FAR_OFF_NS = 2**55  # over a year, and small enough to take percentages of
+
 MARGIN_PERCENT = 12
 """Steps aim to end early by this share of the tightest token target: their cost is an estimate."""
 
@@ -52,7 +57,8 @@ class Deadlines:
         self.ttft, self.tpot = _table(classes)[1:].take(self.class_index, axis=1)
         first_due = requests.arrived_ns + self.ttft
         # The target is a mean, so tokens that came early leave time for later ones.
-        next_due = requests.first_token_ns + self.tpot * (requests.known - requests.prompt)
+        outputs = np.minimum(requests.known - requests.prompt, _FAR_OFF_NS // self.tpot)
+        next_due = requests.first_token_ns + self.tpot * outputs
         self.time_left: Column = np.where(has_output, next_due, first_due) - snapshot.now_ns
         """Until the next token is due."""
 
@@ -75,3 +81,5 @@ class Deadlines:
             | (alone > self.tpot)
         )
         self.late: Mask = np.where(has_output, fallen_behind, self.slack < 0)
+        loosest = max(service_class.ttft_ns for service_class in classes)
+        self.early: Mask = ~has_output & (self.slack > loosest * EARLY_PERCENT // 100)

@@ -33,6 +33,7 @@ class Outlook(IntEnum):
     ON_TIME = 0
     AT_RISK = 1  # it could, but only by making more requests miss theirs
     LATE = 2
+    EARLY = 3  # its first token is due so far off that the late may go first
 
 
 class Verdicts(NamedTuple):

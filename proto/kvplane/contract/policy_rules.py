@@ -29,13 +29,19 @@ class Rules:
         self.aged: list[bool] = (
             (age >= self.policy.aging_ns) & (self.policy.aging_ns > 0)
         ).tolist()
-        own = self._own_classes()
-        best = min(own, default=0)
-        classes = [best if aged else c for c, aged in zip(own, self.aged, strict=True)]
+        self.own = self._own_classes()
+        best = min(self.own, default=0)
+        self.classes = [best if aged else c for c, aged in zip(self.own, self.aged, strict=True)]
         self.stated = bool(plan.rows.rank.any())
-        positions = plan.rows.rank if self.stated else snapshot.requests.number
-        self.rank: list[Rank] = list(zip(classes, positions.tolist(), strict=True))
-        self.ranked = sorted(range(len(snapshot)), key=self.rank.__getitem__)
+        positions: list[int] = (
+            plan.rows.rank if self.stated else snapshot.requests.number
+        ).tolist()
+        self.rank: list[Rank] = list(zip(self.classes, positions, strict=True))
+        order = positions if self.stated else self.rank
+        self.ranked = sorted(range(len(snapshot)), key=order.__getitem__)
+        # A request that has traded places stands in the class of its new place.
+        for row, its_class in zip(self.ranked, sorted(self.classes), strict=True):
+            self.rank[row] = its_class, positions[row]
 
     def budget_class(self, row: int) -> int:
         return self.rank[row][0]
@@ -52,7 +58,7 @@ class Rules:
 
     def displaceable(self, row: int) -> list[int]:
         """Whom a waiting request may evict, best rank first."""
-        return [other for other in self.ranked if self.rank[other][0] > self.rank[row][0]]
+        return [other for other in self.ranked if self.rank[other][0] > self.own[row]]
 
     def may_hold_back_prefill(self) -> bool:
         return False
@@ -64,7 +70,7 @@ class Rules:
     def faults(self) -> Iterator[str]:
         stated = self.plan.rows.rank[self.ranked].tolist()
         if self.stated and stated != list(range(1, len(stated) + 1)):
-            yield "the stated ranks do not put better classes first"
+            yield "the stated ranks are not a total order"
         yield from self._order_faults()
         yield from self._swap_faults()
 
@@ -77,21 +83,24 @@ class Rules:
         """What orders a class, or None if this row may stand anywhere in it."""
         return (row,)
 
-    def _peers(self, row: int) -> tuple[int, ...]:
-        return self.rank[row][:1]
+    def _peers(self, row: int) -> int:
+        return self.own[row]
 
     def _order_faults(self) -> Iterator[str]:
         snapshot, requests = self.snapshot, self.snapshot.requests
         lines: dict[object, list[tuple[int, ...]]] = defaultdict(list)
         owed_ahead: Counter[object] = Counter()
         for row in self.ranked:
-            line: tuple[int, ...] = self.rank[row][:1]
-            if self.policy.fair_shares and not snapshot.resident[row] and not self.aged[row]:
-                line = (*self._peers(row), int(requests.tenant[row]))
-                lines["shares", self._peers(row)].append((requests.served[row] + owed_ahead[line],))
+            line: object = "the ranking"
+            if self.policy.fair_shares and not snapshot.resident[row]:
+                line = self._peers(row), int(requests.tenant[row])
+                start = requests.served[row] + owed_ahead[line]
+                lines[f"the shares of class {self._peers(row)}"].append((start,))
                 owed_ahead[line] += snapshot.owed[row] * SHARE_SCALE // requests.weight[row]
-            if (key := (0, row) if self.aged[row] else self._own_key(row)) is not None:
-                lines[line].append(key if self.aged[row] else (1, *key))
+            elif self.rank[row][0] != self.classes[row]:
+                yield f"request {requests.number[row]} is ranked outside its class"
+            if (key := (row,) if self.aged[row] else self._own_key(row)) is not None:
+                lines[line].append((self.classes[row], not self.aged[row], *key))
         for name, keys in lines.items():
             if any(earlier > later for earlier, later in pairwise(keys)):
                 yield f"the ranks are out of order in {name}"
@@ -99,10 +108,11 @@ class Rules:
     def _swap_faults(self) -> Iterator[str]:
         snapshot, rows = self.snapshot, self.plan.rows
         victims = [row for row in self.ranked if rows.verdict[row] == Verdict.PREEMPTED]
-        space, costs = snapshot.free_swap_blocks, restoring_ns(snapshot) if victims else ()
+        space = snapshot.free_swap_blocks
         for row in victims:
+            recomputing, swapping = restoring_ns(snapshot)
             blocks = snapshot.footprint.held(int(snapshot.requests.computed[row]))
-            pays = blocks <= space and costs[1][row] <= costs[0][row]
+            pays = blocks <= space and swapping[row] <= recomputing[row]
             if pays != bool(rows.swap[row]):
                 yield f"request {snapshot.requests.number[row]} is not evicted the cheaper way"
             space -= blocks * int(rows.swap[row])
@@ -164,6 +174,8 @@ class SloRules(Rules):
         snapshot, rows, deadlines = self.snapshot, self.plan.rows, self.deadlines
         if ((rows.outlook == Outlook.LATE) != deadlines.late).any():
             yield "a request is marked late that is not, or the other way round"
+        if ((rows.outlook == Outlook.EARLY) != deadlines.early).any():
+            yield "a request is marked early that is not, or the other way round"
         if ((rows.outlook == Outlook.AT_RISK) & snapshot.has_output).any():
             yield "a request that has output is set aside"
         granted = rows.tokens > 0
@@ -187,5 +199,5 @@ class SloRules(Rules):
         # A decode's place also depends on what evicting it would cost.
         return None if snapshot.decodes[row] else (int(self.deadlines.time_left[row]), row)
 
-    def _peers(self, row: int) -> tuple[int, ...]:
-        return self.rank[row][0], int(self.deadlines.class_index[row])
+    def _peers(self, row: int) -> int:
+        return int(self.deadlines.class_index[row])

@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import openai
+import pydantic
 import pytest
 
+from kvplane.dataplane.api.openai_requests import ChatBody, CompletionBody
 from support.processes import events, eventually, kvplane, story
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -155,6 +157,7 @@ def test_counters_agree_with_what_clients_got(node):
         ({"prompt": None}, 400, "prompt should be"),
         ({"prompt": "\ud800"}, 400, "JSON"),
         ({"prompt": "word " * 20_000}, 400, "maximum context length is 32000"),
+        ({"prompt": "word " * 1_000_000}, 400, "5000000 characters, which is at least"),
         ({"max_tokens": 0}, 400, "max_tokens is 0"),
         ({"max_tokens": 10**30}, 400, "from 1 to"),
         ({"max_tokens": 32000}, 400, "lower max_tokens to"),
@@ -221,6 +224,21 @@ def test_a_bad_body_gets_a_clear_4xx(node, body, status, complaint):
 )
 def test_odd_but_sound_parameters_run(node, change):
     assert node.complete(ignore_eos=True, **change).json()["usage"]["completion_tokens"] == 16
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        (CompletionBody, {"prompt": [1.5] * 1000, "stop": [1] * 1000}),
+        (CompletionBody, {"prompt": [[1.5] * 1000] * 2}),
+        (ChatBody, {"messages": [{}] * 1000}),
+        (ChatBody, {"messages": [{"role": "user", "content": [{}] * 1000}]}),
+    ],
+)
+def test_a_long_list_of_mistakes_is_not_read_to_its_end(kind, body):
+    with pytest.raises(pydantic.ValidationError) as refusal:
+        kind.model_validate_json(json.dumps(body))
+    assert refusal.value.error_count() < 10
 
 
 def test_an_unknown_route_has_the_same_shape_of_error(node):

@@ -40,3 +40,12 @@ def test_one_slow_swap_does_not_rule_swapping_out():
     for _ in range(2):
         meter.note_swap(10, 50_000)
     assert meter.cost.swap_ps == 5_000_000
+
+
+def test_swapping_that_measured_dear_is_tried_again_in_time():
+    meter = CostMeter()
+    for _ in range(9):
+        meter.note_swap(10, 10**9)
+    for work in steps(random.Random(0), 100):
+        meter.note_step(work, TRUE.step_ns(work))
+    assert 2 * meter.cost.swap_ps <= meter.cost.token_ps

@@ -90,3 +90,10 @@ def test_a_service_tier_sets_the_priority_and_an_unknown_one_is_refused():
     assert world.submit([0], 1, service_tier="Patient").submission.priority == 2
     assert world.submit([0], 1, service_tier="auto", priority=5).submission.priority == 5
     assert "Choose from quick, steady, patient" in world.submit([0], 1, service_tier="x").detail
+
+
+def test_at_the_token_bound_the_tenant_with_more_tokens_gives_way():
+    world = bounded(max_num_queued_tokens=12)
+    world.submit([0] * 12, 1, tenant="a")
+    world.submit([0], 1, tenant="b")
+    assert shed(world) == ["r1"]

@@ -1,10 +1,11 @@
 """The `kvplane` command. Nothing heavy is imported until the arguments are known to be good."""
 
 import argparse
+import difflib
 import importlib
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from kvplane.contract.errors import UserError
 from kvplane.tools import flags, simulation_flags
@@ -16,6 +17,16 @@ _BROKEN_PIPE = 141
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Refuse an unknown flag in the command that got it, which knows the names near it."""
+        parsed, unknown = super().parse_known_args(args, namespace)
+        for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
+            close = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.7)
+            self.error(
+                f"there is no flag {flag}" + (f"; the nearest is {close[0]}" if close else "")
+            )
+        return parsed, unknown
 
 
 class _Version(argparse.Action):

@@ -16,6 +16,7 @@ from kvplane import migrations
 from kvplane.contract.errors import UserError
 
 _URL_FORMS = "Give sqlite:///FILE or postgresql://USER@HOST/NAME."
+_DRIVERS = ("sqlite", "sqlite+pysqlite", "postgresql+psycopg", "postgresql+psycopg2")
 _MIGRATION_LOCK = int.from_bytes(b"kvplane")
 _SQLITE_BUSY_S = 30
 _CONNECT_TIMEOUT_S = 5
@@ -87,7 +88,7 @@ def _parse(url: str) -> sa.URL:
         raise UserError(f"--db is not a database URL. {_URL_FORMS}") from None
     if parsed.drivername in ("postgres", "postgresql"):
         return parsed.set(drivername="postgresql+psycopg")
-    if parsed.get_backend_name() not in ("sqlite", "postgresql"):
+    if parsed.drivername not in _DRIVERS:
         raise UserError(f"--db names {parsed.drivername}, which is not supported. {_URL_FORMS}")
     return parsed
 

@@ -16,6 +16,7 @@ class Ranking(NamedTuple):
     """A request's place is its index in these columns; place 0 ranks best."""
 
     rows: Column
+    classes: Column
     class_ends: Column  # the first place of a worse class
     by_submission: bool  # whether submission alone orders each class
     # The place at which the best request beyond the window would stand, and its number.
@@ -57,17 +58,20 @@ class Policy(ABC):
         """A key that orders each class, lowest first. Submission settles ties."""
         return None
 
-    def peers(self) -> Column | None:
-        """With fair shares, only requests of one class that agree in this trade places."""
-        return None
+    def peers(self) -> Column:
+        """With fair shares, waiting requests that agree in this trade places."""
+        return self.classes()
 
     def outlook(self) -> Column | None:
         """Each request's Outlook. The node queues the late apart, out of the others' window."""
         return None
 
     def displaces_from(self, ranking: Ranking, place: int) -> int:
-        """The first place whose resident a waiting request may evict."""
-        return int(ranking.class_ends[place])
+        """The first place whose resident a waiting request may evict.
+
+        It is judged by its own class. Aging and fair shares move it up, but let it evict no more.
+        """
+        return int(ranking.classes.searchsorted(self.classes()[ranking.rows[place]], side="right"))
 
     def throttle(self, ranking: Ranking) -> Throttle:
         return Throttle()

@@ -22,37 +22,33 @@ def rank(policy: Policy) -> Ranking:
     ranked_classes = classes[rows]
     class_ends = ranked_classes.searchsorted(ranked_classes, side="right")
     if settings.fair_shares:
-        rows = _share_fairly(policy, rows, class_ends)
+        rows = _share_fairly(policy, rows)
     by_submission = key is None and not settings.fair_shares
     hidden = _first_hidden(snapshot, rows, class_ends) if by_submission else None
-    return Ranking(rows, class_ends, by_submission, hidden)
+    return Ranking(rows, ranked_classes, class_ends, by_submission, hidden)
 
 
-def _share_fairly(policy: Policy, rows: Column, class_ends: Column) -> Column:
-    """Let the waiting requests of a class trade places, so that the least served tenant leads.
+def _share_fairly(policy: Policy, rows: Column) -> Column:
+    """Let waiting peers trade places, so that the least served tenant leads.
 
     A request starts from what its tenant has been served plus what the tenant's requests ahead
     of it are owed, by weight. Each tenant's own order stays.
     """
     snapshot, requests = policy.snapshot, policy.snapshot.requests
-    takes_part = ~snapshot.resident
-    if aging_ns := policy.settings.aging_ns:
-        takes_part &= snapshot.now_ns - requests.arrived_ns < aging_ns
-    places = takes_part[rows].nonzero()[0]
-    waiting, peers = rows[places], policy.peers()
-    groups = [class_ends[places]] if peers is None else [peers[waiting], class_ends[places]]
+    places = (~snapshot.resident[rows]).nonzero()[0]
+    waiting = rows[places]
+    peers, tenants = policy.peers()[waiting], requests.tenant[waiting]
 
-    by_tenant = np.lexsort((requests.tenant[waiting], *groups))
+    by_tenant = np.lexsort((tenants, peers))
     queued = waiting[by_tenant]
     owed = snapshot.owed[queued] * SHARE_SCALE // requests.weight[queued]
     ahead = owed.cumsum() - owed
-    keys = np.array([requests.tenant[waiting], *groups])[:, by_tenant]
-    heads = np.diff(keys, prepend=-1).any(axis=0)
+    heads = np.diff([tenants[by_tenant], peers[by_tenant]], prepend=-1).any(axis=0)
     start = np.empty_like(ahead)
     start[by_tenant] = requests.served[queued] + ahead - np.maximum.accumulate(ahead * heads)
 
     traded = rows.copy()
-    traded[places[np.lexsort(groups)]] = waiting[np.lexsort((start, *groups))]
+    traded[places[peers.argsort(kind="stable")]] = waiting[np.lexsort((start, peers))]
     return traded
 
 

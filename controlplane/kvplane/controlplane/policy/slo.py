@@ -1,6 +1,6 @@
 """Policy `slo`: meet as many requests' latency targets as the node can.
 
-Its classes are outlooks, not priorities: on time, at risk, late. Deadlines order the first two.
+Its classes are outlooks, not priorities: on time, at risk, late, early.
 """
 
 import heapq
@@ -31,6 +31,7 @@ class Slo(Policy):
         self._deadlines = Deadlines(snapshot, settings.classes)
         self._classes = self._deadlines.late * Outlook.LATE.value
         self._classes[self._at_risk()] = Outlook.AT_RISK.value
+        self._classes[self._deadlines.early] = Outlook.EARLY.value
 
     def classes(self) -> Column:
         return self._classes

@@ -83,7 +83,7 @@ class StepSize(Throttle):
             cost.pair_ps * pairs(start, tokens), 0 if granted else cost.context_ps * (start + 1)
         )
         copying = 0 if granted else cost.swap_ps * int(requests.swapped[row])
-        return attention + copying + cost.sample_ps * (start + tokens == requests.known[row].item())
+        return attention + copying + cost.sample_ps * (start + tokens == int(requests.known[row]))
 
     def _spread(self, ranking: Ranking) -> None:
         snapshot, deadlines = self._snapshot, self._deadlines

@@ -24,6 +24,7 @@ MAX_TIMEOUT_MS = 30 * 24 * 3600 * 1000
 _INT32 = -(2**31), 2**31 - 1
 # Longer prompts take turns on one thread, so that they cannot hold up the short ones.
 _LONG_PROMPT_CHARS = 20_000
+_ALWAYS_COUNTED_CHARS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Admission:
         elif _characters(prompt) < _LONG_PROMPT_CHARS:
             tokens = self._encode(prompt)
         else:
+            self._refuse_if_hopeless(_characters(prompt))
             loop = asyncio.get_running_loop()
             tokens = await loop.run_in_executor(self._long_prompts, self._encode, prompt)
         vocab_size = self._engine.vocab_size
@@ -104,6 +106,16 @@ class Admission:
                 f"Use ids from 0 to {vocab_size - 1}.",
             )
         return tokens
+
+    def _refuse_if_hopeless(self, characters: int) -> None:
+        """Counting the tokens of megabytes would take seconds, and hold up sound prompts."""
+        at_least, limit = characters // self._tokenizer.longest_token, self._engine.max_model_len
+        if characters > _ALWAYS_COUNTED_CHARS and at_least > limit:
+            raise invalid(
+                "prompt",
+                f"This model's maximum context length is {limit} tokens, but the prompt has about "
+                f"{characters} characters, which is at least {at_least} tokens. Shorten it.",
+            )
 
     def _encode(self, prompt: str | Chat) -> list[int]:
         if isinstance(prompt, str):
@@ -120,7 +132,7 @@ class Admission:
 def _characters(prompt: str | Chat) -> int:
     if isinstance(prompt, str):
         return len(prompt)
-    return sum(len(message["content"]) + 16 for message in prompt.messages)  # and its markup
+    return sum(len(message["content"]) + len(message["role"]) for message in prompt.messages)
 
 
 def _check(request: GenerationRequest) -> None:

@@ -41,6 +41,10 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 _OPENAI_DEFAULT_MAX_TOKENS = 16
 
+# Without this, pydantic builds an error for each bad item, and a long list stalls the node.
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], Field(fail_fast=True)]
+
 
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True)
@@ -59,7 +63,7 @@ class Body(_Strict):
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
+    stop: str | _List[str] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     ignore_eos: bool | None = None
@@ -109,7 +113,7 @@ class Body(_Strict):
 
 class CompletionBody(Body):
     prompt: Annotated[
-        str | list[int] | list[str] | list[list[int]], Field(union_mode="left_to_right")
+        str | _List[int] | _List[str] | _List[_List[int]], Field(union_mode="left_to_right")
     ]
     max_tokens: int | None = _OPENAI_DEFAULT_MAX_TOKENS
 
@@ -129,11 +133,11 @@ class TextPart(_Strict):
 
 class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | _List[TextPart]
 
 
 class ChatBody(Body):
-    messages: list[Message]
+    messages: _List[Message]
     max_completion_tokens: int | None = None
 
     def _prompt_and_max_tokens(self) -> tuple[Chat, int | None]:

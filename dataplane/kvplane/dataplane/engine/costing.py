@@ -80,6 +80,8 @@ class CostMeter:
         if surprising or self._steps >= self._next_fit:
             samples = [sample for kept in self._shapes.values() for sample in kept]
             self.cost = replace(fit_step_cost(samples), swap_ps=self.cost.swap_ps)
+            if 2 * self.cost.swap_ps > self.cost.token_ps:
+                self.note_swap(1, 0)  # what is never tried again is never measured again
             self._next_fit = self._steps + min(self._steps, _STEPS_BETWEEN_FITS)
 
     def note_swap(self, tokens: int, duration_ns: int) -> None:

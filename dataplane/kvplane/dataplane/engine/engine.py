@@ -116,7 +116,8 @@ class Engine:
             self._board.set_holding(self.live[number].slot, holding)
         self._shares.follow(self._decider.settings)
         slots, cells = self._board.gather()
-        leaf, runs = cells.shared_run - 1, []  # the root's id, less 1, is NO_RUN
+        runs: list[tuple[int, int, int]] = []
+        leaf = cells.shared_run - 1  # the root's id, less 1, is NO_RUN
         if cells.shared_run.any():
             ids, id_of_row = np.unique(cells.shared_run, return_inverse=True)
             indexes, runs = self.ledger.shared_runs(ids.tolist())
@@ -161,7 +162,7 @@ class Engine:
         if submission.deadline_ns is not None:
             self._with_deadline.add(request)
         self.live[request.number] = self._by_id[request.id] = request
-        self._board.add(request, self._shares.join(request))
+        self._board.add(request, self._shares.join(request, self._unstarted.has))
         self._unstarted.add(request)
         self.waiting.add(request)
         self.journal.turn.arrivals.append(request)

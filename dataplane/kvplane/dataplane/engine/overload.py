@@ -6,7 +6,7 @@ that has begun.
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from kvplane.dataplane.engine.request import Request, Submission
@@ -47,6 +47,9 @@ class Unstarted:
             del self._per_tenant[tenant]
         self.tokens -= request.prompt_tokens
 
+    def has(self, level: int, tenant: str) -> bool:
+        return (level, tenant) in self._queues
+
     def overdue(self, now_ns: int) -> list[Request]:
         overdue = []
         if (timeout := self._bounds.queue_timeout_ns) is not None:
@@ -59,7 +62,7 @@ class Unstarted:
     def make_room(self, arrival: Submission, level: int, aged_by: int) -> list[Request] | str:
         """Whom to shed so that an arrival fits, or why it is the one to go.
 
-        Requests that arrived by `aged_by` have aged into the best class, and stay.
+        Requests that arrived by `aged_by` have aged, and do not give way to a better class.
         """
         bounds, per_tenant = self._bounds, self._bounds.max_num_queued_reqs_per_tenant
         shed: list[Request] = []
@@ -67,6 +70,7 @@ class Unstarted:
         own = self._per_tenant[arrival.tenant] + 1
         while True:
             only_own = own > (per_tenant or own)
+            by_tokens = False
             if only_own:
                 full = f"This tenant's queue is full at {per_tenant} requests"
             elif requests > (bounds.max_num_queued_reqs or requests):
@@ -74,10 +78,11 @@ class Unstarted:
             # A prompt over the bound may still queue alone, or it could never run.
             elif requests > 1 and tokens > (bounds.max_num_queued_tokens or tokens):
                 full = f"The queue is full at {bounds.max_num_queued_tokens} tokens"
+                by_tokens = True
             else:
                 return shed
             if not shed:
-                worse = self._worse_than(arrival, level, aged_by, only_own)
+                worse = self._worse_than(arrival, level, aged_by, only_own, by_tokens)
             if (request := next(worse, None)) is None:
                 return f"{full}. Try again later."
             shed.append(request)
@@ -85,16 +90,22 @@ class Unstarted:
             own -= request.submission.tenant == arrival.tenant
 
     def _worse_than(
-        self, arrival: Submission, level: int, aged_by: int, only_own: bool
+        self, arrival: Submission, level: int, aged_by: int, only_own: bool, by_tokens: bool
     ) -> Iterator[Request]:
         """The worst class first; within a class, the newest of the longest queue."""
 
-        def newest_first(queue: dict[Request, None]) -> Iterator[tuple[int, int, int, Request]]:
-            for behind, request in enumerate(reversed(queue)):
-                if request.submission.arrived_ns > aged_by:
-                    yield request.level, len(queue) - behind, request.number, request
+        def length(queue: Collection[Request]) -> int:
+            return sum(request.prompt_tokens for request in queue) if by_tokens else len(queue)
 
-        own = level, len(self._queues.get((level, arrival.tenant), ())) + 1
+        def newest_first(queue: dict[Request, None]) -> Iterator[tuple[int, int, int, Request]]:
+            remaining = length(queue)
+            for request in reversed(queue):
+                if request.level == level or request.submission.arrived_ns > aged_by:
+                    yield request.level, remaining, request.number, request
+                remaining -= length([request])
+
+        own_queue = self._queues.get((level, arrival.tenant), ())
+        own = level, length(own_queue) + (arrival.prompt_tokens if by_tokens else 1)
         queues = [q for (_, t), q in self._queues.items() if t == arrival.tenant or not only_own]
         for *badness, _, request in heapq.merge(*map(newest_first, queues), reverse=True):
             if tuple(badness) <= own:

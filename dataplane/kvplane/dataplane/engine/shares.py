@@ -1,10 +1,11 @@
 """Tokens served to each tenant in each class: what the policy needs for fair shares.
 
-A tenant is counted only while it has a live request. It starts level with the least served,
-so that staying away earns it no credit.
+Only service under contention counts. A tenant that begins to queue is lifted to the least served
+of those that queue already, so that asking for little earns it no credit to starve them with.
 """
 
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,8 +23,11 @@ class Shares:
         self._free: list[int] = []
         self._settings = PolicySettings()
 
-    def join(self, request: Request) -> int:
-        """Return the index of the request's share. It also stands for the tenant in snapshots."""
+    def join(self, request: Request, queues: Callable[[int, str], bool]) -> int:
+        """Return the index of the request's share. It also stands for the tenant in snapshots.
+
+        `queues` says whether a tenant has other requests waiting at a level.
+        """
         peers, tenant = self._indexes.setdefault(request.level, {}), request.submission.tenant
         if tenant not in peers:
             if not self._free:
@@ -31,11 +35,13 @@ class Shares:
                 self._free = list(range(2 * size, size - 1, -1))
                 self.served = np.pad(self.served, (0, size + 1))
                 self.weights = np.pad(self.weights, (0, size + 1))
-            if peers:  # counting from the least served also keeps the numbers small
-                others = list(peers.values())
-                self.served[others] -= self.served[others].min()
             index = peers[tenant] = self._free.pop()
             self.served[index], self.weights[index] = 0, self._settings.weight_of(tenant)
+        if self._settings.fair_shares and not queues(request.level, tenant):
+            everyone = list(peers.values())
+            rivals = [index for other, index in peers.items() if queues(request.level, other)]
+            level = self.served[rivals].min() if rivals else self.served[everyone].max()
+            self.served[everyone] = np.maximum(self.served[everyone] - level, 0)
         self._members[index := peers[tenant]] += 1
         return index
 

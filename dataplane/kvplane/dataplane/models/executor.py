@@ -43,9 +43,12 @@ class ModelExecutor:
         kernels: str = "auto",
         block_size: int = 16,
     ) -> None:
-        if block_size < 1:
-            raise SettingsError(f"--block-size is {block_size}. It must be at least 1.")
         self._config = config = read_config(folder)
+        if not 1 <= block_size <= config.longest_context:
+            raise SettingsError(
+                f"--block-size is {block_size}. It must be at least 1, and at most the model's "
+                f"context of {config.longest_context}."
+            )
         self._dtype = choose_dtype(dtype, config)
         self._device = choose_device(device, kernels)
         self._check_weights_fit(folder)

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template. transformers reads them; nothing in the folder is run."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,11 @@ class Tokenizer:
     @property
     def eos_token_ids(self) -> frozenset[int]:
         return frozenset({self._loaded.eos_token_id} - {None})
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self._fast.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch form releases the GIL, so a long prompt does not stall other streams.

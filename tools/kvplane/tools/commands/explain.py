@@ -20,7 +20,11 @@ _REASONS = {
     "no_slack": "it makes the step {needed_ms} ms, and {waits_for} allows {available_ms} ms",
     "paced": "no prompt is pressed for time, so the step is kept to {available} tokens",
 }
-_OUTLOOKS = {"at_risk": " (set aside so that others meet their targets)", "late": " (late)"}
+_OUTLOOKS = {
+    "at_risk": " (set aside so that others meet their targets)",
+    "late": " (late)",
+    "early": " (early: its target is far off)",
+}
 
 
 def run(args: Namespace) -> int:

@@ -20,14 +20,14 @@ def run_node(
     logs.configure("node")
     exit_on_sigterm()
     # What fails quickly comes first, so that a mistake does not cost a download.
-    with listening.bind(args.host, args.port, "--port") as http:
+    with listening.bind(args.host, args.port, "--port"):
         listening.bind(args.host, args.grpc_port, "--grpc-port").close()
-        from kvplane.dataplane.models.source import fetch_model
-        from kvplane.tools.processes.spools import spool_folder
+    from kvplane.dataplane.models.source import fetch_model
+    from kvplane.tools.processes.spools import spool_folder
 
-        spool = spool_folder(args.spool, audit_destination)
-        with scheduler as address:
-            source = fetch_model(args.model, args.revision)
-            from kvplane.tools.processes.serving import serve
+    spool = spool_folder(args.spool, audit_destination)
+    with scheduler as address:
+        source = fetch_model(args.model, args.revision)
+        from kvplane.tools.processes.serving import serve
 
-            return serve(args, http, source, address, spool)
+        return serve(args, source, address, spool)

@@ -31,7 +31,11 @@ class RunningNode:
 
     async def load(self) -> asyncio.Task[None]:
         """Wait for the model. Return a task that ends if the engine does."""
-        await self.node.load()
+        try:
+            await self.node.load()
+        except EngineLostError:
+            self._child.stop()  # let it exit with its own status, which the log then gives
+            raise
         self._relay = asyncio.create_task(self.node.relay())
         return self._relay
 

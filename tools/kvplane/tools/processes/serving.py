@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import signal
-import socket
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,16 +33,12 @@ class _HttpServer(uvicorn.Server):
         yield  # the node drains before its ports close
 
 
-def serve(
-    args: Namespace, http: socket.socket, source: ModelSource, scheduler: str, spool: Path
-) -> int:
-    uvloop.run(_serve(args, http, source, scheduler, spool))
+def serve(args: Namespace, source: ModelSource, scheduler: str, spool: Path) -> int:
+    uvloop.run(_serve(args, source, scheduler, spool))
     return 0
 
 
-async def _serve(
-    args: Namespace, http: socket.socket, source: ModelSource, scheduler: str, spool: Path
-) -> None:
+async def _serve(args: Namespace, source: ModelSource, scheduler: str, spool: Path) -> None:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -53,10 +48,11 @@ async def _serve(
         signalled = asyncio.create_task(signals.get())
         await asyncio.wait([task, signalled], return_when=asyncio.FIRST_COMPLETED)
         signalled.cancel()
-        return task.done()
+        return not signalled.done()
 
     async with running_node(args, source, scheduler, spool) as running:
         node = running.node
+        http = listening.bind(args.host, args.port, "--port")
         grpc_server = create_server(node)
         grpc_address = listening.listen(grpc_server, args.host, args.grpc_port, "--grpc-port")
         await grpc_server.start()
