@@ -67,7 +67,9 @@ def _tell(story: Story) -> Iterator[str]:
     for event in story["events"]:
         if skipped := event["coalesced"]:
             yield f"  {'':>21}  ({skipped} more changes between granted and deferred)"
-        what = _describe(event) + _OUTLOOKS.get(event.get("outlook"), "")
+        what = _describe(event)
+        if event["verdict"] != "granted" or event.get("outlook") == "late":
+            what += _OUTLOOKS.get(event.get("outlook"), "")
         yield f"  {since_arrival(event['at']):>9}  step {event['step']:<5}  {what}"
 
 
