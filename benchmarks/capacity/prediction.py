@@ -25,6 +25,7 @@ from kvplane.tools.simulation.real_node import Stream, real_node
 from kvplane.tools.simulation.trace import NS_PER_S
 from kvplane.tools.simulation.trace_file import read_trace
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICY = "--scheduling-policy=fcfs"
 
 
@@ -44,7 +45,7 @@ def write_workload(path, requests, rate, seed):
 
 
 async def replay(node, trace):
-    await Stream(node, 1024, 8).reach(9)  # warms up
+    """Send the trace to the node. Give its scoreboard, and its end in nanoseconds."""
     began_ns, streams = time.monotonic_ns(), []
     for row in trace:
         await asyncio.sleep((began_ns + row.arrival_ns - time.monotonic_ns()) / NS_PER_S)
@@ -55,8 +56,22 @@ async def replay(node, trace):
         times_ns = stream.token_times_ns
         assert len(times_ns) == row.output_tokens
         scoreboard.note_completed(row, times_ns[0] - began_ns, times_ns[-1] - began_ns)
-    took_s = (max(stream.token_times_ns[-1] for stream in streams) - began_ns) / NS_PER_S
-    return figures(sum(row.output_tokens for row in trace) / took_s, *scoreboard.overall())
+    return scoreboard, max(stream.token_times_ns[-1] for stream in streams) - began_ns
+
+
+async def measure(node, trace):
+    await Stream(node, 1024, 8).reach(9)  # warms up
+    scoreboard, ended_ns = await replay(node, trace)
+    output_tokens = sum(row.output_tokens for row in trace)
+    return figures(output_tokens * NS_PER_S / ended_ns, *scoreboard.overall())
+
+
+def compare(rate, real, simulated):
+    errors = {name: simulated[name] / value - 1 for name, value in real.items()}
+    for name, error in errors.items():
+        sides = f"real {real[name]:.4g}, simulated {simulated[name]:.4g}"
+        print(f"{rate:g}/s {name}: {sides} ({error:+.1%})")
+    return {"real": real, "simulated": simulated, "error": errors}
 
 
 def figures(throughput, ttft_s, tpot_s):
@@ -71,23 +86,20 @@ def one_round(args, number, folder):
         for rate in args.rates:
             trace = folder / f"{rate}.csv"
             write_workload(trace, args.requests, rate, seed=number)
-            result["rates"][rate] = {"real": asyncio.run(replay(node, read_trace(trace)))}
+            result["rates"][rate] = {"real": asyncio.run(measure(node, read_trace(trace)))}
     for rate, sides in result["rates"].items():
         run = json.loads(
             kvplane("simulate", folder / f"{rate}.csv", "--cost", cost, POLICY, "--json")
         )
-        sides["simulated"] = figures(run["output_tokens_per_s"], run["ttft_s"], run["tpot_s"])
-        sides["error"] = {k: sides["simulated"][k] / v - 1 for k, v in sides["real"].items()}
-        for name, error in sides["error"].items():
-            real, simulated = sides["real"][name], sides["simulated"][name]
-            print(f"{rate:g}/s {name}: real {real:.4g}, simulated {simulated:.4g} ({error:+.1%})")
+        simulated = figures(run["output_tokens_per_s"], run["ttft_s"], run["tpot_s"])
+        sides |= compare(rate, sides["real"], simulated)
     return result
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--model", default=MODEL)
     add("--rates", nargs="+", type=float, default=[1.0, 8.0], help="requests a second")
     add("--requests", type=int, default=40, help="at each rate")
     add("--duration", type=float, default=40, help="of each calibration, in seconds")

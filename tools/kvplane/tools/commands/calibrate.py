@@ -17,7 +17,7 @@ from kvplane.dataplane.engine.costing import fit_step_cost
 from kvplane.tools import extras
 from kvplane.tools.simulation.cost_file import CostFile, write_cost_file
 from kvplane.tools.simulation.real_node import RealNode, real_node
-from kvplane.tools.simulation.step_timing import NODE_FLAGS, Sample, time_steps
+from kvplane.tools.simulation.step_timing import NODE_FLAGS, Sample, StepTimer
 from kvplane.tools.simulation.summary import duration
 
 _MODEL_FLAGS = ("revision", "dtype", "device", "kernels")
@@ -56,7 +56,7 @@ def _time_with_progress(node: RealNode, duration_s: float, temperature: float) -
         def show() -> None:
             bar.update(min(duration_s, time.monotonic() - began) - bar.n)
 
-        return asyncio.run(time_steps(node, duration_s, temperature, show))
+        return asyncio.run(StepTimer(node, temperature, show).measure(duration_s))
 
 
 def _in_words(cost: StepCost, samples: Sequence[Sample]) -> str:

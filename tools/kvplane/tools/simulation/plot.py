@@ -42,7 +42,9 @@ def draw(scoreboard: Scoreboard, title: str, path: Path) -> None:
         panel.axhline(float(GOAL), color="grey", linewidth=0.8)
         panel.set(xscale="log", xlabel=label, ylim=(0, 1.02))
     panels[0].set_ylabel("share of completed requests")
-    figure.legend(*panels[0].get_legend_handles_labels(), title="targets", loc="outside right upper")
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), title="targets", loc="outside right upper"
+    )
     try:
         figure.savefig(path)
     except OSError as error:

@@ -9,7 +9,7 @@ import math
 import random
 import time
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle
 
 from kvplane.contract.cost import Work, pairs
@@ -34,46 +34,46 @@ _WINDOW_STEPS = 6
 _WINDOW_NS = 20_000_000  # at least, since a fast node's tokens come in bunches
 
 
-async def time_steps(
-    node: RealNode, duration_s: float, temperature: float, on_sample: Callable[[], object]
-) -> list[Sample]:
-    draw = random.Random(0)
-    longest = min(LONGEST_PROMPT, node.max_model_len // 2)
+class StepTimer:
+    def __init__(
+        self, node: RealNode, temperature: float, on_sample: Callable[[], object] = lambda: None
+    ) -> None:
+        self.samples: list[Sample] = []
+        self._node, self._temperature, self._on_sample = node, temperature, on_sample
+        self._longest = min(LONGEST_PROMPT, node.max_model_len // 2)
+        self._prompt_ranges, self._draw = cycle(_PROMPT_RANGES), random.Random(0)
 
-    def start(prompt_range: tuple[int, int]) -> Stream:
-        least, most = (math.log(min(bound, longest)) for bound in prompt_range)
-        prompt_tokens = round(math.exp(draw.uniform(least, most)))
-        return Stream(node, prompt_tokens, node.max_model_len - prompt_tokens, temperature)
+    async def measure(self, duration_s: float) -> list[Sample]:
+        await self.warm_up()
+        until = time.monotonic() + duration_s
+        while time.monotonic() < until or len(self.samples) < _RAMPS:
+            await self.ramp(duration_s / _RAMPS)
+        return self.samples
 
-    await Stream(node, longest, _WINDOW_STEPS).reach(_WINDOW_STEPS + 1)  # warms up
-    samples: list[Sample] = []
-    prompt_ranges, until = cycle(_PROMPT_RANGES), time.monotonic() + duration_s
-    while time.monotonic() < until or len(samples) < _RAMPS:
+    async def warm_up(self) -> None:
+        await Stream(self._node, self._longest, 2).reach(3)
+
+    async def ramp(self, duration_s: float) -> None:
+        """Grow a batch until time is up, a request ends, or the slots or half the pool are full."""
+        until, prompt_range = time.monotonic() + duration_s, next(self._prompt_ranges)
         streams: list[Stream] = []
         try:
-            ramp = _ramp(node, streams, start, next(prompt_ranges), duration_s / _RAMPS)
-            async for sample in ramp:
-                samples.append(sample)
-                on_sample()
+            while (
+                await self._grow(streams, prompt_range)
+                and time.monotonic() < until
+                and len(streams) * 9 // 8 < MAX_NUM_SEQS
+                and _context(streams, time.monotonic_ns()) <= self._node.pool_tokens // 2
+            ):
+                self._on_sample()
         finally:
             for stream in streams:
                 await stream.close()
-        await Stream(node, 1, 2).reach(3)  # by its end the node has dropped the others
-    return samples
+        await Stream(self._node, 1, 2).reach(3)  # by its end the node has dropped the others
 
-
-async def _ramp(
-    node: RealNode,
-    streams: list[Stream],
-    start: Callable[[tuple[int, int]], Stream],
-    prompt_range: tuple[int, int],
-    duration_s: float,
-) -> AsyncIterator[Sample]:
-    """Grow `streams` until time is up, a request ends, or the slots or half the pool are full."""
-    until = time.monotonic() + duration_s
-    while True:
-        joining = [start(prompt_range) for _ in range(1 + len(streams) // 8)]
+    async def _grow(self, streams: list[Stream], prompt_range: tuple[int, int]) -> bool:
+        """Add to `streams`, and time their steps. False if one of them has ended."""
         running = streams.copy()
+        joining = [self._start(prompt_range) for _ in range(1 + len(streams) // 8)]
         streams += joining
         for stream in joining:
             await stream.reach(1)
@@ -85,17 +85,17 @@ async def _ramp(
         while times[-1] - times[first] < _WINDOW_NS and not metronome.ended:
             await metronome.reach(len(times) + 1)
         if any(stream.ended for stream in streams):
-            return
+            return False
         if len(joining) == 1 and (prefill := prefill_sample(running, joining[0])):
-            yield prefill
-        yield decode_sample(streams, first)
-        held = _context(streams, times[-1])
-        if (
-            time.monotonic() > until
-            or len(streams) * 9 // 8 >= MAX_NUM_SEQS
-            or held > node.pool_tokens // 2
-        ):
-            return
+            self.samples.append(prefill)
+        self.samples.append(decode_sample(streams, first))
+        return True
+
+    def _start(self, prompt_range: tuple[int, int]) -> Stream:
+        least, most = (math.log(min(bound, self._longest)) for bound in prompt_range)
+        prompt_tokens = round(math.exp(self._draw.uniform(least, most)))
+        max_tokens = self._node.max_model_len - prompt_tokens
+        return Stream(self._node, prompt_tokens, max_tokens, self._temperature)
 
 
 def prefill_sample(running: Sequence[Stream], joined: Stream) -> Sample | None:
