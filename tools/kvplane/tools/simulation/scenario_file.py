@@ -72,7 +72,8 @@ def read_scenario(path: Path) -> Scenario:
     try:
         policy = PolicySettings(**{name: v for name, v in given.items() if v is not None})
     except SettingsError as error:
-        raise UserError(f"{path}, settings: {error}") from None
+        place = reading.place_of(file.settings, f"{path}, settings")
+        raise UserError(f"{place}: {error}") from None
     limits = Limits(
         settings.kv_blocks,
         settings.max_num_seqs,
@@ -85,6 +86,7 @@ def read_scenario(path: Path) -> Scenario:
 def _request(value: Any, place: str) -> ScenarioRequest:
     request = reading.convert(value, ScenarioRequest, place)
     if request.abort_step is not None and request.abort_step < request.step:
+        place = reading.place_of(value, place)
         raise UserError(
             f"{place}: it is aborted at step {request.abort_step}, before it arrives at step "
             f"{request.step}. Raise abort_step."
