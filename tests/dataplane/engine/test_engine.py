@@ -103,3 +103,20 @@ def test_victims_do_not_hide_newer_requests_from_the_scheduler():
     world.step()
     assert victim.preemptions == 1
     assert [change.reason for change in world.changes(newer)] == [Reason.BEHIND]
+
+
+@pytest.mark.parametrize("swap_blocks", [0, 8])
+def test_an_abort_in_any_state_leaves_nothing_held(swap_blocks):
+    states = set()
+    for steps in range(9):
+        world = World(max_num_seqs=1, max_num_batched_tokens=2, swap_blocks=swap_blocks)
+        request = world.submit([0] * 3, 9, priority=1)
+        for step in range(steps):
+            if step == 3:
+                world.submit([1], 2)
+            world.step()
+        states.add((bool(request.account.table), request.preemptions))
+        world.engine.abort(request.id)
+        world.drain()
+        assert world.engine.ledger.free_swap_blocks == swap_blocks
+    assert states == {(False, 0), (True, 0), (False, 1), (True, 1)}

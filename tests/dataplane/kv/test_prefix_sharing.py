@@ -55,3 +55,9 @@ def test_what_a_waiting_request_hits_is_reclaimed_last():
     for prompt in ([1] * 5, [2] * 9):
         world.submit(prompt, 1)
     assert cached_tokens(world, [0] * 5) == 4
+
+
+def test_an_equal_block_after_another_prefix_is_no_hit():
+    world = World()
+    cached_tokens(world, [0, 0, 1, 1, 2, 2, 0])
+    assert cached_tokens(world, [0, 0, 2, 1, 2, 2, 0]) == 2
