@@ -1,12 +1,9 @@
 """What a step costs in time. A node measures it, and a policy sizes steps by it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-Count = TypeVar("Count", int, NDArray[np.int64])
+from kvplane.contract.footprint import Count
 
 PS_PER_NS = 1000
 

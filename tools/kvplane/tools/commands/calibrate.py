@@ -13,11 +13,11 @@ from tqdm import tqdm
 
 from kvplane.contract.cost import StepCost
 from kvplane.contract.errors import UserError
-from kvplane.dataplane.engine.costing import fit_step_cost
+from kvplane.dataplane.engine.costing import Sample, fit_step_cost
 from kvplane.tools import extras
 from kvplane.tools.simulation.cost_file import CostFile, write_cost_file
 from kvplane.tools.simulation.real_node import RealNode, real_node
-from kvplane.tools.simulation.step_timing import NODE_FLAGS, Sample, StepTimer
+from kvplane.tools.simulation.step_timing import NODE_FLAGS, StepTimer
 from kvplane.tools.simulation.summary import duration
 
 _MODEL_FLAGS = ("revision", "dtype", "device", "kernels")

@@ -13,10 +13,9 @@ from collections.abc import Callable, Sequence
 from itertools import cycle
 
 from kvplane.contract.cost import Work, pairs
+from kvplane.dataplane.engine.costing import Sample
 from kvplane.tools.simulation.real_node import RealNode, Stream
 from kvplane.tools.simulation.trace import NS_PER_S
-
-Sample = tuple[Work, int]  # and its duration in nanoseconds
 
 MAX_NUM_SEQS = 256
 LONGEST_PROMPT = 2048
