@@ -18,16 +18,16 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median
 
-from kvplane.contract import segment
 from kvplane.contract.cost import StepCost
+from kvplane.contract.record import segment
 from kvplane.contract.settings import Limits, PolicySettings
-from kvplane.controlplane.audit.database import Database
-from kvplane.controlplane.audit.store import store
-from kvplane.controlplane.audit.story import stories
+from kvplane.controlplane.audit.query.story import stories
+from kvplane.controlplane.audit.store.commit import store
+from kvplane.controlplane.audit.store.database import Database
 from kvplane.dataplane.audit import spool
-from kvplane.dataplane.engine.request import Submission
-from kvplane.tools.simulation.fake_model import TimedModel
-from kvplane.tools.simulation.simulator import SimulatedNode, new_engine
+from kvplane.dataplane.protocol.submission import Submission
+from kvplane.tools.simulator.fake_model import TimedModel
+from kvplane.tools.simulator.simulator import SimulatedNode, new_engine
 
 RUNNING, STEPS_PER_SEGMENT, WARM_STEPS = 256, 100, 300
 SHARED_TOKENS, PROMPT_TOKENS, OUTPUT_TOKENS = 128, (200, 800), (100, 900)

@@ -18,7 +18,7 @@ from servers import KVPLANE, Server, free_ports, metrics, node, process, require
 from tables import spread, table
 
 from kvplane.dataplane.models.config import read_config
-from kvplane.dataplane.models.source import fetch_model
+from kvplane.dataplane.models.weights.source import fetch_model
 
 STEP_MS, RUNNING, QUEUED, MEAN_OUTPUT = 5, 256, 16, 256
 FURTHER_MS = 2, 10

@@ -33,11 +33,11 @@ from kvplane.contract.footprint import Footprint
 from kvplane.contract.settings import POLICIES, Limits, PolicySettings
 from kvplane.controlplane.policy import decide
 from kvplane.dataplane.audit import spool
-from kvplane.dataplane.engine.decider import InProcess
 from kvplane.dataplane.engine.engine import Engine
-from kvplane.dataplane.engine.request import Submission
 from kvplane.dataplane.kv.ledger import Ledger
-from kvplane.tools.simulation.fake_model import TimedModel
+from kvplane.dataplane.protocol.submission import Submission
+from kvplane.dataplane.scheduler_client.decider import InProcess
+from kvplane.tools.simulator.fake_model import TimedModel
 from kvplane.v1 import scheduler_pb2, scheduler_pb2_grpc
 from support import postgres, recording
 from support.processes import Processes, kvplane

@@ -21,8 +21,8 @@ from workloads import Client
 from write_gguf import FORMATS, write_gguf
 
 from kvplane.dataplane.models.config import read_config
-from kvplane.dataplane.models.shards import locate_tensors
-from kvplane.dataplane.models.source import fetch_model
+from kvplane.dataplane.models.weights.files import locate_tensors
+from kvplane.dataplane.models.weights.source import fetch_model
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.host import usable_threads
 

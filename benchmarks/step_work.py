@@ -18,12 +18,12 @@ import kvplane
 from kvplane.contract.footprint import Footprint
 from kvplane.contract.settings import POLICIES, Limits, PolicySettings
 from kvplane.controlplane.policy import decide
-from kvplane.dataplane.engine.decider import InProcess
 from kvplane.dataplane.engine.engine import Engine
-from kvplane.dataplane.engine.request import Submission
 from kvplane.dataplane.kv.ledger import Ledger
-from kvplane.tools.simulation.cost_file import DEFAULT_COST
-from kvplane.tools.simulation.fake_model import TimedModel
+from kvplane.dataplane.protocol.submission import Submission
+from kvplane.dataplane.scheduler_client.decider import InProcess
+from kvplane.tools.simulator.cost_file import DEFAULT_COST
+from kvplane.tools.simulator.fake_model import TimedModel
 
 SLOTS, BLOCKS, BLOCK_SIZE = 256, 300_000, 16
 DEPTHS = (100, 1000, 10_000)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from kvplane.dataplane.models.config import ModelConfig, read_config
-from kvplane.dataplane.models.shards import shard_names
+from kvplane.dataplane.models.weights.files import shard_names
 
 FORMATS = {
     "f16": (torch.float16, gguf.GGMLQuantizationType.F16),

@@ -31,8 +31,8 @@ def tiny_model(request):
 
 @pytest.fixture(scope="session")
 def real_model():
-    from kvplane.contract.errors import UserError
-    from kvplane.dataplane.models.source import fetch_model
+    from kvplane.common.errors import UserError
+    from kvplane.dataplane.models.weights.source import fetch_model
 
     try:
         return fetch_model(needs.REAL_MODEL).folder

@@ -18,7 +18,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-ROOTS = ("proto", "controlplane", "dataplane", "kernels", "tests")
+ROOTS = ("common", "proto", "controlplane", "dataplane", "kernels", "tests")
 TESTS = "tests/kernels/cuda"
 BUDGET_S = 465
 TAIL_LINES = 120

@@ -14,13 +14,13 @@ from dataclasses import replace
 
 from workloads import HERE, PARTS, WORKLOADS, add_selection, class_figures, load, store
 
-from kvplane.contract.words import duration
-from kvplane.tools.cli import build_parser
-from kvplane.tools.commands.simulate import simulated_node
-from kvplane.tools.simulation.capacity import find_capacity
-from kvplane.tools.simulation.simulator import simulate
-from kvplane.tools.simulation.trace import at_rate
-from kvplane.tools.terminal import aligned
+from kvplane.app.cli.commands.simulate import simulated_node
+from kvplane.app.cli.main import build_parser
+from kvplane.common.terminal import aligned
+from kvplane.common.words import duration
+from kvplane.tools.simulator.capacity import find_capacity
+from kvplane.tools.simulator.simulator import simulate
+from kvplane.tools.traces.trace import at_rate
 
 RESULTS = HERE / "kvplane.json"
 SCRIPT = "python benchmarks/capacity/kvplane_capacity.py TRACES"

@@ -20,10 +20,10 @@ from tempfile import TemporaryDirectory
 from workloads import store
 
 from kvplane.contract.settings import PolicySettings
-from kvplane.tools.simulation.attainment import Scoreboard
-from kvplane.tools.simulation.real_node import Stream, real_node
-from kvplane.tools.simulation.trace import NS_PER_S
-from kvplane.tools.simulation.trace_file import read_trace
+from kvplane.tools.simulator.attainment import Scoreboard
+from kvplane.tools.simulator.real_node import Stream, real_node
+from kvplane.tools.traces.trace import NS_PER_S
+from kvplane.tools.traces.trace_file import read_trace
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICY = "--scheduling-policy=fcfs"

@@ -15,16 +15,16 @@ from tempfile import TemporaryDirectory
 from prediction import MODEL, compare, figures, replay, write_workload
 from workloads import store
 
-from kvplane.dataplane.engine.costing import fit_step_cost
-from kvplane.tools.cli import build_parser
-from kvplane.tools.commands.simulate import simulated_node
-from kvplane.tools.simulation.attainment import percentiles
-from kvplane.tools.simulation.cost_file import CostFile, write_cost_file
-from kvplane.tools.simulation.real_node import real_node
-from kvplane.tools.simulation.simulator import simulate
-from kvplane.tools.simulation.step_timing import NODE_FLAGS, StepTimer
-from kvplane.tools.simulation.trace import NS_PER_S
-from kvplane.tools.simulation.trace_file import read_trace
+from kvplane.app.cli.commands.simulate import simulated_node
+from kvplane.app.cli.main import build_parser
+from kvplane.dataplane.engine.cost_meter import fit_step_cost
+from kvplane.tools.simulator.attainment import percentiles
+from kvplane.tools.simulator.cost_file import CostFile, write_cost_file
+from kvplane.tools.simulator.real_node import real_node
+from kvplane.tools.simulator.simulator import simulate
+from kvplane.tools.simulator.step_timing import NODE_FLAGS, StepTimer
+from kvplane.tools.traces.trace import NS_PER_S
+from kvplane.tools.traces.trace_file import read_trace
 
 REQUESTS_AT_RATE = {1.0: 5, 8.0: 8}  # in one burst
 RAMP_S = 3

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from workloads import BLOCK_SIZE
 
-from kvplane.tools.simulation.trace import FILLER
+from kvplane.tools.traces.trace import FILLER
 
 
 class _Rest(NamedTuple):

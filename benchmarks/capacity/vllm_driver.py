@@ -38,9 +38,9 @@ from vllm.v1.structured_output import StructuredOutputManager
 from workloads import BLOCK_SIZE, SLOTS
 
 from kvplane.contract.cost import Work
-from kvplane.tools.simulation.attainment import Scoreboard
-from kvplane.tools.simulation.cost_file import DEFAULT_COST
-from kvplane.tools.simulation.trace import END, FILLER, PIECE_TOKENS, common_max_tokens
+from kvplane.tools.simulator.attainment import Scoreboard
+from kvplane.tools.simulator.cost_file import DEFAULT_COST
+from kvplane.tools.traces.trace import END, FILLER, PIECE_TOKENS, common_max_tokens
 
 MAX_MODEL_LEN = 131_072
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from vllm_driver import Configuration, Driver
 from workloads import HERE, WORKLOADS, add_selection, class_figures, load, store
 
-from kvplane.tools.simulation.capacity import RUNG, find_capacity, rate_of, rung_near
-from kvplane.tools.simulation.trace import at_rate
+from kvplane.tools.simulator.capacity import RUNG, find_capacity, rate_of, rung_near
+from kvplane.tools.traces.trace import at_rate
 
 RESULTS = HERE / "vllm.json"
 COMMAND = "PYTHONPATH=proto:tools python benchmarks/capacity/vllm_sweep.py TRACES"

@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from kvplane.tools.simulation.class_file import read_classes
-from kvplane.tools.simulation.trace import part
-from kvplane.tools.simulation.trace_file import read_trace
+from kvplane.app.settings.class_file import read_classes
+from kvplane.tools.traces.trace import part
+from kvplane.tools.traces.trace_file import read_trace
 
 HERE = Path(__file__).resolve().parent
 BLOCK_SIZE = 16

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from kvplane.common.errors import MalformedError
 from kvplane.contract import wire
-from kvplane.contract.errors import MalformedError
 from support.snapshots import decoding, snapshot, waiting
 
 STATE = snapshot(decoding(11, leaf=0), waiting(12, computed=8, leaf=0), kv_blocks=9, runs=[(-1, 2)])

@@ -7,11 +7,12 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from kvplane.contract import segment, wire
+from kvplane.contract import wire
+from kvplane.contract.record import segment
 from kvplane.contract.settings import PolicySettings
-from kvplane.controlplane.audit.database import Database
+from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.service import SchedulerServer
-from kvplane.dataplane.engine.replicas import scheduler_channel
+from kvplane.dataplane.scheduler_client.replicas import scheduler_channel
 from kvplane.v1 import decision_pb2, record_pb2, scheduler_pb2, scheduler_pb2_grpc
 from support.snapshots import snapshot, waiting
 

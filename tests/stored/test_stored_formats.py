@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from kvplane.contract.retention import Retention
-from kvplane.controlplane.audit.database import Database
-from kvplane.controlplane.audit.retention import tidy
-from kvplane.controlplane.audit.store import store
-from kvplane.tools import cli
+from kvplane.app.cli import main
+from kvplane.controlplane.audit.store.commit import store
+from kvplane.controlplane.audit.store.database import Database
+from kvplane.controlplane.audit.store.pruning import tidy
+from kvplane.controlplane.audit.store.retention import Retention
 from support import recording
 
 HERE = Path(__file__).parent
@@ -27,7 +27,7 @@ def path(tmp_path):
 @pytest.fixture
 def command(path, capsys):
     def run(*words, status=0):
-        assert cli.run([*words, "--db", f"sqlite:///{path}"]) == status
+        assert main.run([*words, "--db", f"sqlite:///{path}"]) == status
         printed = capsys.readouterr().out
         return json.loads(printed) if "--json" in words else printed
 

@@ -9,7 +9,7 @@ import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as pb
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as pb_grpc
 
-from kvplane.contract.listening import SERVER_OPTIONS
+from kvplane.common.listening import SERVER_OPTIONS
 from support.processes import eventually
 
 

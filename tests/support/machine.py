@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from kvplane.contract.settings import TenantWeight
-from kvplane.dataplane.engine.overload import QueueBounds
+from kvplane.dataplane.protocol.limits import QueueBounds
 from support.world import CLASSES, MS, VOCABULARY, World
 
 

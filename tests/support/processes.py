@@ -62,9 +62,9 @@ def kvplane(*args, **options):
 
 def story(db_url, request_id):
     """The request's story, once the audit has its end."""
-    from kvplane.contract.errors import UserError
-    from kvplane.controlplane.audit.database import Database
-    from kvplane.controlplane.audit.story import stories
+    from kvplane.common.errors import UserError
+    from kvplane.controlplane.audit.query.story import stories
+    from kvplane.controlplane.audit.store.database import Database
 
     def ended():
         try:

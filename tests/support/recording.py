@@ -6,12 +6,12 @@ from contextlib import closing
 from types import SimpleNamespace
 from unittest import mock
 
-from kvplane.contract import segment
 from kvplane.contract.cost import StepCost
-from kvplane.controlplane.audit.database import Database
-from kvplane.controlplane.audit.store import store
+from kvplane.contract.record import segment
+from kvplane.controlplane.audit.store.commit import store
+from kvplane.controlplane.audit.store.database import Database
 from kvplane.dataplane.audit import spool
-from kvplane.dataplane.engine.overload import QueueBounds
+from kvplane.dataplane.protocol.limits import QueueBounds
 from support.machine import LAYER_GROUPS
 from support.world import CLASSES, MS, VOCABULARY, HashModel, World
 

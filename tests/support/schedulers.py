@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from kvplane.common.listening import SERVER_OPTIONS
 from kvplane.contract import wire
-from kvplane.contract.listening import SERVER_OPTIONS
 from kvplane.contract.settings import PolicySettings
 from kvplane.controlplane.policy import decide
 from kvplane.v1 import scheduler_pb2, scheduler_pb2_grpc

@@ -9,18 +9,19 @@ from array import array
 from collections import Counter
 from itertools import product
 
-from kvplane.contract import checker, wire
+from kvplane.contract import wire
 from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import Footprint
 from kvplane.contract.settings import Limits, PolicySettings, ServiceClass
+from kvplane.controlplane.checker import plans
 from kvplane.controlplane.policy import decide
-from kvplane.dataplane.engine import door
-from kvplane.dataplane.engine.decider import Answer, Decider
 from kvplane.dataplane.engine.engine import Engine
-from kvplane.dataplane.engine.overload import QueueBounds
-from kvplane.dataplane.engine.request import Outcome, Submission
+from kvplane.dataplane.engine.requests import classify
 from kvplane.dataplane.kv.account import NO_BLOCK
 from kvplane.dataplane.kv.ledger import Ledger
+from kvplane.dataplane.protocol.limits import QueueBounds
+from kvplane.dataplane.protocol.submission import Outcome, Submission
+from kvplane.dataplane.scheduler_client.decider import Answer, Decider
 
 VOCABULARY = 3  # small, so that prefixes often meet
 MS = 1_000_000  # what a step takes on the world's clock
@@ -138,7 +139,7 @@ class World(Decider):
             Ledger(footprint, kv_blocks, prefix_caching, swap_blocks),
             limits,
             decider=self,
-            max_model_len=door.fit_max_model_len(footprint, limits, longest, None),
+            max_model_len=classify.fit_max_model_len(footprint, limits, longest, None),
             bounds=self.bounds,
             clock=lambda: self.now,
         )
@@ -161,7 +162,7 @@ class World(Decider):
         self.decisions += 1
         received = wire.decode_snapshot(wire.encode_snapshot(snapshot))
         plan = wire.decode_plan(wire.encode_plan(decide(received, self.settings)))
-        assert checker.faults(snapshot, plan) == []
+        assert plans.faults(snapshot, plan) == []
         return Answer(plan)
 
     def check_bounds(self):

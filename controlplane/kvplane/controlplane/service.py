@@ -8,14 +8,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvplane.common.access import Access, interceptors
+from kvplane.common.errors import MalformedError, UserError
+from kvplane.common.listening import SERVER_OPTIONS, listen
 from kvplane.contract import wire
-from kvplane.contract.access import Access, interceptors
-from kvplane.contract.errors import MalformedError, UserError
-from kvplane.contract.listening import SERVER_OPTIONS, listen
-from kvplane.contract.segment import NewerFormatError
+from kvplane.contract.record.segment import NewerFormatError
 from kvplane.contract.settings import PolicySettings
-from kvplane.controlplane.audit.database import Database
-from kvplane.controlplane.audit.store import store
+from kvplane.controlplane.audit.store.commit import store
+from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.traced import TracedPolicy
 from kvplane.v1 import decision_pb2, scheduler_pb2, scheduler_pb2_grpc
 

@@ -5,7 +5,7 @@ import time
 import numpy as np
 from opentelemetry.trace import NonRecordingSpan, SpanKind, set_span_in_context
 
-from kvplane.contract import tracing
+from kvplane.common import tracing
 from kvplane.contract.plan import Plan, Verdict
 from kvplane.contract.settings import PolicySettings
 from kvplane.contract.snapshot import Snapshot

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from kvplane.contract.errors import SettingsError
+from kvplane.common.errors import SettingsError
 
 POLICIES = ("priority", "fcfs", "slo")
 

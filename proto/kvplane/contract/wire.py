@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from kvplane.common.errors import MalformedError, SettingsError
 from kvplane.contract.cost import StepCost
-from kvplane.contract.errors import MalformedError, SettingsError
 from kvplane.contract.footprint import Column, Footprint
 from kvplane.contract.plan import Plan, Verdicts
 from kvplane.contract.settings import (

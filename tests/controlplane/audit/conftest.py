@@ -3,8 +3,8 @@ from contextlib import closing
 
 import pytest
 
-from kvplane.controlplane.audit.database import Database
-from kvplane.tools import cli
+from kvplane.app.cli import main
+from kvplane.controlplane.audit.store.database import Database
 from support import recording
 
 
@@ -29,7 +29,7 @@ def command(db_url, capsys):
 
     def run(*words, status=0):
         capsys.readouterr()
-        ended = cli.run([*map(str, words), "--db", db_url])
+        ended = main.run([*map(str, words), "--db", db_url])
         out, err = capsys.readouterr()
         assert ended == status, out + err
         return [*map(json.loads, out.splitlines())] if "--json" in words else out + err

@@ -8,12 +8,12 @@ from unittest import mock
 
 import pytest
 
-from kvplane.contract.errors import UserError
-from kvplane.controlplane.audit import tables
-from kvplane.controlplane.audit.database import reading
-from kvplane.tools import cli
-from kvplane.tools.commands import audit, explain, replay, requests
-from kvplane.tools.ui import load, server
+from kvplane.app.cli import main
+from kvplane.app.cli.commands import audit, explain, replay, requests
+from kvplane.common.errors import UserError
+from kvplane.controlplane.audit.store import tables
+from kvplane.controlplane.audit.store.database import reading
+from kvplane.tools.timeline import load, server
 
 pytestmark = pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
 
@@ -55,7 +55,7 @@ def test_a_damaged_cell_is_shown_and_verify_finds_it(eviction, sql, command, cha
 
 @cache
 def parse(line, url):
-    return cli.build_parser().parse_args([*line.split(), "--db", url])
+    return main.build_parser().parse_args([*line.split(), "--db", url])
 
 
 def read_page(url, route):

@@ -13,14 +13,14 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from kvplane import migrations
-from kvplane.contract import segment
-from kvplane.contract.errors import MalformedError, UserError
-from kvplane.controlplane.audit import tables
-from kvplane.controlplane.audit.database import Database
-from kvplane.controlplane.audit.selection import Selection
-from kvplane.controlplane.audit.store import store
-from kvplane.controlplane.audit.story import stories
-from kvplane.controlplane.audit.verify import verify
+from kvplane.common.errors import MalformedError, UserError
+from kvplane.contract.record import segment
+from kvplane.controlplane.audit.query.selection import Selection
+from kvplane.controlplane.audit.query.story import stories
+from kvplane.controlplane.audit.store import tables
+from kvplane.controlplane.audit.store.commit import store
+from kvplane.controlplane.audit.store.database import Database
+from kvplane.controlplane.audit.verify.chain import verify
 from support import recording
 from support.processes import kvplane
 

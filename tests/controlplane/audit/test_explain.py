@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvplane.dataplane.engine.journal import CHANGES_IN_FULL
+from kvplane.dataplane.engine.records.journal import CHANGES_IN_FULL
 from support.recording import RecordedWorld
 from support.world import MS
 

@@ -3,9 +3,9 @@ from datetime import timedelta
 
 import pytest
 
-from kvplane.contract.retention import Retention
-from kvplane.controlplane.audit import retention
-from kvplane.controlplane.audit.store import store
+from kvplane.controlplane.audit.store import pruning
+from kvplane.controlplane.audit.store.commit import store
+from kvplane.controlplane.audit.store.retention import Retention
 from support import recording
 from support.recording import RecordedWorld
 
@@ -62,11 +62,11 @@ def test_tampering_still_shows_after_a_prune(three_hours, command, sql, statemen
 def test_replicas_may_prune_at_once_in_batches(spool, db_url, database, command, sql, monkeypatch):
     recording.busy(spool, 1, "priority", asks_ahead=False).ship(db_url)
     [[requests]] = sql("SELECT count(*) FROM requests")
-    monkeypatch.setattr(retention, "_SEGMENTS_PER_BATCH", 1)
-    monkeypatch.setattr(retention, "_REQUESTS_PER_BATCH", 3)
+    monkeypatch.setattr(pruning, "_SEGMENTS_PER_BATCH", 1)
+    monkeypatch.setattr(pruning, "_REQUESTS_PER_BATCH", 3)
     nothing = Retention(timedelta(0), timedelta(0))
     with ThreadPoolExecutor(3) as pool:
-        removed = list(pool.map(lambda _: retention.prune(database, nothing), range(3)))
+        removed = list(pool.map(lambda _: pruning.prune(database, nothing), range(3)))
     assert sum(each["requests"] for each in removed) == requests > 20
     assert sql("SELECT kept_rows, segments - pruned FROM epochs") == [(0, 0)]
     command("audit", "verify")

@@ -8,13 +8,13 @@ from unittest import mock
 import pytest
 import sqlalchemy as sa
 
-from kvplane.contract import segment
 from kvplane.contract.plan import Reason
+from kvplane.contract.record import segment
 from kvplane.controlplane import policy
-from kvplane.controlplane.audit import tables
-from kvplane.controlplane.audit.selection import Selection
-from kvplane.controlplane.audit.verify import verify
-from kvplane.dataplane.engine.decider import Answer
+from kvplane.controlplane.audit.query.selection import Selection
+from kvplane.controlplane.audit.store import tables
+from kvplane.controlplane.audit.verify.chain import verify
+from kvplane.dataplane.scheduler_client.decider import Answer
 from support import recording
 from support.recording import RecordedWorld
 

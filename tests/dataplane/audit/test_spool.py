@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import sqlalchemy as sa
 
-from kvplane.contract.segment import Segment
+from kvplane.contract.record.segment import Segment
 from kvplane.contract.settings import PolicySettings
-from kvplane.controlplane.audit import tables
-from kvplane.controlplane.audit.database import Database
+from kvplane.controlplane.audit.store import tables
+from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.policy import decide
 from kvplane.controlplane.service import SchedulerServer
 from kvplane.dataplane.audit import spool
-from kvplane.dataplane.audit.revision import fingerprint
 from kvplane.dataplane.audit.shipper import Shipper
+from kvplane.dataplane.models.weights.revision import fingerprint
 from support import recording
 from support.processes import eventually, free_port
 

@@ -7,7 +7,7 @@ import pytest
 
 from kvplane.contract.plan import Verdict
 from kvplane.contract.settings import POLICIES
-from kvplane.dataplane.engine.threaded import Threaded
+from kvplane.dataplane.runner.threaded import Threaded
 from support.machine import LAYER_GROUPS
 from support.world import CLASSES, VOCABULARY, HashModel, World, output_of
 

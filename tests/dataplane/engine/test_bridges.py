@@ -8,8 +8,9 @@ import pytest
 from kvplane.contract.cost import StepCost
 from kvplane.contract.settings import POLICIES
 from kvplane.dataplane.engine.bridge import Lateness
-from kvplane.dataplane.engine.decider import Answer
-from kvplane.dataplane.engine.executor import NO_TOKEN, Sampling
+from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.runner.interface import NO_TOKEN
+from kvplane.dataplane.scheduler_client.decider import Answer
 from support.world import CLASSES, MS, VOCABULARY, HashModel, World, output_of, undisturbed
 
 

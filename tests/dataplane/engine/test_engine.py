@@ -1,13 +1,13 @@
 import pytest
 
-from kvplane.contract.errors import SettingsError
+from kvplane.common.errors import SettingsError
 from kvplane.contract.footprint import Footprint
 from kvplane.contract.plan import Reason, Verdict
 from kvplane.contract.settings import Limits
-from kvplane.dataplane.engine.door import fit_max_model_len
-from kvplane.dataplane.engine.executor import NO_TOKEN
-from kvplane.dataplane.engine.journal import CHANGES_IN_FULL
-from kvplane.dataplane.engine.request import Outcome
+from kvplane.dataplane.engine.records.journal import CHANGES_IN_FULL
+from kvplane.dataplane.engine.requests.classify import fit_max_model_len
+from kvplane.dataplane.protocol.submission import Outcome
+from kvplane.dataplane.runner.interface import NO_TOKEN
 from support.world import HashModel, World, output_of, undisturbed
 
 

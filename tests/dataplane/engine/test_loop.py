@@ -9,11 +9,11 @@ import pytest
 
 from kvplane.contract.settings import POLICIES
 from kvplane.dataplane.engine.bridge import Lateness
-from kvplane.dataplane.engine.intake import Intake
 from kvplane.dataplane.engine.loop import Loop
-from kvplane.dataplane.engine.messages import Abort
-from kvplane.dataplane.engine.overload import QueueBounds
-from kvplane.dataplane.engine.request import Submission
+from kvplane.dataplane.engine.requests.grammar_wait import Intake
+from kvplane.dataplane.protocol.limits import QueueBounds
+from kvplane.dataplane.protocol.messages import Abort
+from kvplane.dataplane.protocol.submission import Submission
 from support.recording import RecordedWorld
 from support.world import CLASSES, MS, VOCABULARY, undisturbed
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvplane.dataplane.engine.executor import Sampling
-from kvplane.dataplane.models.executor import ModelExecutor
+from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.runner.model_runner import ModelExecutor
 from support.world import World, output_of
 
 BLOCK_SIZE, OUTPUT_TOKENS, NEAR_TIE = 8, 16, 1e-4

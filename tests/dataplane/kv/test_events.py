@@ -5,7 +5,7 @@ from array import array
 
 import pytest
 
-from kvplane.dataplane.kv.events import Cleared, Removed
+from kvplane.dataplane.protocol.cache_events import Cleared, Removed
 from support.world import VOCABULARY, World
 
 BLOCK_SIZE = 2

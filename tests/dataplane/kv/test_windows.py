@@ -3,7 +3,7 @@
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from kvplane.contract.errors import SettingsError
+from kvplane.common.errors import SettingsError
 from support.world import CLASSES, VOCABULARY, World, output_of, undisturbed
 
 LONGEST = 60

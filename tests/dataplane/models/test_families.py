@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from kvplane.dataplane.engine.executor import Sampling
 from kvplane.dataplane.models.config import read_config
-from kvplane.dataplane.models.executor import ModelExecutor
-from kvplane.dataplane.models.share import split
+from kvplane.dataplane.models.weights.shard import split
+from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.runner.model_runner import ModelExecutor
 from support.tiny_model import FAMILIES, WINDOW
 from support.world import World, output_of
 

@@ -16,12 +16,12 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from kvplane.contract.errors import UserError
+from kvplane.app.cli.main import run
+from kvplane.app.settings.model import add_model, fetch
+from kvplane.common.errors import UserError
 from kvplane.dataplane.models.config import read_config
-from kvplane.dataplane.models.executor import ModelExecutor
-from kvplane.dataplane.models.source import ModelSource, fetch_model
-from kvplane.tools.cli import run
-from kvplane.tools.flags.model import add_model, fetch
+from kvplane.dataplane.models.weights.source import ModelSource, fetch_model
+from kvplane.dataplane.runner.model_runner import ModelExecutor
 from support.tiny_model import build_tiny_llama
 
 COMMIT = "c0ffee".ljust(40, "0")
@@ -51,7 +51,7 @@ def test_a_folder_has_no_revision(folder):
 
 def test_fetching_needs_neither_torch_nor_transformers(folder):
     script = (
-        "import sys; from kvplane.dataplane.models.source import fetch_model;"
+        "import sys; from kvplane.dataplane.models.weights.source import fetch_model;"
         "fetch_model(sys.argv[1]); print({'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "set()\n"

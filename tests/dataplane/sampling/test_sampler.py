@@ -9,7 +9,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from kvplane.dataplane.engine.executor import NO_TOKEN, Sampling
+from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.runner.interface import NO_TOKEN
 from kvplane.dataplane.sampling.draw import cutoffs_by_sorting, sample
 
 VOCAB_SIZE = 700

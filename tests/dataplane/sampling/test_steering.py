@@ -12,9 +12,10 @@ from scipy.stats import chisquare
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
-from kvplane.dataplane.engine.executor import GrammarError, Sampling
-from kvplane.dataplane.engine.threaded import Threaded
-from kvplane.dataplane.models.executor import ModelExecutor
+from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.runner.interface import GrammarError
+from kvplane.dataplane.runner.model_runner import ModelExecutor
+from kvplane.dataplane.runner.threaded import Threaded
 from kvplane.dataplane.sampling.grammar import Grammars, Tokens
 from support.world import World, output_of
 

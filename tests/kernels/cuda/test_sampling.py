@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvplane.dataplane.engine.executor import NO_TOKEN, Batch, Sampling, Steering
+from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.runner.interface import NO_TOKEN, Batch, Steering
 from kvplane.dataplane.sampling.sampler import Sampler
 from support.cuda.steps import never_waiting
 

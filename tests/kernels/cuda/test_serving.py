@@ -11,13 +11,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvplane.contract.errors import SettingsError, UserError
+from kvplane.common.errors import SettingsError, UserError
 from kvplane.contract.footprint import Footprint
-from kvplane.dataplane.engine.executor import Sampling
-from kvplane.dataplane.models import backend, collectives, profiling, rank
 from kvplane.dataplane.models.config import read_config
-from kvplane.dataplane.models.executor import ModelExecutor
-from kvplane.dataplane.models.self_check import check_cuda, check_cuda_in_child
+from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.runner import backend, collectives, profiling, worker
+from kvplane.dataplane.runner.model_runner import ModelExecutor
+from kvplane.dataplane.runner.self_check import check_cuda, check_cuda_in_child
 from kvplane.kernels.cuda.backend import CudaKernels
 from kvplane.kernels.cuda.launch import Variant
 from kvplane.kernels.interface import KernelError
@@ -44,7 +44,7 @@ def checked(folder):
 @pytest.fixture
 def executor(device, folder, monkeypatch):
     if isinstance(device, Emulator):
-        monkeypatch.setattr(rank, "choose_kernels", lambda *_: CudaKernels(device, HALF))
+        monkeypatch.setattr(worker, "choose_kernels", lambda *_: CudaKernels(device, HALF))
     executor = ModelExecutor(folder, block_size=BLOCK_SIZE, device=device.where.type)
     assert "cuda kernels" in executor.description
     if device.where.type == "cuda":

@@ -1,1 +1,1 @@
-"""The command line, which wires the parts together."""
+"""The simulator, the load generator and the timeline page. Serving imports none of them."""

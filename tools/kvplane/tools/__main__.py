@@ -1,3 +1,3 @@
-from kvplane.tools.cli import main
+from kvplane.app.cli.main import main
 
 main()

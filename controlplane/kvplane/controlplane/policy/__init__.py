@@ -9,11 +9,9 @@ import numpy as np
 from kvplane.contract.plan import Plan
 from kvplane.contract.settings import PolicySettings
 from kvplane.contract.snapshot import Snapshot
-from kvplane.controlplane.policy.base import Policy
-from kvplane.controlplane.policy.fcfs import FirstComeFirstServed
+from kvplane.controlplane.policy.base import FirstComeFirstServed, Policy, Priority
 from kvplane.controlplane.policy.grant import Mix, grant
 from kvplane.controlplane.policy.lease import lease
-from kvplane.controlplane.policy.priority import Priority
 from kvplane.controlplane.policy.rank import rank
 from kvplane.controlplane.policy.slo import Slo
 from kvplane.controlplane.policy.swap import choose_swaps

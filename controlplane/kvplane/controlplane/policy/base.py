@@ -6,6 +6,8 @@ Only `classes` has to be written. The other defaults give the ten rules of docs/
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import numpy as np
+
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Reason
 from kvplane.contract.settings import PolicySettings
@@ -75,3 +77,13 @@ class Policy(ABC):
 
     def throttle(self, ranking: Ranking) -> Throttle:
         return Throttle()
+
+
+class FirstComeFirstServed(Policy):
+    def classes(self) -> Column:
+        return np.zeros(len(self.snapshot), np.int64)
+
+
+class Priority(Policy):
+    def classes(self) -> Column:
+        return self.snapshot.requests.priority

@@ -9,12 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from kvplane.contract.cost import PS_PER_NS
-from kvplane.contract.deadlines import Deadlines, restoring_ns
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Outlook
 from kvplane.contract.settings import PolicySettings
 from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane.policy.base import Policy, Ranking, Throttle
+from kvplane.controlplane.policy.deadlines import Deadlines, restoring_ns
 from kvplane.controlplane.policy.step_size import StepSize, decoding_ps
 
 # A running request ranks as if its deadline were this many times its restoring cost sooner.

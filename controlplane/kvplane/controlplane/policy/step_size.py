@@ -10,11 +10,11 @@ from bisect import bisect_right
 import numpy as np
 
 from kvplane.contract.cost import PS_PER_NS, pairs
-from kvplane.contract.deadlines import Deadlines
 from kvplane.contract.occupancy import Occupancy
 from kvplane.contract.plan import Reason
 from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane.policy.base import Deferral, Ranking, Throttle
+from kvplane.controlplane.policy.deadlines import Deadlines
 
 _SPREAD_STEPS = 12
 _SCARCE_PERCENT = 25

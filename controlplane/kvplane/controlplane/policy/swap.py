@@ -1,9 +1,9 @@
 """Swap: which victims keep their KV in host memory."""
 
-from kvplane.contract.deadlines import restoring_ns
 from kvplane.contract.plan import Verdict, Verdicts
 from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane.policy.base import Ranking
+from kvplane.controlplane.policy.deadlines import restoring_ns
 
 
 def choose_swaps(snapshot: Snapshot, ranking: Ranking, verdicts: Verdicts) -> None:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import grpc
 
-from kvplane.contract import segment
-from kvplane.contract.access import Access
+from kvplane.common.access import Access
+from kvplane.contract.record import segment
 from kvplane.dataplane.audit import spool
-from kvplane.dataplane.engine.replicas import Recorder, Replicas
+from kvplane.dataplane.scheduler_client.replicas import Recorder, Replicas
 from kvplane.v1 import scheduler_pb2
 
 log = logging.getLogger(__name__)

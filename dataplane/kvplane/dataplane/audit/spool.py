@@ -18,12 +18,12 @@ from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
 
-from kvplane.contract import segment
-from kvplane.contract.deltas import Deltas
-from kvplane.contract.errors import UserError
-from kvplane.dataplane.audit.entries import Scribe
+from kvplane.common.errors import UserError
+from kvplane.contract.record import segment
+from kvplane.contract.record.deltas import Deltas
 from kvplane.dataplane.engine.engine import Engine
-from kvplane.dataplane.engine.journal import Turn
+from kvplane.dataplane.engine.records.entries import Scribe
+from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.v1 import record_pb2
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""The engine loop. It has no torch, so it runs with a fake model as well as a real one."""
+"""A node's second process: it applies the scheduler's plans, step by step."""

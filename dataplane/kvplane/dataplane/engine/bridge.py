@@ -7,9 +7,9 @@ from collections import deque
 from dataclasses import dataclass
 
 from kvplane.contract.cost import Work
-from kvplane.dataplane.engine.executor import Batch
 from kvplane.dataplane.engine.grants import Yielding
-from kvplane.dataplane.engine.request import Request
+from kvplane.dataplane.engine.requests.request import Request
+from kvplane.dataplane.runner.interface import Batch
 
 _PLANS_REMEMBERED = 64
 _OUTLIERS = 2

@@ -11,17 +11,18 @@ from operator import contains
 
 from kvplane.contract.footprint import Column
 from kvplane.contract.settings import Limits
-from kvplane.dataplane.engine.board import ANY_TOKEN, Parts
 from kvplane.dataplane.engine.bridge import Lateness, Reserved
-from kvplane.dataplane.engine.decider import Decider
-from kvplane.dataplane.engine.executor import NO_TOKEN, Executor
-from kvplane.dataplane.engine.flight import Flight, Planned
 from kvplane.dataplane.engine.grants import Grants, Yielding
-from kvplane.dataplane.engine.journal import Step
-from kvplane.dataplane.engine.overload import QueueBounds
-from kvplane.dataplane.engine.request import BAD_GRAMMAR, Outcome, Request
-from kvplane.dataplane.engine.roster import Roster, StopWatcher
+from kvplane.dataplane.engine.records.journal import Step
+from kvplane.dataplane.engine.requests.live import Roster, StopWatcher
+from kvplane.dataplane.engine.requests.request import BAD_GRAMMAR, Request
+from kvplane.dataplane.engine.requests.table import ANY_TOKEN, Parts
+from kvplane.dataplane.engine.step import Flight, Planned
 from kvplane.dataplane.kv.ledger import Ledger, Moves
+from kvplane.dataplane.protocol.limits import QueueBounds
+from kvplane.dataplane.protocol.submission import Outcome
+from kvplane.dataplane.runner.interface import NO_TOKEN, Executor
+from kvplane.dataplane.scheduler_client.decider import Decider
 
 _UNBOUNDED = QueueBounds()
 _FURTHEST_AHEAD_NS = 100_000_000

@@ -8,9 +8,9 @@ import numpy as np
 from kvplane.contract.cost import Work, pairs
 from kvplane.contract.footprint import Column
 from kvplane.contract.snapshot import Mask
-from kvplane.dataplane.engine.board import Board, Parts
-from kvplane.dataplane.engine.executor import Batch
+from kvplane.dataplane.engine.requests.table import Board, Parts
 from kvplane.dataplane.kv.account import Account
+from kvplane.dataplane.runner.interface import Batch
 
 
 class Yielding(NamedTuple):

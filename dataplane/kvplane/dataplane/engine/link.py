@@ -5,8 +5,8 @@ import selectors
 import socket
 import sys
 
-from kvplane.dataplane.engine import messages
-from kvplane.dataplane.engine.messages import Command, Notice, Vocabulary
+from kvplane.dataplane.protocol import messages
+from kvplane.dataplane.protocol.messages import Command, Notice, Vocabulary
 
 
 class FrontEndLink:

@@ -2,12 +2,12 @@
 
 from kvplane.dataplane.audit.spool import SpoolWriter
 from kvplane.dataplane.engine.engine import Engine
-from kvplane.dataplane.engine.intake import Intake
-from kvplane.dataplane.engine.journal import Turn
 from kvplane.dataplane.engine.link import FrontEndLink
-from kvplane.dataplane.engine.messages import Abort, Command, Delivered, ListCache
-from kvplane.dataplane.engine.reporter import Reporter
-from kvplane.dataplane.engine.request import Outcome, Rejection, Submission
+from kvplane.dataplane.engine.records.journal import Turn
+from kvplane.dataplane.engine.records.reporter import Reporter
+from kvplane.dataplane.engine.requests.grammar_wait import Intake
+from kvplane.dataplane.protocol.messages import Abort, Command, Delivered, ListCache
+from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 
 
 class Loop:

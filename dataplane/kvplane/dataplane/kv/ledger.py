@@ -16,10 +16,10 @@ from typing import NamedTuple
 from kvplane.contract.footprint import FULL_ATTENTION, Footprint
 from kvplane.contract.snapshot import NO_RUN
 from kvplane.dataplane.kv.account import NO_BLOCK, Account, Run
-from kvplane.dataplane.kv.events import CacheEvent
 from kvplane.dataplane.kv.free_list import FreeList
 from kvplane.dataplane.kv.prefix_cache import PrefixCache
 from kvplane.dataplane.kv.window_cache import Hit, WindowCache
+from kvplane.dataplane.protocol.cache_events import CacheEvent
 
 Chunks = Sequence[tuple[Account, int]]
 

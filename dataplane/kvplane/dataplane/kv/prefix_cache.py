@@ -14,7 +14,7 @@ from collections import OrderedDict
 from itertools import count
 
 from kvplane.dataplane.kv.account import Account, Run
-from kvplane.dataplane.kv.events import CacheEvent, Cleared, Removed, Stored, short_hash
+from kvplane.dataplane.protocol.cache_events import CacheEvent, Cleared, Removed, Stored, short_hash
 
 Idleness = tuple[bool, int]
 """Whether a waiting request wants an idle block, and when it was last used. Lowest goes first."""

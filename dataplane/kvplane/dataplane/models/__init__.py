@@ -1,1 +1,1 @@
-"""Models: their files, their layers, and the executor that runs them."""
+"""What a model is: its config, its layers, its family and its weights."""

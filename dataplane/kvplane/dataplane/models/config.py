@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from kvplane.contract.errors import SettingsError, UserError
+from kvplane.common.errors import SettingsError, UserError
 from kvplane.contract.footprint import FULL_ATTENTION, Footprint
 from kvplane.dataplane.models.families import FAMILIES
 from kvplane.dataplane.models.families.fields import FULL, SLIDING, Fields, rope, without_nulls

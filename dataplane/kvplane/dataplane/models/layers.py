@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kvplane.dataplane.models import rope
-from kvplane.dataplane.models.checkpoint import ReadTensor
 from kvplane.dataplane.models.config import ModelConfig, Rope
+from kvplane.dataplane.models.weights.checkpoint import ReadTensor
 from kvplane.kernels.interface import (
     Activation,
     AddNormed,

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvplane.dataplane.engine.executor import NO_TOKEN, Sampling
+from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.runner.interface import NO_TOKEN
 from kvplane.dataplane.sampling.noise import exponential_noise
 from kvplane.dataplane.sampling.upload import upload
 

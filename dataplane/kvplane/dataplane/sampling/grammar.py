@@ -18,7 +18,7 @@ from typing import NamedTuple
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from kvplane.dataplane.engine.executor import GrammarError
+from kvplane.dataplane.runner.interface import GrammarError
 
 TRIAL_CPU_S = 3.0
 _TRIAL_BYTES = 1 << 30

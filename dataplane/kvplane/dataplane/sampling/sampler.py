@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from kvplane.dataplane.engine.executor import Batch, Logprobs, Steering
+from kvplane.dataplane.protocol.sampling import Logprobs
+from kvplane.dataplane.runner.interface import Batch, Steering
 from kvplane.dataplane.sampling.draw import sample
 from kvplane.dataplane.sampling.steer import steer
 from kvplane.dataplane.sampling.upload import upload

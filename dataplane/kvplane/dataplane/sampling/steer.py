@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvplane.dataplane.engine.executor import Steering
+from kvplane.dataplane.runner.interface import Steering
 from kvplane.dataplane.sampling.upload import upload
 
 _LARGEST = torch.finfo(torch.float32).max

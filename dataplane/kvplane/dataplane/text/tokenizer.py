@@ -11,7 +11,7 @@ import jinja2
 import tokenizers
 from transformers import AutoTokenizer
 
-from kvplane.contract.errors import UserError
+from kvplane.common.errors import UserError
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells a visible byte as itself, and the others from U+0100 on.

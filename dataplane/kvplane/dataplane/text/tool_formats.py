@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvplane.contract.errors import UserError
+from kvplane.common.errors import UserError
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]

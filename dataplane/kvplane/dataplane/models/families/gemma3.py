@@ -1,6 +1,6 @@
 """Gemma 3: most layers slide, with a RoPE of their own, and each sublayer's output is normed."""
 
-from kvplane.contract.errors import UserError
+from kvplane.common.errors import UserError
 from kvplane.dataplane.models.families.fields import (
     FULL,
     SLIDING,

@@ -1,0 +1,1 @@
+"""Where the planes are wired together: the command line, settings and processes."""

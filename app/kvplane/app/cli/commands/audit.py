@@ -1,0 +1,119 @@
+"""`kvplane audit verify`, `export` and `prune`"""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+from tqdm import tqdm
+
+from kvplane.common.errors import UserError
+from kvplane.common.reading import read_text
+from kvplane.common.terminal import print_json, print_lines
+from kvplane.common.words import counted
+from kvplane.controlplane.audit.query.export import export
+from kvplane.controlplane.audit.query.selection import Selection
+from kvplane.controlplane.audit.store.database import Database, reading
+from kvplane.controlplane.audit.store.pruning import prune
+from kvplane.controlplane.audit.store.retention import Retention
+from kvplane.controlplane.audit.verify.chain import Findings, Head, verify
+
+_MOST_FAULTS = 50
+_COUNTS = ("epochs", "segments", "decisions", "replayed", "requests", "events", "kept_rows")
+_HEADS_CURE = "Give a file from `kvplane audit export --heads`."
+
+
+def run(args: Namespace) -> int:
+    return {"verify": _verify, "export": _export, "prune": _prune}[args.action](args)
+
+
+def _verify(args: Namespace) -> int:
+    heads = _read_heads(Path(args.heads)) if args.heads is not None else []
+    selection = Selection(args.node, args.epoch, args.since)
+    with reading(args.db) as database, tqdm(unit=" segments", leave=False, disable=None) as bar:
+        findings = verify(database, selection, heads, bar.update)
+    if (args.node or args.epoch) and not findings.checked["epochs"] and not findings.faults:
+        raise UserError("No epoch matches. `kvplane audit export --heads` lists them.")
+    if args.json:
+        counts = {name: findings.checked[name] for name in _COUNTS}
+        print_json(vars(findings) | {"checked": counts})
+    else:
+        print_lines(_in_words(findings))
+    return 1 if findings.faults else 0
+
+
+def _in_words(findings: Findings) -> Iterator[str]:
+    checked, faults = findings.checked, findings.faults
+    yield from (f"FAULT {fault}" for fault in faults[:_MOST_FAULTS])
+    if len(faults) > _MOST_FAULTS:
+        yield f"... and {len(faults) - _MOST_FAULTS:,} more, which --json lists."
+    for gap in findings.gaps:
+        lost = counted(gap["lost_entries"], "entry", "entries")
+        yield (
+            f"A gap: {gap['node']} could not record {lost} "
+            f"before segment {gap['sequence']} of epoch {gap['epoch']}."
+        )
+    for epoch in findings.unsealed:
+        yield (
+            f"Epoch {epoch['epoch']} on {epoch['node']} is unsealed, and its record ends at "
+            f"{str(epoch['last_at'])[:19]} UTC: the node still runs, or its tail may be missing."
+        )
+    for version, count in sorted(findings.not_replayed.items()):
+        yield f"{counted(count, 'decision')} of policy version {version}: checked, not replayed."
+    if checked["kept_rows"]:
+        yield f"{counted(checked['kept_rows'], 'row')} of pruned segments: checked by checksum."
+    nouns = ("epoch", "segment", "request", "event", "decision")
+    seen = ", ".join(counted(checked[f"{noun}s"], noun) for noun in nouns)
+    verdict = counted(len(faults), "fault") if faults else "No faults"
+    yield f"{verdict} in {seen} ({checked['replayed']:,} replayed)."
+
+
+class _HeadLine(msgspec.Struct):
+    type: str
+    epoch: str = ""
+    segments: int = 0
+    head: str = ""
+
+
+def _read_heads(path: Path) -> list[Head]:
+    heads = []
+    for number, text in enumerate(read_text(path).split("\n"), 1):
+        try:
+            if text.strip() and (line := msgspec.json.decode(text, type=_HeadLine)).type == "epoch":
+                if not (
+                    line.epoch.isprintable()
+                    and line.epoch
+                    and line.head
+                    and 0 < line.segments < 2**63
+                ):
+                    raise ValueError("it needs an epoch, its segments and its head")
+                heads.append(Head(line.epoch, line.segments, bytes.fromhex(line.head)))
+        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            raise UserError(f"{path}, line {number}: {error}. {_HEADS_CURE}") from None
+    if not heads:
+        raise UserError(f"{path} holds no chain head. {_HEADS_CURE}")
+    return heads
+
+
+def _export(args: Namespace) -> int:
+    selection = Selection(args.node, args.epoch, args.since, args.until)
+    with reading(args.db) as database:
+        for line in export(database, selection, args.heads):
+            print_json(line)
+    return 0
+
+
+def _prune(args: Namespace) -> int:
+    segments, requests = args.older_than, args.requests_older_than
+    if requests is not None and requests < segments:
+        raise UserError(
+            "A request's row stays as long as its segment. Raise --requests-older-than, "
+            "or lower --older-than."
+        )
+    with closing(Database(args.db, create=False)) as database:
+        database.require_current()
+        removed = prune(database, Retention(segments, requests))
+    nouns = ("segment", "request", "event")
+    print(f"Pruned {', '.join(counted(removed[f'{noun}s'], noun) for noun in nouns)}.")
+    return 0

@@ -1,0 +1,105 @@
+"""`kvplane bench`"""
+
+import asyncio
+import json
+import resource
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from tqdm import tqdm
+
+from kvplane.app.settings.bench import SYNTHETIC
+from kvplane.app.settings.class_file import read_classes
+from kvplane.common.errors import UserError
+from kvplane.common.terminal import printable
+from kvplane.contract.settings import DEFAULT_CLASSES
+from kvplane.tools.bench.client import Client
+from kvplane.tools.bench.driver import Result, drive
+from kvplane.tools.bench.workload import synthetic
+from kvplane.tools.simulator.attainment import Scoreboard
+from kvplane.tools.simulator.summary import class_table
+from kvplane.tools.traces.trace import Trace, at_rate, part
+from kvplane.tools.traces.trace_file import read_trace
+
+_NOTICEABLY_LATE_S = 0.1
+
+
+def run(args: Namespace) -> int:
+    trace = _workload(args)
+    classes = read_classes(Path(args.classes)) if args.classes else DEFAULT_CLASSES
+    result = Result(Scoreboard(trace, classes))
+    with suppress(ValueError, OSError):  # each request in flight is a connection
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )
+    asyncio.run(_load(args, trace, result))
+    print(json.dumps(_as_json(trace, result)) if args.json else _in_words(trace, result))
+    if result.latest_send_s > _NOTICEABLY_LATE_S:
+        print(
+            f"This client sent a request {result.latest_send_s:.2f} s late, so the load was "
+            "smoother than asked. Give it a core of its own, or lower --rate.",
+            file=sys.stderr,
+        )
+    return 0 if result.completed else 1
+
+
+def _workload(args: Namespace) -> Trace:
+    sizes = {name: getattr(args, name) for name in SYNTHETIC}
+    if not args.trace:
+        chosen = {name: sizes[name] or default for name, default in SYNTHETIC.items()}
+        return synthetic(**chosen, rate=args.rate)
+    if args.prompt_tokens or args.output_tokens:
+        raise UserError("A trace has its own sizes. Leave out --prompt-tokens and --output-tokens.")
+    trace = part(read_trace(Path(args.trace)), *args.part)[: args.requests]
+    return at_rate(trace, args.rate) if args.rate else trace
+
+
+async def _load(args: Namespace, trace: Trace, result: Result) -> None:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"authorization": f"Bearer {args.bearer}"} if args.bearer else None,
+        timeout=aiohttp.ClientTimeout(total=args.timeout),
+        read_bufsize=1 << 20,
+    ) as session:
+        client = Client(session, args.url, args.chat)
+        fields = {"model": args.model or await client.first_model(), "ignore_eos": True}
+        with tqdm(total=len(trace), unit=" requests", leave=False, disable=None) as bar:
+            await drive(
+                client, trace, result, fields | args.extra_body, args.concurrency, bar.update
+            )
+
+
+def _as_json(trace: Trace, result: Result) -> dict[str, Any]:
+    classes = result.scoreboard.by_class()
+    ttft_s, tpot_s = result.scoreboard.overall()
+    return {
+        "requests": len(trace),
+        "completed": result.completed,
+        "failed": result.failures,
+        "duration_s": result.duration_s,
+        "prompt_tokens": result.prompt_tokens,
+        "output_tokens": result.output_tokens,
+        "output_tokens_per_s": result.output_tokens / result.duration_s,
+        "ttft_s": ttft_s,
+        "tpot_s": tpot_s,
+        "attainment": {name: report.attainment for name, report in classes.items()},
+        "classes": {name: asdict(report) for name, report in classes.items()},
+    }
+
+
+def _in_words(trace: Trace, result: Result) -> str:
+    lines = [
+        f"{result.completed:,} of {len(trace):,} requests completed in {result.duration_s:,.1f} s, "
+        f"with {result.prompt_tokens:,} prompt tokens and {result.output_tokens:,} output tokens "
+        f"({result.output_tokens / result.duration_s:,.1f} a second)."
+    ]
+    lines += [
+        f"{count:,} failed with {kind}. The first: {printable(result.first_failures[kind])}"
+        for kind, count in result.failures.most_common()
+    ]
+    return "\n".join([*lines, "", *class_table(result.scoreboard)])

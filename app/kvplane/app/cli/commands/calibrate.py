@@ -1,0 +1,81 @@
+"""`kvplane calibrate`"""
+
+import asyncio
+import os
+import signal
+import statistics
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from tqdm import tqdm
+
+from kvplane.app.cli import extras
+from kvplane.app.settings.model import as_flags, fetch
+from kvplane.common.errors import UserError
+from kvplane.common.words import duration
+from kvplane.contract.cost import StepCost
+from kvplane.dataplane.engine.cost_meter import Sample, fit_step_cost
+from kvplane.tools.simulator.cost_file import CostFile, write_cost_file
+from kvplane.tools.simulator.real_node import RealNode, real_node
+from kvplane.tools.simulator.step_timing import NODE_FLAGS, StepTimer
+
+_POOR_FIT = 0.15  # as the median error
+
+
+def run(args: Namespace) -> int:
+    extras.require_node()
+    if args.output.is_dir() or not args.output.parent.is_dir():
+        raise UserError(
+            f"Cannot write {args.output}. Give --output a file in a folder that exists."
+        )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the node is stopped too
+    model_flags = as_flags(args)
+    if args.hf_token:
+        os.environ["HF_TOKEN"] = args.hf_token
+    print(f"Starting {args.model}, to time it for {args.duration:g} s", file=sys.stderr)
+    with real_node(args.model, [*model_flags, *NODE_FLAGS]) as node:
+        samples = _time_with_progress(node, args.duration, args.temperature)
+    from kvplane.dataplane.models.config import read_config
+
+    config, cost = read_config(fetch(args).folder, args.hf_overrides), fit_step_cost(samples)
+    file = CostFile(
+        about=" ".join([args.model, *model_flags, f"--temperature={args.temperature:g}"]),
+        pool_tokens=node.pool_tokens,
+        max_model_len=node.max_model_len,
+        layer_windows=config.footprint(block_size=1).windows,
+        **asdict(cost),
+    )
+    print(_in_words(cost, samples))
+    print(f"The KV pool holds {node.pool_tokens:,} tokens.")
+    write_cost_file(file, args.output)
+    print(f"Next: kvplane simulate TRACE --cost {args.output}")
+    return 0
+
+
+def _time_with_progress(node: RealNode, duration_s: float, temperature: float) -> list[Sample]:
+    began, layout = time.monotonic(), "Timing steps {percentage:3.0f}%|{bar}|"
+    with tqdm(total=duration_s, bar_format=layout, leave=False, disable=None) as bar:
+
+        def show() -> None:
+            bar.update(min(duration_s, time.monotonic() - began) - bar.n)
+
+        return asyncio.run(StepTimer(node, temperature, show).measure(duration_s))
+
+
+def _in_words(cost: StepCost, samples: Sequence[Sample]) -> str:
+    errors = sorted(abs(cost.step_ns(work) / took_ns - 1) for work, took_ns in samples)
+    doubt = "\nThat is a poor fit. If the machine was busy, calibrate again when it is idle."
+    took = {name: duration(ps / 1e12) for name, ps in asdict(cost).items()}
+    return (
+        f"A step takes {took['base_ps']} + max({took['floor_ps']}, {took['token_ps']} a token)\n"
+        f"  + {took['sample_ps']} a sampled row\n"
+        f"  + {took['context_ps']} a context token of a decode\n"
+        f"  + {took['pair_ps']} a query-key pair of a prefill.\n"
+        f"Fitted to {len(samples)} timings, of up to {max(w.samples for w, _ in samples)} requests "
+        f"and {max(w.tokens for w, _ in samples):,} tokens a step. It is off by "
+        f"{statistics.median(errors):.1%} at the median and {errors[len(errors) * 9 // 10]:.1%} "
+        "at the 90th percentile."
+    ) + (doubt if statistics.median(errors) > _POOR_FIT else "")

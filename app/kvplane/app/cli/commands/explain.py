@@ -1,0 +1,75 @@
+"""`kvplane explain`"""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from kvplane.common.terminal import aligned, print_json, print_lines
+from kvplane.common.words import counted, duration
+from kvplane.controlplane.audit.query.story import Story, stories
+from kvplane.controlplane.audit.store.database import reading
+
+_MOST_VICTIMS = 5
+
+
+def run(args: Namespace) -> int:
+    with reading(args.db) as database:
+        found = stories(database, args.id)
+    for number, story in enumerate(found):
+        if args.json:
+            print_json(story)
+        else:
+            print_lines([""] * bool(number) + list(_tell(story)))
+    return 0
+
+
+def _tell(story: Story) -> Iterator[str]:
+    took = "has taken" if story["ended_at"] is None else "took"
+    yield f"{story['id']} {took} {duration(story['latency_s'])}: {story['answer']}."
+    for section in (_facts(story), _events(story), _split(story), story["notes"]):
+        if lines := [f"  {line}" for line in section]:
+            yield from ("", *lines)
+
+
+def _facts(story: Story) -> Iterator[str]:
+    priority = f"priority {story['priority']}"
+    if story["asked_priority"] not in (None, story["priority"]):
+        priority += f" (it asked for {story['asked_priority']})"
+    in_class = f", class {story['service_class']}" if story["service_class"] else ""
+    cached = f" ({story['cached_tokens']:,} cached)" if story["cached_tokens"] else ""
+    output = "" if story["output_tokens"] is None else f"{story['output_tokens']:,} of "
+    first = "" if story["ttft_s"] is None else f", the first after {duration(story['ttft_s'])}"
+    victims = story["evicted"]
+    more = f" and {len(victims) - _MOST_VICTIMS} more" * (len(victims) > _MOST_VICTIMS)
+    facts = {
+        "outcome": story["outcome"],
+        "arrived": f"{story['arrived_at']:%Y-%m-%d %H:%M:%S} UTC on {story['node']}",
+        "model": story["model"] + (f" at {story['revision']}" if story["revision"] else ""),
+        "caller": f"tenant {story['tenant']}, {priority}{in_class}",
+        "its own id": story["alias"],
+        "trace": story["trace_id"],
+        "prompt": counted(story["prompt_tokens"], "token") + cached,
+        "output": f"{output}at most {counted(story['max_tokens'], 'token')}{first}",
+        "evicted": ", ".join(victims[:_MOST_VICTIMS]) + more,
+    }
+    yield from aligned([[name, fact] for name, fact in facts.items() if fact], left=(0, 1))
+
+
+def _events(story: Story) -> list[str]:
+    rows = []
+    for event in story["events"]:
+        if skipped := event["coalesced"]:
+            rows.append(["", "", f"({skipped} more changes between granted and deferred)"])
+        after_s = (event["at"] - story["arrived_at"]).total_seconds()
+        rows.append([f"{after_s:.3f} s", f"step {event['step']}", event["text"]])
+    return aligned(rows, left=(1, 2))
+
+
+def _split(story: Story) -> list[str]:
+    if not story["split"]:
+        return []
+    pieces = [*story["split"], {"seconds": story["latency_s"], "text": "in all"}]
+    rows = [
+        [f"{piece['seconds']:.4f} s", f"{piece['seconds'] / story['latency_s']:.0%}", piece["text"]]
+        for piece in pieces
+    ]
+    return aligned(rows, left=(2,))

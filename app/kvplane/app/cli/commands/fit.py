@@ -1,0 +1,124 @@
+"""`kvplane fit`"""
+
+import json
+from argparse import Namespace
+from collections import Counter
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kvplane.app.cli import extras
+from kvplane.app.settings.model import model_options
+from kvplane.common.errors import SettingsError
+from kvplane.dataplane.engine.requests.classify import SHORTEST_REQUEST
+from kvplane.dataplane.models.config import ModelConfig, read_config
+from kvplane.dataplane.models.weights.shard import most_ranks, split
+from kvplane.dataplane.runner.fit import Gpus, without_windows
+
+_LENGTHS = (1024, 4096, 16_384, 65_536)
+
+
+def run(args: Namespace) -> int:
+    config = read_config(_config_folder(args), args.hf_overrides)
+    step = args.max_num_batched_tokens, args.max_num_seqs
+    gpus = Gpus(model_options(args), args.memory, args.block_size, *step)
+    config.require_context("--max-model-len", args.max_model_len)
+    config.require_context("--request-tokens", args.request_tokens)
+    _require_room(gpus, config, args.max_model_len)
+    longest = args.max_model_len or gpus.max_model_len(config)
+    usual = [*(tokens for tokens in _LENGTHS if tokens < longest), longest]
+    budget = gpus.budget(config)
+    report = {
+        "parameters": split(config, 1)[0].parameters,
+        **asdict(budget),
+        "kv_blocks": budget.kv_blocks,
+        "max_model_len": longest,
+        "requests": [
+            {
+                "tokens": tokens,
+                "blocks": gpus.blocks_for(config, tokens),
+                "fit": gpus.requests(config, tokens),
+                "fit_without_windows": gpus.requests(without_windows(config), tokens),
+            }
+            for tokens in ([args.request_tokens] if args.request_tokens else usual)
+        ],
+    }
+    print(json.dumps(report) if args.json else _in_words(args, config, report))
+    return 0
+
+
+def _config_folder(args: Namespace) -> Path:
+    if args.model and (folder := Path(args.model).expanduser()).is_dir():
+        return folder
+    extras.require_node()
+    from kvplane.dataplane.models.weights.source import Hub
+
+    return Hub(args.download_dir, args.hf_token).find(args.model, args.revision, ["config.json"])
+
+
+def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) -> None:
+    wanted, fitted = max_model_len or SHORTEST_REQUEST, gpus.max_model_len(config)
+    if fitted >= wanted:
+        return
+    budget, utilization = gpus.budget(config), gpus.options.gpu_memory_utilization
+    kv_bytes = gpus.blocks_for(config, wanted) * budget.block_bytes
+    needed = (budget.weight_bytes + budget.activation_bytes + kv_bytes) / utilization
+    cures = [f"It needs --memory of about {_size(needed)}"]
+    for ranks in range(gpus.options.tensor_parallel_size + 1, most_ranks(config) + 1):
+        options = msgspec.structs.replace(gpus.options, tensor_parallel_size=ranks)
+        if replace(gpus, options=options).max_model_len(config) >= wanted:
+            cures.append(f"--tensor-parallel-size {ranks}")
+            break
+    if fitted >= SHORTEST_REQUEST:
+        cures.append(f"--max-model-len {fitted}")
+    raise SettingsError(
+        f"The model does not fit. Of {_size(gpus.memory)}, {utilization:.0%} may be used, but "
+        f"weights take {_size(budget.weight_bytes)}, activations {_size(budget.activation_bytes)} "
+        f"and the KV of {wanted:,} tokens {_size(kv_bytes)}. {', or '.join(cures)}."
+    )
+
+
+def _in_words(args: Namespace, config: ModelConfig, report: dict[str, Any]) -> str:
+    groups, ranks = config.groups, args.tensor_parallel_size
+    kinds = Counter(groups.windows[group] for group, _ in groups.places)
+    layers = " and ".join(
+        f"{count} layers " + (f"with a window of {window:,}" if window else "of full attention")
+        for window, count in sorted(kinds.items())
+    )
+    blocks, longest = report["kv_blocks"], report["max_model_len"]
+    lines = [
+        f"{args.model}: {report['parameters']:,} parameters in {report['dtype']}, {layers}",
+        "",
+        f"Memory         {_size(report['usable_bytes'])}, which is "
+        f"{args.gpu_memory_utilization:.0%} of {_size(args.memory)}"
+        + (f", on each of {ranks} GPUs" if ranks > 1 else ""),
+        f"Weights        {_size(report['weight_bytes'])}",
+        f"Activations    {_size(report['activation_bytes'])}, estimated",
+        f"KV pool        {_size(blocks * report['block_bytes'])}, in {blocks:,} blocks of "
+        f"{args.block_size} tokens and {groups.layers} layers",
+        f"KV per token   {_size(report['kv_bytes_per_token'])}" + _beyond_windows(kinds, report),
+        f"max_model_len  {longest:,}"
+        + (f", of the model's {config.longest_context:,}" * (longest < config.longest_context)),
+        "",
+        f"{'Tokens':>9}{'Blocks':>9}{'Requests':>10}" + "  Without windows" * any(kinds),
+    ]
+    for row in report["requests"]:
+        unaware = f"{row['fit_without_windows']:>17,}" if any(kinds) else ""
+        lines.append(f"{row['tokens']:>9,}{row['blocks']:>9,}{row['fit']:>10,}{unaware}")
+    if any(row["fit"] > args.max_num_seqs for row in report["requests"]):
+        lines.append(f"\n--max-num-seqs lets no more than {args.max_num_seqs:,} run at once.")
+    return "\n".join(lines)
+
+
+def _beyond_windows(kinds: Counter[int], report: dict[str, Any]) -> str:
+    behind = report["kv_bytes_per_token"] * kinds[0] / kinds.total()
+    return f", and {_size(behind)} behind the window" if any(kinds) else ""
+
+
+def _size(size: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size:.0f} bytes"

@@ -1,0 +1,90 @@
+"""From flags and the model's folder to what the API does by default."""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kvplane.app.settings.engine import queue_bounds
+from kvplane.common.errors import UserError
+from kvplane.common.reading import parse_json, read_text
+from kvplane.dataplane.frontend.settings import ApiSettings, SamplingDefaults
+from kvplane.dataplane.frontend.validation import RANGES
+from kvplane.dataplane.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_NAMES = SamplingDefaults.__struct_fields__
+
+
+def load_api(
+    args: Namespace, folder: Path, tokenizer_folder: Path | None = None
+) -> tuple[Tokenizer, str, ApiSettings]:
+    """Return the tokenizer, the name in responses, and the settings."""
+    tokenizer_folder = tokenizer_folder or folder
+    if "generation_config" not in args:  # `generate` has no API flags
+        settings = ApiSettings(defaults=_defaults(_of_model(folder)))
+        return Tokenizer(tokenizer_folder), args.model, settings
+    name, *other_names = args.served_model_name or [args.model]
+    source = args.generation_config
+    chosen = {} if source in ("auto", "vllm") else _read(Path(source).expanduser())
+    chosen |= _overrides(args.override_generation_config or {})
+    defaults = _defaults((_of_model(folder) if source == "auto" else {}) | chosen)
+    if defaults != SamplingDefaults():
+        log.info("Requests default to %s", msgspec.to_builtins(defaults))
+    settings = ApiSettings(
+        other_model_names=tuple(other_names),
+        defaults=defaults,
+        most_new_tokens=defaults.max_new_tokens if "max_new_tokens" in chosen else None,
+        max_logprobs=args.max_logprobs,
+        template_kwargs=args.default_chat_template_kwargs or {},
+        tool_call_parser=args.tool_call_parser,
+        queue=queue_bounds(args),
+    )
+    return Tokenizer(tokenizer_folder, _chat_template(args.chat_template)), name, settings
+
+
+def _of_model(folder: Path) -> dict[str, Any]:
+    return _read(folder) if (folder / "generation_config.json").exists() else {}
+
+
+def _read(place: Path) -> dict[str, Any]:
+    path = place if place.is_file() else place / "generation_config.json"
+    if not isinstance(fields := parse_json(read_text(path), path), dict):
+        raise UserError(f"{path} is not a JSON object. Restore it.")
+    return {name: fields[name] for name in _NAMES if fields.get(name) is not None}
+
+
+def _overrides(fields: dict[str, Any]) -> dict[str, Any]:
+    if unknown := fields.keys() - _NAMES:
+        raise UserError(
+            f"--override-generation-config cannot set {min(unknown)}. "
+            f"Choose from {', '.join(_NAMES)}."
+        )
+    return fields
+
+
+def _defaults(fields: dict[str, Any]) -> SamplingDefaults:
+    cure = "Correct it with --override-generation-config, or use --generation-config vllm."
+    try:
+        defaults = msgspec.convert(fields, SamplingDefaults, strict=False)  # takes 20.0 for 20
+    except msgspec.ValidationError as error:
+        raise UserError(f"The generation config is not valid: {error}. {cure}") from None
+    for name, value in msgspec.structs.asdict(defaults).items():
+        least, most = RANGES["max_tokens" if name == "max_new_tokens" else name]
+        if value is not None and (not least <= value <= most or (name, value) == ("top_p", 0)):
+            raise UserError(
+                f"The generation config's {name} is {value}, which no request may have. {cure}"
+            )
+    return defaults
+
+
+def _chat_template(given: str | None) -> str | None:
+    if given is None or "{{" in given or "{%" in given:
+        return given
+    text = read_text(path := Path(given).expanduser())
+    if "{{" not in text:
+        raise UserError(f"{path} is not a chat template: it prints nothing. Name a Jinja file.")
+    return text

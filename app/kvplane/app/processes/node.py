@@ -1,0 +1,95 @@
+"""A node's parts in the front-end process: the engine's handle, and the audit shipper."""
+
+import asyncio
+import logging
+import socket
+from argparse import Namespace
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from kvplane.app.processes import engine
+from kvplane.app.processes.api_settings import load_api
+from kvplane.app.processes.watching import watching
+from kvplane.app.settings.engine import queue_bounds
+from kvplane.app.settings.security import node_access
+from kvplane.common.child import Child
+from kvplane.dataplane.audit.shipper import Shipper
+from kvplane.dataplane.frontend.auth.caller import Callers
+from kvplane.dataplane.frontend.engine_client import EngineLink, EngineLostError, Node
+from kvplane.dataplane.models.weights.revision import fingerprint
+from kvplane.dataplane.models.weights.source import ModelSource
+
+log = logging.getLogger(__name__)
+
+_LAST_STEP_S = 30
+
+
+class RunningNode:
+    def __init__(self, node: Node, child: Child) -> None:
+        self.node = node
+        self._child = child
+        self._relay: asyncio.Task[None] | None = None
+
+    async def load(self) -> asyncio.Task[None]:
+        """Wait for the model. Return a task that ends if the engine does."""
+        try:
+            await self.node.load()
+        except EngineLostError:
+            self._child.stop()  # let it exit with its own status, which the log then gives
+            raise
+        self._relay = asyncio.create_task(self.node.relay())
+        return self._relay
+
+    async def stop_engine(self) -> None:
+        """Have the engine end what is left and close its spool."""
+        if self._relay is not None:
+            with suppress(OSError):
+                self._child.socket.shutdown(socket.SHUT_WR)
+            await asyncio.wait([self._relay], timeout=_LAST_STEP_S)
+        if self._relay is None or not self._relay.done():
+            self._child.kill()
+        if self._relay is not None:
+            await self._relay
+
+
+@asynccontextmanager
+async def running_node(
+    args: Namespace, source: ModelSource, scheduler: str, spool_path: Path
+) -> AsyncIterator[RunningNode]:
+    access = node_access(args)
+    given = vars(args) | {
+        "folder": str(source.folder),
+        "revision": source.revision or fingerprint(source.folder),
+        "scheduler": scheduler,
+        "access": access,
+        "spool": str(spool_path),
+        "bounds": queue_bounds(args),
+        "options": vars(args),
+    }
+    child = Child(engine.__name__, msgspec.convert(given, engine.EngineConfig))
+    shipper = Shipper(spool_path, scheduler, access)
+    link = EngineLink(*await asyncio.open_connection(sock=child.socket.dup()))
+    try:
+        tokenizer, name, settings = load_api(args, source.folder, source.tokenizer_folder)
+        stall_timeout_s = getattr(args, "stall_timeout", float("inf"))
+        running = RunningNode(
+            Node(link, tokenizer, name, stall_timeout_s, args.queue_timeout, Callers(), settings),
+            child,
+        )
+        with watching(running.node, shipper):
+            try:
+                yield running
+            finally:
+                await running.stop_engine()
+    except EngineLostError:
+        status = child.process.wait()
+        hint = " The system may have run out of memory: lower --kv-blocks." if status == -9 else ""
+        log.error("The engine process ended with status %d.%s", status, hint)
+        raise SystemExit(1) from None
+    finally:
+        link.writer.close()
+        child.kill()
+        await asyncio.to_thread(shipper.close)

@@ -1,0 +1,93 @@
+"""Loads a model. With tensor parallelism, each rank but the first is a child process."""
+
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+
+from kvplane.common import logs
+from kvplane.common.child import Child, attach
+from kvplane.dataplane.runner.fake_model import Sleeper
+from kvplane.dataplane.runner.options import ModelOptions
+from kvplane.dataplane.runner.remote_workers import Peer, follow
+from kvplane.kernels.host import usable_threads
+
+if TYPE_CHECKING:
+    from kvplane.dataplane.runner.model_runner import ModelExecutor
+
+log = logging.getLogger(__name__)
+
+_LAST_RECORD_S = 1
+
+
+class RankConfig(msgspec.Struct):
+    folder: str
+    options: ModelOptions
+    block_size: int
+    index: int
+    scratch: str
+
+
+def load_model(
+    folder: Path, options: ModelOptions, block_size: int, fake_step_ms: int | None = None
+) -> "ModelExecutor | Sleeper":
+    """The other ranks live as long as this process, and it ends if one of them is lost."""
+    if fake_step_ms is not None:
+        return Sleeper(folder, block_size, fake_step_ms, options.hf_overrides)
+    # Started first, so that all ranks import torch at once.
+    peers = _start_peers(folder, options, block_size) if options.tensor_parallel_size > 1 else []
+    from kvplane.dataplane.runner.model_runner import ModelExecutor
+
+    settings = msgspec.structs.asdict(options)
+    return ModelExecutor(folder, block_size=block_size, peers=peers, **settings)
+
+
+def _start_peers(folder: Path, options: ModelOptions, block_size: int) -> list[Peer]:
+    ranks, scratch = options.tensor_parallel_size, tempfile.mkdtemp(prefix="kvplane-ranks-")
+    os.environ["OMP_NUM_THREADS"] = str(max(1, usable_threads() // ranks))
+    children = {
+        index: Child(__name__, RankConfig(str(folder), options, block_size, index, scratch))
+        for index in range(1, ranks)
+    }
+    first_loss = threading.Lock()
+
+    def give_up(index: int, how: str) -> NoReturn:
+        first_loss.acquire()
+        log.error("Rank %d %s. The model cannot run without it, so the engine stops", index, how)
+        for child in children.values():
+            child.process.kill()
+        shutil.rmtree(scratch, ignore_errors=True)
+        # A step under way now fails, and the engine records its requests' ends. But an idle
+        # engine notices nothing, and NCCL would wait for its timeout.
+        time.sleep(_LAST_RECORD_S)
+        os._exit(1)
+
+    return [
+        Peer(Connection(child.socket.detach()), f"{scratch}/rendezvous", partial(give_up, index))
+        for index, child in children.items()
+    ]
+
+
+def _main() -> None:
+    config, connection = attach(RankConfig)
+    logs.configure(f"rank {config.index}")
+
+    def make_rank() -> object:
+        from kvplane.dataplane.runner.worker import Rank
+
+        return Rank(Path(config.folder), config.options, config.block_size, config.index)
+
+    clean_up = partial(shutil.rmtree, config.scratch, ignore_errors=True)
+    follow(Connection(connection.detach()), make_rank, clean_up)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,53 @@
+"""The class file: a JSON list of service classes with their latency targets."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from kvplane.common import reading
+from kvplane.common.errors import UserError
+from kvplane.contract.settings import LARGEST_SETTING, ServiceClass
+
+# A target times a count of tokens must stay inside an int64 of nanoseconds.
+Target = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
+
+_EXAMPLE = '[{"name": "interactive", "priority": 0, "ttft_s": 0.5, "tpot_s": 0.03}]'
+
+
+class _Class(msgspec.Struct):
+    name: Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
+    priority: Annotated[int, msgspec.Meta(ge=-LARGEST_SETTING - 1, le=LARGEST_SETTING)]
+    ttft_s: Target
+    tpot_s: Target
+
+
+def read_classes(path: Path) -> tuple[ServiceClass, ...]:
+    """The classes in the order of the file."""
+    classes: list[ServiceClass] = []
+    for number, entry in enumerate(_entries(path), 1):
+        given = reading.convert(entry, _Class, f"{path}, class {number}")
+        place = reading.place_of(entry, f"{path}, class {number}")
+        if re.search(r"[\x00-\x1f\x7f]", given.name):
+            raise UserError(f"{place}: the name {given.name!r} has a control character. Remove it.")
+        for earlier in classes:
+            if earlier.name.casefold() == given.name.casefold():
+                raise UserError(f"{place}: the name {given.name!r} is taken. Give each its own.")
+            if earlier.priority == given.priority:
+                raise UserError(
+                    f"{place}: {earlier.name!r} has priority {given.priority} too. "
+                    "Give each class its own, since a request can name its class by priority."
+                )
+        targets = round(given.ttft_s * 1e9), round(given.tpot_s * 1e9)
+        classes.append(ServiceClass(given.name, given.priority, *targets))
+    return tuple(classes)
+
+
+def _entries(path: Path) -> list[Any]:
+    entries = reading.parse_json(reading.read_text(path), path)
+    if isinstance(entries, dict) and [*map(reading.plain_name, entries)] == ["classes"]:
+        [entries] = entries.values()
+    if not isinstance(entries, list) or not entries:
+        raise UserError(f"{path}: this should be a list of one or more classes, like {_EXAMPLE}.")
+    return entries

@@ -1,0 +1,1 @@
+"""Questions to the audit: stories, lists and exports."""

@@ -1,0 +1,89 @@
+"""The audit as plain objects, each with its `type`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import sqlalchemy as sa
+
+from kvplane.contract.plan import Outlook, Plan, Reason, Verdict
+from kvplane.contract.record.segment import Segment
+from kvplane.contract.snapshot import Backlog, Requests, Runs, Snapshot
+from kvplane.controlplane.audit.query.selection import Selection
+from kvplane.controlplane.audit.store.database import Database
+from kvplane.controlplane.audit.store.projection import Row, utc
+from kvplane.controlplane.audit.store.tables import BOOKKEEPING, deliveries, events, requests
+from kvplane.v1 import record_pb2
+
+_CODES = {"verdict": Verdict, "reason": Reason, "outlook": Outlook}
+
+
+def export(database: Database, selection: Selection, heads_only: bool) -> Iterator[Row]:
+    with database.transaction() as connection:
+        chosen = selection.epochs(connection)
+        yield from ({"type": "epoch", **epoch} for epoch in chosen)
+        if heads_only:
+            return
+        yield from _rows(connection, selection)
+        for epoch in chosen:
+            for segment in selection.segments(connection, epoch):
+                yield from _record(segment)
+
+
+def _rows(connection: sa.Connection, selection: Selection) -> Iterator[Row]:
+    for kind, table in (("request", requests), ("event", events), ("delivery", deliveries)):
+        query = sa.select(*(column for column in table.c if column.name not in BOOKKEEPING))
+        if table is requests:
+            query = query.where(*selection.of_requests()).order_by("arrived_at")
+        elif conditions := selection.of_requests():
+            query = query.where(table.c.request_id.in_(sa.select(requests.c.id).where(*conditions)))
+        for row in connection.execute(query.execution_options(yield_per=1000)).mappings():
+            yield {"type": kind, **row}
+
+
+def _record(segment: Segment) -> Iterator[Row]:
+    header = segment.header
+    source = {"epoch": header.epoch, "sequence": header.sequence}
+    for entry, decided in segment.turns():
+        if entry.lost_before:
+            yield {"type": "gap", **source, "lost_entries": entry.lost_before}
+        for arrival in entry.arrivals:
+            yield {"type": "arrival", **source, "id": arrival.id, "number": arrival.number}
+        step = entry.step  # with no step, every end comes after time 0
+        yield from (_end(end, source) for end in entry.ends if end.ended_ns < step.started_ns)
+        if entry.HasField("step"):
+            line = {"type": "step", **source, "step": step.number}
+            line |= {"at": utc(header, step.started_ns), "duration_ns": step.duration_ns}
+            line |= {"bridge": step.bridge} if step.bridge else {}
+            if decided:
+                line |= {"fallback": entry.decision.fallback, "waited_ns": entry.decision.waited_ns}
+                line |= {"snapshot": _snapshot(decided[0]), "plan": _plan(decided[1])}
+            yield line
+        yield from (_end(end, source) for end in entry.ends if end.ended_ns >= step.started_ns)
+
+
+def _end(end: record_pb2.RequestRecord, source: Row) -> Row:
+    return {"type": "end", **source, "id": end.id, "number": end.number, "outcome": end.outcome}
+
+
+def _snapshot(snapshot: Snapshot) -> Row:
+    return {
+        "now_ns": snapshot.now_ns,
+        "limits": asdict(snapshot.limits) | asdict(snapshot.footprint),
+        "free_blocks": snapshot.free_blocks,
+        "free_swap_blocks": snapshot.free_swap_blocks,
+        "cost": asdict(snapshot.cost),
+        **{name: _columns(getattr(snapshot, name)) for name in ("requests", "runs", "backlog")},
+    }
+
+
+def _plan(plan: Plan) -> Row:
+    rows: dict[str, Any] = {name: column.tolist() for name, column in plan.rows._asdict().items()}
+    for name, kind in _CODES.items():
+        rows[name] = [kind(code).name.lower() if code else None for code in rows[name]]
+    policy = asdict(plan.policy) | {"version": plan.policy_version}
+    return {"lease": plan.lease, "policy": policy, **rows}
+
+
+def _columns(table: Requests | Runs | Backlog) -> Row:
+    return {name: column.tolist() for name, column in zip(table._fields, table, strict=True)}

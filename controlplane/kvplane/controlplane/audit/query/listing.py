@@ -1,0 +1,86 @@
+"""Many requests at a glance: a list, or totals by some column."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from kvplane.controlplane.audit.query.selection import Conditions, Selection
+from kvplane.controlplane.audit.store.database import Database
+from kvplane.controlplane.audit.store.tables import BOOKKEEPING, deliveries, requests
+
+_NS_PER_S = 1e9
+_JOINED = requests.outerjoin(deliveries, deliveries.c.request_id == requests.c.id)
+_LATENCY_NS = requests.c.latency_ns + sa.func.coalesce(deliveries.c.lag_ns, 0)
+_ORDERS: dict[str, sa.UnaryExpression[Any]] = {
+    "arrival": requests.c.arrived_at.desc(),
+    "latency": _LATENCY_NS.desc().nulls_last(),
+    "ttft": requests.c.ttft_ns.desc().nulls_last(),
+}
+
+
+@dataclass(frozen=True)
+class Filter:
+    selection: Selection
+    equal: dict[str, str | None]  # by column; None takes any
+    slower_than: timedelta | None = None
+
+    def conditions(self) -> Conditions:
+        conditions = self.selection.of_requests()
+        conditions += (requests.c[name] == v for name, v in self.equal.items() if v is not None)
+        if self.slower_than is not None:
+            old = requests.c.arrived_at < datetime.now(UTC) - self.slower_than
+            slow = self.slower_than.total_seconds() * _NS_PER_S < _LATENCY_NS
+            conditions.append(slow | (requests.c.ended_at.is_(None) & old))
+        return conditions
+
+
+def listed(
+    database: Database, wanted: Filter, sort: str, limit: int | None
+) -> list[dict[str, Any]]:
+    """The newest or the slowest first."""
+    hidden = (*BOOKKEEPING, "spent_ns", "latency_ns", "ttft_ns")
+    query = sa.select(
+        *(column for column in requests.c if column.name not in hidden),
+        _seconds(requests.c.ttft_ns).label("ttft_s"),
+        _seconds(_LATENCY_NS).label("latency_s"),
+    )
+    return _fetch(database, query.order_by(_ORDERS[sort], requests.c.id).limit(limit), wanted)
+
+
+def grouped(database: Database, wanted: Filter, by: str, limit: int | None) -> list[dict[str, Any]]:
+    """The group with the most tokens first. A prompt counts unless it was turned away."""
+    c = requests.c
+    prompt = sa.case((c.outcome.in_(("refused", "shed")), 0), else_=c.prompt_tokens)
+    computed = _total(prompt) - _total(c.cached_tokens) + _total(c.output_tokens)
+    everyone = sa.func.nullif(sa.func.sum(computed).over(), 0)
+    query = sa.select(
+        c[by],
+        sa.func.count().label("requests"),
+        _total(sa.case((c.outcome.in_(("stop", "length")), 1), else_=0)).label("completed"),
+        _total(prompt).label("prompt_tokens"),
+        _total(c.cached_tokens).label("cached_tokens"),
+        _total(c.output_tokens).label("output_tokens"),
+        (sa.cast(computed, sa.Double) / sa.cast(everyone, sa.Double)).label("share"),
+        _total(c.preemptions).label("preemptions"),
+        _seconds(sa.func.avg(c.ttft_ns)).label("mean_ttft_s"),
+        _seconds(sa.func.max(_LATENCY_NS)).label("max_latency_s"),
+    )
+    return _fetch(database, query.group_by(c[by]).order_by(computed.desc()).limit(limit), wanted)
+
+
+def _total(cells: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
+    return sa.cast(sa.func.coalesce(sa.func.sum(cells), 0), sa.BigInteger)
+
+
+def _seconds(ns: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
+    return sa.cast(ns, sa.Double) / _NS_PER_S
+
+
+def _fetch(
+    database: Database, query: sa.Select[*tuple[Any, ...]], wanted: Filter
+) -> list[dict[str, Any]]:
+    with database.transaction() as connection:
+        rows = connection.execute(query.select_from(_JOINED).where(*wanted.conditions()))
+        return [dict(row) for row in rows.mappings()]

@@ -1,0 +1,1 @@
+"""The audit's tables, and all that writes them."""

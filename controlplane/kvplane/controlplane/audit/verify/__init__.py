@@ -1,0 +1,1 @@
+"""Whether the audit is whole, and whether its plans are sound."""

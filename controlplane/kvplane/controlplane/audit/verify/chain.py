@@ -1,0 +1,223 @@
+"""Verification: the chain, the plans in it, and every row that it stands for.
+
+A fault is something that an intact audit cannot hold. What a node could not record, or has not
+yet shipped, is reported apart.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from kvplane.common.errors import MalformedError
+from kvplane.contract.record.segment import NewerFormatError, Segment
+from kvplane.controlplane import policy
+from kvplane.controlplane.audit.query.selection import Selection
+from kvplane.controlplane.audit.store.database import Database
+from kvplane.controlplane.audit.store.projection import Projection, Row, checksum, is_final
+from kvplane.controlplane.audit.store.tables import PROJECTED, epochs, requests, segments
+from kvplane.controlplane.audit.verify import stored_rows as stored
+from kvplane.controlplane.audit.verify.redecide import Steps
+
+
+class Head(NamedTuple):
+    """The end of an epoch's chain, as it once was."""
+
+    epoch: str
+    segments: int
+    head: bytes
+
+
+@dataclass
+class Findings:
+    faults: list[str] = field(default_factory=list)
+    gaps: list[Row] = field(default_factory=list)
+    unsealed: list[Row] = field(default_factory=list)
+    checked: Counter[str] = field(default_factory=Counter)
+    not_replayed: Counter[int] = field(default_factory=Counter)  # decisions, by policy version
+
+
+def verify(
+    database: Database,
+    selection: Selection,
+    heads: Sequence[Head] = (),
+    on_segment: Callable[[], object] = lambda: None,
+) -> Findings:
+    findings = Findings()
+    with database.transaction() as connection:
+        stored.tolerate_bad_text(connection)
+        for epoch in list(stored.read(connection, epochs, *selection.of_epochs())):
+            findings.faults += _Epoch(connection, epoch, findings).faults(selection, on_segment)
+        if selection == Selection():
+            findings.faults += _strays(connection)
+        for head in heads:
+            findings.faults += _head_faults(connection, head)
+    return findings
+
+
+class _Epoch:
+    def __init__(self, connection: sa.Connection, row: Row, findings: Findings) -> None:
+        self._connection, self._row, self._findings = connection, row, findings
+        self._steps = Steps()
+        self._previous_hash: bytes | None = None  # None if the segment before is not to be had
+        self._unfinished: dict[str, Row] = {}  # by id; a later segment may replace them
+
+    def faults(self, selection: Selection, on_segment: Callable[[], object]) -> Iterator[str]:
+        row, findings = self._row, self._findings
+        if not all(type(row[name]) is int for name in ("pruned", "segments", "kept_rows")):
+            yield f"{stored.name(epochs, row)} is damaged"
+            return
+        if not 0 <= row["pruned"] <= row["segments"]:
+            yield f"{stored.name(epochs, row)} cannot have {row['pruned']} pruned segments"
+        if not selection.since:
+            self._previous_hash = row["pruned_head"]
+            yield from self._kept_rows()
+        yield from self._chain(selection, on_segment)
+        if self._previous_hash not in (None, row["head"]):
+            yield f"{stored.name(epochs, row)} has a head that is not its last segment's hash"
+        yield from self._never_ended()
+        findings.checked["epochs"] += 1
+        findings.checked["replayed"] += self._steps.by_version.pop(policy.VERSION, 0)
+        findings.not_replayed += self._steps.by_version
+        if not row["sealed"]:
+            findings.unsealed.append({name: row[name] for name in ("node", "epoch", "last_at")})
+
+    def _chain(self, selection: Selection, on_segment: Callable[[], object]) -> Iterator[str]:
+        expected, end = self._row["pruned"], self._row["segments"]
+        own = (segments.c.node == self._row["node"]) & (segments.c.epoch == self._row["epoch"])
+        query = sa.select(stored.unchecked(segments.c.sequence)).where(own)
+        if selection.since:  # all from there on, since a node's clock may have been set back
+            first = sa.select(sa.func.min(segments.c.sequence)).where(own, *selection.of_segments())
+            query = query.where(segments.c.sequence >= first.correlate(None).scalar_subquery())
+        found = self._connection.scalars(query)
+        present = sorted(each for each in found if type(each) is int and expected <= each < end)
+        if selection.since and present:
+            expected = present[0]
+        for sequence in present:
+            if sequence > expected:
+                yield from self._missing(expected, sequence - 1)
+            [row] = stored.read(self._connection, segments, own, segments.c.sequence == sequence)
+            yield from self._segment(row)
+            on_segment()
+            expected = sequence + 1
+        if expected < end:
+            yield from self._missing(expected, end - 1)
+
+    def _missing(self, first: int, last: int) -> Iterator[str]:
+        name = stored.name(segments, self._row | {"sequence": first})
+        yield f"{name} is missing" + (f", and so are all up to {last}" if last > first else "")
+        self._lose_track()
+
+    def _lose_track(self) -> None:
+        self._previous_hash = None
+        self._unfinished.clear()  # their ends may be in what is lost
+        self._steps.lose_track()
+
+    def _segment(self, row: Row) -> Iterator[str]:
+        name = stored.name(segments, row)
+        try:
+            if not isinstance(row["payload"], bytes):
+                raise MalformedError("the payload is not binary")
+            segment = Segment.from_payload(row["payload"])
+            projection = Projection(segment, row["payload"])
+            if row["checksum"] is None:
+                yield f"{name} has no checksum. After an upgrade, run `kvplane db upgrade`"
+            elif wrong := stored.differences(row, projection.segment):
+                yield f"{name}: {wrong}"
+            if self._previous_hash not in (None, segment.header.previous_hash):
+                yield f"{name} does not continue the chain: it or the one before was replaced"
+            self._previous_hash = segment.hash
+            yield from (f"{name}, {fault}" for fault in self._steps.faults(segment))
+        except (MalformedError, NewerFormatError) as error:
+            yield f"{name}: {error}"
+            self._lose_track()
+            return
+        yield from self._epoch_cells(projection.epoch)
+        for table in PROJECTED:
+            yield from self._rows(table, row["sequence"], projection.rows[table])
+        self._findings.checked.update(segments=1, decisions=projection.segment["decisions"])
+        if lost := projection.segment["lost_entries"]:
+            where = {name: projection.segment[name] for name in ("node", "epoch", "sequence")}
+            self._findings.gaps.append(where | {"lost_entries": lost})
+
+    def _epoch_cells(self, seen: Row) -> Iterator[str]:
+        names = ["format", "started_at"] if seen["segments"] == 1 else []
+        names += ["last_at", "sealed"] if seen["segments"] == self._row["segments"] else []
+        if wrong := stored.differences(self._row, {name: seen[name] for name in names}):
+            yield f"{stored.name(epochs, self._row)}: {wrong}"
+
+    def _rows(self, table: sa.Table, sequence: int, recorded: list[Row]) -> Iterator[str]:
+        where = table.c.epoch == self._row["epoch"], table.c.sequence == sequence
+        found = {stored.key(table, r): r for r in stored.read(self._connection, table, *where)}
+        self._findings.checked[table.name] += len(found)
+        for row in recorded:
+            match = found.pop(stored.key(table, row), None)
+            if table is requests:
+                self._unfinished.pop(row["id"], None)
+            if match is None and not is_final(row):
+                self._unfinished[row["id"]] = row
+            else:
+                yield from self._compare(table, match, row)
+        for row in found.values():
+            yield f"{stored.name(table, row)} is not in the record of segment {sequence}"
+
+    def _compare(self, table: sa.Table, row: Row | None, recorded: Row) -> Iterator[str]:
+        if row is None:  # it may only have been moved to another segment
+            own = (column == recorded[column.name] for column in table.primary_key)
+            row = next(stored.read(self._connection, table, *own), None)
+        if row is None:
+            yield f"{stored.name(table, recorded)} is missing"
+        elif wrong := stored.differences(row, recorded):
+            yield f"{stored.name(table, recorded)}: {wrong}"
+
+    def _never_ended(self) -> Iterator[str]:
+        for row in self._unfinished.values():
+            yield from self._compare(requests, None, row)
+
+    def _kept_rows(self) -> Iterator[str]:
+        """Rows that have outlived their segments answer to their checksums and to a count."""
+        epoch, final = self._row, 0
+        for table in PROJECTED:
+            kept = table.c.epoch == epoch["epoch"], table.c.sequence < epoch["pruned"]
+            for row in stored.read(self._connection, table, *kept, many=True):
+                final += is_final(row)
+                self._findings.checked["kept_rows"] += 1
+                if row["checksum"] != checksum(row):
+                    yield f"{stored.name(table, row)} does not match its checksum"
+        if final != epoch["kept_rows"]:
+            yield (
+                f"{stored.name(epochs, epoch)} should have {epoch['kept_rows']} rows of requests, "
+                f"events and deliveries from its pruned segments, and has {final}"
+            )
+
+
+def _strays(connection: sa.Connection) -> Iterator[str]:
+    """Rows that no epoch's walk has met."""
+    for table in (segments, *PROJECTED):
+        sequence = table.c.sequence
+        first = epochs.c.pruned if table is segments else 0
+        placed = [epochs.c.epoch == table.c.epoch, sequence.between(first, epochs.c.segments - 1)]
+        placed.append(sa.cast(sequence, sa.BigInteger) == sequence)
+        if table is segments:
+            placed.append(epochs.c.node == segments.c.node)
+        for row in stored.read(connection, table, ~sa.exists().where(*placed)):
+            yield f"{stored.name(table, row)} belongs to no epoch's chain"
+
+
+def _head_faults(connection: sa.Connection, head: Head) -> Iterator[str]:
+    epoch = next(stored.read(connection, epochs, epochs.c.epoch == head.epoch), None)
+    name = stored.name(epochs, head._asdict())
+    if epoch is None:
+        yield f"{name} is among the exported heads, and not in the database"
+    elif type(epoch["segments"]) is not int or epoch["segments"] < head.segments:
+        yield f"{name} had {head.segments} segments at the export, and has {epoch['segments']}"
+    else:
+        where = {"node": epoch["node"], "epoch": head.epoch, "sequence": head.segments - 1}
+        rows = stored.read(connection, segments, *(segments.c[k] == v for k, v in where.items()))
+        found = next((row["hash"] for row in rows), None)
+        if epoch["pruned"] == head.segments:
+            found = epoch["pruned_head"]
+        if found not in (None, head.head):
+            yield f"{stored.name(segments, where)} is not the one whose hash was exported"

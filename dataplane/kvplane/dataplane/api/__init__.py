@@ -1,1 +1,0 @@
-"""The front end: HTTP and gRPC adapters over one request type."""

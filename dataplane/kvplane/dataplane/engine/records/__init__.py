@@ -1,0 +1,1 @@
+"""What happened in each turn of the engine, for the audit and for the front end."""

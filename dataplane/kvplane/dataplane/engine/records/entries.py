@@ -1,0 +1,112 @@
+"""A turn of the engine as an entry of the audit record."""
+
+import logging
+from dataclasses import asdict
+from typing import Any
+
+from kvplane.contract.record.deltas import Deltas
+from kvplane.contract.record.segment import PREFIX_HASH_BYTES
+from kvplane.contract.settings import PolicySettings, class_of
+from kvplane.dataplane.engine.engine import Engine
+from kvplane.dataplane.engine.records.journal import Change, Turn
+from kvplane.dataplane.engine.records.latency_split import Split, Stopwatch
+from kvplane.dataplane.engine.requests.request import Request
+from kvplane.v1 import record_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_POLICY = PolicySettings()
+
+
+class Scribe:
+    def __init__(self) -> None:
+        self._engine: Engine | None = None
+        self._stopwatch = Stopwatch()
+        self._splits: list[Split] = []
+
+    def watch(self, engine: Engine) -> pb.NodeSettings:
+        self._engine = engine
+        return pb.NodeSettings(
+            max_model_len=engine.max_model_len,
+            swap_blocks=engine.ledger.swap_blocks,
+            prefix_caching=engine.ledger.prefix_caching,
+            **asdict(engine.bounds),
+        )
+
+    def note(self, turn: Turn) -> None:
+        """Every turn must come here, even one whose entry is then lost."""
+        try:
+            self._splits = self._stopwatch.follow(turn)
+        except Exception:  # a bug there may cost the splits, but not the record or the requests
+            log.exception("The split of latencies starts again")
+            self._stopwatch, self._splits = Stopwatch(), [Split({}, "")] * len(turn.ends)
+
+    def entry(self, turn: Turn, deltas: Deltas) -> pb.Entry:
+        entry = pb.Entry()
+        for request in turn.arrivals:
+            hashes = request.account.hashes[: request.account.prompt_blocks]
+            entry.arrivals.add(**self._submitted(request), prefix_hashes=_shortened(hashes))
+        for change in turn.changes:
+            entry.changes.add(**_change(change))
+        for request, split in zip(turn.ends, self._splits, strict=True):
+            # An end repeats the arrival's fields, so that it stands alone if the arrival was lost.
+            entry.ends.add(**self._submitted(request), **_end(request, split))
+        if turn.step:
+            step = entry.step
+            step.number, step.started_ns, step.duration_ns, step.swap_ns, step.bridge = turn.step
+        if decision := turn.decision:
+            deltas.encode(decision.snapshot, decision.plan, made := entry.decision)
+            made.fallback, made.asked_ahead = decision.fallback, decision.asked_ahead
+            made.waited_ns = decision.waited_ns
+        if engine := self._engine:
+            load = entry.load
+            load.waiting, load.kv_blocks = len(engine.waiting), engine.limits.kv_blocks
+            load.running = len(engine.live) - load.waiting
+            load.used_blocks = load.kv_blocks - engine.ledger.free_blocks
+        return entry
+
+    def _submitted(self, request: Request) -> dict[str, Any]:
+        submission = request.submission
+        policy = self._engine.policy if self._engine else _DEFAULT_POLICY
+        return {
+            "id": submission.id,
+            "number": request.number,
+            "alias": submission.alias,
+            "trace_id": submission.trace_id,
+            "tenant": submission.tenant,
+            "priority": submission.priority,
+            "asked_priority": submission.asked_priority,
+            "service_class": class_of(submission.priority, policy.classes).name,
+            "skips_cache": submission.sampling.prompt_logprobs is not None,
+            "prompt_tokens": request.prompt_tokens,
+            "max_tokens": submission.max_tokens,
+            "arrived_ns": submission.arrived_ns,
+            "deadline_ns": submission.deadline_ns,
+        }
+
+
+def _end(request: Request, split: Split) -> dict[str, Any]:
+    return {
+        "prefix_hashes": _shortened(request.account.hashes[request.account.prompt_blocks :]),
+        "outcome": str(request.outcome),
+        "detail": request.detail,
+        "admitted_ns": request.admitted_ns,
+        "first_token_ns": request.first_token_ns,
+        "ended_ns": request.ended_ns,
+        "output_tokens": request.output_tokens,
+        "cached_tokens": request.cached_tokens,
+        "recomputed_tokens": request.recomputed_tokens,
+        "preemptions": request.preemptions,
+        "swaps": request.swaps,
+        "spent_ns": split.spent_ns,
+        "neighbour": split.neighbour,
+    }
+
+
+def _shortened(hashes: list[bytes]) -> bytes:
+    return b"".join([digest[:PREFIX_HASH_BYTES] for digest in hashes])
+
+
+def _change(change: Change) -> dict[str, Any]:
+    other = change.other.id if change.other else ""
+    return change._asdict() | {"request": change.request.id, "other": other}

@@ -1,0 +1,174 @@
+"""Where each request's time goes. Its parts add up to its life, to the nanosecond.
+
+A step costs nothing here for a request that only decodes. The node keeps running totals, and a
+request is charged their growth when its verdict changes.
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import NamedTuple
+
+from kvplane.contract.cost import Work
+from kvplane.contract.plan import Reason, Verdict
+from kvplane.dataplane.engine.records.journal import Change, Decision, Step, Turn
+from kvplane.dataplane.engine.requests.request import Request
+
+_RUNNING, _NEIGHBOUR = "running", "neighbour_prefill"
+
+
+class Split(NamedTuple):
+    spent_ns: dict[str, int]
+    neighbour: str
+
+
+class _Totals(NamedTuple):
+    """As a request that decoded in every step would have spent them."""
+
+    scheduler: int = 0
+    swap: int = 0
+    neighbour_prefill: int = 0
+    decode: int = 0
+
+
+@dataclass(slots=True)
+class _Watch:
+    request: Request
+    since_ns: int
+    state: str = "intake"
+    furthest: int = 0  # the most tokens that an eviction took from it
+    totals: _Totals = field(default_factory=_Totals)  # as of `since_ns`
+    spent: Counter[str] = field(default_factory=Counter)
+    worst: tuple[int, str] = (0, "")  # the longest delay by a neighbour's prefill, and whose
+
+
+class _Prefill(NamedTuple):
+    step: Step
+    delay_ns: int  # how much longer the step took for it
+    request_id: str  # that had most of it
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._watches: dict[int, _Watch] = {}
+        self._totals = _Totals()
+        # Each is longer than all after it, so the first since any time is the longest since then.
+        self._prefills: list[tuple[int, _Prefill]] = []  # with the time at which its step ended
+
+    def follow(self, turn: Turn) -> list[Split]:
+        """Return a split for each of the turn's ends."""
+        step, decision = turn.step, turn.decision
+        if step and not (decision or turn.arrivals or turn.ends):  # most turns are like this
+            self._note_step(step, None)
+            return []
+        for request in turn.arrivals:
+            self._watches[request.number] = self._start(request)
+        step_ends_ns = step.started_ns + step.duration_ns if step else 0
+        early = {r: self._stop(r) for r in turn.ends if (r.ended_ns or 0) < step_ends_ns}
+        if decision:
+            self._note_decision(decision, (*turn.changes, *turn.left_out))
+        if step:
+            self._note_step(step, decision)
+        return [early.get(request) or self._stop(request) for request in turn.ends]
+
+    def _start(self, request: Request) -> _Watch:
+        watch = _Watch(request, request.submission.arrived_ns)
+        if self._prefills:  # it may have come during one, and waited for the step to end
+            ended_ns, (step, delay_ns, other) = self._prefills[-1]
+            if (overlap_ns := min(ended_ns - watch.since_ns, step.duration_ns)) > 0:
+                share_ns = delay_ns * overlap_ns // step.duration_ns
+                watch.spent[_NEIGHBOUR], watch.worst = share_ns, (share_ns, other)
+                watch.since_ns += share_ns
+        return watch
+
+    def _note_decision(self, decision: Decision, changes: tuple[Change, ...]) -> None:
+        waited = self._totals._replace(scheduler=self._totals.scheduler + decision.waited_ns)
+        if decision.asked_ahead:  # the wait came before its verdicts began to hold
+            self._totals = waited
+        for change in changes:
+            if change.step == decision.snapshot.step:  # an end may bring an older one
+                self._change(change)
+        self._totals = waited
+
+    def _change(self, change: Change) -> None:
+        if watch := self._watches.get(change.request.number):
+            self._settle(watch, change.at_ns)
+            if change.verdict == Verdict.DEFERRED:
+                watch.state = Reason(change.reason).name.lower()
+            elif change.verdict == Verdict.PREEMPTED:
+                watch.state, watch.furthest = "preempted", max(watch.furthest, change.tokens)
+            else:
+                watch.state = _RUNNING
+
+    def _settle(self, watch: _Watch, now_ns: int) -> None:
+        rest_ns = now_ns - watch.since_ns
+        if watch.state == _RUNNING:
+            for part, now, then in zip(_Totals._fields, self._totals, watch.totals, strict=True):
+                watch.spent[part] += now - then
+                rest_ns -= now - then
+        watch.spent["between_steps" if watch.state == _RUNNING else watch.state] += rest_ns
+        watch.since_ns, watch.totals = now_ns, self._totals
+
+    def _stop(self, request: Request) -> Split:
+        assert request.ended_ns is not None
+        watch = self._watches.pop(request.number, None) or self._start(request)
+        self._settle(watch, request.ended_ns)
+        if request.first_token_ns is not None:
+            first = bisect_right(self._prefills, request.first_token_ns, key=itemgetter(0))
+            for _, (_, delay_ns, other) in self._prefills[first:]:
+                if other != request.id:
+                    watch.worst = max(watch.worst, (delay_ns, other))
+                    break
+        # One that left in the middle of a step was charged all of it.
+        spent = +watch.spent
+        excess_ns = spent.total() - watch.spent.total()
+        for part, ns in spent.most_common():
+            spent[part] -= (taken_ns := min(ns, excess_ns))
+            excess_ns -= taken_ns
+        return Split(dict(+spent), watch.worst[1] if spent[_NEIGHBOUR] else "")
+
+    def _note_step(self, step: Step, decision: Decision | None) -> None:
+        delay_ns = self._share_prefill(step, decision) if decision else 0
+        scheduler, swap, neighbour_prefill, decode = self._totals
+        self._totals = _Totals(
+            scheduler,
+            swap + step.swap_ns,
+            neighbour_prefill + delay_ns,
+            decode + step.duration_ns - step.swap_ns - delay_ns,
+        )
+
+    def _share_prefill(self, step: Step, decision: Decision) -> int:
+        """Mend the accounts of those that prefill. Return what their prefill added to the step."""
+        snapshot, tokens = decision.snapshot, decision.plan.rows.tokens
+        granted, requests = tokens > 0, snapshot.requests
+        chunks = [
+            (int(tokens[row]), watch, row)
+            for row in (granted > snapshot.decodes).nonzero()[0].tolist()
+            if (watch := self._watches.get(requests.number[row]))  # else it has since ended
+        ]
+        if not chunks:
+            return 0
+        chunks.sort(key=itemgetter(0), reverse=True)
+        contexts = requests.known[granted & snapshot.decodes]
+        decodes = Work(len(contexts), len(contexts), int(contexts.sum()), 0)
+        computing_ns = step.duration_ns - step.swap_ns
+        delay_ns = max(0, computing_ns - snapshot.cost.step_ns(decodes))
+        total = sum(size for size, _, _ in chunks)
+        leaders = [watch.request.id for _, watch, _ in chunks[:2]]
+        for size, watch, row in chunks:
+            own_ns = delay_ns * size // total
+            part = "decode" if snapshot.has_output[row] else "prefill"
+            if requests.computed[row] < watch.furthest:
+                part = "recompute"
+            watch.spent["decode"] -= computing_ns - delay_ns
+            watch.spent[_NEIGHBOUR] -= own_ns
+            watch.spent[part] += computing_ns - delay_ns + own_ns
+            if own_ns < delay_ns:
+                other = leaders[leaders[0] == watch.request.id]
+                watch.worst = max(watch.worst, (delay_ns - own_ns, other))
+        while self._prefills and self._prefills[-1][1].delay_ns <= delay_ns:
+            self._prefills.pop()
+        ended_ns = step.started_ns + step.duration_ns
+        self._prefills.append((ended_ns, _Prefill(step, delay_ns, leaders[0])))
+        return delay_ns

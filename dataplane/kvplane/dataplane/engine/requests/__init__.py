@@ -1,0 +1,1 @@
+"""The live requests, from their arrival to their end."""

@@ -1,0 +1,88 @@
+"""The door: what can never run is refused here, so the scheduler has no such case."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+
+import msgspec
+
+from kvplane.common.errors import SettingsError
+from kvplane.contract.footprint import Footprint
+from kvplane.contract.settings import LARGEST_SETTING, LONGEST_NS, Limits, ServiceClass
+from kvplane.dataplane.protocol.submission import Submission
+
+log = logging.getLogger(__name__)
+
+# One token of prompt and one of output.
+SHORTEST_REQUEST = 2
+
+# OpenAI's clients send these to mean no preference.
+_ANY_TIER = ("", "auto", "default")
+
+
+def fit_max_model_len(
+    footprint: Footprint, limits: Limits, model_limit: int, asked: int | None
+) -> int:
+    """Settle the longest request. It always fits an empty pool."""
+    if asked is not None and asked > model_limit:
+        raise SettingsError(
+            f"--max-model-len is {asked}, but the model's context is {model_limit} tokens. "
+            f"Lower it to {model_limit} or leave it out."
+        )
+    chunk = limits.max_num_batched_tokens
+    fitted = footprint.most_tokens(limits.kv_blocks, chunk, up_to=asked or model_limit)
+    wanted = asked or SHORTEST_REQUEST
+    if fitted < wanted:
+        needed = footprint.blocks(wanted, chunk)
+        lower = f"Lower --max-model-len to {fitted} or raise" if asked else "Raise"
+        raise SettingsError(
+            f"A request of {wanted} tokens needs {needed} KV blocks, but the pool has "
+            f"{limits.kv_blocks}. {lower} --kv-blocks to {needed}."
+        )
+    return fitted
+
+
+def with_class(submission: Submission, classes: Sequence[ServiceClass]) -> Submission | str:
+    """Give a request the priority that it asks for and may have, or say why not."""
+    named = _named(submission.service_tier, classes)
+    if named is None and submission.service_tier not in _ANY_TIER:
+        names = ", ".join(service_class.name for service_class in classes)
+        return f"There is no service_tier {submission.service_tier!r}. Choose from {names}."
+    by_gateway = _named(submission.objective, classes), _by_targets(submission, classes)
+    asks = *by_gateway, named, submission.priority
+    asked = next(priority for priority in asks if priority is not None)
+    if submission.best_class and asked < (best := _best(submission.best_class, tuple(classes))):
+        return msgspec.structs.replace(submission, priority=best, asked_priority=asked)
+    return msgspec.structs.replace(submission, priority=asked)
+
+
+def _named(name: str, classes: Sequence[ServiceClass]) -> int | None:
+    return next((c.priority for c in classes if c.name.casefold() == name.casefold()), None)
+
+
+def _by_targets(submission: Submission, classes: Sequence[ServiceClass]) -> int | None:
+    """The worst class that meets the request's targets, or the best if none does."""
+    ttft, tpot = submission.ttft_target_ns, submission.tpot_target_ns
+    if ttft is None and tpot is None:
+        return None
+    ttft, tpot = ttft or LONGEST_NS, tpot or LONGEST_NS
+    enough = [c.priority for c in classes if c.ttft_ns <= ttft and c.tpot_ns <= tpot]
+    return max(enough, default=min(c.priority for c in classes))
+
+
+@lru_cache(maxsize=256)  # so that it warns once
+def _best(best_class: str, classes: tuple[ServiceClass, ...]) -> int:
+    if (named := _named(best_class, classes)) is not None:
+        return named
+    with suppress(ValueError):
+        return min(int(best_class), LARGEST_SETTING)
+    # The classes are the scheduler's and may change. A request should not fail for that.
+    worst = max(classes, key=lambda service_class: service_class.priority)
+    log.warning(
+        "A key's best_class is %r, and there is no such class. It counts as %r. "
+        "Check --api-key-file against --classes",
+        best_class,
+        worst.name,
+    )
+    return worst.priority

@@ -1,0 +1,122 @@
+"""Who may call a node, and as whom. Both ports ask this one object."""
+
+import hashlib
+import ipaddress
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+from starlette.types import Scope
+
+from kvplane.common.access import bearer
+from kvplane.common.watched import Watched
+from kvplane.dataplane.frontend.errors import ApiError, Failure
+from kvplane.dataplane.protocol.submission import DEFAULT_TENANT
+
+CERTIFICATE = "kvplane.certificate"
+"""In a request's ASGI state: its client's verified certificate, as `getpeercert` gives it."""
+
+
+@dataclass(frozen=True)
+class Rights:
+    tenant: str = DEFAULT_TENANT
+    best_class: str = ""
+    gateway: bool = False  # it speaks for any tenant
+
+
+GATEWAY = Rights(tenant="", gateway=True)
+
+
+@dataclass(frozen=True)
+class Keyring:
+    by_digest: Mapping[str, Rights] = field(default_factory=dict)
+    by_certificate: Mapping[str, Rights] = field(default_factory=dict)
+
+
+def digest(key: str) -> str:
+    """Only this is kept of a key, so the time of a look-up tells nothing about one."""
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()
+
+
+@dataclass(frozen=True)
+class Gate:
+    """By default it lets everyone in, as a gateway. Its methods raise ApiError for a stranger."""
+
+    keyring: Watched[Keyring] | None = None
+    needs_certificate: bool = False
+    grpc_gateways: tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...] = ()
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.keyring or self.needs_certificate or self.grpc_gateways)
+
+    def admit_http(self, scope: Scope) -> Rights:
+        if self.is_open:
+            return GATEWAY
+        authorization = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")
+        certificate = scope.get("state", {}).get(CERTIFICATE)
+        return self._admit(bearer(authorization), _names(certificate) if certificate else None)
+
+    def admit_grpc(self, context: grpc.aio.ServicerContext[Any, Any]) -> Rights:
+        if self.is_open:
+            return GATEWAY
+        pairs: Any = context.invocation_metadata() or ()
+        key = bearer(dict(iter(pairs)).get("authorization", ""))
+        names = _grpc_names(context.auth_context())
+        if self._is_gateway(context.peer()):
+            return self._listed(key, names) or GATEWAY
+        return self._admit(key, names)
+
+    def _admit(self, key: str, names: Collection[str] | None) -> Rights:
+        """`names` are those of the client's certificate, if it showed one."""
+        if self.needs_certificate and names is None:
+            raise _stranger(
+                "This node needs a client certificate from an authority that it trusts."
+            )
+        if rights := self._listed(key, names):
+            return rights
+        if self.keyring is None and self.needs_certificate:
+            return Rights()
+        if self.keyring is None:
+            raise _stranger("This node serves only its gateways. Call one of them.")
+        if key:
+            raise _stranger("This API key is not valid. Check it with the node's operator.")
+        raise _stranger("This node needs an API key. Send the header `Authorization: Bearer KEY`.")
+
+    def _listed(self, key: str, names: Collection[str] | None) -> Rights | None:
+        """A key counts first: where a gateway passes one on, it is the client's."""
+        if self.keyring is None:
+            return None
+        keyring = self.keyring.value
+        if key and (rights := keyring.by_digest.get(digest(key))):
+            return rights
+        named = (rights for name, rights in keyring.by_certificate.items() if name in (names or ()))
+        return next(named, None)
+
+    def _is_gateway(self, peer: str) -> bool:
+        """gRPC writes a peer as `ipv4:10.0.0.7:41000` or `ipv6:%5B::1%5D:41000`."""
+        family, _, place = unquote(peer).partition(":")
+        if not self.grpc_gateways or family not in ("ipv4", "ipv6"):
+            return False
+        address = ipaddress.ip_address(place.rpartition(":")[0].strip("[]"))
+        address = getattr(address, "ipv4_mapped", None) or address
+        return any(address in network for network in self.grpc_gateways)
+
+
+def _names(certificate: Mapping[str, Any]) -> set[str]:
+    subject = (pair for part in certificate.get("subject", ()) for pair in part)
+    pairs = (*certificate.get("subjectAltName", ()), *subject)
+    return {name for kind, name in pairs if kind in ("DNS", "URI", "commonName")}
+
+
+def _grpc_names(auth: Mapping[str, Any]) -> set[str] | None:
+    if "x509_pem_cert" not in auth:
+        return None
+    kinds = "peer_dns", "peer_uri", "x509_common_name"
+    return {name.decode(errors="replace") for kind in kinds for name in auth.get(kind, ())}
+
+
+def _stranger(message: str) -> ApiError:
+    return ApiError(Failure.UNAUTHENTICATED, message)

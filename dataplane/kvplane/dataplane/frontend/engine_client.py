@@ -1,0 +1,205 @@
+"""The front end's hold on the engine process. Every API calls `start` or `start_choices`."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvplane.common.errors import UserError
+from kvplane.dataplane.frontend.auth.caller import Callers
+from kvplane.dataplane.frontend.errors import ApiError, Failure
+from kvplane.dataplane.frontend.request import GenerationRequest
+from kvplane.dataplane.frontend.settings import ApiSettings
+from kvplane.dataplane.frontend.streams import Choices, Generation
+from kvplane.dataplane.frontend.submission import Admission, as_choice
+from kvplane.dataplane.frontend.telemetry.metrics import Metrics
+from kvplane.dataplane.frontend.telemetry.observer import Observer
+from kvplane.dataplane.frontend.validation import (
+    check_choices,
+    check_fits_queue,
+    check_logprobs_held,
+)
+from kvplane.dataplane.protocol import messages
+from kvplane.dataplane.protocol.limits import refusal
+from kvplane.dataplane.protocol.messages import Ended, Failed, ListCache, Ready, Report, Vocabulary
+from kvplane.dataplane.protocol.submission import Outcome, Submission
+from kvplane.dataplane.text.tokenizer import Tokenizer
+
+# A stream's status waits this long for its first token, so that a request that is shed from the
+# queue gets a real 429. Any longer, and clients might give up waiting for headers.
+_STATUS_WAIT_S = 1.0
+
+
+class EngineLostError(Exception):
+    """The engine process ended when it should not have."""
+
+
+@dataclass(frozen=True)
+class EngineLink:
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    def send(self, command: messages.Command) -> None:
+        if not self.writer.is_closing():
+            self.writer.write(messages.framed(command))
+
+    async def receive(self) -> messages.Notice | None:
+        try:
+            [length] = messages.LENGTH.unpack(await self.reader.readexactly(messages.LENGTH.size))
+            return messages.notices.decode(await self.reader.readexactly(length))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+
+
+class Node:
+    def __init__(
+        self,
+        link: EngineLink,
+        tokenizer: Tokenizer,
+        model_name: str,
+        stall_timeout_s: float,
+        queue_timeout_s: float | None,
+        callers: Callers,
+        settings: ApiSettings,
+    ) -> None:
+        self.callers, self.tokenizer = callers, tokenizer
+        self.settings = settings
+        self.status_wait_s = _STATUS_WAIT_S + (queue_timeout_s or 0)
+        self.model_name = model_name
+        self.model_names = (model_name, *self.settings.other_model_names)
+        self.metrics = Metrics(model_name)
+        self.observers: list[Observer] = [self.metrics]
+        self.engine: Ready | None = None
+        self._link, self._stall_timeout_s = link, stall_timeout_s
+        self._admission: Admission | None = None
+        self._closed_because: str | None = "The node is still loading the model."
+        self._in_flight: dict[str, Generation] = {}
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._last_heard = time.monotonic()
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the node cannot generate, or None."""
+        return self.stall or self._closed_because
+
+    @property
+    def stall(self) -> str | None:
+        """The one kind of trouble that a restart would mend."""
+        silent_s = time.monotonic() - self._last_heard
+        if self._in_flight and silent_s > self._stall_timeout_s:
+            return f"The engine has work and has finished no step for {silent_s:.0f} s."
+        return None
+
+    async def load(self) -> Ready:
+        """Wait until the engine has the model."""
+        self._link.send(Vocabulary(self.tokenizer.serialized, self.tokenizer.eos_token_ids))
+        notice = await self._link.receive()
+        if isinstance(notice, Failed):
+            raise UserError(notice.message)
+        if not isinstance(notice, Ready):
+            raise EngineLostError
+        self.engine, self._closed_because = notice, None
+        self._admission = Admission(self.model_names, self.tokenizer, notice, self.settings)
+        for observer in self.observers:
+            observer.note_ready(notice)
+        return notice
+
+    async def relay(self) -> None:
+        """Pass the engine's reports to their requests, for as long as the engine lives."""
+        try:
+            while isinstance(report := await self._link.receive(), Report):
+                self._take(report)
+        finally:
+            self._closed_because = "The engine has stopped."
+            for request_id in list(self._in_flight):
+                self._finish(Ended(request_id, Outcome.INTERRUPTED, self._closed_because))
+
+    async def start(self, request: GenerationRequest) -> Generation:
+        """Queue a request. The caller must `abort` the result when it has done with it."""
+        return (await self.start_choices([request])).generations[0]
+
+    async def start_choices(self, requests: Sequence[GenerationRequest], n: int = 1) -> Choices:
+        """Queue `n` choices for each request, or none at all. The caller must `abort` them too."""
+        admission, engine = self.require_open()
+        check_choices(len(requests), n)
+        settled: list[tuple[GenerationRequest, Submission]] = []
+        for request in requests:
+            if settled:
+                await asyncio.sleep(0)  # many short prompts add up to a long one
+            settled.append((request, await admission.settle(request)))
+        self.require_open()
+        for request, submission in settled:
+            sizes = submission.prompt_tokens, submission.max_tokens
+            if why := refusal(*sizes, engine.max_model_len):
+                # The engine refuses it too, for the audit. The client need not wait for that.
+                self._submit(request, submission, n)
+                raise ApiError(Failure.INVALID, why, "prompt", submission.id)
+        submissions = [submission for _, submission in settled]
+        check_logprobs_held(submissions, n)
+        check_fits_queue(submissions, n, self.settings.queue)
+        response_id = settled[0][1].id
+        generations = [
+            self._submit(request, as_choice(submission, response_id, at * n + draw, draw), n)
+            for at, (request, submission) in enumerate(settled)
+            for draw in range(n)
+        ]
+        choices = Choices(generations, n)
+        try:
+            for generation in generations:
+                await generation.accepted()
+        except BaseException:
+            choices.abort()
+            raise
+        return choices
+
+    def list_cache(self) -> None:
+        """Have the reports carry the prefix cache: all of it now, and then each change."""
+        self._link.send(ListCache())
+
+    async def drain(self, timeout_s: float) -> None:
+        """Refuse new requests, and wait for those in flight."""
+        self._closed_because = "The node is shutting down."
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), timeout_s)
+
+    def require_open(self) -> tuple[Admission, Ready]:
+        if self._closed_because or not self._admission or not self.engine:
+            raise ApiError(Failure.UNAVAILABLE, f"{self._closed_because} Try again later.")
+        return self._admission, self.engine
+
+    def _submit(self, request: GenerationRequest, submission: Submission, n: int) -> Generation:
+        if not self._in_flight:
+            self._last_heard = time.monotonic()
+        generation = Generation(request, submission, self.tokenizer, self._link.send, n)
+        self._in_flight[generation.id] = generation
+        self._idle.clear()
+        for observer in self.observers:
+            observer.note_start(generation)
+        self._link.send(generation.submission)
+        return generation
+
+    def _take(self, report: Report) -> None:
+        self._last_heard, now_ns = time.monotonic(), time.monotonic_ns()
+        for observer in self.observers:
+            observer.note_report(report, self._in_flight)
+        for request_id in report.accepted:
+            self._in_flight[request_id].note_accepted()
+        for request_id, logprobs in report.prompt_logprobs.items():
+            self._in_flight[request_id].prompt_logprobs = logprobs
+        for request_id, entry in report.logprobs.items():
+            self._in_flight[request_id].logprobs.append(entry)
+        yielding = map(self._in_flight.__getitem__, report.yielded)
+        for generation, token in zip(yielding, report.tokens, strict=True):
+            generation.note_token(token, now_ns)
+        for end in report.ends:
+            self._finish(end)
+
+    def _finish(self, end: Ended) -> None:
+        generation = self._in_flight.pop(end.id)
+        for observer in self.observers:
+            observer.note_end(end, generation)
+        generation.note_end(end)
+        if not self._in_flight:
+            self._idle.set()

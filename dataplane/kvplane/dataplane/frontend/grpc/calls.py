@@ -1,0 +1,80 @@
+"""What the calls of every gRPC service share: statuses, deadlines and cancellation."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from kvplane.dataplane.frontend.auth.caller import Caller
+from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.errors import ApiError
+from kvplane.dataplane.frontend.request import Constraint, GenerationRequest
+from kvplane.dataplane.frontend.streams import Choices
+from kvplane.dataplane.frontend.validation import MAX_TIMEOUT_MS
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+@asynccontextmanager
+async def answering(node: Node, context: Context) -> AsyncIterator[Caller]:
+    """Yield the caller if it may be served. An ApiError ends the call with its status."""
+    try:
+        yield node.callers.of_grpc(context)
+    except ApiError as error:
+        trailers = error.headers
+        if error.retry_after_s:
+            trailers["grpc-retry-pushback-ms"] = str(1000 * error.retry_after_s)
+        await context.abort(error.failure.grpc_status, str(error), tuple(trailers.items()))
+
+
+def when_done(context: Context, tidy: Callable[[], None]) -> None:
+    """gRPC calls this however the call ends, even if its generator is never resumed."""
+    context.add_done_callback(lambda _: tidy())  # type: ignore[arg-type]
+
+
+async def start(node: Node, request: GenerationRequest, n: int, context: Context) -> Choices:
+    """Queue choices that last no longer than the call."""
+    choices = await node.start_choices([request], n or 1)
+    when_done(context, choices.abort)
+    context.set_trailing_metadata((("x-request-id", choices.id),))
+    return choices
+
+
+def timeout_ms(context: Context, asked: int | None = None) -> int | None:
+    """The sooner of the call's deadline and the request's own."""
+    if (remaining_s := context.time_remaining()) is None:
+        return asked
+    remaining = min(int(remaining_s * 1000), MAX_TIMEOUT_MS)
+    return remaining if asked is None else min(asked, remaining)
+
+
+def optional(message: Message, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def constraint_of(message: Any) -> Constraint | None:
+    """Both services have a oneof `constraint`, whose fields are named as its kinds are."""
+    match kind := message.WhichOneof("constraint"):
+        case None:
+            return None
+        case "json_object":
+            return Constraint(kind, param=kind) if message.json_object else None
+        case "choice":
+            return Constraint(kind, choices=tuple(message.choice.choices), param=kind)
+    return Constraint(kind, getattr(message, kind), param=kind)
+
+
+def common_fields(message: Any) -> dict[str, Any]:
+    """The fields of GenerationRequest that both services spell alike."""
+    plain = "min_tokens", "presence_penalty", "frequency_penalty", "ignore_eos"
+    defaulted = "max_tokens", "truncate_prompt_tokens", "temperature", "seed"
+    return {
+        **{name: getattr(message, name) for name in (*plain, "include_stop_str_in_output")},
+        **{name: optional(message, name) for name in (*defaulted, "logprobs", "prompt_logprobs")},
+        "stop": tuple(message.stop),
+        "stop_token_ids": tuple(message.stop_token_ids),
+        "logit_bias": dict(message.logit_bias),
+        "constraint": constraint_of(message),
+    }

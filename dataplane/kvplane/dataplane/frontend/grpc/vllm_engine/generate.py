@@ -1,0 +1,132 @@
+"""vLLM's GenerateRequest as ours, and our output as its responses."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
+
+from smg_grpc_proto.generated import vllm_engine_pb2 as pb
+
+from kvplane.dataplane.frontend.auth.caller import Caller
+from kvplane.dataplane.frontend.errors import ApiError, Failure, invalid
+from kvplane.dataplane.frontend.grpc.calls import Context, common_fields, timeout_ms
+from kvplane.dataplane.frontend.request import GenerationRequest
+from kvplane.dataplane.frontend.streams import Choices, Delta, Generation
+from kvplane.dataplane.protocol.sampling import Logprobs
+
+_TEXT_ONLY = "This node serves text only. Leave out images, audio and video."
+_NO_TRANSFER = "This node transfers no KV. Run the gateway without prefill and decode workers."
+_UNSUPPORTED = {
+    "mm_inputs": _TEXT_ONLY,
+    "extra_mm_inputs": _TEXT_ONLY,
+    "media_refs": _TEXT_ONLY,
+    "kv_transfer_params": _NO_TRANSFER,
+    "kv_transfer_params_json": _NO_TRANSFER,
+    "data_parallel_rank": "This node has only rank 0. Send to another node instead.",
+    "structural_tag": "Use json_schema, regex, choice or grammar.",
+}
+
+
+def generation_request(
+    request: pb.GenerateRequest, context: Context, caller: Caller
+) -> GenerationRequest:
+    params = request.sampling_params
+    for field, value in (*request.ListFields(), *params.ListFields()):
+        if value and (cure := _UNSUPPORTED.get(field.name)):
+            raise invalid(field.name, f"{field.name} is not supported. {cure}")
+    if not request.WhichOneof("input"):
+        raise invalid("prompt", "There is no prompt. Set tokenized or text.")
+    return GenerationRequest(
+        prompt=request.text if request.HasField("text") else list(request.tokenized.input_ids),
+        **common_fields(params),
+        # These have no presence. Where 0 is no value at all, it asks for the default.
+        top_k=params.top_k,
+        min_p=params.min_p,
+        top_p=params.top_p or None,
+        repetition_penalty=params.repetition_penalty or None,
+        skip_special_tokens=params.skip_special_tokens,
+        detokenize=False,
+        stream=request.stream,
+        timeout_ms=timeout_ms(context),
+        alias=request.request_id,
+        caller=caller,
+    )
+
+
+async def responses(choices: Choices, stream: bool) -> AsyncIterator[pb.GenerateResponse]:
+    """Each choice ends with one `complete`, even an aborted one."""
+    sent = dict.fromkeys(range(len(choices.generations)), 0)  # tokens of each unfinished choice
+    try:
+        async with aclosing(choices.deltas()) as deltas:
+            async for index, delta in deltas:
+                generation = choices.generations[index]
+                if stream and delta.token_ids:
+                    yield _chunk(generation, index, delta, first=not sent[index])
+                sent[index] += len(delta.token_ids)
+                if delta.finish_reason:
+                    yield _complete(generation, index, sent.pop(index), delta, stream)
+    except ApiError as error:
+        if error.failure is not Failure.CANCELLED:
+            raise
+        for index, count in sent.items():
+            generation = choices.generations[index]
+            made = count if stream else len(generation.tokens)
+            yield _complete(generation, index, made, Delta("", [], "abort"), stream)
+
+
+def _chunk(generation: Generation, index: int, delta: Delta, first: bool) -> pb.GenerateResponse:
+    chunk = pb.GenerateStreamChunk(
+        index=index,
+        token_ids=delta.token_ids,
+        prompt_tokens=len(generation.prompt),
+        completion_tokens=len(delta.token_ids),
+        output_logprobs=_of_output(delta.token_ids, delta.logprobs),
+        input_logprobs=_of_prompt(generation) if first else None,
+    )
+    return pb.GenerateResponse(chunk=chunk)
+
+
+def _complete(
+    generation: Generation, index: int, count: int, last: Delta, stream: bool
+) -> pb.GenerateResponse:
+    tokens = generation.tokens[:count]
+    complete = pb.GenerateComplete(
+        index=index,
+        output_ids=tokens,
+        finish_reason=last.finish_reason,
+        prompt_tokens=len(generation.prompt),
+        completion_tokens=count,
+        cached_tokens=generation.cached_tokens,
+        output_logprobs=None if stream else _of_output(tokens, generation.logprobs[:count]),
+        input_logprobs=_of_prompt(generation),
+    )
+    if isinstance(last.stop_reason, str):
+        complete.matched_stop_str = last.stop_reason
+    elif last.stop_reason is not None:
+        complete.matched_token_id = last.stop_reason
+    return pb.GenerateResponse(complete=complete)
+
+
+def _of_output(tokens: list[int], logprobs: Sequence[Logprobs]) -> pb.OutputLogProbs | None:
+    if not logprobs:
+        return None
+    return pb.OutputLogProbs(
+        token_ids=tokens,
+        token_logprobs=[entry.logprob for entry in logprobs],
+        top_logprobs=map(_top, logprobs),
+    )
+
+
+def _of_prompt(generation: Generation) -> pb.InputLogProbs | None:
+    """Nothing comes before the first token, so its entries are empty."""
+    if generation.request.prompt_logprobs is None or not generation.tokens:
+        return None
+    logprobs = generation.prompt_logprobs
+    values = (pb.InputTokenLogProb(value=entry.logprob) for entry in logprobs)
+    return pb.InputLogProbs(
+        token_ids=generation.prompt.tolist(),
+        token_logprobs=[pb.InputTokenLogProb(), *values],
+        top_logprobs=[pb.TopLogProbs(), *map(_top, logprobs)],
+    )
+
+
+def _top(entry: Logprobs) -> pb.TopLogProbs:
+    return pb.TopLogProbs(token_ids=entry.top_ids, values=entry.top_logprobs)

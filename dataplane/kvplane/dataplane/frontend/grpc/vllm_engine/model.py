@@ -1,0 +1,63 @@
+"""What a gateway needs of the model to template, tokenize and sample for it."""
+
+import hashlib
+import io
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from smg_grpc_proto.generated import common_pb2
+from smg_grpc_proto.generated import vllm_engine_pb2 as pb
+
+from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.protocol.messages import Ready
+from kvplane.dataplane.text.tokenizer import Tokenizer
+
+_CHUNK_BYTES = 1 << 20
+_COPIED = "config.json", "generation_config.json", "special_tokens_map.json"
+
+
+def model_info(node: Node, engine: Ready) -> pb.GetModelInfoResponse:
+    folder = node.tokenizer.folder
+    config = _read(folder / "config.json")
+    defaults = msgspec.structs.asdict(node.settings.defaults)
+    del defaults["max_new_tokens"]  # the node applies it
+    return pb.GetModelInfoResponse(
+        model_path=str(folder),
+        # Not the hub's name, for which a gateway would download whatever revision is newest.
+        tokenizer_path=str(folder),
+        served_model_name=node.model_name,
+        is_generation=True,
+        max_context_length=engine.max_model_len,
+        max_req_input_len=engine.max_model_len - 1,
+        vocab_size=engine.vocab_size,
+        model_type=config.get("model_type"),
+        architectures=config.get("architectures"),
+        eos_token_ids=sorted(engine.eos_token_ids | node.tokenizer.eos_token_ids),
+        pad_token_id=config.get("pad_token_id"),
+        bos_token_id=config.get("bos_token_id"),
+        default_sampling_params_json=json.dumps(defaults),
+    )
+
+
+def tokenizer_chunks(tokenizer: Tokenizer) -> list[common_pb2.GetTokenizerChunk]:
+    """A zip of the tokenizer and template as the node uses them. Equal files give equal bytes."""
+    config = _read(tokenizer.folder / "tokenizer_config.json")
+    files = {name: json.dumps(_read(tokenizer.folder / name)) for name in _COPIED} | {
+        "tokenizer.json": tokenizer.serialized,
+        "tokenizer_config.json": json.dumps(config | {"chat_template": tokenizer.chat_template}),
+    }
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, text in files.items():
+            archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
+    data = buffer.getvalue()
+    starts = range(0, len(data), _CHUNK_BYTES)
+    chunks = [common_pb2.GetTokenizerChunk(data=data[at : at + _CHUNK_BYTES]) for at in starts]
+    chunks[-1].sha256 = hashlib.sha256(data).hexdigest()
+    return chunks
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}

@@ -1,0 +1,1 @@
+"""OpenAI's request and response shapes, with vLLM's extensions."""

@@ -1,0 +1,135 @@
+"""One choice of a response, written a delta at a time. A whole choice is its deltas added up."""
+
+import asyncio
+import secrets
+
+from kvplane.dataplane.frontend.http.openai.chat import ChatBody, ChatModel
+from kvplane.dataplane.frontend.http.openai.logprobs import LogprobWriter
+from kvplane.dataplane.frontend.http.openai.requests import CompletionBody, SamplingBody
+from kvplane.dataplane.frontend.request import Json
+from kvplane.dataplane.frontend.streams import Delta, Generation
+from kvplane.dataplane.text.tokenizer import Tokenizer
+from kvplane.dataplane.text.tool_parser import CallPiece
+
+
+class ChoiceWriter:
+    def __init__(self, body: SamplingBody, generation: Generation, tokenizer: Tokenizer) -> None:
+        self.tokens_written = 0
+        self._generation, self._return_ids = generation, body.return_token_ids
+        as_ids, request = bool(body.return_tokens_as_token_ids), generation.request
+        self._logprobs = LogprobWriter(tokenizer, as_ids, request.skip_special_tokens)
+
+    def opening(self) -> Json | None:
+        """What a stream says of the choice before any output."""
+        return None
+
+    async def write(self, delta: Delta) -> Json:
+        """The choice in a stream's chunk, without its index."""
+        choice: Json = {"logprobs": None, "finish_reason": delta.finish_reason}
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_reason
+        if self._return_ids:
+            choice["token_ids"] = delta.token_ids
+        self.tokens_written += len(delta.token_ids)
+        return choice
+
+    async def prompt_logprobs(self) -> Json:
+        """vLLM's field, for a request that has ended."""
+        tokens, scores = self._generation.prompt.tolist(), self._generation.prompt_logprobs
+        listed = await asyncio.to_thread(self._logprobs.for_prompt, tokens, scores)
+        return {"prompt_logprobs": listed}
+
+    def whole(self, parts: list[Json]) -> Json:
+        choice = dict(parts[0]) | parts[-1]
+        if choice["logprobs"] is not None:
+            choice["logprobs"] = {
+                key: [entry for part in parts for entry in part["logprobs"][key]]
+                for key in choice["logprobs"]
+            }
+        if self._return_ids:
+            choice["token_ids"] = [token for part in parts for token in part["token_ids"]]
+        return choice
+
+
+class TextWriter(ChoiceWriter):
+    def __init__(self, body: CompletionBody, generation: Generation, tokenizer: Tokenizer) -> None:
+        super().__init__(body, generation, tokenizer)
+        self._body, self._tokenizer = body, tokenizer
+        self._first = True
+
+    async def write(self, delta: Delta) -> Json:
+        body, first, self._first = self._body, self._first, False
+        if body.only_echo:
+            delta = Delta("", [], delta.finish_reason and "length")
+        choice = await super().write(delta)
+        text, logprobs = await asyncio.to_thread(self._echo) if first and body.echo else ("", {})
+        if body.logprobs is not None:
+            new = self._logprobs.for_completion(delta.token_ids, delta.logprobs)
+            choice["logprobs"] = {key: logprobs.get(key, []) + new[key] for key in new}
+        if first and body.return_token_ids:
+            choice["prompt_token_ids"] = self._generation.prompt.tolist()
+        return choice | {"text": text + delta.text}
+
+    def whole(self, parts: list[Json]) -> Json:
+        return super().whole(parts) | {"text": "".join(part["text"] for part in parts)}
+
+    def _echo(self) -> tuple[str, Json]:
+        request, tokens = self._generation.request, list(self._generation.prompt)
+        text = request.prompt
+        if not isinstance(text, str) or request.truncate_prompt_tokens:
+            text = self._tokenizer.decode_long(tokens, request.skip_special_tokens)
+        if self._body.logprobs is None:
+            return text, {}
+        logprobs = self._logprobs.for_completion(tokens, [None, *self._generation.prompt_logprobs])
+        self._logprobs.offset = len(text)
+        return text, logprobs
+
+
+class MessageWriter(ChoiceWriter):
+    def __init__(self, body: ChatBody, generation: Generation, model: ChatModel) -> None:
+        super().__init__(body, generation, model.tokenizer)
+        self._body, self._parser = body, body.tool_parser(model.style)
+
+    def opening(self) -> Json:
+        content = self._body.echoed or (None if self._parser else "")
+        message = {"role": "assistant", "content": content}
+        return {"logprobs": None, "finish_reason": None, "delta": message}
+
+    async def write(self, delta: Delta) -> Json:
+        choice = await super().write(delta)
+        if self._body.logprobs:
+            choice["logprobs"] = self._logprobs.for_chat(delta.token_ids, delta.logprobs)
+        if not self._parser:
+            return choice | {"delta": {"content": delta.text}}
+        content, pieces = self._parser.feed(delta.text, last=bool(delta.finish_reason))
+        message: Json = {"content": content} if content else {}
+        if kept := [piece for piece in pieces if self._body.several_calls or not piece.index]:
+            message["tool_calls"] = _calls(kept)
+        if self._parser.calls and delta.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
+        return choice | {"delta": message}
+
+    def whole(self, parts: list[Json]) -> Json:
+        choice, deltas = super().whole(parts), [part["delta"] for part in parts]
+        del choice["delta"]
+        content = self._body.echoed + "".join(delta.get("content", "") for delta in deltas)
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        calls: dict[int, Json] = {}
+        for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
+            if (whole := calls.setdefault(call.pop("index"), call)) is not call:
+                whole["function"]["arguments"] += call["function"]["arguments"]
+        if calls:
+            message |= {"content": content or None, "tool_calls": list(calls.values())}
+        return choice | {"message": message}
+
+
+def _calls(pieces: list[CallPiece]) -> list[Json]:
+    """One entry for each call: clients misread a chunk that has an index twice."""
+    calls: dict[int, Json] = {}
+    for piece in pieces:
+        call = calls.setdefault(piece.index, {"index": piece.index, "function": {"arguments": ""}})
+        call["function"]["arguments"] += piece.arguments
+        if piece.name is not None:
+            call |= {"id": "call_" + secrets.token_hex(12), "type": "function"}
+            call["function"]["name"] = piece.name
+    return list(calls.values())

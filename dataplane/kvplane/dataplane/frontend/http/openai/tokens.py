@@ -1,0 +1,53 @@
+"""`/tokenize` and `/detokenize`, in vLLM's shapes."""
+
+from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.errors import invalid
+from kvplane.dataplane.frontend.http.openai.chat import Conversation, Messages
+from kvplane.dataplane.frontend.http.openai.parsing import Body, List
+from kvplane.dataplane.frontend.prompts import ALWAYS_COUNTED
+from kvplane.dataplane.frontend.request import Json, Prompt
+from kvplane.dataplane.frontend.validation import check_model, check_token_ids
+from kvplane.dataplane.text.tool_formats import ToolStyle
+
+
+class TokenizeBody(Conversation):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(Body):
+    tokens: List[int]
+
+
+async def tokenize(node: Node, style: ToolStyle, body: TokenizeBody) -> Json:
+    admission, engine = node.require_open()
+    check_model(body.model, node.model_names)
+    prompt: Prompt
+    if body.prompt is not None and body.messages is None:
+        prompt = body.prompt
+    elif body.messages is not None and body.prompt is None:
+        prompt = body.chat(body.messages, body.tools or [], style)
+    else:
+        raise invalid("prompt", "Give either prompt or messages.")
+    tokens = await admission.prompts.tokens(prompt, body.add_special_tokens)
+    answer: Json = {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens}
+    if body.return_token_strs:
+        answer["token_strs"] = await admission.prompts.aside(
+            len(tokens), lambda: [node.tokenizer.piece(token) for token in tokens]
+        )
+    return answer
+
+
+async def detokenize(node: Node, body: DetokenizeBody) -> Json:
+    admission, engine = node.require_open()
+    check_model(body.model, node.model_names)
+    most = max(engine.max_model_len, ALWAYS_COUNTED)
+    if len(body.tokens) > most:
+        raise invalid("tokens", f"There are {len(body.tokens)} tokens. Send up to {most} at once.")
+    check_token_ids("tokens", body.tokens, engine.vocab_size)
+    text = await admission.prompts.aside(
+        len(body.tokens), lambda: node.tokenizer.decode_long(body.tokens, skip_special_tokens=False)
+    )
+    return {"prompt": text}

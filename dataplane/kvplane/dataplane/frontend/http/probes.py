@@ -1,0 +1,30 @@
+"""The routes that an orchestrator and a scraper call."""
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.errors import ApiError, Failure
+
+
+def router(node: Node) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/health")
+    async def health() -> Response:
+        if trouble := node.trouble:
+            raise ApiError(Failure.UNAVAILABLE, trouble)
+        return Response()
+
+    @routes.get("/health/live")
+    async def live() -> Response:
+        """A node that loads, drains or has lost its schedulers gains nothing from a restart."""
+        if stall := node.stall:
+            raise ApiError(Failure.UNAVAILABLE, stall)
+        return Response()
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(node.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return routes

@@ -1,0 +1,85 @@
+"""From a prompt to its tokens, without holding up the streams that are running."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import msgspec
+
+from kvplane.common.errors import UserError
+from kvplane.dataplane.frontend.errors import ApiError, invalid
+from kvplane.dataplane.frontend.request import Chat, Json, Prompt
+from kvplane.dataplane.frontend.validation import check_token_ids
+from kvplane.dataplane.protocol.messages import Ready
+from kvplane.dataplane.text.tokenizer import Tokenizer
+
+# Longer texts take turns on one thread, so that they cannot hold up the short ones.
+_LONG_CHARS = 20_000
+ALWAYS_COUNTED = 1_000_000  # characters or tokens: so many take about a second
+
+Result = TypeVar("Result")
+
+
+class Prompts:
+    def __init__(self, tokenizer: Tokenizer, engine: Ready, template_kwargs: Json) -> None:
+        self._tokenizer, self._engine, self._template_kwargs = tokenizer, engine, template_kwargs
+        self._long_work = ThreadPoolExecutor(1, "tokenize")
+
+    async def tokens(
+        self, prompt: Prompt, add_special_tokens: bool | None, keep: int | None = None
+    ) -> list[int]:
+        """With `keep`, only the last so many."""
+        param = "messages" if isinstance(prompt, Chat) else "prompt"
+        if isinstance(prompt, list):
+            tokens = prompt[-keep:] if keep else prompt
+            if len(tokens) > max(ALWAYS_COUNTED, self._engine.max_model_len):
+                raise self._too_long(param, f"{len(tokens)} tokens")
+        else:
+            size = _characters(prompt)
+            self._refuse_if_hopeless(param, size)
+            tokens = await self.aside(size, lambda: self._encode(prompt, add_special_tokens))
+            tokens = tokens[-keep:] if keep else tokens
+        check_token_ids(param, tokens, self._engine.vocab_size)
+        return tokens
+
+    async def aside(self, characters: int, work: Callable[[], Result]) -> Result:
+        """Do some work on a text: on the thread, if the text is long."""
+        if characters < _LONG_CHARS:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._long_work, work)
+
+    def _refuse_if_hopeless(self, param: str, characters: int) -> None:
+        """Counting the tokens of megabytes would take seconds, and hold up sound prompts."""
+        if characters <= ALWAYS_COUNTED:
+            return
+        if (at_least := characters // self._tokenizer.longest_token) > self._engine.max_model_len:
+            size = f"about {characters} characters, which is at least {at_least} tokens"
+            raise self._too_long(param, size)
+
+    def _too_long(self, param: str, size: str) -> ApiError:
+        limit = f"This model's maximum context length is {self._engine.max_model_len} tokens"
+        return invalid(param, f"{limit}, but the prompt has {size}. Shorten it.")
+
+    def _encode(self, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(prompt, add_special_tokens is not False)
+        return self._tokenizer.encode(self._render(prompt), bool(add_special_tokens))
+
+    def _render(self, chat: Chat) -> str:
+        if not chat.messages:
+            raise invalid("messages", "There are no messages. Send at least one.")
+        try:
+            return self._tokenizer.render_chat(
+                chat.messages,
+                self._template_kwargs | chat.template_kwargs,
+                tools=chat.tools,
+                add_generation_prompt=chat.add_generation_prompt,
+                continue_final_message=chat.continue_final_message,
+            )
+        except UserError as error:
+            raise invalid("messages", str(error)) from None
+
+
+def _characters(prompt: str | Chat) -> int:
+    return len(prompt if isinstance(prompt, str) else msgspec.json.encode(prompt))

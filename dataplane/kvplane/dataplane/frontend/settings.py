@@ -1,0 +1,30 @@
+"""What the operator and the model's files settle for every request."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from kvplane.dataplane.protocol.limits import QueueBounds
+
+
+class SamplingDefaults(msgspec.Struct, frozen=True, omit_defaults=True):
+    """For what a request leaves out, under the names that generation_config.json has."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    max_new_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class ApiSettings:
+    other_model_names: tuple[str, ...] = ()
+    defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
+    most_new_tokens: int | None = None  # lowers any max_tokens above it
+    max_logprobs: int = 20
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    tool_call_parser: str | None = None  # by default, the one that suits the chat template
+    queue: QueueBounds = field(default_factory=QueueBounds)

@@ -1,0 +1,250 @@
+"""Prometheus metrics, under vLLM's names where it has them.
+
+No label takes its value from a client, so the number of series is bounded.
+"""
+
+import collections
+import time
+from collections.abc import Mapping
+from functools import cache
+from operator import attrgetter
+from typing import TypeVar
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from kvplane.contract.plan import Reason, Verdict
+from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass, class_of
+from kvplane.dataplane.audit.shipper import Shipper
+from kvplane.dataplane.frontend.streams import Generation
+from kvplane.dataplane.frontend.telemetry.histogram import Histogram
+from kvplane.dataplane.frontend.telemetry.observer import Observer
+from kvplane.dataplane.protocol.messages import Decided, Ended, Ready, Report
+from kvplane.dataplane.protocol.submission import Outcome, Rejection
+
+_SECONDS = [float(f"{step}e{power}") for power in range(-4, 4) for step in (1, 2.5, 5)]
+_TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
+_COMPLETED = (Outcome.STOP, Outcome.LENGTH)
+_FINISHED_REASONS = {
+    Outcome.STOP: "stop",
+    Outcome.LENGTH: "length",
+    Outcome.ABORTED: "abort",
+    Outcome.ERROR: "error",
+}
+
+_last_token_ns = attrgetter("last_token_ns")
+
+Metric = TypeVar("Metric", Counter, Gauge)
+
+
+class _Series:
+    """Makes metrics that have vLLM's two labels first."""
+
+    def __init__(self, model_name: str) -> None:
+        self.registry = CollectorRegistry()
+        self.names, self.values = ("model_name", "engine"), (model_name, "0")
+
+    def family(self, kind: type[Metric], name: str, meaning: str, *labels: str) -> Metric:
+        return kind(name, meaning, (*self.names, *labels), registry=self.registry)
+
+    def of(self, family: Metric, *values: object) -> Metric:
+        return family.labels(*self.values, *values)
+
+    def gauge(self, name: str, meaning: str) -> Gauge:
+        return self.of(self.family(Gauge, name, meaning))
+
+    def counter(self, name: str, meaning: str) -> Counter:
+        return self.of(self.family(Counter, name, meaning))
+
+    def histogram(self, name: str, meaning: str, buckets: list[float] = _SECONDS) -> Histogram:
+        labels = dict(zip(self.names, self.values, strict=True))
+        self.registry.register(histogram := Histogram(name, meaning, labels, buckets))
+        return histogram
+
+
+class _Latencies:
+    def __init__(self, series: _Series) -> None:
+        def seconds(name: str, meaning: str) -> Histogram:
+            return series.histogram(f"vllm:{name}_seconds", meaning)
+
+        self._first_token = seconds("time_to_first_token", "Arrival to first token.")
+        self._between = seconds("inter_token_latency", "Time between two tokens.")
+        self._per_token = seconds("request_time_per_output_token", "A request's mean of those.")
+        self._whole = seconds("e2e_request_latency", "Arrival to last token.")
+        self._queue = seconds("request_queue_time", "Arrival to first admission.")
+        self._prefill = seconds("request_prefill_time", "First admission to first token.")
+        self._decode = seconds("request_decode_time", "First token to last token.")
+        self._inference = seconds("request_inference_time", "First admission to last token.")
+        self._prompt = series.histogram("vllm:request_prompt_tokens", "Prompt size.", _TOKENS)
+        self._output = series.histogram("vllm:request_generation_tokens", "Output size.", _TOKENS)
+
+    def note_tokens(self, generations: list[Generation]) -> None:
+        """Each gets a token now. Nearly all had their last one together."""
+        now_ns = time.monotonic_ns()
+        last_tokens = collections.Counter(map(_last_token_ns, generations))
+        if last_tokens.pop(0, 0):
+            for first in (each for each in generations if not each.last_token_ns):
+                self._first_token.observe((now_ns - first.submission.arrived_ns) / 1e9)
+        for last_ns, count in last_tokens.items():
+            self._between.observe((now_ns - last_ns) / 1e9, count)
+
+    def note_completed(self, end: Ended, generation: Generation) -> None:
+        moments = generation.submission.arrived_ns, end.admitted_ns, end.first_token_ns
+        arrived, admitted, first, last = ((ns or 0) / 1e9 for ns in (*moments, end.ended_ns))
+        self._whole.observe(last - arrived)
+        self._queue.observe(admitted - arrived)
+        self._prefill.observe(first - admitted)
+        self._decode.observe(last - first)
+        self._inference.observe(last - admitted)
+        if later_tokens := len(generation.tokens) - 1:
+            self._per_token.observe((last - first) / later_tokens)
+        self._prompt.observe(len(generation.prompt))
+        self._output.observe(len(generation.tokens))
+
+
+class _ByClass:
+    def __init__(self, series: _Series) -> None:
+        self._series, family = series, series.family
+        self._counter = cache(series.of)  # a lookup by labels costs more than the count
+        self._depth = family(Gauge, "kvplane:queue_depth", "Requests that wait for KV.", "class")
+        self._ends = family(Counter, "kvplane:requests", "Ended requests.", "class", "outcome")
+        meaning = "Ended requests, by whether they met their class's targets."
+        self._attainment = family(Counter, "kvplane:attainment", meaning, "class", "result")
+        self.waiting: Mapping[int, int] = {}
+        self._classes: tuple[ServiceClass, ...] = DEFAULT_CLASSES
+
+    def follow(self, classes: tuple[ServiceClass, ...]) -> None:
+        """Start each series at 0, or a rate would miss its first event."""
+        self._classes, series = classes, self._series
+        self._depth.clear()
+        for service_class in classes:
+            self._watch_depth(service_class)
+            for outcome in Outcome:
+                series.of(self._ends, service_class.name, outcome)
+            for result in ("met", "missed"):
+                series.of(self._attainment, service_class.name, result)
+
+    def note_end(self, end: Ended, generation: Generation) -> None:
+        service_class = class_of(end.priority, self._classes)
+        self._counter(self._ends, service_class.name, end.outcome).inc()
+        if result := _result(end, generation, service_class):
+            self._counter(self._attainment, service_class.name, result).inc()
+
+    def _watch_depth(self, service_class: ServiceClass) -> None:
+        def depth() -> int:
+            classes, waiting = self._classes, self.waiting.items()
+            return sum(n for priority, n in waiting if class_of(priority, classes) is service_class)
+
+        self._series.of(self._depth, service_class.name).set_function(depth)
+
+
+def _result(end: Ended, generation: Generation, targets: ServiceClass) -> str | None:
+    """None if the client's own mistake, or its leaving in good time, ended the request."""
+    ended_ns = end.ended_ns or time.monotonic_ns()
+    first_token_ns = end.first_token_ns or ended_ns
+    began_in_time = first_token_ns - generation.submission.arrived_ns <= targets.ttft_ns
+    if end.outcome is Outcome.REFUSED or (end.outcome is Outcome.ABORTED and began_in_time):
+        return None
+    later_tokens = len(generation.tokens) - 1
+    kept_pace = later_tokens < 1 or ended_ns - first_token_ns <= targets.tpot_ns * later_tokens
+    return "met" if end.outcome in _COMPLETED and began_in_time and kept_pace else "missed"
+
+
+class _Decisions:
+    def __init__(self, series: _Series) -> None:
+        self._count = series.counter("kvplane:decisions", "Plans applied.")
+        self._fallbacks = series.counter("kvplane:fallback_decisions", "Plans made in process.")
+        self._latency = series.histogram("kvplane:decision_seconds", "Snapshot to plan.")
+        self._wait = series.counter("kvplane:decision_wait_seconds", "The engine stood still.")
+        self._preemptions = series.counter("vllm:num_preemptions", "Evictions.")
+        meaning = "Verdicts, one for each live request in each plan."
+        verdicts = series.family(Counter, "kvplane:verdicts", meaning, "verdict", "reason")
+        self._granted = series.of(verdicts, "granted", "")
+        # A later release's scheduler may give a reason that is not listed here.
+        self._deferred = cache(lambda r: series.of(verdicts, "deferred", Reason(r).name.lower()))
+        for known in Reason:
+            self._deferred(known.value)
+        self._preempted = {
+            reason.value: series.of(verdicts, "preempted", reason.name.lower())
+            for reason in (Reason.NO_BLOCKS, Reason.NO_SLOT)
+        }
+
+    def note(self, decided: Decided, report: Report) -> None:
+        self._count.inc()
+        self._fallbacks.inc(decided.fallback)
+        self._latency.observe(decided.latency_ns / 1e9)
+        self._wait.inc(decided.waited_ns / 1e9)
+        self._preemptions.inc(decided.preempted)
+        self._granted.inc(decided.granted)
+        for reason, count in decided.deferred.items():
+            self._deferred(reason).inc(count)
+        for change in report.changes:
+            if change.verdict == Verdict.PREEMPTED:
+                self._preempted[change.reason].inc()
+
+
+class Metrics(Observer):
+    def __init__(self, model_name: str) -> None:
+        self._series = series = _Series(model_name)
+        self.registry = series.registry
+        self._latencies, self._by_class = _Latencies(series), _ByClass(series)
+        self._decisions = _Decisions(series)
+        self._kv_blocks, self._recording = 1, True
+        gauge, counter = series.gauge, series.counter
+        self._running = gauge("vllm:num_requests_running", "Requests that hold KV.")
+        self._waiting = gauge("vllm:num_requests_waiting", "Requests that wait for KV.")
+        self._queued = gauge("kvplane:queued_tokens", "Prompt tokens of requests yet to start.")
+        self._kv_usage = gauge("vllm:kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.")
+        self._prompt = counter("vllm:prompt_tokens", "Prompt tokens of admitted requests.")
+        self._generated = counter("vllm:generation_tokens", "Output tokens.")
+        self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
+        self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found at first admission.")
+        self._lost = counter("kvplane:audit_lost_entries", "Entries the spool could not hold.")
+        self._gaps = counter("kvplane:audit_gaps", "Stretches of such entries.")
+        finished = series.family(Counter, "vllm:request_success", "Ends.", "finished_reason")
+        self._finished = {end: series.of(finished, name) for end, name in _FINISHED_REASONS.items()}
+        labels = "model_name", "reason"
+        rejected = Counter("vllm:admission_rejections", "Refusals.", labels, registry=self.registry)
+        self._rejected = {reason: rejected.labels(model_name, reason) for reason in Rejection}
+
+    def watch_audit(self, shipper: Shipper) -> None:
+        lag = self._series.gauge("kvplane:audit_lag_seconds", "Age of the oldest unshipped audit.")
+        lag.set_function(lambda: shipper.lag.seconds)
+        size = self._series.gauge("kvplane:audit_spool_bytes", "Size of the unshipped audit.")
+        size.set_function(lambda: shipper.lag.bytes)
+
+    def note_ready(self, engine: Ready) -> None:
+        self._kv_blocks = engine.kv_blocks
+        self._by_class.follow(engine.classes)
+        labels = "block_size", "num_gpu_blocks"
+        info = self._series.family(Gauge, "vllm:cache_config_info", "The KV pool.", *labels)
+        self._series.of(info, engine.block_size, engine.kv_blocks).set(1)
+
+    def note_report(self, report: Report, in_flight: Mapping[str, Generation]) -> None:
+        if report.classes:
+            self._by_class.follow(report.classes)
+        self._by_class.waiting = report.waiting
+        self._running.set(report.running)
+        self._waiting.set(sum(report.waiting.values()))
+        self._queued.set(report.waiting_tokens)
+        self._kv_usage.set(1 - report.free_blocks / self._kv_blocks)
+        self._generated.inc(len(report.tokens))
+        if not report.recorded:
+            self._lost.inc()
+            self._gaps.inc(self._recording)
+        self._recording = report.recorded
+        self._latencies.note_tokens(list(map(in_flight.__getitem__, report.yielded)))
+        if report.decided:
+            self._decisions.note(report.decided, report)
+        if report.prompt_tokens:
+            self._prompt.inc(report.prompt_tokens)
+            self._queries.inc(report.prompt_tokens)
+            self._hits.inc(report.cached_tokens)
+
+    def note_end(self, end: Ended, generation: Generation) -> None:
+        self._by_class.note_end(end, generation)
+        if end.outcome in self._finished:
+            self._finished[end.outcome].inc()
+        if end.outcome in _COMPLETED:
+            self._latencies.note_completed(end, generation)
+        elif end.rejection:
+            self._rejected[end.rejection].inc()

@@ -1,0 +1,80 @@
+"""Which safetensors files hold a model's weights, and whether they are whole."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from kvplane.common.errors import UserError
+from kvplane.dataplane.models.config import read_json
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_TEXT_PREFIXES = {
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "language_model.": "model.",
+    "model.language_model.": "model.",
+}
+
+
+class Stored(NamedTuple):
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that should hold the weights, whether or not they are there."""
+    index = folder / INDEX_FILE
+    if (folder / SINGLE_FILE).is_file() or not index.is_file():
+        return [SINGLE_FILE]
+    weight_map = read_json(index).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise UserError(
+            f"{index} does not map tensors to files in its own folder. Download or copy it again."
+        )
+    return sorted(set(names))
+
+
+def locate_tensors(folder: Path) -> dict[str, Stored]:
+    """Every tensor, by its name in a text model. Reading the headers shows any truncation."""
+    tensors: dict[str, Stored] = {}
+    for name in shard_names(folder):
+        path = folder / name
+        if not path.is_file():
+            raise UserError(_missing(folder, name))
+        try:
+            with safe_open(path, framework="numpy") as shard:
+                for key in shard.keys():  # noqa: SIM118
+                    header = shard.get_slice(key)
+                    stored = Stored(path, key, tuple(header.get_shape()), header.get_dtype())
+                    tensors[_text_name(key)] = stored
+        except SafetensorError as error:
+            raise UserError(
+                f"{path} is truncated or damaged ({path.stat().st_size:,} bytes; {error}). "
+                f"Delete {path.resolve()} and download it again. In a git clone, run git lfs pull."
+            ) from error
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error}. Check its permissions.") from error
+    return tensors
+
+
+def _text_name(key: str) -> str:
+    """Versions of transformers nest a multimodal model's text part in different ways."""
+    for prefix, plain in _TEXT_PREFIXES.items():
+        if key.startswith(prefix):
+            return plain + key.removeprefix(prefix)
+    return key
+
+
+def _missing(folder: Path, name: str) -> str:
+    if name == SINGLE_FILE:
+        return (
+            f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Only safetensors weights "
+            "are read: finish the download, or convert the model with save_pretrained."
+        )
+    return f"The shard {name}, which {INDEX_FILE} lists, is missing from {folder}. Download it."

@@ -1,0 +1,128 @@
+"""Which part of each weight a rank holds. With one rank, the part is the whole.
+
+Ranks split the heads, the MLP's inner width and the vocabulary. Each has all the norms.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from kvplane.common.errors import SettingsError
+from kvplane.dataplane.models.config import ModelConfig
+
+INNER_UNIT = 8
+"""The CUDA kernels need the MLP's width to be a multiple of this."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The shape of a stored tensor, and the stretch of each axis to take from it."""
+
+    shape: tuple[int, ...]
+    taken: tuple[range, ...]
+
+    @classmethod
+    def of(cls, *axes: tuple[int, range]) -> "Cut":
+        return cls(*zip(*axes, strict=True))
+
+
+@dataclass(frozen=True)
+class Share:
+    whole: ModelConfig
+    rank: int
+    query_heads: range
+    kv_heads: range
+    inner: range
+    vocabulary: range
+
+    @property
+    def config(self) -> ModelConfig:
+        """The share as a narrower model."""
+        return msgspec.structs.replace(
+            self.whole,
+            num_attention_heads=len(self.query_heads),
+            num_key_value_heads=len(self.kv_heads),
+            intermediate_size=len(self.inner),
+            vocab_size=len(self.vocabulary),
+        )
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(map(len, cut.taken)) for cut in self.cuts().values())
+
+    def cuts(self) -> dict[str, Cut]:
+        """Every tensor that the rank reads, by name."""
+        whole, hidden = self.whole, _all_of(self.whole.hidden_size)
+        table = Cut.of((whole.vocab_size, self.vocabulary), hidden)
+        cuts = {"model.embed_tokens.weight": table, "model.norm.weight": Cut.of(hidden)}
+        if not whole.tie_word_embeddings:
+            cuts["lm_head.weight"] = table
+        of_layer = dict(self._cuts_of_layer())
+        for layer in range(whole.num_hidden_layers):
+            cuts |= {f"model.layers.{layer}.{name}": cut for name, cut in of_layer.items()}
+        return cuts
+
+    def _cuts_of_layer(self) -> Iterator[tuple[str, Cut]]:
+        whole, traits, size = self.whole, self.whole.traits, self.whole.head_dim
+        hidden, inner = _all_of(whole.hidden_size), (whole.intermediate_size, self.inner)
+        queries = whole.num_attention_heads * size, _scaled(self.query_heads, size)
+        keys = whole.num_key_value_heads * size, _scaled(self.kv_heads, size)
+        for name, outputs, inputs, bias in (
+            ("self_attn.q_proj", queries, hidden, traits.qkv_bias),
+            ("self_attn.k_proj", keys, hidden, traits.qkv_bias),
+            ("self_attn.v_proj", keys, hidden, traits.qkv_bias),
+            ("self_attn.o_proj", hidden, queries, traits.output_bias and self.rank == 0),
+            ("mlp.gate_proj", inner, hidden, traits.mlp_bias),
+            ("mlp.up_proj", inner, hidden, traits.mlp_bias),
+            ("mlp.down_proj", hidden, inner, traits.mlp_bias and self.rank == 0),
+        ):
+            yield f"{name}.weight", Cut.of(outputs, inputs)
+            if bias:
+                yield f"{name}.bias", Cut.of(outputs)
+        around_mlp = ("pre_feedforward", "post_feedforward") if traits.output_norms else ()
+        for name in ("input", "post_attention", *around_mlp):
+            yield f"{name}_layernorm.weight", Cut.of(hidden)
+        for name in ("q_norm", "k_norm") if traits.head_norms else ():
+            yield f"self_attn.{name}.weight", Cut.of(_all_of(size))
+
+
+def most_ranks(config: ModelConfig) -> int:
+    return min(config.num_attention_heads, config.intermediate_size, config.vocab_size)
+
+
+def split(config: ModelConfig, ranks: int) -> list[Share]:
+    """Shares as even as whole heads allow. With too few KV heads, several ranks hold the same."""
+    if not 1 <= ranks <= (most := most_ranks(config)):
+        raise SettingsError(
+            f"--tensor-parallel-size is {ranks}, but each rank needs one of the model's "
+            f"{config.num_attention_heads} query heads. Choose from 1 to {most}."
+        )
+    kv_heads = config.num_key_value_heads
+    group = config.num_attention_heads // kv_heads
+    if ranks <= kv_heads:
+        heads = [(_scaled(kv, group), kv) for kv in _parts(range(kv_heads), ranks)]
+    else:
+        heads = [
+            (queries, range(kv, kv + 1))
+            for kv, holders in enumerate(_parts(range(ranks), kv_heads))
+            for queries in _parts(range(kv * group, (kv + 1) * group), len(holders))
+        ]
+    width = config.intermediate_size
+    unit = INNER_UNIT if width % INNER_UNIT == 0 and width >= INNER_UNIT * ranks else 1
+    inner = [_scaled(part, unit) for part in _parts(range(width // unit), ranks)]
+    vocabulary = _parts(range(config.vocab_size), ranks)
+    return [Share(config, r, *heads[r], inner[r], vocabulary[r]) for r in range(ranks)]
+
+
+def _parts(whole: range, count: int) -> list[range]:
+    return [whole[len(whole) * i // count : len(whole) * (i + 1) // count] for i in range(count)]
+
+
+def _scaled(part: range, factor: int) -> range:
+    return range(part.start * factor, part.stop * factor)
+
+
+def _all_of(size: int) -> tuple[int, range]:
+    return size, range(size)

@@ -1,0 +1,130 @@
+"""What the front end and the engine process tell each other: msgpack after a 4-byte length."""
+
+import struct
+
+import msgspec
+
+from kvplane.contract.settings import ServiceClass
+from kvplane.dataplane.protocol.cache_events import CacheEvent
+from kvplane.dataplane.protocol.sampling import Logprobs
+from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
+
+LENGTH = struct.Struct("<I")
+
+
+class Vocabulary(msgspec.Struct, tag=True):
+    """The first command. It spares the engine loading transformers to read the tokenizer."""
+
+    tokenizer_json: str
+    eos_token_ids: frozenset[int]
+
+
+class Abort(msgspec.Struct, tag=True):
+    id: str
+    outcome: Outcome = Outcome.ABORTED
+    detail: str = ""
+
+
+class Delivered(msgspec.Struct, tag=True):
+    """The client took its last token well after the request had ended."""
+
+    id: str
+    lag_ns: int
+
+
+class ListCache(msgspec.Struct, tag=True):
+    """Report all that the prefix cache holds, and from then on each change of it."""
+
+
+class Ready(msgspec.Struct, tag=True):
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    block_size: int
+    kv_blocks: int
+    max_num_seqs: int
+    classes: tuple[ServiceClass, ...]
+
+
+class Failed(msgspec.Struct, tag=True):
+    """The engine could not start, through a mistake of the user's."""
+
+    message: str
+
+
+class Ended(msgspec.Struct):
+    """Times are on the machine's monotonic clock, which both processes read."""
+
+    id: str
+    outcome: Outcome
+    detail: str = ""
+    cached_tokens: int = 0
+    retry_after_s: int | None = None
+    priority: int = 0  # as the door settled it
+    admitted_ns: int | None = None
+    first_token_ns: int | None = None
+    ended_ns: int | None = None
+    preemptions: int = 0
+    recomputed_tokens: int = 0
+    quote: str = ""  # for the client alone, since it may hold its text
+    rejection: Rejection | None = None
+
+
+class Changed(msgspec.Struct, array_like=True):
+    """A change of verdict, as in the audit. Admissions and evictions are never left out."""
+
+    id: str
+    step: int
+    at_ns: int
+    verdict: int
+    reason: int
+    tokens: int
+    other: str  # the beneficiary, or the request that this one waits for
+    swap: bool
+
+
+class Decided(msgspec.Struct):
+    step: int
+    now_ns: int  # of its snapshot
+    waited_ns: int
+    fallback: bool
+    granted: int
+    deferred: dict[int, int]  # by reason, requests beyond the window included
+    preempted: int
+    asked_ns: int = 0
+    latency_ns: int = 0
+
+
+class Report(msgspec.Struct, tag=True, omit_defaults=True):
+    """One turn of the engine. Its audit entry is in the spool before this is sent."""
+
+    accepted: list[str]
+    yielded: list[str]
+    tokens: list[int]  # one for each of `yielded`
+    ends: list[Ended]
+    running: int
+    waiting: dict[int, int]  # by priority
+    waiting_tokens: int  # the prompts of those that have not started
+    free_blocks: int
+    prompt_tokens: int  # of the requests admitted for the first time
+    cached_tokens: int  # of those prompt tokens
+    recorded: bool
+    decided: Decided | None = None
+    changes: list[Changed] = []
+    logprobs: dict[str, Logprobs] = {}  # for those of `yielded` that asked
+    prompt_logprobs: dict[str, list[Logprobs]] = {}  # with a request's first token
+    classes: tuple[ServiceClass, ...] | None = None  # when the scheduler's have changed
+    cache_events: list[CacheEvent] = []
+
+
+Command = Vocabulary | Submission | Abort | Delivered | ListCache
+Notice = Ready | Failed | Report
+
+_encoder = msgspec.msgpack.Encoder()
+commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+notices: msgspec.msgpack.Decoder[Notice] = msgspec.msgpack.Decoder(Notice)
+
+
+def framed(message: Command | Notice) -> bytes:
+    body = _encoder.encode(message)
+    return LENGTH.pack(len(body)) + body

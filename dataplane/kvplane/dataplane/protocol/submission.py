@@ -1,0 +1,62 @@
+"""A request as the front end submits it, and the ways in which it can end."""
+
+from enum import StrEnum
+
+import msgspec
+
+from kvplane.dataplane.protocol.sampling import Sampling
+
+DEFAULT_TENANT = "default"
+
+
+class Outcome(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ABORTED = "aborted"  # the client left
+    EXPIRED = "expired"  # its deadline passed
+    REFUSED = "refused"  # it could never run
+    SHED = "shed"  # the node was overloaded
+    INTERRUPTED = "interrupted"  # the node shut down
+    ERROR = "error"
+
+
+class Rejection(StrEnum):
+    """The bound that a request met, or what else kept the node from taking it."""
+
+    QUEUED_REQUESTS = "max_num_queued_reqs"
+    QUEUED_TOKENS = "max_num_queued_tokens"
+    QUEUED_PER_TENANT = "max_num_queued_reqs_per_tenant"
+    DISPLACED = "displaced"
+    QUEUE_TIMEOUT = "queue_timeout"
+    AUDIT_REQUIRED = "audit_required"
+
+
+class Submission(msgspec.Struct, frozen=True, tag=True):
+    id: str
+    prompt: bytes  # int32 token ids in this machine's byte order
+    max_tokens: int
+    arrived_ns: int
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    skip_special_tokens: bool = True  # in the text that `stop` is looked for in
+    priority: int = 0
+    tenant: str = DEFAULT_TENANT
+    deadline_ns: int | None = None
+    alias: str = ""
+    service_tier: str = ""  # the engine turns it into a priority, since it knows the classes
+    ttft_target_ns: int | None = None  # these two choose a class as well
+    tpot_target_ns: int | None = None
+    objective: str = ""  # llm-d's name for a class; it counts only if there is such a class
+    best_class: str = ""  # the best that the caller may have: a class's name, or a priority
+    asked_priority: int | None = None  # set at the door, if `best_class` made `priority` worse
+    cache_scope: str | None = None  # only equal scopes share blocks; by default the tenant
+    trace_id: str = ""  # 32 hex digits
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt) // 4
+
+    @property
+    def scope(self) -> str:
+        return self.tenant if self.cache_scope is None else self.cache_scope

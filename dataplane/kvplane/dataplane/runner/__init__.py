@@ -1,0 +1,1 @@
+"""Runs batches on a device: workers, tensor parallelism, back ends and memory sizing."""

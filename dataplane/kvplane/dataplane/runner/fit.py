@@ -1,0 +1,72 @@
+"""What a model needs of a GPU's memory, and what is left for requests, from its config alone."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from kvplane.contract.footprint import FULL_ATTENTION
+from kvplane.dataplane.models.config import ModelConfig
+from kvplane.dataplane.models.weights.shard import split
+from kvplane.dataplane.runner import memory
+from kvplane.dataplane.runner.options import DTYPE_ALIASES, DTYPE_BYTES, ModelOptions
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes are those of the rank that has room for the fewest blocks, since it sets the pool."""
+
+    dtype: str
+    usable_bytes: int
+    weight_bytes: int
+    activation_bytes: int
+    kv_bytes_per_token: int  # in every layer, so before any window has moved
+    block_bytes: int
+
+    @property
+    def kv_blocks(self) -> int:
+        return (self.usable_bytes - self.weight_bytes - self.activation_bytes) // self.block_bytes
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """The flags of the same names."""
+
+    options: ModelOptions
+    memory: int
+    block_size: int
+    max_num_batched_tokens: int
+    max_num_seqs: int
+
+    def budget(self, config: ModelConfig) -> Budget:
+        asked = DTYPE_ALIASES.get(self.options.dtype, self.options.dtype)
+        dtype = next(name for name in (asked, config.dtype, "float32") if name in DTYPE_BYTES)
+        size, step = DTYPE_BYTES[dtype], (self.max_num_batched_tokens, self.max_num_seqs)
+        budgets = (
+            Budget(
+                dtype,
+                usable_bytes=int(self.memory * self.options.gpu_memory_utilization),
+                weight_bytes=share.parameters * size,
+                activation_bytes=memory.step_bytes(share.config, config.vocab_size, *step),
+                kv_bytes_per_token=memory.kv_bytes(share.config, size) * config.num_hidden_layers,
+                block_bytes=memory.block_bytes(share.config, self.block_size, size),
+            )
+            for share in split(config, self.options.tensor_parallel_size)
+        )
+        return min(budgets, key=lambda budget: budget.kv_blocks)
+
+    def blocks_for(self, config: ModelConfig, tokens: int) -> int:
+        return config.footprint(self.block_size).blocks(tokens, self.max_num_batched_tokens)
+
+    def requests(self, config: ModelConfig, tokens: int) -> int:
+        """How many requests of a length the pool holds, with each at its peak."""
+        return max(0, self.budget(config).kv_blocks) // self.blocks_for(config, tokens)
+
+    def max_model_len(self, config: ModelConfig) -> int:
+        blocks, longest = self.budget(config).kv_blocks, config.longest_context
+        footprint = config.footprint(self.block_size)
+        return footprint.most_tokens(blocks, self.max_num_batched_tokens, longest)
+
+
+def without_windows(config: ModelConfig) -> ModelConfig:
+    """The model as an engine sees it that keeps every token's KV in every layer."""
+    return msgspec.structs.replace(config, windows=(FULL_ATTENTION,) * config.num_hidden_layers)

@@ -1,0 +1,121 @@
+"""Turns batches into tokens, on one rank or several. This process is rank 0, and alone samples."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvplane.common.errors import SettingsError
+from kvplane.dataplane.runner.interface import Batch, Copies
+from kvplane.dataplane.runner.options import ModelOptions
+from kvplane.dataplane.runner.remote_workers import Peer, call
+from kvplane.dataplane.runner.worker import Rank
+from kvplane.dataplane.sampling.sampler import Sampler
+from kvplane.kernels.host import free_memory
+
+DEFAULT_SWAP_GIB = {"cpu": 0, "cuda": 4}
+"""For each rank. On a CPU, the memory serves better as part of the pool."""
+
+
+class ModelExecutor:
+    def __init__(
+        self, folder: Path, *, block_size: int = 16, peers: Sequence[Peer] = (), **options: Any
+    ) -> None:
+        """`options` are the fields of ModelOptions, and `peers` are the ranks from 1 on."""
+        self._options = settled = ModelOptions(**options)
+        assert len(peers) == settled.tensor_parallel_size - 1
+        self._rank, self._peers = Rank(folder, settled, block_size, 0), peers
+        self._ask("check_weights_fit")
+        back_ends, block_bytes = zip(*self._ask("load"), strict=True)
+        if peers:
+            for peer in peers:
+                peer.patience_s = settled.distributed_timeout_seconds
+            self._require_alike(back_ends)
+            self._ask("join", peers[0].rendezvous)
+        self._sampler = Sampler()
+
+        config, device = self._rank.whole, self._rank.device
+        self.vocab_size = config.vocab_size
+        self.max_position_embeddings = config.longest_context
+        self.eos_token_ids = config.eos_token_ids
+        self.on_cpu = device.type == "cpu"
+        self.footprint = self._rank.footprint
+        self.block_bytes: int = sum(block_bytes)
+        place = f"{len(peers) + 1} {device.type} ranks" if peers else device
+        self.description = (
+            f"{place}, {str(self._rank.dtype).removeprefix('torch.')}, {back_ends[0]}"
+        )
+
+    def blocks_in_free_memory(self, max_num_batched_tokens: int, max_num_seqs: int) -> int:
+        """A safe pool. Unless its bytes are given, no more than the longest requests can fill."""
+        fitting: int = min(self._ask("affordable_blocks", max_num_batched_tokens, max_num_seqs))
+        if (given := self._options.kv_cache_memory_bytes) is None:
+            longest = self.footprint.blocks(self.max_position_embeddings, max_num_batched_tokens)
+            return min(fitting, max_num_seqs * longest)
+        if fitting < 1:
+            raise SettingsError(
+                f"--kv-cache-memory-bytes is {given}, which holds no KV block of "
+                f"{self.block_bytes} bytes. Raise it, or leave it out to have the pool fitted."
+            )
+        return fitting
+
+    def allocate(self, kv_blocks: int) -> None:
+        if kv_blocks < 1:
+            raise SettingsError(f"--kv-blocks is {kv_blocks}. It must be at least 1.")
+        self._ask("allocate", kv_blocks)
+
+    def allocate_swap(self, gibibytes: float | None) -> int:
+        """Reserve swap space in host memory, for all ranks together, and return its blocks."""
+        free = free_memory()
+        if gibibytes is None:
+            default = DEFAULT_SWAP_GIB[self._rank.device.type] * (len(self._peers) + 1)
+            gibibytes = min(default, free / 2**31)
+        if (size := int(gibibytes * 2**30)) > free:
+            raise SettingsError(
+                f"--swap-space is {gibibytes:g} GiB, but the host has {free / 2**30:.1f} GiB free."
+                " Lower it."
+            )
+        self._ask("allocate_swap", size // self.block_bytes)
+        return size // self.block_bytes
+
+    def warm_up(self, max_num_batched_tokens: int, max_num_seqs: int, max_model_len: int) -> None:
+        """Do now what the first requests would otherwise wait for."""
+        self._ask("warm_up", max_num_batched_tokens, max_num_seqs, max_model_len)
+
+    def swap(self, outgoing: Copies, incoming: Copies) -> None:
+        call(self._peers, "swap", outgoing, incoming)
+        self._rank.swap(outgoing, incoming)
+
+    def duplicate(self, copies: Copies) -> None:
+        call(self._peers, "duplicate", copies)
+        self._rank.duplicate(copies)
+
+    def submit(self, batch: Batch) -> None:
+        self._sampler.submit(batch, self.logits)
+
+    def collect(self) -> list[int]:
+        return self._sampler.collect()
+
+    def logits(self, batch: Batch) -> Tensor:
+        """Run a step. The logits that the batch wants are good until the next one."""
+        if not batch.lengths:
+            return torch.empty(0, self.vocab_size, device=self._rank.device)
+        if self._peers:
+            columns = batch.token_ids, batch.starts, batch.lengths, list(batch.block_tables)
+            call(self._peers, "logits", Batch(*columns, scored=batch.wanted()))
+        return self._rank.logits(batch)
+
+    def _ask(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method of Rank on all ranks at once, and return what each returns."""
+        call(self._peers, method, *arguments, answered=True)
+        return [getattr(self._rank, method)(*arguments), *(peer.answer() for peer in self._peers)]
+
+    def _require_alike(self, back_ends: Sequence[str]) -> None:
+        """Back ends pad their buffers differently, so a sum over unlike ranks would be wrong."""
+        if len(set(back_ends)) > 1:
+            raise SettingsError(
+                f"The ranks differ in their back ends: {'; '.join(back_ends)}. "
+                "The log above says why. Name one that works on all with --kernels."
+            )

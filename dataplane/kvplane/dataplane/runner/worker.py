@@ -1,0 +1,228 @@
+"""One device's part of a model: its weights, its KV cache and its part of each step.
+
+Every rank gets the same calls in the same order, with the same block ids.
+"""
+
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from kvplane.common.errors import SettingsError, UserError
+from kvplane.dataplane.models.config import ModelConfig, read_config
+from kvplane.dataplane.models.layers import AmongRanks, forward_pass, heads_of
+from kvplane.dataplane.models.weights.checkpoint import open_checkpoint
+from kvplane.dataplane.models.weights.shard import split
+from kvplane.dataplane.runner import collectives, memory, profiling
+from kvplane.dataplane.runner.backend import choose_device, choose_dtype, choose_kernels
+from kvplane.dataplane.runner.interface import Batch, Copies
+from kvplane.dataplane.runner.options import ModelOptions
+from kvplane.dataplane.sampling.sampler import SCORED_AT_ONCE
+from kvplane.kernels.cuda.backend import CudaKernels
+from kvplane.kernels.cuda.program import CudaProgram
+from kvplane.kernels.host import free_memory, usable_threads
+from kvplane.kernels.layout import Layout
+from kvplane.kernels.reference import QUERIES_AT_ONCE, ReferenceKernels
+
+BLOCK_AXIS, BLOCKS_PER_COPY = 2, 32
+
+
+class Rank:
+    def __init__(self, folder: Path, options: ModelOptions, block_size: int, index: int) -> None:
+        self.whole = read_config(folder, options.hf_overrides)
+        self.footprint = self.whole.footprint(block_size)
+        self.dtype = choose_dtype(options.dtype, self.whole)
+        self.device = _device_of(index, options)
+        self._folder, self._options = folder, options
+        self._shares = split(self.whole, options.tensor_parallel_size)
+        self._share = self._shares[index]
+        self._config = _as_computed_in(self.dtype, self._share.config)
+        self._block_bytes = memory.block_bytes(self._config, block_size, self.dtype.itemsize)
+        self._cache: Tensor | None = None
+        self._swap_space = torch.empty(0)
+
+    def check_weights_fit(self) -> None:
+        """On a CPU, running out of memory would kill the process without a word."""
+        on_cpu = self.device.type == "cpu"
+        shares = self._shares if on_cpu else [self._share]
+        needed = sum(share.parameters for share in shares) * self.dtype.itemsize
+        if needed > (free := free_memory() if on_cpu else self._free_bytes()):
+            cure = "a smaller model" if on_cpu else "a larger --tensor-parallel-size"
+            raise UserError(
+                f"The weights take {needed / 2**20:,.0f} MiB, but {self.device} has "
+                f"{free / 2**20:,.0f} MiB free. Free some memory, or choose "
+                f"{'--dtype bfloat16' if self.dtype == torch.float32 else cure}."
+            )
+
+    def load(self) -> tuple[str, int]:
+        """Return the back end's description and the bytes of a block."""
+        share, config, block_size = self._share, self._config, self.footprint.block_size
+        among = AmongRanks(share.rank == 0, share.vocabulary.start, collectives.all_reduce)
+        torch.set_num_threads(usable_threads())
+        name, eager = self._options.kernels, self._options.enforce_eager
+        kernels = choose_kernels(name, self.device, config, self.dtype, block_size, eager)
+        with open_checkpoint(self._folder, share, self.dtype) as read:
+            operations = forward_pass(config, read, kernels, among if self._shares[1:] else None)
+        torch.set_num_threads(kernels.torch_threads)
+        self._kernels, self._program = kernels, kernels.prepare(operations)
+        return kernels.description, self._block_bytes
+
+    def join(self, rendezvous: str) -> None:
+        # Later than the watch on heartbeats, which can say which rank is at fault.
+        timeout_s = 2 * self._options.distributed_timeout_seconds
+        collectives.join(rendezvous, self._share.rank, len(self._shares), self.device, timeout_s)
+
+    def affordable_blocks(self, tokens: int, rows: int) -> int:
+        """The pool that leaves room for a step of so many tokens and rows."""
+        if self._options.kv_cache_memory_bytes is not None:
+            return self._options.kv_cache_memory_bytes // self._block_bytes
+        spare = self._free_bytes() - self._step_bytes(tokens, rows)
+        if self.device.type == "cpu":
+            pool = spare * memory.HOST_POOL_SHARE
+        else:
+            total = torch.cuda.mem_get_info(self.device)[1]
+            pool = spare - total * (1 - self._options.gpu_memory_utilization)
+        return int(max(0, pool)) // self._block_bytes
+
+    def allocate(self, kv_blocks: int) -> None:
+        """Reserve the pool. On a CPU, a page costs memory only once a token is written to it."""
+        self._cache = None
+        free, size = self._free_bytes(), kv_blocks * self._block_bytes
+        need = f"{kv_blocks} KV blocks take {size / 2**20:,.0f} MiB"
+        flag, most = "--kv-blocks", free // self._block_bytes
+        if kv_blocks == (self._options.kv_cache_memory_bytes or 0) // self._block_bytes:
+            flag, most = "--kv-cache-memory-bytes", free
+        if size > free:
+            raise SettingsError(
+                f"{need}, but {self.device} has {free / 2**20:,.0f} MiB free. Lower {flag} "
+                f"to under {most}, or leave it out to have the pool fitted."
+            )
+        try:
+            shape = self._cache_shape(kv_blocks)
+            self._cache = torch.empty(shape, dtype=self.dtype, device=self.device)
+        except RuntimeError as error:
+            raise SettingsError(
+                f"{need}, which {self.device} refuses to allocate. Lower {flag}."
+            ) from error
+
+    def allocate_swap(self, blocks: int) -> None:
+        if not isinstance(self._kernels, CudaKernels):
+            self._swap_space = torch.empty(self._cache_shape(blocks), dtype=self.dtype)
+            return
+        try:
+            self._swap_space = self._kernels.swap_space(self._cache_shape(blocks))
+        except RuntimeError as error:
+            raise SettingsError(
+                f"The host refuses to pin {blocks * self._block_bytes / 2**20:,.0f} MiB of swap "
+                f"space ({error}). Lower --swap-space, or set it to 0."
+            ) from error
+
+    def warm_up(self, tokens: int, rows: int, context: int) -> None:
+        """On a GPU, make the buffers and graphs for steps up to this size, and run the largest."""
+        assert self._cache is not None, "a warm-up before allocate"
+        if not isinstance(self._program, CudaProgram):
+            return
+        table_width = -(-context // self.footprint.block_size)
+        self._program.reserve(tokens, rows, table_width, samples=SCORED_AT_ONCE)
+        batch = profiling.largest_step(self.footprint, tokens, rows)
+        try:
+            profiling.run_step(batch, self.logits, samples=self._share.rank == 0)
+            self._program.capture_graphs(self._cache)  # last: a step that grows buffers drops them
+        except torch.OutOfMemoryError as error:
+            raise SettingsError(
+                f"The largest step does not fit beside the weights and a KV pool of "
+                f"{self._cache.nbytes / 2**20:,.0f} MiB on {self.device}. Lower "
+                "--max-num-batched-tokens or --max-num-seqs, or the flag that sizes the pool."
+            ) from error
+
+    def swap(self, outgoing: Copies, incoming: Copies) -> None:
+        assert self._cache is not None, "a swap before allocate"
+        self._copy_blocks(self._cache, self._swap_space, outgoing)
+        self._copy_blocks(self._swap_space, self._cache, incoming)
+        if self.device.type == "cuda":  # The engine times this call, to weigh swap and recompute.
+            torch.cuda.synchronize(self.device)
+
+    def duplicate(self, copies: Copies) -> None:
+        assert self._cache is not None, "a copy before allocate"
+        self._copy_blocks(self._cache, self._cache, copies)
+
+    def logits(self, batch: Batch) -> Tensor:
+        """Run a step. Rank 0 gets the logits of the whole vocabulary."""
+        assert self._cache is not None, "a step before allocate"
+        layout = Layout.of(
+            batch.token_ids,
+            batch.starts,
+            batch.lengths,
+            batch.block_tables,
+            batch.wanted(),
+            self.footprint.block_size,
+            self.footprint.windows,
+        )
+        ids = layout.token_ids
+        assert 0 <= ids.min() <= ids.max() < self.whole.vocab_size, "a token outside the vocabulary"
+        logits = self._program(layout, self._cache)
+        if len(self._shares) == 1:
+            return logits
+        return collectives.gather_columns(logits, [len(s.vocabulary) for s in self._shares])
+
+    def _copy_blocks(self, source: Tensor, target: Tensor, copies: Copies) -> None:
+        copy = self._kernels.copy_blocks if isinstance(self._kernels, CudaKernels) else _copy_blocks
+        copy(source, target, copies)
+
+    def _cache_shape(self, blocks: int) -> tuple[int, ...]:
+        layers, block_size = self._config.groups.layers, self.footprint.block_size
+        return heads_of(self._config).cache_shape(layers, blocks, block_size)
+
+    def _free_bytes(self) -> int:
+        if self.device.type == "cpu":
+            return free_memory() // len(self._shares)
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def _step_bytes(self, tokens: int, rows: int) -> int:
+        """An upper estimate of what the largest step takes besides weights and cache."""
+        if isinstance(self._program, CudaProgram):
+            size = profiling.bytes_taken(self.device, lambda: self._run_largest_step(tokens, rows))
+            self._program.release()
+            return size
+        size = memory.step_bytes(self._config, self.whole.vocab_size, tokens, rows)
+        if isinstance(self._kernels, ReferenceKernels):
+            # It gathers one request's keys and values, and may hold scores for them.
+            heads = heads_of(self._config)
+            per_key = heads.query * (3 * heads.size + 2 * min(tokens, QUERIES_AT_ONCE))
+            size += per_key * self.whole.longest_context * memory.FLOAT_BYTES
+        return size
+
+    def _run_largest_step(self, tokens: int, rows: int) -> None:
+        self._cache = torch.zeros(self._cache_shape(1), dtype=self.dtype, device=self.device)
+        self.warm_up(tokens, rows, self.whole.longest_context)
+
+
+def _as_computed_in(dtype: torch.dtype, config: ModelConfig) -> ModelConfig:
+    """transformers rounds the embeddings' scale to the dtype, which moves it by up to 0.4%."""
+    scale = torch.tensor(config.traits.embedding_scale, dtype=dtype).item()
+    return replace(config, traits=replace(config.traits, embedding_scale=scale))
+
+
+def _device_of(index: int, options: ModelOptions) -> torch.device:
+    """On GPUs, the ranks take consecutive ones."""
+    device, ranks = choose_device(options.device, options.kernels), options.tensor_parallel_size
+    if device.type == "cpu":
+        return device
+    first, present = device.index or 0, torch.cuda.device_count()
+    if first + ranks > present:
+        raise SettingsError(
+            f"--tensor-parallel-size {ranks} needs GPUs {first} to {first + ranks - 1}, but torch "
+            f"sees {present}. Lower it, or check CUDA_VISIBLE_DEVICES."
+        )
+    torch.cuda.set_device(first + index)
+    return torch.device("cuda", first + index)
+
+
+def _copy_blocks(source: Tensor, target: Tensor, copies: Copies) -> None:
+    # A few at a time, since the gather is a temporary that the pool's sizing does not count.
+    for start in range(0, len(copies), BLOCKS_PER_COPY):
+        old, new = torch.tensor(copies[start : start + BLOCKS_PER_COPY]).T
+        blocks = source.index_select(BLOCK_AXIS, old.to(source.device)).to(target.device)
+        target.index_copy_(BLOCK_AXIS, new.to(target.device), blocks)

@@ -1,0 +1,1 @@
+"""Where plans come from: a remote scheduler, its replicas, or the fallback."""

@@ -1,0 +1,89 @@
+"""The stored form of the audit record, as record.proto describes it.
+
+Nodes write this to their spools and databases keep it, so every later release must read it.
+"""
+
+import hashlib
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import zstandard
+from google.protobuf.message import DecodeError, Message
+
+from kvplane.common.errors import MalformedError
+from kvplane.contract import wire
+from kvplane.contract.plan import Plan
+from kvplane.contract.record.deltas import Deltas, Format1Deltas
+from kvplane.contract.snapshot import Snapshot
+from kvplane.v1 import record_pb2
+
+FORMAT = 2
+PREFIX_HASH_BYTES = 4
+
+_FRAME = struct.Struct("<II")
+
+
+class NewerFormatError(Exception):
+    """The segment is sound, but a later release wrote it."""
+
+
+def frame(message: Message) -> bytes:
+    body = message.SerializeToString()
+    return _FRAME.pack(len(body), zlib.crc32(body)) + body
+
+
+def split_frames(data: bytes) -> tuple[list[bytes], int]:
+    """Return the bodies of the whole frames, and where they end. A crash may tear the last."""
+    bodies, end = [], 0
+    while end + _FRAME.size <= len(data):
+        length, checksum = _FRAME.unpack_from(data, end)
+        body = data[end + _FRAME.size : end + _FRAME.size + length]
+        # A tail of zeros, as a power cut can leave, would pass for empty frames.
+        if not length or len(body) != length or zlib.crc32(body) != checksum:
+            break
+        bodies.append(body)
+        end += _FRAME.size + length
+    return bodies, end
+
+
+def compress(frames: bytes) -> bytes:
+    return zstandard.compress(frames)
+
+
+@dataclass(frozen=True)
+class Segment:
+    header: record_pb2.Header
+    entries: list[record_pb2.Entry]
+    hash: bytes
+
+    @classmethod
+    def from_payload(cls, payload: bytes) -> "Segment":
+        try:
+            size = zstandard.frame_content_size(payload)
+            if not 0 <= size <= wire.MAX_MESSAGE_BYTES:
+                raise MalformedError(f"a segment may hold {wire.MAX_MESSAGE_BYTES} bytes")
+            data = zstandard.ZstdDecompressor().decompress(payload, allow_extra_data=False)
+            bodies, end = split_frames(data)
+            if not bodies or end != size:
+                raise MalformedError(f"the segment is damaged at byte {end}")
+            header = record_pb2.Header.FromString(bodies[0])
+            if header.format > FORMAT:
+                raise NewerFormatError(
+                    f"the segment has format {header.format}, and this release reads up to "
+                    f"{FORMAT}. Upgrade kvplane here."
+                )
+            entries = [record_pb2.Entry.FromString(body) for body in bodies[1:]]
+        except (zstandard.ZstdError, DecodeError) as error:
+            raise MalformedError(f"the segment cannot be read: {error}") from None
+        return cls(header, entries, hashlib.sha256(data).digest())
+
+    def turns(self) -> Iterator[tuple[record_pb2.Entry, tuple[Snapshot, Plan] | None]]:
+        """Each entry, with its decision decoded."""
+        deltas = Format1Deltas() if self.header.format == 1 else Deltas()
+        for entry in self.entries:
+            yield entry, deltas.decode(entry.decision) if entry.HasField("decision") else None
+
+    def decisions(self) -> Iterator[tuple[Snapshot, Plan]]:
+        return (decision for _, decision in self.turns() if decision)

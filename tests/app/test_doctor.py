@@ -1,0 +1,31 @@
+import sys
+
+import torch
+
+from kvplane.app.cli import main
+
+
+def test_it_reports_versions_the_back_end_and_its_check(capsys):
+    assert main.run(["doctor", "--device", "cpu"]) == 0
+    said = capsys.readouterr().out
+    for expected in torch.__version__, "NVRTC          13.", "cpu kernels (", "passed":
+        assert expected in said
+
+
+def test_a_back_end_that_cannot_be_used_is_a_failure_with_a_cure(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", str(tmp_path / "missing-cc"))
+    assert main.run(["doctor", "--device", "cpu"]) == 1
+    said = capsys.readouterr().out
+    for expected in "reference kernels", "FAILED", "install gcc or clang":
+        assert expected in said
+
+
+def test_an_install_without_torch_is_fit_for_a_scheduler(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert main.run(["doctor"]) == 0
+    assert "none, which is enough for a scheduler" in capsys.readouterr().out
+
+
+def test_a_device_that_is_not_there_is_named(capsys):
+    assert main.run(["doctor", "--device", "cuda:99"]) == 2
+    assert "cuda:99 is not there" in capsys.readouterr().err

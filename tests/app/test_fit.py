@@ -1,0 +1,126 @@
+"""`kvplane fit`"""
+
+import json
+import subprocess
+import sys
+from argparse import ArgumentParser
+
+import pytest
+
+from kvplane.app.cli.main import run
+from kvplane.app.settings.model import add_model, as_flags, byte_size
+from support.needs import REPOSITORY
+
+GEMMA_27B = REPOSITORY / "examples/gemma-3-27b"
+LLAMA_70B = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 8192,
+    "intermediate_size": 28_672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "torch_dtype": "bfloat16",
+}
+
+
+@pytest.fixture
+def llama(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    return tmp_path
+
+
+@pytest.fixture
+def fit(capsys):
+    def report(*arguments):
+        assert run(["fit", *map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return report
+
+
+def test_windows_fit_about_four_times_the_long_requests_of_gemma_3(fit):
+    report = fit(GEMMA_27B, "--memory", "80GiB", "-tp", 4, "--request-tokens", 32_000)
+    [row] = report["requests"]
+    # One full group of 2,000 blocks, and six that hold a window, a chunk and one block more.
+    assert row["blocks"] == 2000 + 6 * ((1024 + 2048) // 16 + 1)
+    assert report["kv_bytes_per_token"] == 62 * 2 * (16 // 4) * 128 * 2
+    assert (row["fit"], row["fit_without_windows"]) == (59, 15)
+
+
+def test_the_parts_fill_the_memory(fit, llama):
+    report = fit(llama, "--memory", "80GiB", "-tp", 2, "--gpu-memory-utilization", 0.95)
+    assert round(report["parameters"] / 1e9, 2) == 70.55
+    assert report["weight_bytes"] == pytest.approx(report["parameters"] * 2 / 2, rel=1e-4)
+    left = 76 * 2**30 - report["weight_bytes"] - report["activation_bytes"]
+    assert report["kv_blocks"] == left // (16 * 80 * 2 * 4 * 128 * 2)
+    assert report["max_model_len"] == 16 * report["kv_blocks"] < 131_072
+    assert [row["fit"] for row in report["requests"]][-1] == 1
+
+
+def test_ranks_beyond_the_kv_heads_save_no_kv(fit, llama):
+    sizes = [fit(llama, "--memory", "80GiB", "-tp", n)["kv_bytes_per_token"] for n in (4, 8, 16)]
+    assert sizes == [81_920, 40_960, 40_960]
+
+
+def test_overrides_reach_the_config(fit, llama):
+    yarn = json.dumps({"rope_scaling": {"rope_type": "yarn", "factor": 2}})
+    assert fit(llama, "--memory", "1TiB", "--hf-overrides", yarn)["max_model_len"] == 262_144
+    short = json.dumps({"text_config": {"max_position_embeddings": 1000}})
+    assert fit(GEMMA_27B, "--memory", "1TiB", "--hf-overrides", short)["max_model_len"] == 1000
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--memory 80GiB", "weights take 131.4 GiB"),
+        ("--memory 80GiB", "or --tensor-parallel-size 2."),
+        ("--memory 80", "Of 80 bytes"),
+        ("--memory 80GiB -tp 2 --max-model-len 100000", "size 3, or --max-model-len "),
+        ("--memory 1TiB --request-tokens 200000", "context is 131072 tokens"),
+        ("--memory 1TiB -tp 64 --block-size 200000", "--block-size is 200000"),
+        ("--memory lots", "not a size, such as 80GiB"),
+        ("--memory 1TiB --gpu-memory-utilization 90", "such as 0.9"),
+        ("--memory 1TiB --hf-overrides [1]", "not a JSON object"),
+        ('--memory 1TiB --hf-overrides {"vocab_size":0}', "Check --hf-overrides"),
+    ],
+)
+def test_what_cannot_work_is_explained(llama, capsys, flags, message):
+    assert run(["fit", str(llama), *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_manual_shows_the_output_and_no_model_library_is_needed():
+    script = (
+        "import sys; sys.modules.update(torch=None, transformers=None, huggingface_hub=None, "
+        "safetensors=None); from kvplane.app.cli.main import main; main()"
+    )
+    command = ["fit", "examples/gemma-3-27b", "--memory", "80GiB"]
+    output = subprocess.check_output([sys.executable, "-c", script, *command], cwd=REPOSITORY)
+    shown = f"$ kvplane {' '.join(command)}\n{output.decode()}```"
+    assert shown in (REPOSITORY / "docs/models.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("80GiB", 80 * 2**30),
+        ("80 gib", 80 * 2**30),
+        ("80Gi", 80 * 2**30),
+        ("80GB", 80 * 10**9),
+        ("1.5G", 3 * 2**29),
+        ("1.5g", 15 * 10**8),
+        ("81559MiB", 81_559 * 2**20),
+        ("4096", 4096),
+    ],
+)
+def test_sizes(text, size):
+    assert byte_size(text) == size
+
+
+def test_flags_can_be_passed_on_but_for_the_token():
+    add_model(parser := ArgumentParser())
+    flags = ["-tp", "2", "--enforce-eager", "--hf-overrides", '{"a": 1}', "--dtype", "half"]
+    passed_on = as_flags(parser.parse_args(["m", *flags, "--hf-token", "secret"]))
+    assert parser.parse_args(["m", *passed_on]) == parser.parse_args(["m", *flags])

@@ -1,0 +1,86 @@
+import re
+import shlex
+
+import pytest
+
+from kvplane.app.cli import main
+from kvplane.app.settings import vllm
+from kvplane.common.errors import UserError
+from support.needs import REPOSITORY
+
+MANUAL = (REPOSITORY / "docs/migrating-from-vllm.md").read_text
+
+
+def serve(line):
+    return main.build_parser().parse_args(["serve", *shlex.split(line)])
+
+
+def test_a_typical_line_is_understood():
+    args = serve(
+        "--model org/m --host 0.0.0.0 --port=8001 -tp 2 --max_model_len 32K --dtype bfloat16 "
+        "--gpu-memory-utilization 0.95 --max-num-batched-tokens 8.5k --api-key a b -pp 1 -O3 "
+        "--trust-remote-code --enable-chunked-prefill --no-enable-prefix-caching --enforce-eager "
+        "--enable-auto-tool-choice --tool-call-parser hermes --kv-cache-dtype auto --seed 0 "
+        "--no-enable-log-requests --disable-log-stats --compilation_config.mode 3 -cc.mode=3 "
+        """--limit-mm-per-prompt '{"image": 0}' --served-model-name one two --swap-space 4"""
+    )
+    assert (args.model, args.port, args.tensor_parallel_size) == ("org/m", 8001, 2)
+    assert (args.max_model_len, args.max_num_batched_tokens) == (32768, 8500)
+    assert (args.api_key, args.served_model_name) == (["a", "b"], ["one", "two"])
+    assert (args.enable_prefix_caching, args.enable_log_requests) == (False, False)
+
+
+@pytest.mark.parametrize(("text", "value"), [("32k", 32000), ("-1", None), ("auto", None)])
+def test_max_model_len_is_spelt_as_in_vllm(text, value):
+    assert serve(f"m --max-model-len {text}").max_model_len == value
+
+
+def test_one_message_lists_all_that_is_not_supported(tmp_path):
+    (config := tmp_path / "vllm.yaml").write_text("reasoning-parser: qwen3\nload-format: gguf")
+    with pytest.raises(UserError) as refusal:
+        serve(
+            """--speculative-config='{"method": "ngram"}' --model m -q awq --kv-cache-dtype fp8 """
+            f"--tool-call-parser pythonic --enable-lora -dp 2 --hf-overrides.a 1 --config {config}"
+        )
+    listed = str(refusal.value).removeprefix("not supported: ").split("; ")
+    assert [item.split()[0] for item in listed] == [
+        *("--speculative-config", "-q", "--enable-lora", "--hf-overrides.a"),
+        *("--reasoning-parser", "--load-format"),
+        *("--kv-cache-dtype", "--tool-call-parser", "--data-parallel-size"),
+    ]
+    assert "--kv-cache-dtype fp8 (choose from auto)" in listed
+
+
+def test_the_model_may_follow_one_served_name():
+    args = serve("--served-model-name tiny org/m")
+    assert (args.model, args.served_model_name) == ("org/m", ["tiny"])
+
+
+def test_grpc_takes_the_port():
+    args = serve("m --grpc --port 9000 --kv-events-config {}")
+    assert (args.grpc_port, args.port) == (9000, 0)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("--served-model-name tiny", "There is no MODEL"),
+        ("m --grpc --grpc-port 1", "Keep one"),
+        ("m --kv-events-config {}", "never over ZeroMQ"),
+        ("--enable-prefix-caching false --model m", "unrecognized arguments: false"),
+        ("m --max-model-len 1.5", "not a whole number"),
+        ("m --enable-lora --port x", "not supported: --enable-lora. Also, argument --port"),
+    ],
+)
+def test_what_would_mislead_is_refused(line, complaint):
+    with pytest.raises(UserError, match=complaint):
+        serve(line)
+
+
+def test_the_manual_is_true_to_the_parser():
+    named = set(re.findall(r"`(--[\w.-]+)", MANUAL()))
+    tables = *vllm.NO_EFFECT_VALUES, *vllm.NO_EFFECT_AT
+    assert {*vllm.NO_EFFECT_SWITCHES, *(names[0] for names in tables)} <= named
+    same = MANUAL().partition("### The same")[2].partition("###")[0]
+    [command] = [c for c in main.build_parser().commands() if c.prog == "kvplane serve"]
+    assert set(re.findall(r"`(--[\w-]+)", same)) - command._flags.keys() == set()

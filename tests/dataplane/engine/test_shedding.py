@@ -1,0 +1,108 @@
+from kvplane.dataplane.protocol.limits import QueueBounds
+from support.world import CLASSES, MS, World
+
+
+def bounded(policy="priority", aging_ns=0, **bounds):
+    settings = {"scheduling_policy": policy, "aging_ns": aging_ns, "classes": CLASSES}
+    return World(max_num_seqs=1, bounds=QueueBounds(**bounds), **settings)
+
+
+def shed(world):
+    return [request.id for request in world.requests if request.outcome == "shed"]
+
+
+def test_a_full_queue_sheds_arrivals_until_it_has_room():
+    world = bounded(max_num_queued_reqs=2)
+    for _ in range(3):
+        world.submit([0], 3)
+    world.step()
+    world.submit([0], 3)
+    assert shed(world) == ["r3"]
+
+
+def test_the_newest_of_the_worst_class_is_shed_first():
+    world = bounded(max_num_queued_reqs=3)
+    for priority in (9, 9, 5, 0):
+        world.submit([0], 3, priority=priority)
+    assert shed(world) == ["r2"]
+    for priority in (0, 0, 5):
+        world.submit([0], 3, priority=priority)
+    assert shed(world) == ["r1", "r2", "r3", "r7"]
+
+
+def test_fcfs_sheds_the_arrival_whatever_its_priority():
+    world = bounded("fcfs", max_num_queued_reqs=1)
+    for priority in (9, 0):
+        world.submit([0], 3, priority=priority)
+    assert shed(world) == ["r2"]
+
+
+def test_nobody_is_shed_for_an_arrival_that_would_still_not_fit():
+    world = bounded(max_num_queued_tokens=10)
+    for size, priority in ((6, 0), (2, 9), (2, 9), (5, 0)):
+        world.submit([0] * size, 1, priority=priority)
+    assert shed(world) == ["r4"]
+    world.submit([0] * 3, 1)
+    assert shed(world) == ["r2", "r3", "r4"]
+
+
+def test_a_prompt_over_the_token_bound_may_queue_alone():
+    assert bounded(max_num_queued_tokens=4).submit([0] * 9, 1).outcome is None
+
+
+def test_a_tenant_at_its_bound_sheds_only_its_own():
+    world = bounded(max_num_queued_reqs_per_tenant=2)
+    for tenant, priority in (("b", 9), ("a", 5), ("a", 5), ("a", 5), ("a", 0), ("b", 9)):
+        world.submit([0], 3, tenant=tenant, priority=priority)
+    assert shed(world) == ["r3", "r4"]
+
+
+def test_a_tenant_cannot_keep_another_out_of_a_full_queue():
+    world = bounded(max_num_queued_reqs=4)
+    for tenant in "aaaabbb":
+        world.submit([0], 3, tenant=tenant)
+    assert shed(world) == ["r3", "r4", "r7"]
+
+
+def test_a_request_that_has_started_or_aged_is_never_shed():
+    world = bounded(max_num_queued_reqs=2, aging_ns=50 * MS)
+    victim = world.submit([0], 9, priority=9)
+    world.step()
+    world.submit([0], 9)
+    world.step()
+    assert victim.preemptions == 1
+    world.submit([0], 3, priority=9)
+    world.now += 50 * MS
+    for _ in range(2):
+        world.submit([0], 3)
+    assert shed(world) == ["r5"]
+
+
+def test_a_queue_timeout_sheds_only_those_that_have_not_started():
+    world = bounded(queue_timeout_ns=4 * MS)
+    requests = [world.submit([0], 3) for _ in range(3)]
+    world.drain()
+    assert [request.outcome for request in requests] == ["length", "length", "shed"]
+
+
+def test_a_service_tier_sets_the_priority_and_an_unknown_one_is_refused():
+    world = bounded()
+    assert world.submit([0], 1, service_tier="Patient").submission.priority == 2
+    assert world.submit([0], 1, service_tier="auto", priority=5).submission.priority == 5
+    assert "Choose from quick, steady, patient" in world.submit([0], 1, service_tier="x").detail
+
+
+def test_at_the_token_bound_the_tenant_with_more_tokens_gives_way():
+    world = bounded(max_num_queued_tokens=12)
+    world.submit([0] * 12, 1, tenant="a")
+    world.submit([0], 1, tenant="b")
+    assert shed(world) == ["r1"]
+
+
+def test_an_arrival_over_two_bounds_sheds_by_the_order_of_each():
+    bounds = QueueBounds(max_num_queued_tokens=10, max_num_queued_reqs_per_tenant=1)
+    world = World(bounds=bounds)
+    own = world.submit([0], 1, tenant="a", priority=1)
+    other = world.submit([0] * 8, 1, tenant="b", priority=2)
+    urgent = world.submit([0] * 5, 1, tenant="a", priority=0)
+    assert (own.outcome, other.outcome, urgent.outcome) == ("shed", "shed", None)

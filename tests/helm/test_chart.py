@@ -1,0 +1,181 @@
+"""What the chart renders and refuses. test_cluster.py installs it."""
+
+import json
+import re
+import tomllib
+from argparse import SUPPRESS
+
+import pytest
+
+from kvplane.app.cli.main import build_parser
+from support import needs
+from support.cluster import CHART, helm, render
+
+pytestmark = pytest.mark.system
+
+CPU = "-f", CHART / "values-cpu.yaml"
+KEYS = {"apiKeysSecret": "keys"}
+GATEWAY = {"enabled": True, "podCidrs": ["10.0.0.0/8"], "apiKeySecret": "key"}
+ON = {"enabled": True}
+AUTOSCALING = ON | {"prometheusUrl": "http://prometheus:9090"}
+# These have values of their own, or would put a secret in a pod's spec.
+NOT_IN_FLAGS = re.compile(
+    r"help|config|host|(grpc-)?port|grpc|model|device|kernels|scheduler|db|classes|spool.*"
+    r"|shutdown-timeout|api-key.*|hf-token|ssl-(certfile|keyfile|ca-certs|grpc)|no-.*"
+    r"|scheduler-(token-file|ca-certs|certfile|keyfile|server-name)"
+)
+
+
+def container(workload):
+    return workload["spec"]["template"]["spec"]["containers"][0]
+
+
+def parsed(workload):
+    words = container(workload)["command"] + container(workload)["args"]
+    return build_parser().parse_args(words[1:])
+
+
+@pytest.mark.parametrize("profile", [(), CPU], ids=["gpu", "cpu"])
+def test_the_chart_passes_lint(tmp_path, profile):
+    run = helm(tmp_path, "lint", "--strict", CHART, *profile)
+    assert run.returncode == 0, run.stdout
+
+
+def test_a_node_names_its_back_end_and_gets_its_flags_whole(tmp_path):
+    flags = {"kv-blocks": 2_000_000, "enable-prefix-caching": False, "queue-timeout": 0.5}
+    flags |= {"served-model-name": ["a", "b"], "hf-overrides": {"rope_theta": 5}}
+    values = {"node": {"gpus": 4, "flags": flags, "shutdownTimeoutSeconds": 0}}
+    args = parsed(render(tmp_path, values)["StatefulSet/kvplane-node"])
+    assert (args.kernels, args.device, args.tensor_parallel_size) == ("cuda", "cuda", 4)
+    assert (args.kv_blocks, args.queue_timeout, args.shutdown_timeout) == (2_000_000, 0.5, 0)
+    assert (args.enable_prefix_caching, args.hf_overrides) == (False, {"rope_theta": 5})
+
+    node = render(tmp_path, None, *CPU)["StatefulSet/kvplane-node"]
+    assert (parsed(node).kernels, parsed(node).device) == ("cpu", "cpu")
+    assert "nvidia" not in json.dumps(node)
+
+
+@pytest.mark.parametrize("command", ["node", "scheduler"])
+def test_the_schema_lists_each_flag_of_the_command(command):
+    [parser] = [each for each in build_parser().commands() if each.prog == f"kvplane {command}"]
+    shown = [action for action in parser._actions if action.help != SUPPRESS]
+    flags = {flag[2:] for action in shown for flag in action.option_strings if flag[1] == "-"}
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    listed = schema["properties"][command]["properties"]["flags"]["propertyNames"]["enum"]
+    assert set(listed) == {flag for flag in flags if not NOT_IN_FLAGS.fullmatch(flag)}
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"nodes": {}}, "'nodes' not allowed"),
+        ({"node": {"spool": {"size": 1}}}, "'size' not allowed"),
+        ({"node": {"flags": {"max-num-seq": 1}}}, "max-num-seq"),
+        ({"node": {"flags": {"api-key": "secret"}}}, "api-key"),
+        ({"gateway": {"flags": {"api-key": "secret"}}}, "api-key"),
+        ({"node": {"kernels": "auto"}}, "/node/kernels"),
+        ({"database": {"urlSecret": "postgresql://me:pw@host/db"}}, "/database/urlSecret"),
+        ({"node": {"gpus": 0}}, "values-cpu.yaml"),
+        ({"node": {"kernels": "cpu"}}, "leave the GPUs idle"),
+        ({"scheduler": {"replicas": 2}}, "SQLite allows one scheduler"),
+        ({"security": {"nodeTls": {"mutual": True}}}, "needs security.nodeTls.secret"),
+        ({"security": KEYS, "serviceMonitor": ON}, "security.client.keySecret"),
+        ({"security": KEYS, "gateway": ON}, "pod CIDRs in gateway.podCidrs"),
+        ({"security": KEYS, "gateway": GATEWAY}, "Set networkPolicy.enabled"),
+        (
+            {"security": KEYS, "gateway": GATEWAY | {"apiKeySecret": ""}, "networkPolicy": ON},
+            "gateway.apiKeySecret",
+        ),
+        ({"autoscaling": ON}, "autoscaling.prometheusUrl"),
+        ({"autoscaling": AUTOSCALING | {"minReplicas": 9}}, "is above"),
+        ({"autoscaling": AUTOSCALING | {"classes": ["gold"]}}, "which is no class"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(tmp_path, values, complaint):
+    run = helm(tmp_path, "template", CHART, values=values)
+    assert (run.returncode, complaint in run.stderr) == (1, True), run.stderr
+
+
+def test_only_the_gateway_reaches_the_port_that_trusts_an_address(tmp_path):
+    def peers(objects, component):
+        rules = objects[f"NetworkPolicy/kvplane-{component}"]["spec"]["ingress"]
+        return {
+            rule["ports"][0]["port"]: [
+                peer["podSelector"].get("matchLabels", {}).get("app.kubernetes.io/component", "any")
+                for peer in rule["from"]
+            ]
+            for rule in rules
+        }
+
+    objects = render(tmp_path, {"security": KEYS, "gateway": GATEWAY, "networkPolicy": ON})
+    assert peers(objects, "node") == {"grpc": ["gateway"], "http": ["test", "any"]}
+    assert peers(objects, "scheduler") == {"grpc": ["node"]}
+    assert peers(objects, "gateway") == {"http": ["any"]}
+    assert [port["name"] for port in objects["Service/kvplane"]["spec"]["ports"]] == ["http"]
+    assert peers(render(tmp_path, {"networkPolicy": ON}), "node")["grpc"] == ["gateway", "any"]
+
+
+def test_a_gateway_beside_tls_alone_does_not_shut_other_clients_out(tmp_path):
+    objects = render(tmp_path, {"security": {"nodeTls": {"secret": "tls"}}, "gateway": ON})
+    args = parsed(objects["StatefulSet/kvplane-node"])
+    assert (args.trusted_grpc_gateways, args.ssl_grpc) == ((), False)
+    assert [port["name"] for port in objects["Service/kvplane"]["spec"]["ports"]] == ["http"]
+
+
+@pytest.mark.parametrize(
+    ("security", "flags", "passes_tracestate"),
+    [
+        ({}, {}, True),
+        ({}, {"enable-trace": False}, False),
+        (KEYS, {}, False),
+        (KEYS, {"enable-trace": True}, True),
+    ],
+)
+def test_tracing_alone_lets_no_client_of_smg_pass_for_a_tenant(
+    tmp_path, security, flags, passes_tracestate
+):
+    values = {"security": security, "gateway": GATEWAY | {"flags": flags}, "networkPolicy": ON}
+    objects = render(tmp_path, values | {"tracing": {"endpoint": "http://collector:4317"}})
+    args = container(objects["Deployment/kvplane-gateway"])["args"]
+    assert args.count("--enable-trace") == passes_tracestate
+    assert "--otlp-traces-endpoint=collector:4317" in args
+
+
+def test_an_operators_volumes_and_account_reach_nodes_schedulers_and_the_migration(tmp_path):
+    volume, mount = {"name": "own", "configMap": {"name": "a"}}, {"name": "own", "mountPath": "/a"}
+    own = {"volumes": [volume], "volumeMounts": [mount], "serviceAccountName": "reader"}
+    objects = render(tmp_path, {"node": own, "scheduler": own, "database": {"urlSecret": "db"}})
+    for name in "StatefulSet/kvplane-node", "Deployment/kvplane-scheduler", "Job/kvplane-migration":
+        pod = objects[name]["spec"]["template"]["spec"]
+        assert (pod["volumes"][-1], container(objects[name])["volumeMounts"][-1]) == (volume, mount)
+        assert pod["serviceAccountName"] == "reader"
+
+
+def test_every_pod_is_read_only_and_gets_no_service_links(tmp_path):
+    objects = render(tmp_path, {"database": {"urlSecret": "db"}, "gateway": ON}).values()
+    specs = [each["spec"].get("template", each)["spec"] for each in objects if "spec" in each]
+    pods = [spec for spec in specs if "containers" in spec]
+    assert len(pods) == 5
+    for pod in pods:
+        assert pod["enableServiceLinks"] is False
+        assert pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
+
+
+def test_the_chart_and_the_images_agree_with_the_package(tmp_path):
+    package = tomllib.loads((needs.REPOSITORY / "pyproject.toml").read_text())
+    project, roots = package["project"], package["tool"]["hatch"]["build"]["targets"]["wheel"]
+    context = re.findall(r"^!(.+)$", (needs.REPOSITORY / ".dockerignore").read_text(), re.M)
+    assert {*roots["sources"], project["readme"], "constraints.txt"} <= set(context)
+    objects = render(tmp_path, {"gateway": ON})
+    for kind, part in (
+        ("StatefulSet", "node"),
+        ("Deployment", "scheduler"),
+        ("Deployment", "gateway"),
+    ):
+        recipe = (needs.REPOSITORY / f"docker/{part}.Dockerfile").read_text()
+        workload = objects[f"{kind}/kvplane-{part}"]
+        user = workload["spec"]["template"]["spec"]["securityContext"]["runAsUser"]
+        assert container(workload)["image"] == f"kvplane-{part}:{project['version']}"
+        assert f"USER {user}:" in recipe
+        extras = re.findall(r"(?:/source\[|EXTRA=)(\w+)", recipe)
+        assert set(extras) <= set(project["optional-dependencies"])

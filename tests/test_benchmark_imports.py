@@ -1,0 +1,16 @@
+"""Benchmarks take too long to run here, but what they import from kvplane must be there."""
+
+import ast
+import pkgutil
+from pathlib import Path
+
+
+def test_every_name_that_a_benchmark_imports_exists():
+    names = {
+        f"{node.module}.{alias.name}"
+        for path in (Path(__file__).parents[1] / "benchmarks").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("kvplane")
+        for alias in node.names
+    }
+    assert len([pkgutil.resolve_name(name) for name in sorted(names)]) > 20

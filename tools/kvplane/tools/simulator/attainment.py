@@ -1,0 +1,105 @@
+"""Scores a run. It knows no engine, so that any scheduler can be judged by the same rules.
+
+A request attains its class when it completes, and both its time to the first token and its
+mean time per later token are within the targets.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from kvplane.contract.settings import ServiceClass
+from kvplane.tools.traces.trace import NS_PER_S, Row, Trace
+
+GOAL = Fraction(9, 10)
+PERCENTILES = (50, 90, 99)
+
+Percentiles = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class ClassReport:
+    requests: int
+    completed: int
+    attainment: float | None  # None if the class has no requests
+    ttft_s: Percentiles
+    tpot_s: Percentiles
+
+
+@dataclass
+class _Tally:
+    requests: int = 0
+    missed: int = 0
+    ttft_ns: list[float] = field(default_factory=list)
+    tpot_ns: list[float] = field(default_factory=list)
+
+
+def percentiles(values_ns: Sequence[float]) -> Percentiles:
+    """In seconds, by nearest rank, so that each is a value that occurred."""
+    ordered = sorted(values_ns)
+    return {
+        f"p{share}": ordered[(share * len(ordered) - 1) // 100] / NS_PER_S if ordered else None
+        for share in PERCENTILES
+    }
+
+
+class Scoreboard:
+    def __init__(self, trace: Trace, classes: Sequence[ServiceClass]) -> None:
+        self.classes = classes
+        self.ended = 0
+        self.lost = False  # the goal is out of reach, whatever the other requests do
+        self._tallies = [_Tally() for _ in classes]
+        self._requests = len(trace)
+        for row in trace:
+            self._tally(row).requests += 1
+
+    def class_of(self, row: Row) -> ServiceClass:
+        return self.classes[row.number % len(self.classes)]
+
+    @property
+    def sustained(self) -> bool:
+        """Every request completed, and every class attained the goal."""
+        return self.ended == self._requests and not self.lost
+
+    def note_completed(self, row: Row, first_token_ns: int, ended_ns: int) -> None:
+        targets, tally = self.class_of(row), self._tally(row)
+        ttft_ns, later_ns = first_token_ns - row.arrival_ns, ended_ns - first_token_ns
+        later_tokens = max(0, row.output_tokens - 1)
+        self.ended += 1
+        tally.ttft_ns.append(ttft_ns)
+        if later_tokens:
+            tally.tpot_ns.append(later_ns / later_tokens)
+        if ttft_ns > targets.ttft_ns or later_ns > targets.tpot_ns * later_tokens:
+            tally.missed += 1
+            self.lost |= tally.requests - tally.missed < GOAL * tally.requests
+
+    def note_failed(self, row: Row) -> None:
+        self.ended += 1
+        self._tally(row).missed += 1
+        self.lost = True
+
+    def by_class(self) -> dict[str, ClassReport]:
+        """If the run stopped early, each attainment is the most that it could still have been."""
+        return {
+            service_class.name: ClassReport(
+                tally.requests,
+                len(tally.ttft_ns),
+                (tally.requests - tally.missed) / tally.requests if tally.requests else None,
+                percentiles(tally.ttft_ns),
+                percentiles(tally.tpot_ns),
+            )
+            for service_class, tally in zip(self.classes, self._tallies, strict=True)
+        }
+
+    def overall(self) -> tuple[Percentiles, Percentiles]:
+        """Time to the first token and time per later token, over all classes."""
+        return (
+            percentiles([ns for tally in self._tallies for ns in tally.ttft_ns]),
+            percentiles([ns for tally in self._tallies for ns in tally.tpot_ns]),
+        )
+
+    def latencies_ns(self, class_index: int) -> tuple[Sequence[float], Sequence[float]]:
+        return self._tallies[class_index].ttft_ns, self._tallies[class_index].tpot_ns
+
+    def _tally(self, row: Row) -> _Tally:
+        return self._tallies[row.number % len(self._tallies)]

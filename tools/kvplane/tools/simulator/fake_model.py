@@ -1,0 +1,58 @@
+"""A model that computes nothing, and stops each request at a set length."""
+
+from kvplane.contract.cost import PS_PER_NS, StepCost
+from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.runner.interface import Batch
+from kvplane.tools.traces.trace import END, FILLER
+
+STOP_TOKENS = frozenset({END})
+
+
+def stopping_at(length: int | None) -> Sampling:
+    """The fake model ends a request when it has `length` tokens, prompt included.
+
+    The length travels as the seed, which no snapshot holds, so no policy can see it.
+    """
+    return Sampling(seed=length or 0)
+
+
+class FakeModel:
+    def __init__(self) -> None:
+        self._tokens: list[int] = []
+
+    def swap(self, outgoing: list[tuple[int, int]], incoming: list[tuple[int, int]]) -> None:
+        """There is no KV to copy."""
+
+    def duplicate(self, copies: list[tuple[int, int]]) -> None:
+        """Nor here."""
+
+    def submit(self, batch: Batch) -> None:
+        rows = zip(batch.starts, batch.lengths, batch.sampling, strict=True)
+        self._tokens = [
+            END if start + length + 1 == sampling.seed else FILLER
+            for start, length, sampling in rows
+            if sampling is not None
+        ]
+
+    def collect(self) -> list[int]:
+        return self._tokens
+
+
+class TimedModel(FakeModel):
+    """Keeps the simulated clock, and moves it on by what each step and each swap costs."""
+
+    def __init__(self, cost: StepCost, block_size: int) -> None:
+        super().__init__()
+        self.now_ns = 0
+        self._cost, self._block_size = cost, block_size
+
+    def clock(self) -> int:
+        return self.now_ns
+
+    def swap(self, outgoing: list[tuple[int, int]], incoming: list[tuple[int, int]]) -> None:
+        tokens = (len(outgoing) + len(incoming)) * self._block_size
+        self.now_ns += tokens * self._cost.swap_ps // PS_PER_NS
+
+    def submit(self, batch: Batch) -> None:
+        super().submit(batch)
+        self.now_ns += self._cost.step_ns(batch.work)

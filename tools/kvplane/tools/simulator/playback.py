@@ -1,0 +1,76 @@
+"""Stand-ins for recorded requests: token ids that share blocks exactly where the real ones did."""
+
+from statistics import median_low
+
+import numpy as np
+
+from kvplane.contract.cost import StepCost
+from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.submission import Outcome, Submission
+from kvplane.dataplane.runner.interface import Batch
+from kvplane.tools.simulator.fake_model import STOP_TOKENS, TimedModel
+from kvplane.tools.simulator.simulator import COMPLETED
+from kvplane.tools.simulator.traffic import Recorded, Traffic
+from kvplane.tools.traces.trace import END, FIRST_PROMPT_TOKEN
+
+# Ids below this come from hashes. Each request has one of its own above it, for all the rest.
+_SHARED_IDS = 2**30
+
+
+class Playback(TimedModel):
+    """A model that gives each request its recorded output. The seed says which request it is."""
+
+    def __init__(self, traffic: Traffic, cost: StepCost, block_size: int) -> None:
+        super().__init__(cost, block_size)
+        self._traffic, self._recorded_block = traffic, traffic.node.block_size
+        records = [each.record for each in traffic.requests]
+        typical = median_low([r.output_tokens for r in records if r.outcome in COMPLETED] or [0])
+        self._scripts = [self._script(each, typical) for each in traffic.requests]
+
+    def submission(self, index: int, arrived_ns: int, max_model_len: int) -> Submission:
+        record = self._traffic.requests[index].record
+        prompt = np.full(record.prompt_tokens, _own_id(index), np.int32)
+        known = np.repeat(self._scripts[index][0], self._recorded_block)[: len(prompt)]
+        prompt[: len(known)] = known
+        max_tokens = record.max_tokens
+        if record.prompt_tokens + max_tokens == self._traffic.node.max_model_len:
+            # It asked for all the room there was, as a client does that names no limit.
+            max_tokens = max(1, min(max_tokens, max_model_len - record.prompt_tokens))
+        return Submission(
+            id=record.id,
+            prompt=prompt.tobytes(),
+            max_tokens=max_tokens,
+            arrived_ns=arrived_ns,
+            sampling=Sampling(seed=index, prompt_logprobs=0 if record.skips_cache else None),
+            stop_token_ids=STOP_TOKENS,
+            priority=record.priority,
+            tenant=record.tenant,
+            cache_scope="",  # the hashes have told the scopes apart already
+        )
+
+    def submit(self, batch: Batch) -> None:
+        super().submit(batch)
+        rows = zip(batch.starts, batch.lengths, batch.sampling, strict=True)
+        self._tokens = [self._token(how.seed, start + size) for start, size, how in rows if how]
+
+    def _token(self, index: int, position: int) -> int:
+        ids, stops_at = self._scripts[index]
+        if position + 1 == stops_at:
+            return END
+        block = position // self._recorded_block
+        return ids[block] if block < len(ids) else _own_id(index)
+
+    @staticmethod
+    def _script(recorded: Recorded, typical_output: int) -> tuple[list[int], int | None]:
+        """An id for each known block, and the length at which the model stops, if it does."""
+        record, output = recorded.record, None
+        if record.outcome == Outcome.STOP:
+            output = record.output_tokens
+        elif record.outcome in (Outcome.SHED, Outcome.EXPIRED) and typical_output:
+            output = max(record.output_tokens + 1, typical_output)  # nobody knows the real one
+        ids = (recorded.hashes % _SHARED_IDS + FIRST_PROMPT_TOKEN).tolist()
+        return ids, output and record.prompt_tokens + output
+
+
+def _own_id(index: int) -> int:
+    return FIRST_PROMPT_TOKEN + _SHARED_IDS + index

@@ -1,0 +1,160 @@
+"""A real `kvplane serve` on loopback, and a client that notes when each token comes.
+
+The client shares the node's cores, so it does as little as it can.
+"""
+
+import asyncio
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from kvplane.common.errors import UserError
+
+_LOOPBACK = "127.0.0.1"
+_SERVING = re.compile(r":(\d+) \(gRPC: ")
+_SETTINGS = ("KVPLANE_", "VLLM_API_KEY")
+_COMMON_TOKEN_IDS = range(8, 256)  # every vocabulary has these
+_STOP_TIMEOUT_S = 60
+_LONGEST_EVENT_BYTES = 1 << 26
+
+
+class RealNode(NamedTuple):
+    port: int
+    pool_tokens: int
+    max_model_len: int
+
+
+class NodeFailedError(Exception):
+    pass
+
+
+@contextmanager
+def real_node(model: str, flags: Sequence[str]) -> Iterator[RealNode]:
+    # The variables of the machine's own node, such as its key, are not for this one.
+    env = {name: text for name, text in os.environ.items() if not name.startswith(_SETTINGS)}
+    with TemporaryDirectory(prefix="kvplane-") as scratch:
+        log_path = Path(scratch, "log")
+        command = [sys.executable, "-P", "-m", "kvplane.tools", "serve", *flags]
+        command += ["--host", _LOOPBACK, "--port", "0", "--grpc-port", "0"]
+        command += ["--db", f"sqlite:///{scratch}/audit.db", "--spool", f"{scratch}/spool"]
+        with log_path.open("w") as log:
+            process = subprocess.Popen([*command, "--", model], stdout=log, stderr=log, env=env)
+        try:
+            yield _await_serving(process, log_path)
+        except NodeFailedError as error:
+            last_words = log_path.read_text(errors="replace").strip()
+            if process.poll() == 2:  # the user's mistake, which `serve` has put in words
+                raise UserError(last_words.rpartition("kvplane: ")[2]) from None
+            raise UserError(f"The node failed: {error}. Its log says:\n{last_words}") from None
+        finally:
+            process.terminate()
+            try:
+                process.wait(_STOP_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _await_serving(process: subprocess.Popen[bytes], log_path: Path) -> RealNode:
+    while not (serving := _SERVING.search(log_path.read_text(errors="replace"))):
+        if (status := process.poll()) is not None:
+            raise NodeFailedError(f"it ended with status {status}")
+        time.sleep(0.2)
+    port = int(serving[1])
+    metrics, models = _get(port, "/metrics"), _get(port, "/v1/models")
+    if metrics is None or models is None:
+        raise NodeFailedError("it stopped answering")
+    pool = dict(re.findall(r'\b(block_size|num_gpu_blocks)="(\d+)"', metrics))
+    pool_tokens = int(pool["block_size"]) * int(pool["num_gpu_blocks"])
+    return RealNode(port, pool_tokens, json.loads(models)["data"][0]["max_model_len"])
+
+
+def _get(port: int, path: str) -> str | None:
+    connection = HTTPConnection(_LOOPBACK, port, timeout=10)
+    try:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.read().decode() if response.status == 200 else None
+    except OSError:
+        return None
+    finally:
+        connection.close()
+
+
+class Stream:
+    """A streamed completion of a random prompt. It starts at once, and runs to `max_tokens`."""
+
+    def __init__(
+        self, node: RealNode, prompt_tokens: int, max_tokens: int, temperature: float = 0.0
+    ) -> None:
+        self.prompt_tokens = prompt_tokens
+        self.token_times_ns: list[int] = []
+        body = {
+            "prompt": random.choices(_COMMON_TOKEN_IDS, k=prompt_tokens),
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+            "ignore_eos": True,
+            "stream": True,
+            "return_token_ids": True,
+        }
+        self._news = asyncio.Event()
+        self.sent_ns = time.monotonic_ns()
+        self._task = asyncio.create_task(self._read(node.port, json.dumps(body).encode()))
+        self._task.add_done_callback(lambda _: self._news.set())
+
+    @property
+    def ended(self) -> bool:
+        return self._task.done()
+
+    async def reach(self, tokens: int) -> None:
+        """Wait until this many tokens have come, or the stream has ended."""
+        while len(self.token_times_ns) < tokens and not self.ended:
+            self._news.clear()
+            await self._news.wait()
+        if self.ended:
+            self._task.result()
+
+    async def close(self) -> None:
+        self._task.cancel()
+        with suppress(asyncio.CancelledError):
+            await self._task
+
+    async def _read(self, port: int, body: bytes) -> None:
+        head = (
+            f"POST /v1/completions HTTP/1.1\r\nHost: {_LOOPBACK}\r\nConnection: close\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        )
+        try:
+            reader, writer = await asyncio.open_connection(
+                _LOOPBACK, port, limit=_LONGEST_EVENT_BYTES
+            )
+            try:
+                writer.write(head.encode() + body)
+                await self._read_events(reader)
+            finally:
+                writer.close()
+        except OSError as error:
+            raise NodeFailedError(f"a request broke off ({error})") from None
+
+    async def _read_events(self, reader: asyncio.StreamReader) -> None:
+        # Each event is a line in an HTTP chunk of its own, so the framing can be passed over.
+        async for line in reader:
+            if line.startswith(b"data: [DONE]"):
+                return
+            if line.startswith((b"data: ", b"{")):
+                event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    raise NodeFailedError(f"it answered {event['error']['message']!r}")
+                self.token_times_ns += [time.monotonic_ns()] * len(event["choices"][0]["token_ids"])
+                self._news.set()
+        raise NodeFailedError("a response ended early")

@@ -1,0 +1,138 @@
+"""Recorded traffic on the simulated clock, and how its requests fare before and after."""
+
+import heapq
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kvplane.contract.settings import ServiceClass, class_of
+from kvplane.dataplane.engine.requests.request import Request
+from kvplane.dataplane.protocol.submission import Outcome
+from kvplane.tools.simulator.attainment import percentiles
+from kvplane.tools.simulator.playback import Playback
+from kvplane.tools.simulator.simulator import COMPLETED, SimulatedNode, new_engine
+from kvplane.tools.simulator.traffic import Traffic
+from kvplane.v1.record_pb2 import RequestRecord
+
+# Any other outcome is none of the scheduler's doing, so a replay keeps it and no target judges it.
+_JUDGED = (*COMPLETED, Outcome.SHED, Outcome.EXPIRED)
+
+
+class Result(NamedTuple):
+    id: str
+    service_class: ServiceClass
+    judged: bool
+    outcome: str
+    ttft_ns: int | None
+    latency_ns: int | None
+    output_tokens: int
+    preemptions: int
+    cached_tokens: int
+    recomputed_tokens: int
+
+    @property
+    def tpot_ns(self) -> float | None:
+        if self.ttft_ns is None or self.latency_ns is None or self.output_tokens < 2:
+            return None
+        return (self.latency_ns - self.ttft_ns) / (self.output_tokens - 1)
+
+    @property
+    def attained(self) -> bool:
+        targets = self.service_class
+        in_time = (self.ttft_ns or 0) <= targets.ttft_ns and (self.tpot_ns or 0) <= targets.tpot_ns
+        return self.outcome in COMPLETED and in_time
+
+
+def as_recorded(traffic: Traffic, classes: Sequence[ServiceClass]) -> list[Result]:
+    return [
+        Result(
+            r.id,
+            class_of(r.priority, classes),
+            r.outcome in _JUDGED,
+            r.outcome or "unfinished",
+            r.first_token_ns - r.arrived_ns if r.HasField("first_token_ns") else None,
+            r.ended_ns - r.arrived_ns if r.outcome else None,
+            r.output_tokens,
+            r.preemptions or traffic.preemptions[r.id],
+            r.cached_tokens,
+            r.recomputed_tokens,
+        )
+        for r in (each.record for each in traffic.requests)
+    ]
+
+
+def recounted(result: Result, request: Request) -> Result:
+    """With an engine's counts. Of an unfinished request, the record has only the evictions."""
+    if result.outcome == "unfinished":
+        return result._replace(preemptions=request.preemptions)
+    counts = ("preemptions", "cached_tokens", "recomputed_tokens")
+    return result._replace(**{name: getattr(request, name) for name in counts})
+
+
+def simulated(
+    traffic: Traffic, node: SimulatedNode, rate_multiple: float, before: list[Result]
+) -> list[Result]:
+    after = {result.id: result for result in before}
+    for request in _run(traffic, node, rate_multiple):
+        assert request.ended_ns is not None
+        result, arrived_ns = recounted(after[request.id], request), request.submission.arrived_ns
+        if result.outcome != "unfinished":
+            result = result._replace(
+                outcome=str(request.outcome) if result.judged else result.outcome,
+                ttft_ns=request.first_token_ns and request.first_token_ns - arrived_ns,
+                latency_ns=request.ended_ns - arrived_ns,
+                output_tokens=request.output_tokens,
+            )
+        after[request.id] = result
+    return list(after.values())
+
+
+def _run(traffic: Traffic, node: SimulatedNode, rate_multiple: float) -> Iterator[Request]:
+    model = Playback(traffic, node.cost, node.block_size)
+    engine, start_ns = new_engine(node, model), traffic.requests[0].record.arrived_ns
+    coming = deque(
+        (start_ns + round((record.arrived_ns - start_ns) / rate_multiple), index, record)
+        for index, record in enumerate(each.record for each in traffic.requests)
+        if record.number or record.outcome in _JUDGED
+    )
+    leaving: list[tuple[int, str]] = []
+    while coming or engine.live:
+        if not engine.live:
+            model.now_ns = max(model.now_ns, coming[0][0])
+        while coming and coming[0][0] <= model.now_ns:
+            arrived_ns, index, record = coming.popleft()
+            submission = model.submission(index, arrived_ns, node.max_model_len)
+            shift_ns = arrived_ns - record.arrived_ns
+            if record.HasField("deadline_ns"):
+                submission = msgspec.structs.replace(
+                    submission, deadline_ns=record.deadline_ns + shift_ns
+                )
+            engine.submit(submission)
+            if record.outcome not in _JUDGED:  # it stays for as long as it did
+                heapq.heappush(leaving, (_left_ns(record, traffic) + shift_ns, record.id))
+        while leaving and leaving[0][0] <= model.now_ns:
+            engine.abort(heapq.heappop(leaving)[1])
+        engine.step()
+        yield from engine.journal.take_turn().ends
+
+
+def _left_ns(record: RequestRecord, traffic: Traffic) -> int:
+    return record.ended_ns if record.outcome else traffic.ended_ns
+
+
+def totals(results: Sequence[Result]) -> dict[str, Any]:
+    judged = [result for result in results if result.judged]
+    done = [result for result in judged if result.outcome in COMPLETED]
+    ends = ("refused", "shed", "expired")
+    counts = ("preemptions", "recomputed_tokens", "cached_tokens", "output_tokens")
+    return {
+        "requests": len(results),
+        "completed": len(done),
+        **{end: sum(result.outcome == end for result in results) for end in ends},
+        **{name: sum(getattr(result, name) for result in results) for name in counts},
+        "attainment": sum(result.attained for result in judged) / len(judged) if judged else None,
+        "ttft_s": percentiles([result.ttft_ns or 0 for result in done]),
+        "tpot_s": percentiles([ns for result in done if (ns := result.tpot_ns) is not None]),
+    }

@@ -1,0 +1,82 @@
+"""Runs a scenario step by step, with no prefix cache, and tells what happened in each."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kvplane.contract.plan import Reason, Verdict
+from kvplane.contract.settings import LARGEST_SETTING
+from kvplane.controlplane.policy import decide
+from kvplane.dataplane.engine.engine import Engine
+from kvplane.dataplane.engine.records.journal import Decision, Turn
+from kvplane.dataplane.kv.ledger import Ledger
+from kvplane.dataplane.protocol.submission import Submission
+from kvplane.dataplane.scheduler_client.decider import Decide, InProcess
+from kvplane.tools.simulator.fake_model import STOP_TOKENS, FakeModel, stopping_at
+from kvplane.tools.simulator.scenario_file import Scenario, ScenarioRequest
+
+
+class Line(NamedTuple):
+    step: int
+    granted: dict[str, int]
+    deferred: dict[str, str]
+    preempted: dict[str, str]
+    ended: dict[str, str]
+
+
+def transcript(scenario: Scenario, policy: Decide = decide) -> Iterator[Line]:
+    limits, footprint = scenario.limits, scenario.footprint
+    ledger = Ledger(footprint, limits.kv_blocks, prefix_caching=False)
+    # With windows alone there is no longest request.
+    longest = max(LARGEST_SETTING, limits.kv_blocks * footprint.block_size)
+    max_model_len = footprint.most_tokens(limits.kv_blocks, limits.max_num_batched_tokens, longest)
+    model, decider = FakeModel(), InProcess(policy, scenario.policy)
+    engine = Engine(model, ledger, limits, decider, max_model_len=max_model_len, clock=lambda: 0)
+    agenda: dict[int, list[ScenarioRequest]] = defaultdict(list)
+    for request in scenario.requests:
+        for step in {request.step, request.abort_step or request.step}:
+            agenda[step].append(request)
+
+    decision = None
+    while agenda or engine.live:
+        step = engine.next_step = engine.next_step if engine.live else min(agenda)
+        for request in agenda.pop(step, ()):
+            if request.step == step:
+                engine.submit(_submission(request))
+            if request.abort_step == step:
+                engine.abort(str(request.id))
+        names = {number: request.id for number, request in engine.live.items()}
+        engine.step()
+        if turn := engine.journal.take_turn():
+            decision = turn.decision or decision
+            yield _line(step, turn, decision if turn.step else None, names)
+
+
+def _submission(request: ScenarioRequest) -> Submission:
+    length = request.stops_after and request.prompt_tokens + request.stops_after
+    return Submission(
+        id=str(request.id),
+        prompt=bytes(4 * request.prompt_tokens),
+        max_tokens=request.max_tokens,
+        arrived_ns=0,
+        sampling=stopping_at(length),
+        stop_token_ids=STOP_TOKENS,
+        priority=request.priority,
+    )
+
+
+def _line(step: int, turn: Turn, decision: Decision | None, names: dict[int, str]) -> Line:
+    line = Line(step, {}, {}, {}, {request.id: str(request.outcome) for request in turn.ends})
+    if decision is None:
+        return line
+    rows = decision.plan.rows
+    for number, name in names.items():
+        if (row := decision.snapshot.row_of(number)) is None:
+            line.deferred[name] = Reason.BEYOND_WINDOW.name.lower()
+        elif rows.verdict[row] == Verdict.GRANTED:
+            line.granted[name] = int(rows.tokens[row]) if turn.decision else 1  # under its lease
+        elif rows.verdict[row] == Verdict.PREEMPTED:
+            line.preempted[name] = names[rows.other[row]]
+        else:
+            line.deferred[name] = Reason(rows.reason[row]).name.lower()
+    return line

@@ -1,0 +1,99 @@
+"""The scenario format. docs/scheduling.md describes it."""
+
+from collections import Counter
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from kvplane.common import reading
+from kvplane.common.errors import SettingsError, UserError
+from kvplane.contract.footprint import FULL_ATTENTION, Footprint
+from kvplane.contract.settings import LARGEST_SETTING, Limits, PolicySettings
+from kvplane.tools.simulator.cost_file import LayerWindows
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_SETTING)]
+Positive = Annotated[int, msgspec.Meta(ge=1, le=LARGEST_SETTING)]
+Priority = Annotated[int, msgspec.Meta(ge=-LARGEST_SETTING - 1, le=LARGEST_SETTING)]
+
+LONGEST_PROMPT = 100_000_000  # its tokens are held in memory
+
+
+class ScenarioRequest(msgspec.Struct, frozen=True):
+    id: str | int
+    prompt_tokens: Annotated[int, msgspec.Meta(ge=0, le=LONGEST_PROMPT)]
+    max_tokens: Count
+    step: Positive = 1
+    priority: Priority = 0
+    stops_after: Positive | None = None
+    abort_step: Positive | None = None
+
+
+class _Settings(msgspec.Struct):
+    block_size: Positive
+    kv_blocks: Positive
+    max_num_seqs: Positive
+    max_num_batched_tokens: Positive
+    waiting_window: Positive | None = None
+    layer_windows: LayerWindows = (FULL_ATTENTION,)
+    scheduling_policy: str | None = None
+    long_prefill_token_threshold: Count | None = None
+    prefill_schedule_interval: Positive | None = None
+    scheduler_reserve_full_isl: bool | None = None
+    max_lease_steps: Positive | None = None
+
+
+class _File(msgspec.Struct):
+    settings: Any
+    requests: list[Any]
+    about: Any = None
+    source: Any = None
+    expect: Any = None
+
+
+@dataclass(frozen=True)
+class Scenario:
+    footprint: Footprint
+    limits: Limits
+    policy: PolicySettings
+    requests: list[ScenarioRequest]
+
+
+def read_scenario(path: Path) -> Scenario:
+    file = reading.convert(reading.parse_json(reading.read_text(path), path), _File, str(path))
+    settings = reading.convert(file.settings, _Settings, f"{path}, settings", kind="setting")
+    requests = [
+        _request(request, f"{path}, request {number}")
+        for number, request in enumerate(file.requests, 1)
+    ]
+    for name, count in Counter(str(request.id) for request in requests).items():
+        if count > 1:
+            raise UserError(f"{path}: {count} requests have the id {name!r}. Give each its own.")
+    settings.scheduling_policy = settings.scheduling_policy and settings.scheduling_policy.lower()
+    given = {field.name: getattr(settings, field.name, None) for field in fields(PolicySettings)}
+    try:
+        policy = PolicySettings(**{name: v for name, v in given.items() if v is not None})
+        policy.require_known_policy()
+    except SettingsError as error:
+        place = reading.place_of(file.settings, f"{path}, settings")
+        raise UserError(f"{place}: {error}") from None
+    limits = Limits(
+        settings.kv_blocks,
+        settings.max_num_seqs,
+        settings.max_num_batched_tokens,
+        settings.waiting_window or settings.max_num_seqs,
+    )
+    footprint = Footprint(settings.block_size, tuple(sorted(settings.layer_windows)))
+    return Scenario(footprint, limits, policy, requests)
+
+
+def _request(value: Any, place: str) -> ScenarioRequest:
+    request = reading.convert(value, ScenarioRequest, place)
+    if request.abort_step is not None and request.abort_step < request.step:
+        place = reading.place_of(value, place)
+        raise UserError(
+            f"{place}: it is aborted at step {request.abort_step}, before it arrives at step "
+            f"{request.step}. Raise abort_step."
+        )
+    return request

@@ -1,0 +1,134 @@
+"""Runs a trace through the real engine, ledger and policy, on a simulated clock.
+
+A request is submitted before the first step that starts at or after its arrival. A step takes
+what its work costs, its tokens appear at its end, and deciding takes no time.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvplane.contract.cost import StepCost
+from kvplane.contract.footprint import FULL_ATTENTION, Footprint
+from kvplane.contract.settings import Limits, PolicySettings
+from kvplane.controlplane.policy import decide
+from kvplane.dataplane.engine.engine import Engine
+from kvplane.dataplane.engine.requests.request import Request
+from kvplane.dataplane.kv.ledger import Ledger
+from kvplane.dataplane.protocol.limits import QueueBounds
+from kvplane.dataplane.protocol.submission import Outcome, Submission
+from kvplane.dataplane.scheduler_client.decider import Decider, InProcess
+from kvplane.tools.simulator.attainment import Scoreboard
+from kvplane.tools.simulator.cost_file import DEFAULT_COST
+from kvplane.tools.simulator.fake_model import STOP_TOKENS, TimedModel, stopping_at
+from kvplane.tools.traces.trace import Row, Trace, common_max_tokens
+
+COMPLETED = (Outcome.STOP, Outcome.LENGTH)
+
+
+@dataclass(frozen=True)
+class SimulatedNode:
+    policy: PolicySettings
+    limits: Limits
+    block_size: int
+    max_model_len: int
+    swap_blocks: int = 0
+    prefix_caching: bool = True
+    bounds: QueueBounds = field(default_factory=QueueBounds)
+    cost: StepCost = DEFAULT_COST
+    windows: tuple[int, ...] = (FULL_ATTENTION,)
+
+
+@dataclass
+class Run:
+    scoreboard: Scoreboard
+    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    first_failure: str = ""
+    steps: int = 0
+    ended_ns: int = 0
+    prompt_tokens: int = 0  # of the requests that completed
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+    swaps: int = 0
+
+    def note_end(self, row: Row, request: Request) -> None:
+        assert request.outcome is not None
+        assert request.ended_ns is not None
+        self.outcomes[request.outcome] += 1
+        self.ended_ns = request.ended_ns
+        self.output_tokens += request.output_tokens
+        self.recomputed_tokens += request.recomputed_tokens
+        self.preemptions += request.preemptions
+        self.swaps += request.swaps
+        if request.outcome in COMPLETED:
+            assert request.first_token_ns is not None
+            self.prompt_tokens += request.prompt_tokens
+            self.cached_tokens += request.cached_tokens
+            self.scoreboard.note_completed(row, request.first_token_ns, request.ended_ns)
+        else:
+            self.scoreboard.note_failed(row)
+            self.first_failure = self.first_failure or request.detail
+
+
+def simulate(
+    trace: Trace,
+    node: SimulatedNode,
+    *,
+    stop_when_lost: bool = False,
+    on_ends: Callable[[int], object] | None = None,
+) -> Run:
+    """With `stop_when_lost`, give up as soon as the trace is sure not to be sustained."""
+    model = TimedModel(node.cost, node.block_size)
+    engine = new_engine(node, model)
+    run = Run(Scoreboard(trace, node.policy.classes))
+    max_tokens = common_max_tokens(trace)
+    coming = deque(trace)
+    rows: dict[str, Row] = {}
+    while (coming or engine.live) and not (stop_when_lost and run.scoreboard.lost):
+        if not engine.live:
+            model.now_ns = max(model.now_ns, coming[0].arrival_ns)
+        while coming and coming[0].arrival_ns <= model.now_ns:
+            row = coming.popleft()
+            priority = run.scoreboard.class_of(row).priority
+            submission = _submission(row, priority, max_tokens, node.max_model_len)
+            rows[submission.id] = row
+            engine.submit(submission)
+        engine.step()
+        if ends := engine.journal.take_turn().ends:
+            for request in ends:
+                run.note_end(rows.pop(request.id), request)
+            if on_ends:
+                on_ends(len(ends))
+    run.steps = engine.next_step - 1
+    return run
+
+
+def new_engine(node: SimulatedNode, model: TimedModel, decider: Decider | None = None) -> Engine:
+    footprint = Footprint(node.block_size, node.windows)
+    return Engine(
+        model,
+        Ledger(footprint, node.limits.kv_blocks, node.prefix_caching, node.swap_blocks),
+        node.limits,
+        decider or InProcess(decide, node.policy),
+        max_model_len=node.max_model_len,
+        bounds=node.bounds,
+        clock=model.clock,
+    )
+
+
+def _submission(row: Row, priority: int, max_tokens: int, max_model_len: int) -> Submission:
+    length = row.prompt_tokens + max(1, row.output_tokens)  # even a model that stops at once
+    if length <= max_model_len:
+        # A client asks for no more than there is room for, which follows from the prompt alone.
+        max_tokens = min(max_tokens, max_model_len - row.prompt_tokens)
+    return Submission(
+        id=str(row.number),
+        prompt=row.prompt().tobytes(),
+        max_tokens=max_tokens,
+        arrived_ns=row.arrival_ns,
+        sampling=stopping_at(length),
+        stop_token_ids=STOP_TOKENS,
+        priority=priority,
+    )

@@ -1,0 +1,88 @@
+"""What a simulated run came to, as JSON and as a table."""
+
+from dataclasses import asdict
+from typing import Any
+
+from kvplane.common.terminal import aligned
+from kvplane.common.words import duration
+from kvplane.dataplane.protocol.submission import Outcome
+from kvplane.tools.simulator.attainment import PERCENTILES, Percentiles, Scoreboard
+from kvplane.tools.simulator.simulator import COMPLETED, Run
+from kvplane.tools.traces.trace import NS_PER_S, Trace, mean_rate
+
+
+def as_json(trace: Trace, run: Run) -> dict[str, Any]:
+    classes = run.scoreboard.by_class()
+    ttft_s, tpot_s = run.scoreboard.overall()
+    duration_s = run.ended_ns / NS_PER_S
+    return {
+        "requests": len(trace),
+        "completed": sum(run.outcomes[outcome] for outcome in COMPLETED),
+        "refused": run.outcomes[Outcome.REFUSED],
+        "shed": run.outcomes[Outcome.SHED],
+        "expired": run.outcomes[Outcome.EXPIRED],
+        "preemptions": run.preemptions,
+        "swaps": run.swaps,
+        "steps": run.steps,
+        "rate": mean_rate(trace),
+        "duration_s": duration_s,
+        "prompt_tokens": run.prompt_tokens,
+        "cached_tokens": run.cached_tokens,
+        "recomputed_tokens": run.recomputed_tokens,
+        "output_tokens": run.output_tokens,
+        "output_tokens_per_s": run.output_tokens / duration_s if duration_s else 0.0,
+        "ttft_s": ttft_s,
+        "tpot_s": tpot_s,
+        "sustained": run.scoreboard.sustained,
+        "attainment": {name: report.attainment for name, report in classes.items()},
+        "classes": {name: asdict(report) for name, report in classes.items()},
+    }
+
+
+def in_words(trace: Trace, run: Run) -> str:
+    facts = as_json(trace, run)
+    pace = "all at once" if facts["rate"] is None else f"at {facts['rate']:.4g} a second"
+    ends = ", ".join(
+        f"{facts[end]:,} {end}"
+        for end in ("completed", "refused", "shed", "expired")
+        if facts[end] or end == "completed"
+    )
+    lines = [
+        f"Simulated {len(trace):,} requests {pace}, over {facts['duration_s']:,.1f} s: {ends}."
+    ]
+    if run.first_failure:
+        lines.append(f"The first that failed was told: {run.first_failure}")
+    lines += [
+        f"{run.output_tokens:,} output tokens ({facts['output_tokens_per_s']:,.1f} a second) in "
+        f"{run.steps:,} steps. The cache served {run.cached_tokens:,} of {run.prompt_tokens:,} "
+        "prompt tokens.",
+        f"{run.preemptions:,} preemptions, {run.swaps:,} swaps, "
+        f"{run.recomputed_tokens:,} tokens recomputed.",
+        "",
+        *class_table(run.scoreboard),
+    ]
+    return "\n".join(lines)
+
+
+def class_table(scoreboard: Scoreboard) -> list[str]:
+    shares = [f"p{share}" for share in PERCENTILES]
+    rows = [["class", "requests", "attained", "TTFT target", *shares, "TPOT target", *shares]]
+    reports = scoreboard.by_class()
+    for targets in scoreboard.classes:
+        report = reports[targets.name]
+        # Rounded down, so that a class that just misses the goal never shows as meeting it.
+        attained = "-" if report.attainment is None else f"{int(report.attainment * 1000) / 10}%"
+        rows.append(
+            [
+                targets.name,
+                f"{report.requests:,}",
+                attained,
+                *_durations(targets.ttft_ns, report.ttft_s),
+                *_durations(targets.tpot_ns, report.tpot_s),
+            ]
+        )
+    return aligned(rows)
+
+
+def _durations(target_ns: int, percentiles: Percentiles) -> list[str]:
+    return [duration(seconds) for seconds in (target_ns / NS_PER_S, *percentiles.values())]

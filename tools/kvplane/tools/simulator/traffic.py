@@ -1,0 +1,167 @@
+"""An epoch's record as a workload: its requests, its node, and what its steps cost."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from statistics import median
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvplane.contract.cost import PS_PER_NS, StepCost, Work
+from kvplane.contract.plan import Plan, Verdict
+from kvplane.contract.record.segment import PREFIX_HASH_BYTES, Segment
+from kvplane.contract.settings import LARGEST_SETTING
+from kvplane.contract.snapshot import Snapshot
+from kvplane.controlplane.audit.store.projection import entry_ns
+from kvplane.dataplane.engine.cost_meter import Sample, fit_step_cost
+from kvplane.dataplane.protocol.limits import QueueBounds
+from kvplane.tools.simulator.simulator import SimulatedNode
+from kvplane.v1 import record_pb2
+
+_SAMPLES_PER_KIND = 1000
+_FORMAT_1_HASH_BYTES = 8
+
+
+@dataclass
+class Recorded:
+    record: record_pb2.RequestRecord  # its end, or else its arrival
+    hashes: NDArray[np.uint32]  # of its full blocks, output included
+
+
+@dataclass
+class Traffic:
+    node: SimulatedNode
+    requests: list[Recorded]  # in order of arrival
+    preemptions: Counter[str]  # by victim
+    ended_ns: int
+    cost_error: float  # the median, as a share of a step's time
+
+
+@dataclass
+class _Reader:
+    requests: dict[str, Recorded] = field(default_factory=dict)
+    preemptions: Counter[str] = field(default_factory=Counter)
+    samples: list[Sample] = field(default_factory=list)
+    last: tuple[Snapshot, Plan] | None = None
+    scheduled: Plan | None = None  # the last plan that was no fallback
+    free_swap_blocks: int = 0
+    busy_since_ns: int | None = None
+    ended_ns: int = 0
+
+    def take(self, segment: Segment) -> None:
+        width = _FORMAT_1_HASH_BYTES if segment.header.format == 1 else PREFIX_HASH_BYTES
+        for entry, decided in segment.turns():
+            if entry.lost_before:
+                self.busy_since_ns = None
+            self._take_requests(entry, width // PREFIX_HASH_BYTES)
+            self.preemptions.update(
+                c.request for c in entry.changes if c.verdict == int(Verdict.PREEMPTED)
+            )
+            if decided:
+                self.last = decided
+                self.scheduled = self.scheduled if entry.decision.fallback else decided[1]
+                self.free_swap_blocks = max(self.free_swap_blocks, decided[0].free_swap_blocks)
+            if entry.HasField("step") and self.last:
+                self._take_step(entry, *self.last)
+            self.ended_ns = max(self.ended_ns, entry_ns(entry))
+
+    def _take_requests(self, entry: record_pb2.Entry, stride: int) -> None:
+        for record in (*entry.arrivals, *entry.ends):
+            hashes = np.frombuffer(record.prefix_hashes, "<u4")[::stride]
+            own = record_pb2.RequestRecord()  # a copy, or it would keep its whole entry alive
+            own.CopyFrom(record)
+            if arrived := self.requests.get(record.id):
+                self.requests[record.id] = Recorded(own, np.concatenate((arrived.hashes, hashes)))
+            elif not record.outcome or not record.number:  # else it came before this stretch
+                self.requests[record.id] = Recorded(own, hashes)
+
+    def _take_step(self, entry: record_pb2.Entry, snapshot: Snapshot, plan: Plan) -> None:
+        """A step's time runs from the end of the one before, so the engine's own work counts."""
+        step, granted = entry.step, plan.rows.tokens > 0
+        tokens = plan.rows.tokens[granted]
+        starts = snapshot.requests.computed[granted]
+        yielding = int((tokens == snapshot.owed[granted]).sum())
+        if leased := step.number - snapshot.step:
+            starts, tokens = starts + tokens + leased - 1, np.ones_like(tokens)
+        ended_ns = step.started_ns + step.duration_ns
+        began_ns = step.started_ns - entry.decision.waited_ns
+        if self.busy_since_ns is not None and snapshot.requests.arrived_ns[0] < self.busy_since_ns:
+            began_ns = self.busy_since_ns
+        work = Work.of(starts.tolist(), tokens.tolist(), yielding)
+        self.samples.append((work, ended_ns - began_ns - step.swap_ns))
+        self.busy_since_ns = ended_ns
+
+
+def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
+    """None if no request both arrives and gets a verdict in these segments."""
+    reader, settings = _Reader(), None
+    for segment in segments:
+        reader.take(segment)
+        settings = segment.header.settings if segment.header.HasField("settings") else None
+    if reader.last is None or not reader.samples or not reader.requests:
+        return None
+    snapshot, plan = reader.last
+    requests = sorted(reader.requests.values(), key=lambda each: each.record.arrived_ns)
+    limits, footprint = snapshot.limits, snapshot.footprint
+    settings = settings or record_pb2.NodeSettings(  # format 1 leaves them to be inferred
+        max_model_len=footprint.most_tokens(
+            limits.kv_blocks, limits.max_num_batched_tokens, LARGEST_SETTING
+        ),
+        swap_blocks=reader.free_swap_blocks,
+        prefix_caching=any(len(each.hashes) for each in requests),
+    )
+    cost = replace(_fit(reader.samples), swap_ps=snapshot.cost.swap_ps)
+    bounds = {name: getattr(settings, name) or None for name in QueueBounds.__dataclass_fields__}
+    node = SimulatedNode(
+        policy=(reader.scheduled or plan).policy,
+        limits=limits,
+        block_size=footprint.block_size,
+        max_model_len=settings.max_model_len,
+        swap_blocks=settings.swap_blocks,
+        prefix_caching=settings.prefix_caching,
+        bounds=QueueBounds(**bounds),
+        cost=cost,
+        windows=footprint.windows,
+    )
+    times = ((cost.step_ns(work), ns) for work, ns in reader.samples)
+    error = median(abs(fitted - real) / max(1, fitted, real) for fitted, real in times)
+    return Traffic(node, requests, reader.preemptions, reader.ended_ns, error)
+
+
+def with_equal_outputs(traffic: Traffic) -> Traffic | None:
+    """A guess at the outputs of unfinished requests, which only their ends would tell of.
+
+    Each is taken to be that of the requests with its prompt, as in greedy decoding. Return None
+    if none has such a twin.
+    """
+    block_size, by_prompt = traffic.node.block_size, defaultdict[object, list[Recorded]](list)
+    for each in traffic.requests:
+        if each.record.number:
+            length = each.record.prompt_tokens
+            by_prompt[length, each.hashes[: length // block_size].tobytes()].append(each)
+    guessed: dict[str, Recorded] = {}
+    random = np.random.default_rng(0)
+    for twins in by_prompt.values():
+        if len(twins) > 1 and (unfinished := [t.record for t in twins if not t.record.outcome]):
+            known = max((twin.hashes for twin in twins), key=len)
+            more = max(record.max_tokens for record in unfinished) // block_size + 1
+            hashes = np.concatenate((known, random.integers(2**32, size=more, dtype=np.uint32)))
+            guessed |= {record.id: Recorded(record, hashes) for record in unfinished}
+    if not guessed:
+        return None
+    return replace(traffic, requests=[guessed.get(r.record.id, r) for r in traffic.requests])
+
+
+def _fit(samples: list[Sample]) -> StepCost:
+    """Fit a spread of the steps, and scale the result so that all of them take what they took."""
+    chosen: list[Sample] = []
+    for prefills in (False, True):
+        kind = [sample for sample in samples if bool(sample[0].pairs) == prefills]
+        chosen += kind[:: len(kind) // _SAMPLES_PER_KIND + 1]
+    cost = fit_step_cost(chosen)
+    predicted_ns = sum(cost.step_ns(work) for work, _ in samples)
+    if not predicted_ns:
+        return StepCost(base_ps=PS_PER_NS)  # a clock that stood still would never bring an arrival
+    scale = max(1, sum(ns for _, ns in samples)) / predicted_ns
+    return StepCost(*(round(getattr(cost, name) * scale) for name in StepCost.__dataclass_fields__))

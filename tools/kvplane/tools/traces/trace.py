@@ -1,0 +1,68 @@
+"""A trace: requests in order of arrival, with their sizes and no text."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvplane.common.errors import UserError
+
+NS_PER_S = 10**9
+PIECE_TOKENS = 512  # what one of Mooncake's hash ids stands for
+FILLER, END, FIRST_PROMPT_TOKEN = range(3)  # token ids; outputs hold only the first two
+MAX_TOKENS = 2048
+
+_LATEST_NS = 2**62
+
+
+class Row(NamedTuple):
+    number: int  # from 0, in order of arrival in the whole trace; it picks the class
+    arrival_ns: int
+    prompt_tokens: int
+    output_tokens: int
+    pieces: tuple[int, ...]  # names each piece of the prompt; the last name covers all the rest
+
+    def prompt(self) -> NDArray[np.int32]:
+        """Token ids that agree with another row's for as long as their pieces do."""
+        tokens = np.full(self.prompt_tokens, self.pieces[-1], np.int32)
+        if len(self.pieces) > 1:
+            named = np.repeat(self.pieces[:-1], PIECE_TOKENS)
+            tokens[: len(named)] = named
+        return tokens + FIRST_PROMPT_TOKEN
+
+
+Trace = Sequence[Row]
+
+
+def mean_rate(trace: Trace) -> float | None:
+    """Requests a second: one over the mean gap. None if all arrive at once."""
+    span_ns = trace[-1].arrival_ns - trace[0].arrival_ns
+    return (len(trace) - 1) * NS_PER_S / span_ns if span_ns else None
+
+
+def part(trace: Trace, start: Fraction, stop: Fraction) -> Trace:
+    """The rows between two shares of the trace. They keep their numbers and start at time 0."""
+    rows = trace[int(start * len(trace)) : int(stop * len(trace))]
+    if not rows:
+        raise UserError(f"That part of the {len(trace)} requests is empty. Widen --part.")
+    return [row._replace(arrival_ns=row.arrival_ns - rows[0].arrival_ns) for row in rows]
+
+
+def at_rate(trace: Trace, rate: float) -> Trace:
+    """Scale all times alike, so that bursts keep their shape."""
+    if (own_rate := mean_rate(trace)) is None:
+        raise UserError(
+            "All requests of the trace arrive at one time, so it has no rate to scale. "
+            "Leave out --rate and --find-capacity, or give the requests times that differ."
+        )
+    stretch = own_rate / rate
+    if trace[-1].arrival_ns * stretch > _LATEST_NS:
+        raise UserError(f"At {rate:g} requests a second the trace takes centuries. Raise --rate.")
+    return [row._replace(arrival_ns=round(row.arrival_ns * stretch)) for row in trace]
+
+
+def common_max_tokens(trace: Trace) -> int:
+    """One `max_tokens` for all, so that it tells a policy nothing about any one request."""
+    return max(MAX_TOKENS, *(row.output_tokens for row in trace))
