@@ -26,7 +26,7 @@ from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.dataplane.audit import spool
 from kvplane.dataplane.protocol.submission import Submission
-from kvplane.tools.simulator.fake_model import TimedModel
+from kvplane.tools.simulator.simulated_model import TimedModel
 from kvplane.tools.simulator.simulator import SimulatedNode, new_engine
 
 RUNNING, STEPS_PER_SEGMENT, WARM_STEPS = 256, 100, 300

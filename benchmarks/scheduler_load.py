@@ -37,7 +37,7 @@ from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.scheduler_client.decider import InProcess
-from kvplane.tools.simulator.fake_model import TimedModel
+from kvplane.tools.simulator.simulated_model import TimedModel
 from kvplane.v1 import scheduler_pb2, scheduler_pb2_grpc
 from support import postgres, recording
 from support.processes import Processes, kvplane

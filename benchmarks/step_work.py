@@ -23,7 +23,7 @@ from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.scheduler_client.decider import InProcess
 from kvplane.tools.simulator.cost_file import DEFAULT_COST
-from kvplane.tools.simulator.fake_model import TimedModel
+from kvplane.tools.simulator.simulated_model import TimedModel
 
 SLOTS, BLOCKS, BLOCK_SIZE = 256, 300_000, 16
 DEPTHS = (100, 1000, 10_000)

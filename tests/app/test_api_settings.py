@@ -10,7 +10,7 @@ from kvplane.app.processes.api_settings import load_api
 from kvplane.common.errors import UserError
 from kvplane.dataplane.frontend.errors import ApiError
 from kvplane.dataplane.frontend.request import Chat, GenerationRequest
-from kvplane.dataplane.frontend.submission import Admission
+from kvplane.dataplane.frontend.submission import SubmissionBuilder
 from kvplane.dataplane.frontend.validation import check_fits_queue
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Ready
@@ -32,7 +32,7 @@ def settler(folder, *flags):
     args = build_parser().parse_args(["serve", str(folder), *map(str, flags)])
     tokenizer, name, settings = load_api(args, folder)
     engine = Ready(200, 320, frozenset(), 16, 100, 4, ())
-    admission = Admission((name, *settings.other_model_names), tokenizer, engine, settings)
+    admission = SubmissionBuilder((name, *settings.other_model_names), tokenizer, engine, settings)
 
     def settle(prompt="Z", **fields):
         return asyncio.run(admission.settle(GenerationRequest(prompt, **fields)))

@@ -27,15 +27,15 @@ def has_ended(process):
 
 
 def tokens_of_one_rank(folder, kv_blocks):
-    from kvplane.dataplane.protocol.sampling import Sampling
-    from kvplane.dataplane.runner.model_runner import ModelExecutor
+    from kvplane.dataplane.protocol.sampling import SamplingParams
+    from kvplane.dataplane.runner.model_runner import ModelRunner
     from support.world import World, output_of
 
-    executor = ModelExecutor(folder, device="cpu", block_size=4)
+    executor = ModelRunner(folder, device="cpu", block_size=4)
     executor.allocate(kv_blocks)
     settings = {"block_size": 4, "kv_blocks": kv_blocks, "max_num_seqs": 1}
     world = World(model=executor, **settings)
-    requests = [world.submit(p, OUTPUT_TOKENS, sampling=Sampling(seed=1)) for p in PROMPTS]
+    requests = [world.submit(p, OUTPUT_TOKENS, sampling=SamplingParams(seed=1)) for p in PROMPTS]
     world.drain()
     return list(map(output_of, requests))
 

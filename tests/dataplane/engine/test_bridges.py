@@ -8,7 +8,7 @@ import pytest
 from kvplane.contract.cost import StepCost
 from kvplane.contract.settings import POLICIES
 from kvplane.dataplane.engine.bridge import Lateness
-from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner.interface import NO_TOKEN
 from kvplane.dataplane.scheduler_client.decider import Answer
 from support.world import CLASSES, MS, VOCABULARY, HashModel, World, output_of, undisturbed
@@ -47,7 +47,7 @@ def random_run(seed, policy):
                 rng.randint(1, 10),
                 priority=rng.randrange(3),
                 stop_token_ids=frozenset({0} if rng.random() < 0.3 else ()),
-                sampling=Sampling(seed=len(world.requests), min_tokens=rng.randrange(2)),
+                sampling=SamplingParams(seed=len(world.requests), min_tokens=rng.randrange(2)),
             )
         if world.engine.unended and rng.random() < 0.05:
             world.engine.abort(rng.choice(list(world.engine.unended)))

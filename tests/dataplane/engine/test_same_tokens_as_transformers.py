@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvplane.dataplane.protocol.sampling import Sampling
-from kvplane.dataplane.runner.model_runner import ModelExecutor
+from kvplane.dataplane.protocol.sampling import SamplingParams
+from kvplane.dataplane.runner.model_runner import ModelRunner
 from support.world import World, output_of
 
 BLOCK_SIZE, OUTPUT_TOKENS, NEAR_TIE = 8, 16, 1e-4
@@ -18,7 +18,10 @@ TEXT = (
     "eleven ships toward the coast at once, and he had room for only seven of them. He opened "
     "the ledger, sharpened his pencil, and began to work out which ones could not wait."
 )
-GREEDY, SEEDED = Sampling(temperature=0), Sampling(temperature=0.9, top_k=50, top_p=0.95, seed=7)
+GREEDY, SEEDED = (
+    SamplingParams(temperature=0),
+    SamplingParams(temperature=0.9, top_k=50, top_p=0.95, seed=7),
+)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +54,7 @@ def expected(real_model, prompts):
 
 @pytest.fixture(scope="module")
 def executor(real_model):
-    executor = ModelExecutor(real_model, dtype="float32", kernels="cpu", block_size=BLOCK_SIZE)
+    executor = ModelRunner(real_model, dtype="float32", kernels="cpu", block_size=BLOCK_SIZE)
     executor.allocate(64)
     assert executor.allocate_swap(0.05) >= 32
     return executor
@@ -108,7 +111,7 @@ def test_in_a_pool_so_small_that_requests_are_preempted(
 
 
 def test_on_the_reference_kernels(real_model, prompts, expected):
-    executor = ModelExecutor(real_model, dtype="float32", kernels="reference", block_size=8)
+    executor = ModelRunner(real_model, dtype="float32", kernels="reference", block_size=8)
     executor.allocate(64)
     assert_same(run(world_with(executor, max_num_batched_tokens=64), prompts[3:6]), expected[3:6])
 

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.shard import split
-from kvplane.dataplane.protocol.sampling import Sampling
-from kvplane.dataplane.runner.model_runner import ModelExecutor
+from kvplane.dataplane.protocol.sampling import SamplingParams
+from kvplane.dataplane.runner.model_runner import ModelRunner
 from support.tiny_model import FAMILIES, WINDOW
 from support.world import World, output_of
 
@@ -20,7 +20,7 @@ BLOCK_SIZE, CHUNK, OUTPUT_TOKENS = 4, 17, 20
 PROMPTS = [random.Random(n).choices(range(1, 300), k=n) for n in (5 * WINDOW + 1, WINDOW - 3)]
 
 
-class Recording(ModelExecutor):
+class Recording(ModelRunner):
     def logits(self, batch):
         logits = super().logits(batch)
         rows = zip(batch.starts, batch.lengths, batch.sampling, strict=True)
@@ -40,7 +40,7 @@ def world_of(folder, kernels, **settings):
 
 
 def submit(world, prompt, tokens=OUTPUT_TOKENS, **fields):
-    return world.submit(prompt, tokens, sampling=Sampling(seed=len(prompt)), **fields)
+    return world.submit(prompt, tokens, sampling=SamplingParams(seed=len(prompt)), **fields)
 
 
 def assert_logits_match(folder, world):

@@ -21,7 +21,7 @@ from kvplane.app.settings.model import add_model, fetch
 from kvplane.common.errors import UserError
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.source import ModelSource, fetch_model
-from kvplane.dataplane.runner.model_runner import ModelExecutor
+from kvplane.dataplane.runner.model_runner import ModelRunner
 from support.tiny_model import build_tiny_llama
 
 COMMIT = "c0ffee".ljust(40, "0")
@@ -126,14 +126,14 @@ def test_a_damaged_folder_is_explained(folder, damage, message):
 def test_weights_that_do_not_fit_the_config_are_refused(folder, fields, message):
     edit(folder / "config.json", **fields)
     with pytest.raises(UserError, match=message):
-        ModelExecutor(folder)
+        ModelRunner(folder)
 
 
 def test_integer_weights_are_refused(folder):
     tensors = {name: t.to(torch.int8) for name, t in load_file(first_shard(folder)).items()}
     save_file(tensors, first_shard(folder))
     with pytest.raises(UserError, match="stored as I8"):
-        ModelExecutor(folder)
+        ModelRunner(folder)
 
 
 class Hub(BaseHTTPRequestHandler):

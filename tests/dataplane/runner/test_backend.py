@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvplane.common.errors import SettingsError, UserError
-from kvplane.dataplane.runner.model_runner import ModelExecutor
+from kvplane.dataplane.runner.model_runner import ModelRunner
 from kvplane.kernels.cpu import compiler
 from support.tiny_model import build_tiny_llama
 
@@ -22,13 +22,13 @@ def _no_compiler(monkeypatch, tmp_path):
 
 
 def test_the_c_kernels_are_the_default_on_a_cpu(folder, caplog):
-    assert ModelExecutor(folder, device="cpu").description.startswith("cpu, bfloat16, cpu kernels")
+    assert ModelRunner(folder, device="cpu").description.startswith("cpu, bfloat16, cpu kernels")
     assert "FALLING BACK" not in caplog.text
 
 
 @pytest.mark.usefixtures("_no_compiler")
 def test_without_a_compiler_the_reference_is_used_loudly(folder, caplog):
-    assert "reference" in ModelExecutor(folder, device="cpu").description
+    assert "reference" in ModelRunner(folder, device="cpu").description
     assert "FALLING BACK" in caplog.text
     assert "install gcc or clang" in caplog.text
 
@@ -36,7 +36,7 @@ def test_without_a_compiler_the_reference_is_used_loudly(folder, caplog):
 @pytest.mark.usefixtures("_no_compiler")
 def test_without_a_compiler_naming_the_c_kernels_is_fatal(folder):
     with pytest.raises(UserError, match=r"missing-cc does not run.*--kernels reference"):
-        ModelExecutor(folder, kernels="cpu")
+        ModelRunner(folder, kernels="cpu")
 
 
 def test_kernels_that_compute_wrongly_are_caught(folder, tmp_path, monkeypatch, caplog):
@@ -52,21 +52,21 @@ def test_kernels_that_compute_wrongly_are_caught(folder, tmp_path, monkeypatch, 
     monkeypatch.setattr(compiler, "FLAGS", (*compiler.FLAGS, "-O1"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
-    assert "reference" in ModelExecutor(folder, device="cpu").description
+    assert "reference" in ModelRunner(folder, device="cpu").description
     assert "logits differ from the reference's" in caplog.text
     with pytest.raises(UserError, match="logits differ"):
-        ModelExecutor(folder, kernels="cpu")
+        ModelRunner(folder, kernels="cpu")
 
 
 def test_heads_too_large_for_the_c_kernels_use_the_reference(tmp_path, caplog):
     folder = build_tiny_llama(tmp_path, head_dim=272)
-    assert "reference" in ModelExecutor(folder, device="cpu").description
+    assert "reference" in ModelRunner(folder, device="cpu").description
     assert "heads of size 272" in caplog.text
 
 
 @pytest.mark.parametrize(("alias", "dtype"), [("half", "float16"), ("float", "float32")])
 def test_dtype_aliases(folder, alias, dtype):
-    assert f", {dtype}, " in ModelExecutor(folder, dtype=alias).description
+    assert f", {dtype}, " in ModelRunner(folder, dtype=alias).description
 
 
 @pytest.mark.parametrize(
@@ -82,4 +82,4 @@ def test_dtype_aliases(folder, alias, dtype):
 )
 def test_bad_settings_are_named(folder, setting, message):
     with pytest.raises(SettingsError, match=message):
-        ModelExecutor(folder, **setting)
+        ModelRunner(folder, **setting)

@@ -8,12 +8,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner.interface import NO_TOKEN, Batch
-from kvplane.dataplane.runner.model_runner import ModelExecutor
+from kvplane.dataplane.runner.model_runner import ModelRunner
 from support.tiny_model import FAMILIES, build_tiny_llama, build_tiny_model
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 BACK_ENDS = ["reference", "cpu"]
 TOKENS = random.Random(0).choices(range(300), k=90)
 CHUNKS = [1, 37, 1, 1, 2, 16, 31, 1]
@@ -57,7 +57,7 @@ def their_logits(folder: Path, dtype: torch.dtype = torch.float32) -> torch.Tens
 
 
 def our_logits(folder: Path, **settings) -> torch.Tensor:
-    executor = ModelExecutor(folder, device="cpu", **settings)
+    executor = ModelRunner(folder, device="cpu", **settings)
     blocks = executor.footprint.growth(0, len(TOKENS)) + 3
     executor.allocate(blocks)
     table = random.Random(1).sample(range(blocks), blocks)
@@ -112,7 +112,7 @@ def test_rope_fields_of_transformers_4_are_read(tmp_path):
 
 @pytest.mark.parametrize("kernels", BACK_ENDS)
 def test_only_rows_that_sample_yield_tokens(plain, kernels):
-    executor = ModelExecutor(plain, device="cpu", kernels=kernels)
+    executor = ModelRunner(plain, device="cpu", kernels=kernels)
     executor.allocate(8)
     executor.submit(Batch(TOKENS[:20], [0], [20], [[0, 1]], [None]))
     assert executor.collect() == []
@@ -129,10 +129,12 @@ def test_a_row_that_turns_to_nan_fails_alone(plain, kernels, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(plain)
     model.model.embed_tokens.weight.data[319] = torch.nan
     model.save_pretrained(tmp_path)
-    executor = ModelExecutor(tmp_path, device="cpu", kernels=kernels)
+    executor = ModelRunner(tmp_path, device="cpu", kernels=kernels)
     executor.allocate(2)
     first = int(their_logits(plain)[0].argmax())
-    executor.submit(Batch([5, 319, 6, TOKENS[0]], [0, 0], [3, 1], [[0], [1]], [Sampling(), GREEDY]))
+    executor.submit(
+        Batch([5, 319, 6, TOKENS[0]], [0, 0], [3, 1], [[0], [1]], [SamplingParams(), GREEDY])
+    )
     assert executor.collect() == [NO_TOKEN, first]
     executor.submit(Batch(TOKENS[:1], [0], [1], [[0]], [GREEDY]))
     assert executor.collect() == [first]

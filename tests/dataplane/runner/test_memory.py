@@ -8,7 +8,7 @@ import pytest
 
 from kvplane.common.errors import UserError
 from kvplane.dataplane.runner import worker
-from kvplane.dataplane.runner.model_runner import ModelExecutor
+from kvplane.dataplane.runner.model_runner import ModelRunner
 from support.tiny_model import build_tiny_llama
 
 MIB = 2**20
@@ -16,7 +16,7 @@ MIB = 2**20
 
 @pytest.fixture(scope="module")
 def executor(tmp_path_factory):
-    return ModelExecutor(build_tiny_llama(tmp_path_factory.mktemp("model")), device="cpu")
+    return ModelRunner(build_tiny_llama(tmp_path_factory.mktemp("model")), device="cpu")
 
 
 @pytest.fixture
@@ -53,8 +53,8 @@ def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path, leave_free
     folder = build_tiny_llama(tmp_path, intermediate_size=2560)
     leave_free(3 * MIB)
     with pytest.raises(UserError, match=r"take 4 MiB.*3 MiB free.*--dtype bfloat16"):
-        ModelExecutor(folder, device="cpu")
-    assert "bfloat16" in ModelExecutor(folder, device="cpu", dtype="bfloat16").description
+        ModelRunner(folder, device="cpu")
+    assert "bfloat16" in ModelRunner(folder, device="cpu", dtype="bfloat16").description
 
 
 def test_reserving_the_pool_does_not_touch_it(executor):
@@ -64,7 +64,7 @@ def test_reserving_the_pool_does_not_touch_it(executor):
 
 
 def test_the_pool_may_be_given_in_bytes(family_model):
-    executor = ModelExecutor(family_model("gemma3"), device="cpu", kv_cache_memory_bytes=MIB)
+    executor = ModelRunner(family_model("gemma3"), device="cpu", kv_cache_memory_bytes=MIB)
     layers_in_a_group, head_size, block_size = 2, 256, 16
     assert executor.block_bytes == 2 * layers_in_a_group * head_size * block_size * 4
     assert executor.blocks_in_free_memory(64, 1) == 16
@@ -72,7 +72,7 @@ def test_the_pool_may_be_given_in_bytes(family_model):
 
 @pytest.mark.parametrize(("size", "message"), [(100, "holds no KV block"), (2**50, "Lower --kv-c")])
 def test_bytes_that_cannot_work_are_refused(family_model, size, message):
-    executor = ModelExecutor(family_model("llama"), device="cpu", kv_cache_memory_bytes=size)
+    executor = ModelRunner(family_model("llama"), device="cpu", kv_cache_memory_bytes=size)
     with pytest.raises(UserError, match=message):
         executor.allocate(executor.blocks_in_free_memory(64, 1))
 

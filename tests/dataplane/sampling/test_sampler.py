@@ -9,7 +9,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner.interface import NO_TOKEN
 from kvplane.dataplane.sampling.draw import cutoffs_by_sorting, sample
 
@@ -27,11 +27,11 @@ def _one_torch_thread():
     torch.set_num_threads(before)
 
 
-def draw(how: Sampling, count: int, logits: torch.Tensor = LOGITS) -> torch.Tensor:
+def draw(how: SamplingParams, count: int, logits: torch.Tensor = LOGITS) -> torch.Tensor:
     return sample(logits.repeat(count, 1), [(how, position) for position in range(count)])
 
 
-def probabilities(how: Sampling) -> torch.Tensor:
+def probabilities(how: SamplingParams) -> torch.Tensor:
     scores = TemperatureLogitsWarper(how.temperature)(None, LOGITS[None])
     scores = MinPLogitsWarper(how.min_p)(None, scores)
     scores = TopKLogitsWarper(how.top_k or VOCAB_SIZE)(None, scores)
@@ -51,14 +51,14 @@ def assert_distributed(tokens: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 FILTERS = [
-    Sampling(),
-    Sampling(temperature=0.5),
-    Sampling(temperature=2.0, top_k=7),
-    Sampling(top_p=0.5),
-    Sampling(temperature=3.0, top_p=0.8),  # keeps more than the first candidates
-    Sampling(top_k=20, top_p=0.7),
-    Sampling(temperature=1.5, min_p=0.1),
-    Sampling(temperature=1.5, min_p=0.1, top_k=300, top_p=0.6),
+    SamplingParams(),
+    SamplingParams(temperature=0.5),
+    SamplingParams(temperature=2.0, top_k=7),
+    SamplingParams(top_p=0.5),
+    SamplingParams(temperature=3.0, top_p=0.8),  # keeps more than the first candidates
+    SamplingParams(top_k=20, top_p=0.7),
+    SamplingParams(temperature=1.5, min_p=0.1),
+    SamplingParams(temperature=1.5, min_p=0.1, top_k=300, top_p=0.6),
 ]
 
 
@@ -76,14 +76,16 @@ def test_draws_at_successive_positions_follow_the_distribution(how):
 
 
 def test_draws_with_successive_seeds_follow_the_distribution():
-    tokens = sample(LOGITS.repeat(6000, 1), [(Sampling(seed=seed), 5) for seed in range(6000)])
-    assert_distributed(tokens, probabilities(Sampling()))
+    tokens = sample(
+        LOGITS.repeat(6000, 1), [(SamplingParams(seed=seed), 5) for seed in range(6000)]
+    )
+    assert_distributed(tokens, probabilities(SamplingParams()))
 
 
 def test_a_draw_does_not_depend_on_its_batch():
     logits = torch.randn(40, VOCAB_SIZE, generator=torch.Generator().manual_seed(1))
     draws = [
-        (Sampling((0, 0.7, 1)[row % 3], row % 4 * 9, (1, 0.9)[row % 2], 2**64 - 1 - row), row)
+        (SamplingParams((0, 0.7, 1)[row % 3], row % 4 * 9, (1, 0.9)[row % 2], 2**64 - 1 - row), row)
         for row in range(40)
     ]
     untouched = logits.clone()
@@ -95,18 +97,18 @@ def test_a_draw_does_not_depend_on_its_batch():
 def test_rounding_seldom_changes_a_draw():
     flat = LOGITS / 10
     nudged = flat + 1e-4 * torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(2))
-    assert (draw(Sampling(), 2000, flat) != draw(Sampling(), 2000, nudged)).sum() <= 2
+    assert (draw(SamplingParams(), 2000, flat) != draw(SamplingParams(), 2000, nudged)).sum() <= 2
 
 
 @pytest.mark.parametrize(
     "how",
     [
-        Sampling(temperature=0),
-        Sampling(temperature=1e-30),
-        Sampling(temperature=5e-324),
-        Sampling(top_k=1),
-        Sampling(top_p=1e-300),
-        Sampling(temperature=1e300, top_k=10**30, top_p=1e-9),
+        SamplingParams(temperature=0),
+        SamplingParams(temperature=1e-30),
+        SamplingParams(temperature=5e-324),
+        SamplingParams(top_k=1),
+        SamplingParams(top_p=1e-300),
+        SamplingParams(temperature=1e300, top_k=10**30, top_p=1e-9),
     ],
     ids=str,
 )
@@ -115,18 +117,27 @@ def test_extreme_settings_give_the_best_token(how):
 
 
 def test_limits_that_exclude_nothing_change_nothing():
-    assert torch.equal(draw(Sampling(top_k=10**30, top_p=1 - 1e-12), 200), draw(Sampling(), 200))
+    assert torch.equal(
+        draw(SamplingParams(top_k=10**30, top_p=1 - 1e-12), 200), draw(SamplingParams(), 200)
+    )
 
 
 def test_an_impossible_token_is_never_drawn_however_hot():
     logits = torch.full((VOCAB_SIZE,), -torch.inf)
     logits[[3, 699]] = torch.tensor([-50.0, 50.0])
-    assert set(draw(Sampling(temperature=float("inf")), 100, logits).tolist()) == {3, 699}
+    assert set(draw(SamplingParams(temperature=float("inf")), 100, logits).tolist()) == {3, 699}
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize(
-    "how", [Sampling(temperature=0), Sampling(), Sampling(top_k=5), Sampling(top_p=0.9)], ids=str
+    "how",
+    [
+        SamplingParams(temperature=0),
+        SamplingParams(),
+        SamplingParams(top_k=5),
+        SamplingParams(top_p=0.9),
+    ],
+    ids=str,
 )
 def test_a_row_that_is_not_numbers_fails_alone(how, poison):
     logits = LOGITS.repeat(3, 1)

@@ -12,21 +12,21 @@ from scipy.stats import chisquare
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
-from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner.interface import GrammarError
-from kvplane.dataplane.runner.model_runner import ModelExecutor
+from kvplane.dataplane.runner.model_runner import ModelRunner
 from kvplane.dataplane.runner.threaded import Threaded
 from kvplane.dataplane.sampling.grammar import Grammars, Tokens
 from support.world import World, output_of
 
 EOS, BLOCK_SIZE, BLOCKS = 0, 8, 128
 PROMPT = [(7 * at * at + 3 * at) % 300 + 4 for at in range(150)]
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
 @pytest.fixture(scope="module")
 def executor(tiny_model):
-    executor = ModelExecutor(tiny_model, dtype="float32", block_size=BLOCK_SIZE)
+    executor = ModelRunner(tiny_model, dtype="float32", block_size=BLOCK_SIZE)
     executor.allocate(BLOCKS)
     executor.allocate_swap(0.01)
     return executor
@@ -86,7 +86,7 @@ def test_logprobs_are_the_models_own_for_prompt_and_output(executor, logits_of, 
     world = world_with(executor, max_num_batched_tokens=budget)
     world.submit(PROMPT, 1, sampling=GREEDY)  # so that the prompt is cached
     world.drain()
-    how = Sampling(0.7, seed=3, repetition_penalty=1.3, logprobs=3, prompt_logprobs=2)
+    how = SamplingParams(0.7, seed=3, repetition_penalty=1.3, logprobs=3, prompt_logprobs=2)
     plain = world.submit(PROMPT[:20], 12, sampling=GREEDY)
     request = world.submit(PROMPT, 12, sampling=how)
     other = world.submit(PROMPT[5:30], 12, sampling=replace(GREEDY, logprobs=7, prompt_logprobs=0))
@@ -136,7 +136,7 @@ def test_no_stop_token_comes_before_min_tokens(executor):
 
 def test_sampled_frequencies_follow_the_models_distribution(executor, logits_of):
     world, prompt = world_with(executor, max_num_seqs=100), PROMPT[:3]
-    requests = [world.submit(prompt, 1, sampling=Sampling(seed=seed)) for seed in range(3000)]
+    requests = [world.submit(prompt, 1, sampling=SamplingParams(seed=seed)) for seed in range(3000)]
     world.drain()
     expected = logits_of(prompt)[-1].double().softmax(0) * len(requests)
     counts = torch.tensor([output_of(r)[0] for r in requests]).bincount(minlength=len(expected))
@@ -149,7 +149,7 @@ def test_sampled_frequencies_follow_the_models_distribution(executor, logits_of)
 def test_eviction_after_every_token_changes_nothing(executor, grammars, swap_blocks):
     pattern = LLMatcher.grammar_from_regex("([a-m][0-9] ){12}")
     penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2}
-    how = Sampling(1.2, seed=11, grammar=pattern, logprobs=2, prompt_logprobs=1, **penalties)
+    how = SamplingParams(1.2, seed=11, grammar=pattern, logprobs=2, prompt_logprobs=1, **penalties)
     results = []
     for disturbed in (False, True):
         settings = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "swap_blocks": swap_blocks}
@@ -170,7 +170,7 @@ def test_a_request_stops_with_its_grammar(executor, grammars, tokenizer, pattern
         world.submit(
             PROMPT[:5],
             20,
-            sampling=Sampling(seed=seed, grammar=grammar, min_tokens=seed),
+            sampling=SamplingParams(seed=seed, grammar=grammar, min_tokens=seed),
             stop_token_ids=frozenset(stop_token_ids),
             grammar=grammars.matcher(grammar),
         )
@@ -224,9 +224,11 @@ def test_bridges_change_no_token_and_no_logprob(executor, grammars):
         def arrive():
             if coming:
                 seed = coming.pop()
-                steered = Sampling(seed=seed, frequency_penalty=1.0, logprobs=1, prompt_logprobs=0)
+                steered = SamplingParams(
+                    seed=seed, frequency_penalty=1.0, logprobs=1, prompt_logprobs=0
+                )
                 digits = grammars.matcher(LLMatcher.grammar_from_regex("[0-9]{3}"))
-                how = replace(steered, grammar="digits"), steered, Sampling(seed=seed)
+                how = replace(steered, grammar="digits"), steered, SamplingParams(seed=seed)
                 grammar = None if seed % 3 else digits
                 world.submit(PROMPT[seed:12], 4 + seed, sampling=how[seed % 3], grammar=grammar)
 

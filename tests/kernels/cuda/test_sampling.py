@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvplane.dataplane.protocol.sampling import Sampling
-from kvplane.dataplane.runner.interface import NO_TOKEN, Batch, Steering
+from kvplane.dataplane.protocol.sampling import SamplingParams
+from kvplane.dataplane.runner.interface import NO_TOKEN, Batch, SamplerState
 from kvplane.dataplane.sampling.sampler import Sampler
 from support.cuda.steps import never_waiting
 
@@ -40,11 +40,11 @@ def logits():
 
 
 def submitted(logits):
-    sampling = [Sampling(seed=row, **SETTINGS[row % len(SETTINGS)]) for row in range(ROWS)]
+    sampling = [SamplingParams(seed=row, **SETTINGS[row % len(SETTINGS)]) for row in range(ROWS)]
     batch, sampler = Batch([9] * ROWS, [2] * ROWS, [1] * ROWS, [[0]] * ROWS, sampling), Sampler()
     for row, how in enumerate(sampling):
         grammar, tokens = EVERY_EIGHTH if how.grammar else None, array("i", [7, 8, 9])
-        batch.steering[row] = Steering(how, tokens, 2, frozenset([3]), grammar, Counter([9]))
+        batch.steering[row] = SamplerState(how, tokens, 2, frozenset([3]), grammar, Counter([9]))
     sampler.submit(batch, lambda _: logits.clone())
     return sampler, batch.steering
 

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.contract.footprint import Footprint
 from kvplane.dataplane.models.config import read_config
-from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner import backend, collectives, profiling, worker
-from kvplane.dataplane.runner.model_runner import ModelExecutor
+from kvplane.dataplane.runner.model_runner import ModelRunner
 from kvplane.dataplane.runner.self_check import check_cuda, check_cuda_in_child
 from kvplane.kernels.cuda.backend import CudaKernels
 from kvplane.kernels.cuda.launch import Variant
@@ -26,7 +26,7 @@ from support.tiny_model import FAMILIES, build_tiny_llama, build_tiny_model
 from support.world import World, output_of
 
 HALF, BLOCK_SIZE, NEAR_TIE = Variant(torch.float16, 64), 8, 0.02
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def checked(folder):
 def executor(device, folder, monkeypatch):
     if isinstance(device, Emulator):
         monkeypatch.setattr(worker, "choose_kernels", lambda *_: CudaKernels(device, HALF))
-    executor = ModelExecutor(folder, block_size=BLOCK_SIZE, device=device.where.type)
+    executor = ModelRunner(folder, block_size=BLOCK_SIZE, device=device.where.type)
     assert "cuda kernels" in executor.description
     if device.where.type == "cuda":
         assert executor.blocks_in_free_memory(2048, 256) > 1000
@@ -181,6 +181,6 @@ def test_float32_on_a_gpu_uses_the_reference_loudly_unless_cuda_is_named(folder,
 def test_naming_cuda_without_a_gpu_says_what_is_missing(folder, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SettingsError, match="--kernels cuda needs a GPU"):
-        ModelExecutor(folder, kernels="cuda")
+        ModelRunner(folder, kernels="cuda")
     with pytest.raises(SettingsError, match="cannot run on --device cpu"):
-        ModelExecutor(folder, kernels="cuda", device="cpu")
+        ModelRunner(folder, kernels="cuda", device="cpu")

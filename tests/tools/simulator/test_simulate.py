@@ -7,7 +7,7 @@ import pytest
 from kvplane.app.cli import main
 from kvplane.contract.cost import StepCost
 from kvplane.dataplane.engine.engine import Engine
-from kvplane.tools.simulator.fake_model import TimedModel
+from kvplane.tools.simulator.simulated_model import TimedModel
 from support.needs import REPOSITORY
 
 EXAMPLES = REPOSITORY / "examples"

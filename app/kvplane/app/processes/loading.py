@@ -17,14 +17,14 @@ from kvplane.dataplane.engine.requests import classify
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.messages import Ready, Vocabulary
 from kvplane.dataplane.protocol.submission import Submission
-from kvplane.dataplane.runner.fake_model import Sleeper
+from kvplane.dataplane.runner.fake_model import FakeModel
 from kvplane.dataplane.runner.threaded import Threaded
 from kvplane.dataplane.sampling.grammar import Grammars, Tokens
 from kvplane.dataplane.scheduler_client.decider import Decider
 from kvplane.dataplane.text.detokenizer import stop_string_spotter
 
 if TYPE_CHECKING:
-    from kvplane.dataplane.runner.model_runner import ModelExecutor
+    from kvplane.dataplane.runner.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def load_engine(
         return stop_string_spotter(to_text, prompt, submission.stop, submission.sampling.min_tokens)
 
     # On a CPU a plan made ahead takes a core from the step, and delays arrivals for nothing.
-    blocking = not isinstance(executor, Sleeper) and executor.on_cpu
+    blocking = not isinstance(executor, FakeModel) and executor.on_cpu
     asks_ahead = not blocking if config.async_scheduling is None else config.async_scheduling
     engine = Engine(
         Threaded(executor) if blocking and asks_ahead else executor,
@@ -103,7 +103,7 @@ def load_engine(
     return Loaded(engine, grammars, ready, asks_ahead)
 
 
-def _blocks_from_memory(executor: "ModelExecutor | Sleeper", config: EngineConfig) -> int:
+def _blocks_from_memory(executor: "ModelRunner | FakeModel", config: EngineConfig) -> int:
     affordable = executor.blocks_in_free_memory(config.max_num_batched_tokens, config.max_num_seqs)
     if affordable < 1:
         raise SettingsError(

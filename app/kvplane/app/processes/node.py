@@ -18,7 +18,7 @@ from kvplane.app.settings.security import node_access
 from kvplane.common.child import Child
 from kvplane.dataplane.audit.shipper import Shipper
 from kvplane.dataplane.frontend.auth.caller import Callers
-from kvplane.dataplane.frontend.engine_client import EngineLink, EngineLostError, Node
+from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLink, EngineLostError
 from kvplane.dataplane.models.weights.revision import fingerprint
 from kvplane.dataplane.models.weights.source import ModelSource
 
@@ -28,7 +28,7 @@ _LAST_STEP_S = 30
 
 
 class RunningNode:
-    def __init__(self, node: Node, child: Child) -> None:
+    def __init__(self, node: EngineClient, child: Child) -> None:
         self.node = node
         self._child = child
         self._relay: asyncio.Task[None] | None = None
@@ -76,7 +76,9 @@ async def running_node(
         tokenizer, name, settings = load_api(args, source.folder, source.tokenizer_folder)
         stall_timeout_s = getattr(args, "stall_timeout", float("inf"))
         running = RunningNode(
-            Node(link, tokenizer, name, stall_timeout_s, args.queue_timeout, Callers(), settings),
+            EngineClient(
+                link, tokenizer, name, stall_timeout_s, args.queue_timeout, Callers(), settings
+            ),
             child,
         )
         with watching(running.node, shipper):

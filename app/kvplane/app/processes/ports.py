@@ -22,7 +22,7 @@ from kvplane.common.watched import Watched
 from kvplane.dataplane.frontend.auth.caller import Callers
 from kvplane.dataplane.frontend.auth.credentials import CERTIFICATE
 from kvplane.dataplane.frontend.auth.middleware import guard_grpc, guard_http
-from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.grpc.server import add_services
 from kvplane.dataplane.frontend.http.routes import create_app
 from kvplane.dataplane.frontend.submission import MAX_BODY_BYTES
@@ -93,7 +93,7 @@ class Ports:
         await asyncio.gather(self.http_task, self.grpc_server.stop(_LAST_BYTES_S))
 
 
-async def open_ports(node: Node, args: Namespace) -> Ports:
+async def open_ports(node: EngineClient, args: Namespace) -> Ports:
     tls, gate = port_tls(args), node_gate(args)
     node.callers = Callers(gate, args.share_prefix_cache)
     https = _https(tls) if tls.certfile else None

@@ -5,13 +5,13 @@ from contextlib import closing, contextmanager
 
 from kvplane.common import tracing
 from kvplane.dataplane.audit.shipper import Shipper
-from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.telemetry.request_log import RequestLog
 from kvplane.dataplane.frontend.telemetry.traces import CallersTraceIds, Traces
 
 
 @contextmanager
-def watching(node: Node, shipper: Shipper) -> Iterator[None]:
+def watching(node: EngineClient, shipper: Shipper) -> Iterator[None]:
     node.metrics.watch_audit(shipper)
     if (exporting := tracing.from_environment("kvplane-node")) is None:
         node.observers += [CallersTraceIds(), RequestLog()]

@@ -15,13 +15,13 @@ import msgspec
 
 from kvplane.common import logs
 from kvplane.common.child import Child, attach
-from kvplane.dataplane.runner.fake_model import Sleeper
+from kvplane.dataplane.runner.fake_model import FakeModel
 from kvplane.dataplane.runner.options import ModelOptions
-from kvplane.dataplane.runner.remote_workers import Peer, follow
+from kvplane.dataplane.runner.remote_workers import RemoteWorker, follow
 from kvplane.kernels.host import usable_threads
 
 if TYPE_CHECKING:
-    from kvplane.dataplane.runner.model_runner import ModelExecutor
+    from kvplane.dataplane.runner.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -38,19 +38,19 @@ class RankConfig(msgspec.Struct):
 
 def load_model(
     folder: Path, options: ModelOptions, block_size: int, fake_step_ms: int | None = None
-) -> "ModelExecutor | Sleeper":
+) -> "ModelRunner | FakeModel":
     """The other ranks live as long as this process, and it ends if one of them is lost."""
     if fake_step_ms is not None:
-        return Sleeper(folder, block_size, fake_step_ms, options.hf_overrides)
+        return FakeModel(folder, block_size, fake_step_ms, options.hf_overrides)
     # Started first, so that all ranks import torch at once.
     peers = _start_peers(folder, options, block_size) if options.tensor_parallel_size > 1 else []
-    from kvplane.dataplane.runner.model_runner import ModelExecutor
+    from kvplane.dataplane.runner.model_runner import ModelRunner
 
     settings = msgspec.structs.asdict(options)
-    return ModelExecutor(folder, block_size=block_size, peers=peers, **settings)
+    return ModelRunner(folder, block_size=block_size, peers=peers, **settings)
 
 
-def _start_peers(folder: Path, options: ModelOptions, block_size: int) -> list[Peer]:
+def _start_peers(folder: Path, options: ModelOptions, block_size: int) -> list[RemoteWorker]:
     ranks, scratch = options.tensor_parallel_size, tempfile.mkdtemp(prefix="kvplane-ranks-")
     os.environ["OMP_NUM_THREADS"] = str(max(1, usable_threads() // ranks))
     children = {
@@ -71,7 +71,9 @@ def _start_peers(folder: Path, options: ModelOptions, block_size: int) -> list[P
         os._exit(1)
 
     return [
-        Peer(Connection(child.socket.detach()), f"{scratch}/rendezvous", partial(give_up, index))
+        RemoteWorker(
+            Connection(child.socket.detach()), f"{scratch}/rendezvous", partial(give_up, index)
+        )
         for index, child in children.items()
     ]
 
@@ -81,9 +83,9 @@ def _main() -> None:
     logs.configure(f"rank {config.index}")
 
     def make_rank() -> object:
-        from kvplane.dataplane.runner.worker import Rank
+        from kvplane.dataplane.runner.worker import Worker
 
-        return Rank(Path(config.folder), config.options, config.block_size, config.index)
+        return Worker(Path(config.folder), config.options, config.block_size, config.index)
 
     clean_up = partial(shutil.rmtree, config.scratch, ignore_errors=True)
     follow(Connection(connection.detach()), make_rank, clean_up)

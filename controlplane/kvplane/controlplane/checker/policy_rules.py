@@ -13,7 +13,7 @@ from kvplane.contract.settings import SHARE_SCALE
 from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane.policy.deadlines import Deadlines, restoring_ns
 
-Rank = tuple[int, int]  # class, and position in it
+Worker = tuple[int, int]  # class, and position in it
 
 
 def rules_for(snapshot: Snapshot, plan: Plan) -> "Rules":
@@ -36,7 +36,7 @@ class Rules:
         positions: list[int] = (
             plan.rows.rank if self.stated else snapshot.requests.number
         ).tolist()
-        self.rank: list[Rank] = list(zip(self.classes, positions, strict=True))
+        self.rank: list[Worker] = list(zip(self.classes, positions, strict=True))
         order = positions if self.stated else self.rank
         self.ranked = sorted(range(len(snapshot)), key=order.__getitem__)
         # A request that has traded places stands in the class of its new place.
@@ -46,7 +46,7 @@ class Rules:
     def budget_class(self, row: int) -> int:
         return self.rank[row][0]
 
-    def hidden(self) -> dict[int, Rank]:
+    def hidden(self) -> dict[int, Worker]:
         """The first request beyond each window, by number, where submission gives it a rank."""
         requests, backlog, found = self.snapshot.requests, self.snapshot.backlog, {}
         for priority, tenant, _, first in zip(*backlog, strict=True):

@@ -22,7 +22,7 @@ from kvplane.common.errors import UserError
 from kvplane.contract.record import segment
 from kvplane.contract.record.deltas import Deltas
 from kvplane.dataplane.engine.engine import Engine
-from kvplane.dataplane.engine.records.entries import Scribe
+from kvplane.dataplane.engine.records.entries import EntryWriter
 from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.v1 import record_pb2
 
@@ -81,7 +81,7 @@ class SpoolWriter:
         self._unshipped: deque[tuple[Path, int]] = deque()
         self._unshipped_bytes = 0
         self._lost = 0
-        self._scribe = Scribe()
+        self._scribe = EntryWriter()
         for path in segments(folder):
             with contextlib.suppress(FileNotFoundError):
                 self._count(path, path.stat().st_size)

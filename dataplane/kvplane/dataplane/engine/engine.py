@@ -21,7 +21,7 @@ from kvplane.dataplane.engine.step import Flight, Planned
 from kvplane.dataplane.kv.ledger import Ledger, Moves
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.submission import Outcome
-from kvplane.dataplane.runner.interface import NO_TOKEN, Executor
+from kvplane.dataplane.runner.interface import NO_TOKEN, Runner
 from kvplane.dataplane.scheduler_client.decider import Decider
 
 _UNBOUNDED = QueueBounds()
@@ -32,7 +32,7 @@ _STEPS_WARY_OF_LEASES = 32
 class Engine(Roster):
     def __init__(
         self,
-        executor: Executor,
+        executor: Runner,
         ledger: Ledger,
         limits: Limits,
         decider: Decider,

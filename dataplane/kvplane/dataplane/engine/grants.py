@@ -8,7 +8,7 @@ import numpy as np
 from kvplane.contract.cost import Work, pairs
 from kvplane.contract.footprint import Column
 from kvplane.contract.snapshot import Mask
-from kvplane.dataplane.engine.requests.table import Board, Parts
+from kvplane.dataplane.engine.requests.table import Parts, RequestTable
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.runner.interface import Batch
 
@@ -21,7 +21,7 @@ class Yielding(NamedTuple):
 
 
 class Grants:
-    def __init__(self, board: Board, slots: Column, chunks: Column, decodes: Mask) -> None:
+    def __init__(self, board: RequestTable, slots: Column, chunks: Column, decodes: Mask) -> None:
         """`decodes` says of each grant whether it is one."""
         self.slots, self.chunks = slots, chunks
         self._board, self._decodes, self._parts = board, decodes, board.parts(slots)
@@ -32,7 +32,7 @@ class Grants:
         self.prefills: list[int] = (~decodes).nonzero()[0].tolist()
 
     @classmethod
-    def to_decode(cls, board: Board, slots: Column) -> "Grants":
+    def to_decode(cls, board: RequestTable, slots: Column) -> "Grants":
         return cls(board, slots, np.ones(len(slots), np.int64), np.ones(len(slots), np.bool_))
 
     @property

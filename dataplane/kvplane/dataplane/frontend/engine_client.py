@@ -12,7 +12,7 @@ from kvplane.dataplane.frontend.errors import ApiError, Failure
 from kvplane.dataplane.frontend.request import GenerationRequest
 from kvplane.dataplane.frontend.settings import ApiSettings
 from kvplane.dataplane.frontend.streams import Choices, Generation
-from kvplane.dataplane.frontend.submission import Admission, as_choice
+from kvplane.dataplane.frontend.submission import SubmissionBuilder, as_choice
 from kvplane.dataplane.frontend.telemetry.metrics import Metrics
 from kvplane.dataplane.frontend.telemetry.observer import Observer
 from kvplane.dataplane.frontend.validation import (
@@ -52,7 +52,7 @@ class EngineLink:
             return None
 
 
-class Node:
+class EngineClient:
     def __init__(
         self,
         link: EngineLink,
@@ -72,7 +72,7 @@ class Node:
         self.observers: list[Observer] = [self.metrics]
         self.engine: Ready | None = None
         self._link, self._stall_timeout_s = link, stall_timeout_s
-        self._admission: Admission | None = None
+        self._admission: SubmissionBuilder | None = None
         self._closed_because: str | None = "The node is still loading the model."
         self._in_flight: dict[str, Generation] = {}
         self._idle = asyncio.Event()
@@ -101,7 +101,7 @@ class Node:
         if not isinstance(notice, Ready):
             raise EngineLostError
         self.engine, self._closed_because = notice, None
-        self._admission = Admission(self.model_names, self.tokenizer, notice, self.settings)
+        self._admission = SubmissionBuilder(self.model_names, self.tokenizer, notice, self.settings)
         for observer in self.observers:
             observer.note_ready(notice)
         return notice
@@ -164,7 +164,7 @@ class Node:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._idle.wait(), timeout_s)
 
-    def require_open(self) -> tuple[Admission, Ready]:
+    def require_open(self) -> tuple[SubmissionBuilder, Ready]:
         if self._closed_because or not self._admission or not self.engine:
             raise ApiError(Failure.UNAVAILABLE, f"{self._closed_because} Try again later.")
         return self._admission, self.engine

@@ -17,7 +17,7 @@ from kvplane.dataplane.frontend.prompts import Prompts
 from kvplane.dataplane.frontend.request import Chat, GenerationRequest
 from kvplane.dataplane.frontend.settings import ApiSettings
 from kvplane.dataplane.protocol.messages import Ready
-from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
@@ -26,7 +26,7 @@ MAX_BODY_BYTES = 16 << 20
 Value = TypeVar("Value")
 
 
-class Admission:
+class SubmissionBuilder:
     def __init__(
         self, model_names: Sequence[str], tokenizer: Tokenizer, engine: Ready, settings: ApiSettings
     ) -> None:
@@ -86,9 +86,9 @@ class Admission:
             raise invalid("min_tokens", message)
         return most
 
-    def _sampling(self, request: GenerationRequest, grammar: str) -> Sampling:
+    def _sampling(self, request: GenerationRequest, grammar: str) -> SamplingParams:
         defaults = self._settings.defaults
-        return Sampling(
+        return SamplingParams(
             temperature=_given(request.temperature, defaults.temperature),
             top_k=max(0, _given(request.top_k, defaults.top_k)),
             top_p=_given(request.top_p, defaults.top_p),

@@ -3,7 +3,7 @@
 import msgspec
 
 
-class Sampling(msgspec.Struct, frozen=True):
+class SamplingParams(msgspec.Struct, frozen=True):
     """How to draw a request's tokens. The noise depends on (seed, position) and nothing else."""
 
     temperature: float = 1.0  # 0 is greedy
@@ -23,7 +23,9 @@ class Sampling(msgspec.Struct, frozen=True):
     @property
     def plain(self) -> bool:
         """Whether a draw needs nothing but logits, and gives nothing but a token."""
-        return self == Sampling(self.temperature, self.top_k, self.top_p, self.seed, self.min_p)
+        return self == SamplingParams(
+            self.temperature, self.top_k, self.top_p, self.seed, self.min_p
+        )
 
 
 class Logprobs(msgspec.Struct, array_like=True):

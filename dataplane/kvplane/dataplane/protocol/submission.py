@@ -4,7 +4,7 @@ from enum import StrEnum
 
 import msgspec
 
-from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.sampling import SamplingParams
 
 DEFAULT_TENANT = "default"
 
@@ -36,7 +36,7 @@ class Submission(msgspec.Struct, frozen=True, tag=True):
     prompt: bytes  # int32 token ids in this machine's byte order
     max_tokens: int
     arrived_ns: int
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     stop_token_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
     skip_special_tokens: bool = True  # in the text that `stop` is looked for in

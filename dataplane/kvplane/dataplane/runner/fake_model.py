@@ -11,7 +11,7 @@ from kvplane.dataplane.runner.interface import Batch, Copies
 _DEFAULT_POOL_TOKENS = 1 << 20
 
 
-class Sleeper:
+class FakeModel:
     """A token depends on the one before and its position, so no disturbance changes it."""
 
     block_bytes = 0

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvplane.contract.cost import Work
-from kvplane.dataplane.protocol.sampling import Logprobs, Sampling
+from kvplane.dataplane.protocol.sampling import Logprobs, SamplingParams
 
 NO_TOKEN = -1
 """Stands in for a token when a row's logits are not numbers. Only that request fails."""
@@ -39,13 +39,13 @@ class Grammar(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class Steering:
+class SamplerState:
     """What the sampler reads and writes of a request that needs more than a plain draw.
 
     It follows the request's tokens and not its KV, so an eviction changes nothing.
     """
 
-    sampling: Sampling
+    sampling: SamplingParams
     tokens: "array[int]"  # the request's own, which grow
     prompt_tokens: int
     stop_token_ids: frozenset[int]
@@ -70,9 +70,11 @@ class Batch:
     starts: list[int] = field(default_factory=list)  # tokens already in KV, by row
     lengths: list[int] = field(default_factory=list)
     block_tables: list[Sequence[int]] = field(default_factory=list)
-    sampling: list[Sampling | None] = field(default_factory=list)  # None: the row yields no token
+    sampling: list[SamplingParams | None] = field(
+        default_factory=list
+    )  # None: the row yields no token
     work: Work = field(default=Work(0, 0, 0, 0))
-    steering: dict[int, Steering] = field(default_factory=dict)  # by row
+    steering: dict[int, SamplerState] = field(default_factory=dict)  # by row
     scored: list[int] | None = None  # stands in for what `wanted` would say
 
     def wanted(self) -> list[int]:
@@ -87,7 +89,7 @@ Copies = list[tuple[int, int]]
 """Blocks to copy, as (from, to)."""
 
 
-class Executor(Protocol):
+class Runner(Protocol):
     def swap(self, outgoing: Copies, incoming: Copies) -> None:
         """Copy blocks from the pool to swap space, and after that from swap space to the pool."""
 

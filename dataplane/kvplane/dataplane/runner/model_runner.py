@@ -10,8 +10,8 @@ from torch import Tensor
 from kvplane.common.errors import SettingsError
 from kvplane.dataplane.runner.interface import Batch, Copies
 from kvplane.dataplane.runner.options import ModelOptions
-from kvplane.dataplane.runner.remote_workers import Peer, call
-from kvplane.dataplane.runner.worker import Rank
+from kvplane.dataplane.runner.remote_workers import RemoteWorker, call
+from kvplane.dataplane.runner.worker import Worker
 from kvplane.dataplane.sampling.sampler import Sampler
 from kvplane.kernels.host import free_memory
 
@@ -19,14 +19,19 @@ DEFAULT_SWAP_GIB = {"cpu": 0, "cuda": 4}
 """For each rank. On a CPU, the memory serves better as part of the pool."""
 
 
-class ModelExecutor:
+class ModelRunner:
     def __init__(
-        self, folder: Path, *, block_size: int = 16, peers: Sequence[Peer] = (), **options: Any
+        self,
+        folder: Path,
+        *,
+        block_size: int = 16,
+        peers: Sequence[RemoteWorker] = (),
+        **options: Any,
     ) -> None:
         """`options` are the fields of ModelOptions, and `peers` are the ranks from 1 on."""
         self._options = settled = ModelOptions(**options)
         assert len(peers) == settled.tensor_parallel_size - 1
-        self._rank, self._peers = Rank(folder, settled, block_size, 0), peers
+        self._rank, self._peers = Worker(folder, settled, block_size, 0), peers
         self._ask("check_weights_fit")
         back_ends, block_bytes = zip(*self._ask("load"), strict=True)
         if peers:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 
 from kvplane.contract.footprint import Footprint
-from kvplane.dataplane.protocol.sampling import Sampling
-from kvplane.dataplane.runner.interface import Batch, Steering
+from kvplane.dataplane.protocol.sampling import SamplingParams
+from kvplane.dataplane.runner.interface import Batch, SamplerState
 from kvplane.dataplane.sampling.sampler import Forward, Sampler
 
-COSTLIEST = Sampling(top_p=0.999, min_p=1e-9, repetition_penalty=1.1, logprobs=20)
+COSTLIEST = SamplingParams(top_p=0.999, min_p=1e-9, repetition_penalty=1.1, logprobs=20)
 
 
 def largest_step(footprint: Footprint, tokens: int, rows: int) -> Batch:
@@ -20,7 +20,7 @@ def largest_step(footprint: Footprint, tokens: int, rows: int) -> Batch:
     table = [0] * footprint.growth(0, lengths[0])
     batch = Batch([0] * tokens, [0] * rows, lengths, [table] * rows, [COSTLIEST] * rows)
     for row, length in enumerate(lengths):
-        batch.steering[row] = Steering(COSTLIEST, array("i", [0] * length), length, frozenset())
+        batch.steering[row] = SamplerState(COSTLIEST, array("i", [0] * length), length, frozenset())
     return batch
 
 

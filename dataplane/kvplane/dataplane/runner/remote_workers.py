@@ -25,7 +25,7 @@ LOADING_SILENCE_S = 600
 _HEARTBEAT, _ANSWER, _REFUSAL = range(3)
 
 
-class Peer:
+class RemoteWorker:
     def __init__(
         self, connection: Connection, rendezvous: str, on_loss: Callable[[str], NoReturn]
     ) -> None:
@@ -61,7 +61,9 @@ class Peer:
         on_loss(how)
 
 
-def call(peers: Sequence[Peer], method: str, *arguments: Any, answered: bool = False) -> None:
+def call(
+    peers: Sequence[RemoteWorker], method: str, *arguments: Any, answered: bool = False
+) -> None:
     """Have every peer call a method of its rank."""
     if peers:
         message = pickle.dumps((method, arguments, answered))

@@ -3,11 +3,11 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from kvplane.dataplane.runner.interface import Batch, Executor
+from kvplane.dataplane.runner.interface import Batch, Runner
 
 
 class Threaded:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Runner) -> None:
         self.swap, self.duplicate = executor.swap, executor.duplicate
         self._executor, self._thread = executor, ThreadPoolExecutor(1, "steps")
         self._tokens: Future[list[int]] = Future()

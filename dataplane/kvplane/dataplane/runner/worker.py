@@ -28,7 +28,7 @@ from kvplane.kernels.reference import QUERIES_AT_ONCE, ReferenceKernels
 BLOCK_AXIS, BLOCKS_PER_COPY = 2, 32
 
 
-class Rank:
+class Worker:
     def __init__(self, folder: Path, options: ModelOptions, block_size: int, index: int) -> None:
         self.whole = read_config(folder, options.hf_overrides)
         self.footprint = self.whole.footprint(block_size)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner.interface import NO_TOKEN
 from kvplane.dataplane.sampling.noise import exponential_noise
 from kvplane.dataplane.sampling.upload import upload
@@ -26,7 +26,7 @@ FLOAT32 = torch.finfo(torch.float32)
 LOWEST_EXPONENT = -80.0
 """Weights below e to this count as zero. Computing them would go through slow subnormals."""
 
-Draw = tuple[Sampling, int]
+Draw = tuple[SamplingParams, int]
 """How to sample, and the position that the new token takes."""
 
 
@@ -51,7 +51,7 @@ def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
     return tokens, logits.gather(1, tokens[:, None])[:, 0]
 
 
-def _filtered_weights(gaps: Tensor, settings: Sequence[Sampling]) -> Tensor:
+def _filtered_weights(gaps: Tensor, settings: Sequence[SamplingParams]) -> Tensor:
     """Turn each logit's gap to the best into a weight. Excluded tokens get zero."""
     scales = [min(max(1 / how.temperature, FLOAT32.tiny), FLOAT32.max) for how in settings]
     device, scale = gaps.device, upload(scales, np.float32, gaps.device)[:, None]
@@ -72,7 +72,7 @@ def _filtered_weights(gaps: Tensor, settings: Sequence[Sampling]) -> Tensor:
     return weights
 
 
-def cutoffs_by_sorting(gaps: Tensor, scale: Tensor, settings: Sequence[Sampling]) -> Tensor:
+def cutoffs_by_sorting(gaps: Tensor, scale: Tensor, settings: Sequence[SamplingParams]) -> Tensor:
     """`_cutoff` for all rows at once and with no branch on their values, as a GPU wants it."""
     vocab_size = gaps.shape[1]
     counts = [min(how.top_k or vocab_size, vocab_size) for how in settings]
@@ -89,7 +89,7 @@ def _weights(gaps: Tensor, scale: Tensor | float) -> Tensor:
     return functional.threshold(weights, math.exp(LOWEST_EXPONENT), 0.0, inplace=True)
 
 
-def _cutoff(gaps: Tensor, weights: Tensor, scale: float, how: Sampling) -> Tensor:
+def _cutoff(gaps: Tensor, weights: Tensor, scale: float, how: SamplingParams) -> Tensor:
     """The lowest gap kept: the best `top_k`, then the fewest that hold `top_p` of their weight.
 
     Tokens that tie with the last one are kept too.

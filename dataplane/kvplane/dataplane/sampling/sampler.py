@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from kvplane.dataplane.protocol.sampling import Logprobs
-from kvplane.dataplane.runner.interface import Batch, Steering
+from kvplane.dataplane.runner.interface import Batch, SamplerState
 from kvplane.dataplane.sampling.draw import sample
 from kvplane.dataplane.sampling.steer import steer
 from kvplane.dataplane.sampling.upload import upload
@@ -42,13 +42,13 @@ class _Scoring:
         self.batch, self.tables = Batch(), list[Sequence[int]]()
         self.scored: list[int] = []  # and for each of these:
         self.following: list[int] = []
-        self.owners: list[Steering] = []
+        self.owners: list[SamplerState] = []
 
     @property
     def full(self) -> bool:
         return len(self.batch.token_ids) == SCORED_AT_ONCE
 
-    def add(self, steering: Steering, table: Sequence[int], start: int, end: int) -> int:
+    def add(self, steering: SamplerState, table: Sequence[int], start: int, end: int) -> int:
         """Take as much of a stretch as there is room for, and return where that ends."""
         batch, offset = self.batch, len(self.batch.token_ids) - start
         end = min(end, SCORED_AT_ONCE - offset)
@@ -67,8 +67,8 @@ class _Scoring:
 class Sampler:
     def __init__(self) -> None:
         self._tokens: Tensor | None = None
-        self._outputs: tuple[list[Steering], _Scores] | None = None
-        self._prompts: list[tuple[list[Steering], _Scores]] = []
+        self._outputs: tuple[list[SamplerState], _Scores] | None = None
+        self._prompts: list[tuple[list[SamplerState], _Scores]] = []
 
     def submit(self, batch: Batch, forward: Forward) -> None:
         steering = {}  # by row of the logits

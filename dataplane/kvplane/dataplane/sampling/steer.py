@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvplane.dataplane.runner.interface import Steering
+from kvplane.dataplane.runner.interface import SamplerState
 from kvplane.dataplane.sampling.upload import upload
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -17,7 +17,7 @@ _Edit = tuple[int, NDArray[np.int64], NDArray[np.float64] | float]
 """A row of the logits, some tokens, and a value for each or for all."""
 
 
-def steer(logits: Tensor, rows: Mapping[int, Steering]) -> None:
+def steer(logits: Tensor, rows: Mapping[int, SamplerState]) -> None:
     """Each kind of change is one operation for the whole batch."""
     biases, repetitions, penalties = list[_Edit](), list[_Edit](), list[_Edit]()
     masks = {row: steering.grammar.allowed() for row, steering in rows.items() if steering.grammar}
@@ -47,7 +47,7 @@ def steer(logits: Tensor, rows: Mapping[int, Steering]) -> None:
         _keep_only(logits, masks)
 
 
-def _too_early_to_stop(steering: Steering, mask: bytes | None) -> bool:
+def _too_early_to_stop(steering: SamplerState, mask: bytes | None) -> bool:
     """A grammar that allows nothing but stopping wins over `min_tokens`."""
     if len(steering.tokens) - steering.prompt_tokens >= steering.sampling.min_tokens:
         return False
@@ -61,7 +61,7 @@ def _ids(tokens: Iterable[int]) -> NDArray[np.int64]:
     return np.fromiter(tokens, np.int64)
 
 
-def _seen(steering: Steering) -> NDArray[np.int64]:
+def _seen(steering: SamplerState) -> NDArray[np.int64]:
     if steering.prompt_vocabulary is None:
         steering.prompt_vocabulary = _ids(set(steering.tokens[: steering.prompt_tokens]))
     return np.concatenate([steering.prompt_vocabulary, _ids(steering.counts)])

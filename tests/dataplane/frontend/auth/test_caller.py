@@ -14,7 +14,7 @@ from kvplane.dataplane.frontend.auth.caller import Caller, Callers, Claims
 from kvplane.dataplane.frontend.auth.credentials import (
     CERTIFICATE,
     GATEWAY,
-    Gate,
+    Credentials,
     Keyring,
     Rights,
     digest,
@@ -30,7 +30,7 @@ RIGHTS = {
     "capped-gateway": Rights("", "standard", gateway=True),
 }
 KEYRING = Keyring({digest(key): rights for key, rights in RIGHTS.items()})
-GUARDED = Callers(Gate(Watched([], lambda: KEYRING)))
+GUARDED = Callers(Credentials(Watched([], lambda: KEYRING)))
 
 
 def caller(headers, key=None):
@@ -141,7 +141,10 @@ def test_tenants_have_one_scope_only_if_the_cache_is_shared(shares):
 
 
 def test_with_no_keys_any_valid_certificate_is_the_default_tenant():
-    gate, certificate = Gate(needs_certificate=True), {"subjectAltName": (("DNS", "a.test"),)}
+    gate, certificate = (
+        Credentials(needs_certificate=True),
+        {"subjectAltName": (("DNS", "a.test"),)},
+    )
     assert gate.admit_http({"headers": [], "state": {CERTIFICATE: certificate}}) == Rights(
         "default"
     )
@@ -160,7 +163,7 @@ def test_with_no_keys_any_valid_certificate_is_the_default_tenant():
     ],
 )
 def test_a_gateway_is_known_in_each_form_of_its_address(peer, trusted):
-    gate = Gate(grpc_gateways=(ip_network("127.0.1.0/24"), ip_network("::1")))
+    gate = Credentials(grpc_gateways=(ip_network("127.0.1.0/24"), ip_network("::1")))
     context = SimpleNamespace(peer=lambda: peer, invocation_metadata=tuple, auth_context=dict)
     if trusted:
         assert gate.admit_grpc(context) == GATEWAY

@@ -5,10 +5,10 @@ from statistics import median_low
 import numpy as np
 
 from kvplane.contract.cost import StepCost
-from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.protocol.submission import Outcome, Submission
 from kvplane.dataplane.runner.interface import Batch
-from kvplane.tools.simulator.fake_model import STOP_TOKENS, TimedModel
+from kvplane.tools.simulator.simulated_model import STOP_TOKENS, TimedModel
 from kvplane.tools.simulator.simulator import COMPLETED
 from kvplane.tools.simulator.traffic import Recorded, Traffic
 from kvplane.tools.traces.trace import END, FIRST_PROMPT_TOKEN
@@ -41,7 +41,7 @@ class Playback(TimedModel):
             prompt=prompt.tobytes(),
             max_tokens=max_tokens,
             arrived_ns=arrived_ns,
-            sampling=Sampling(seed=index, prompt_logprobs=0 if record.skips_cache else None),
+            sampling=SamplingParams(seed=index, prompt_logprobs=0 if record.skips_cache else None),
             stop_token_ids=STOP_TOKENS,
             priority=record.priority,
             tenant=record.tenant,

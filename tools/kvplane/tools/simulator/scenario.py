@@ -12,8 +12,8 @@ from kvplane.dataplane.engine.records.journal import Decision, Turn
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.scheduler_client.decider import Decide, InProcess
-from kvplane.tools.simulator.fake_model import STOP_TOKENS, FakeModel, stopping_at
 from kvplane.tools.simulator.scenario_file import Scenario, ScenarioRequest
+from kvplane.tools.simulator.simulated_model import STOP_TOKENS, SimulatedModel, stopping_at
 
 
 class Line(NamedTuple):
@@ -30,7 +30,7 @@ def transcript(scenario: Scenario, policy: Decide = decide) -> Iterator[Line]:
     # With windows alone there is no longest request.
     longest = max(LARGEST_SETTING, limits.kv_blocks * footprint.block_size)
     max_model_len = footprint.most_tokens(limits.kv_blocks, limits.max_num_batched_tokens, longest)
-    model, decider = FakeModel(), InProcess(policy, scenario.policy)
+    model, decider = SimulatedModel(), InProcess(policy, scenario.policy)
     engine = Engine(model, ledger, limits, decider, max_model_len=max_model_len, clock=lambda: 0)
     agenda: dict[int, list[ScenarioRequest]] = defaultdict(list)
     for request in scenario.requests:

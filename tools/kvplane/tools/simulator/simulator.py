@@ -20,7 +20,7 @@ from kvplane.dataplane.protocol.submission import Outcome, Submission
 from kvplane.dataplane.scheduler_client.decider import Decider, InProcess
 from kvplane.tools.simulator.attainment import Scoreboard
 from kvplane.tools.simulator.cost_file import DEFAULT_COST
-from kvplane.tools.simulator.fake_model import STOP_TOKENS, TimedModel, stopping_at
+from kvplane.tools.simulator.simulated_model import STOP_TOKENS, TimedModel, stopping_at
 from kvplane.tools.traces.trace import Row, Trace, common_max_tokens
 
 COMPLETED = (Outcome.STOP, Outcome.LENGTH)

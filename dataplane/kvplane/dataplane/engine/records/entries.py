@@ -9,7 +9,7 @@ from kvplane.contract.record.segment import PREFIX_HASH_BYTES
 from kvplane.contract.settings import PolicySettings, class_of
 from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.records.journal import Change, Turn
-from kvplane.dataplane.engine.records.latency_split import Split, Stopwatch
+from kvplane.dataplane.engine.records.latency_split import LatencySplit, Split
 from kvplane.dataplane.engine.requests.request import Request
 from kvplane.v1 import record_pb2 as pb
 
@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 _DEFAULT_POLICY = PolicySettings()
 
 
-class Scribe:
+class EntryWriter:
     def __init__(self) -> None:
         self._engine: Engine | None = None
-        self._stopwatch = Stopwatch()
+        self._stopwatch = LatencySplit()
         self._splits: list[Split] = []
 
     def watch(self, engine: Engine) -> pb.NodeSettings:
@@ -39,7 +39,7 @@ class Scribe:
             self._splits = self._stopwatch.follow(turn)
         except Exception:  # a bug there may cost the splits, but not the record or the requests
             log.exception("The split of latencies starts again")
-            self._stopwatch, self._splits = Stopwatch(), [Split({}, "")] * len(turn.ends)
+            self._stopwatch, self._splits = LatencySplit(), [Split({}, "")] * len(turn.ends)
 
     def entry(self, turn: Turn, deltas: Deltas) -> pb.Entry:
         entry = pb.Entry()

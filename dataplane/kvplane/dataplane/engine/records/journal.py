@@ -9,9 +9,9 @@ from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Outlook, Plan, Reason, Verdict, Verdicts
 from kvplane.contract.snapshot import Snapshot
 from kvplane.dataplane.engine.requests.request import Request
-from kvplane.dataplane.engine.requests.table import Board
+from kvplane.dataplane.engine.requests.table import RequestTable
 from kvplane.dataplane.protocol.sampling import Logprobs
-from kvplane.dataplane.runner.interface import Steering
+from kvplane.dataplane.runner.interface import SamplerState
 
 # A request that flaps between granted and deferred, as under a prefill interval, would fill
 # the events table. After this many changes only one in this many is kept, and all evictions.
@@ -76,7 +76,7 @@ class Turn:
 
 
 class Journal:
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: RequestTable) -> None:
         self.turn = Turn()
         self._next: Turn | None = None
         self._board = board
@@ -126,7 +126,7 @@ class Journal:
                 outlook = Outlook.LATE if request.late else Outlook.ON_TIME
                 self._note(Change(request, snapshot.step, decision.at_ns, *what, False, outlook))
 
-    def note_logprobs(self, request_id: str, steering: Steering) -> None:
+    def note_logprobs(self, request_id: str, steering: SamplerState) -> None:
         """Take them now, since the next step may be under way before this one is reported."""
         if steering.logprobs:
             self.turn.logprobs[request_id] = steering.logprobs

@@ -49,7 +49,7 @@ class _Prefill(NamedTuple):
     request_id: str  # that had most of it
 
 
-class Stopwatch:
+class LatencySplit:
     def __init__(self) -> None:
         self._watches: dict[int, _Watch] = {}
         self._totals = _Totals()

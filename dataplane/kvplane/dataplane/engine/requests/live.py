@@ -19,12 +19,12 @@ from kvplane.dataplane.engine.requests.fair_shares import Shares
 from kvplane.dataplane.engine.requests.queues import Queues, by_number
 from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.engine.requests.shedding import Full, Unstarted
-from kvplane.dataplane.engine.requests.table import Board, survey
+from kvplane.dataplane.engine.requests.table import RequestTable, survey
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.ledger import Ledger, Moves
 from kvplane.dataplane.protocol.limits import QueueBounds, refusal
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
-from kvplane.dataplane.runner.interface import Grammar, Steering
+from kvplane.dataplane.runner.interface import Grammar, SamplerState
 from kvplane.dataplane.scheduler_client.decider import Decider
 
 StopWatcher = Callable[[Submission], Callable[[int], bool]]
@@ -48,7 +48,7 @@ class Roster(ABC):
         longest = ledger.footprint.blocks(max_model_len, limits.max_num_batched_tokens)
         assert longest <= limits.kv_blocks, "max_model_len must fit an empty pool"
         self.ledger, self.limits, self.max_model_len = ledger, limits, max_model_len
-        self._board = Board()
+        self._board = RequestTable()
         self.journal = Journal(self._board)
         self.live: dict[int, Request] = {}  # by number
         self.unended: dict[str, Request] = {}  # by id: the live, and those retired a token early
@@ -141,7 +141,7 @@ class Roster(ABC):
         request = Request(submission, account, len(prompt), self._submitted, level)
         if not (how := submission.sampling).plain:
             stops = submission.stop_token_ids
-            request.steering = Steering(how, prompt, len(prompt), stops, grammar)
+            request.steering = SamplerState(how, prompt, len(prompt), stops, grammar)
             if how.prompt_logprobs is not None:  # a hit would have no logits
                 request.steering.prompt_logprobs, account.reads_cache = [], False
         if submission.stop:

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from operator import attrgetter
 
 from kvplane.dataplane.engine.requests.request import Request
-from kvplane.dataplane.engine.requests.table import Board
+from kvplane.dataplane.engine.requests.table import RequestTable
 
 by_number = attrgetter("number")
 
@@ -17,7 +17,7 @@ _Key = tuple[int, int, bool, bool]
 
 
 class Queues:
-    def __init__(self, board: Board, window: int) -> None:
+    def __init__(self, board: RequestTable, window: int) -> None:
         self._board, self._window = board, window
         self._queues: dict[_Key, list[Request]] = {}
         self._long: dict[_Key, list[Request]] = {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
-from kvplane.dataplane.runner.interface import Steering
+from kvplane.dataplane.runner.interface import SamplerState
 
 BAD_GRAMMAR = "The schema or pattern cannot be enforced. Correct or simplify it."
 
@@ -20,7 +20,7 @@ class Request:
     slot: int = 0  # its place on the board
     late: bool = False
     hits_stop_string: Callable[[int], bool] | None = None
-    steering: Steering | None = None
+    steering: SamplerState | None = None
 
     changes: int = 0  # of verdict
 

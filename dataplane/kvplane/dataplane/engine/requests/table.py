@@ -13,7 +13,7 @@ from kvplane.dataplane.engine.requests.fair_shares import Shares
 from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.ledger import Holding, Ledger
-from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.sampling import SamplingParams
 
 
 class Cells(NamedTuple):
@@ -41,7 +41,7 @@ class Parts(NamedTuple):
     ids: list[str]
     accounts: list[Account]
     tokens: list["array[int]"]
-    sampling: list[Sampling | None]
+    sampling: list[SamplingParams | None]
     notable: list[Container[int]]  # the next tokens that call for a closer look
 
     def only(self, kept: list[bool]) -> "Parts":
@@ -60,7 +60,7 @@ _HOLDING = slice(Cells._fields.index("computed"), Cells._fields.index("shared_bl
 _ON_ARRIVAL = _HOLDING.start
 
 
-class Board:
+class RequestTable:
     """Each live request has a slot, which is its index in every column."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from starlette.requests import Request
 
 from kvplane.contract.settings import LARGEST_SETTING, LONGEST_NS
-from kvplane.dataplane.frontend.auth.credentials import Gate, Rights
+from kvplane.dataplane.frontend.auth.credentials import Credentials, Rights
 from kvplane.dataplane.frontend.errors import invalid
 from kvplane.dataplane.protocol.submission import DEFAULT_TENANT
 
@@ -105,7 +105,7 @@ class Caller(msgspec.Struct, frozen=True):
 class Callers:
     """Each method raises ApiError for a caller that may not be served."""
 
-    gate: Gate = field(default_factory=Gate)
+    gate: Credentials = field(default_factory=Credentials)
     share_prefix_cache: bool = False
 
     def of_http(self, request: Request) -> Caller:

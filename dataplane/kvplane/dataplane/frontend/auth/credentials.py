@@ -41,7 +41,7 @@ def digest(key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Gate:
+class Credentials:
     """By default it lets everyone in, as a gateway. Its methods raise ApiError for a stranger."""
 
     keyring: Watched[Keyring] | None = None

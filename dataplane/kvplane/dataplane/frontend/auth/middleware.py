@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvplane.common.access import HEALTH_CHECK
-from kvplane.dataplane.frontend.auth.credentials import Gate
+from kvplane.dataplane.frontend.auth.credentials import Credentials
 from kvplane.dataplane.frontend.errors import ApiError
 from kvplane.dataplane.frontend.http.openai.responses import error_of
 
@@ -28,7 +28,7 @@ _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
 }
 
 
-def guard_http(app: ASGIApp, gate: Gate) -> ASGIApp:
+def guard_http(app: ASGIApp, gate: Credentials) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["path"] not in HEALTH_PATHS:
@@ -43,14 +43,14 @@ def guard_http(app: ASGIApp, gate: Gate) -> ASGIApp:
     return app if gate.is_open else guarded
 
 
-def guard_grpc(gate: Gate) -> list[grpc.aio.ServerInterceptor]:
+def guard_grpc(gate: Credentials) -> list[grpc.aio.ServerInterceptor]:
     return [] if gate.is_open else [_Guard(gate)]
 
 
 class _Guard(grpc.aio.ServerInterceptor):
     """An interceptor sees neither address nor certificate, so the check goes into the handler."""
 
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: Credentials) -> None:
         self._gate = gate
 
     async def intercept_service(

@@ -8,7 +8,7 @@ import grpc
 from google.protobuf.message import Message
 
 from kvplane.dataplane.frontend.auth.caller import Caller
-from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError
 from kvplane.dataplane.frontend.request import Constraint, GenerationRequest
 from kvplane.dataplane.frontend.streams import Choices
@@ -18,7 +18,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 @asynccontextmanager
-async def answering(node: Node, context: Context) -> AsyncIterator[Caller]:
+async def answering(node: EngineClient, context: Context) -> AsyncIterator[Caller]:
     """Yield the caller if it may be served. An ApiError ends the call with its status."""
     try:
         yield node.callers.of_grpc(context)
@@ -34,7 +34,9 @@ def when_done(context: Context, tidy: Callable[[], None]) -> None:
     context.add_done_callback(lambda _: tidy())  # type: ignore[arg-type]
 
 
-async def start(node: Node, request: GenerationRequest, n: int, context: Context) -> Choices:
+async def start(
+    node: EngineClient, request: GenerationRequest, n: int, context: Context
+) -> Choices:
     """Queue choices that last no longer than the call."""
     choices = await node.start_choices([request], n or 1)
     when_done(context, choices.abort)

@@ -6,7 +6,7 @@ from contextlib import aclosing
 import grpc
 
 from kvplane.dataplane.frontend.auth.caller import Caller, Claims
-from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import invalid
 from kvplane.dataplane.frontend.grpc.calls import (
     Context,
@@ -25,12 +25,12 @@ from kvplane.v1 import inference_pb2_grpc
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 
-def add_service(server: grpc.aio.Server, node: Node) -> None:
+def add_service(server: grpc.aio.Server, node: EngineClient) -> None:
     inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(node), server)
 
 
 class _Inference(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: EngineClient) -> None:
         self._node = node
 
     async def Generate(

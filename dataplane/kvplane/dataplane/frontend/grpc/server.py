@@ -7,7 +7,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.grpc import inference
 from kvplane.dataplane.frontend.grpc.calls import Context
 from kvplane.dataplane.frontend.grpc.vllm_engine import service as vllm_engine
@@ -16,7 +16,7 @@ _SERVICES = inference.SERVICE, vllm_engine.SERVICE
 _HEALTH_POLL_S = 0.2
 
 
-def add_services(server: grpc.aio.Server, node: Node) -> None:
+def add_services(server: grpc.aio.Server, node: EngineClient) -> None:
     inference.add_service(server, node)
     vllm_engine.add_service(server, node)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(node), server)
@@ -27,7 +27,7 @@ def add_services(server: grpc.aio.Server, node: Node) -> None:
 class _Health(health_pb2_grpc.HealthServicer):
     """Answers from the node's present state, as /health does."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: EngineClient) -> None:
         self._node = node
 
     async def Check(

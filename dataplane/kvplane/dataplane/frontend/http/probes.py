@@ -3,11 +3,11 @@
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError, Failure
 
 
-def router(node: Node) -> APIRouter:
+def router(node: EngineClient) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/health")

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError, Failure
 from kvplane.dataplane.frontend.http import probes
 from kvplane.dataplane.frontend.http.openai import tokens
@@ -32,7 +32,7 @@ _LARGE_BODY_BYTES = 100_000
 _MAIN_ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/models", "and those in /openapi.json"
 
 
-def create_app(node: Node) -> ASGIApp:
+def create_app(node: EngineClient) -> ASGIApp:
     """Completions skip FastAPI's dozen layers, which each token would pass in and out of."""
     routes = _Routes(node)
     everything = _fastapi(node, routes)
@@ -50,7 +50,7 @@ def create_app(node: Node) -> ASGIApp:
     return app
 
 
-def _fastapi(node: Node, routes: "_Routes") -> FastAPI:
+def _fastapi(node: EngineClient, routes: "_Routes") -> FastAPI:
     app = FastAPI(openapi_url=None, default_response_class=Response)
     app.include_router(probes.router(node))
     app.include_router(routes.router())
@@ -79,7 +79,7 @@ def _fastapi(node: Node, routes: "_Routes") -> FastAPI:
 class _Routes:
     """Each asks who the caller is before it reads the body."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: EngineClient) -> None:
         self._node, self._started = node, int(time.time())
         style = find_tool_style(node.tokenizer, node.settings.tool_call_parser)
         self._model = ChatModel(node.tokenizer, style)

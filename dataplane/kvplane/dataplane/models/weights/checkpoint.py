@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from kvplane.common.errors import UserError
 from kvplane.dataplane.models.weights.files import Stored, locate_tensors
-from kvplane.dataplane.models.weights.shard import Cut, Share
+from kvplane.dataplane.models.weights.shard import Cut, Shard
 from kvplane.kernels.host import release_freed_memory
 
 ReadTensor = Callable[[str, tuple[int, ...]], Tensor]
@@ -21,7 +21,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 
 @contextmanager
-def open_checkpoint(folder: Path, share: Share, dtype: torch.dtype) -> Iterator[ReadTensor]:
+def open_checkpoint(folder: Path, share: Shard, dtype: torch.dtype) -> Iterator[ReadTensor]:
     stored, cuts = locate_tensors(folder), share.cuts()
     for name, cut in cuts.items():
         _check(folder, name, stored.get(name), cut)

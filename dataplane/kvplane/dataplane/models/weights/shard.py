@@ -29,7 +29,7 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     whole: ModelConfig
     rank: int
     query_heads: range
@@ -92,7 +92,7 @@ def most_ranks(config: ModelConfig) -> int:
     return min(config.num_attention_heads, config.intermediate_size, config.vocab_size)
 
 
-def split(config: ModelConfig, ranks: int) -> list[Share]:
+def split(config: ModelConfig, ranks: int) -> list[Shard]:
     """Shares as even as whole heads allow. With too few KV heads, several ranks hold the same."""
     if not 1 <= ranks <= (most := most_ranks(config)):
         raise SettingsError(
@@ -113,7 +113,7 @@ def split(config: ModelConfig, ranks: int) -> list[Share]:
     unit = INNER_UNIT if width % INNER_UNIT == 0 and width >= INNER_UNIT * ranks else 1
     inner = [_scaled(part, unit) for part in _parts(range(width // unit), ranks)]
     vocabulary = _parts(range(config.vocab_size), ranks)
-    return [Share(config, r, *heads[r], inner[r], vocabulary[r]) for r in range(ranks)]
+    return [Shard(config, r, *heads[r], inner[r], vocabulary[r]) for r in range(ranks)]
 
 
 def _parts(whole: range, count: int) -> list[range]:

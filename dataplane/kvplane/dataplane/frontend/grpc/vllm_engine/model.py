@@ -11,7 +11,7 @@ import msgspec
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.protocol.messages import Ready
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
@@ -19,7 +19,7 @@ _CHUNK_BYTES = 1 << 20
 _COPIED = "config.json", "generation_config.json", "special_tokens_map.json"
 
 
-def model_info(node: Node, engine: Ready) -> pb.GetModelInfoResponse:
+def model_info(node: EngineClient, engine: Ready) -> pb.GetModelInfoResponse:
     folder = node.tokenizer.folder
     config = _read(folder / "config.json")
     defaults = msgspec.structs.asdict(node.settings.defaults)

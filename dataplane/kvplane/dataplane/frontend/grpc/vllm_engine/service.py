@@ -13,7 +13,7 @@ import grpc
 from smg_grpc_proto.generated import common_pb2, vllm_engine_pb2_grpc
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError, Failure, invalid
 from kvplane.dataplane.frontend.grpc.calls import Context, answering, start, when_done
 from kvplane.dataplane.frontend.grpc.vllm_engine import generate, model
@@ -28,14 +28,14 @@ _HEARTBEAT_S = 1.0
 _LOAD_INTERVAL_S = 0.02
 
 
-def add_service(server: grpc.aio.Server, node: Node) -> None:
+def add_service(server: grpc.aio.Server, node: EngineClient) -> None:
     """Call this before the model loads."""
     add: Any = vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server
     add(_VllmEngine(node), server)
 
 
 class _VllmEngine:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: EngineClient) -> None:
         self._node, self._calls = node, Calls()
         self._load, self._feed = Load(), CacheFeed(node.list_cache)
         node.observers += [self._load, self._feed]

@@ -1,6 +1,6 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
-from kvplane.dataplane.frontend.engine_client import Node
+from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import invalid
 from kvplane.dataplane.frontend.http.openai.chat import Conversation, Messages
 from kvplane.dataplane.frontend.http.openai.parsing import Body, List
@@ -21,7 +21,7 @@ class DetokenizeBody(Body):
     tokens: List[int]
 
 
-async def tokenize(node: Node, style: ToolStyle, body: TokenizeBody) -> Json:
+async def tokenize(node: EngineClient, style: ToolStyle, body: TokenizeBody) -> Json:
     admission, engine = node.require_open()
     check_model(body.model, node.model_names)
     prompt: Prompt
@@ -40,7 +40,7 @@ async def tokenize(node: Node, style: ToolStyle, body: TokenizeBody) -> Json:
     return answer
 
 
-async def detokenize(node: Node, body: DetokenizeBody) -> Json:
+async def detokenize(node: EngineClient, body: DetokenizeBody) -> Json:
     admission, engine = node.require_open()
     check_model(body.model, node.model_names)
     most = max(engine.max_model_len, ALWAYS_COUNTED)

@@ -1,22 +1,22 @@
 """A model that computes nothing, and stops each request at a set length."""
 
 from kvplane.contract.cost import PS_PER_NS, StepCost
-from kvplane.dataplane.protocol.sampling import Sampling
+from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner.interface import Batch
 from kvplane.tools.traces.trace import END, FILLER
 
 STOP_TOKENS = frozenset({END})
 
 
-def stopping_at(length: int | None) -> Sampling:
+def stopping_at(length: int | None) -> SamplingParams:
     """The fake model ends a request when it has `length` tokens, prompt included.
 
     The length travels as the seed, which no snapshot holds, so no policy can see it.
     """
-    return Sampling(seed=length or 0)
+    return SamplingParams(seed=length or 0)
 
 
-class FakeModel:
+class SimulatedModel:
     def __init__(self) -> None:
         self._tokens: list[int] = []
 
@@ -38,7 +38,7 @@ class FakeModel:
         return self._tokens
 
 
-class TimedModel(FakeModel):
+class TimedModel(SimulatedModel):
     """Keeps the simulated clock, and moves it on by what each step and each swap costs."""
 
     def __init__(self, cost: StepCost, block_size: int) -> None:
