@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
+import numpy as np
 import pytest
 import torch
 
@@ -168,6 +169,21 @@ def test_cupy_gets_the_description_on_torchs_current_stream(driverless, monkeypa
     [(arguments, options)] = driverless.functions["activate"].call_args_list
     assert (arguments, options) == (((2, 1), (128,), (launch.parameters,)), {"shared_mem": 0})
     assert launch.parameters.size == 1, "CuPy passes only such an array by value"
+
+
+def test_cupy_takes_the_parameters_without_running_any_python():
+    from cupy.cuda.function import CNumpyArray  # what a launch wraps such an argument in
+
+    launch = gating(width=24)
+    called = []
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+    try:
+        argument = CNumpyArray(launch.parameters)
+    finally:
+        sys.setprofile(None)
+    assert called == []
+    struct = KERNELS["activate"].dtype
+    assert np.frombuffer(ctypes.string_at(argument.ptr, struct.itemsize), struct)["width"] == 24
 
 
 def test_pinned_memory_from_cupy_becomes_a_tensor(driverless, monkeypatch):

@@ -19,7 +19,7 @@ from kvplane.dataplane.runner import backend, collectives, profiling, worker
 from kvplane.dataplane.runner.model_runner import ModelRunner
 from kvplane.dataplane.runner.self_check import check_cuda, check_cuda_in_child
 from kvplane.kernels.cuda.backend import CudaKernels
-from kvplane.kernels.cuda.launch import Variant
+from kvplane.kernels.cuda.launch import KERNELS, Variant
 from kvplane.kernels.interface import KernelError
 from support.cuda.emulator import Emulator
 from support.tiny_model import FAMILIES, build_tiny_llama, build_tiny_model
@@ -127,7 +127,7 @@ def test_the_collectives_run_in_a_group_of_one(device, tmp_path, monkeypatch):
 class WrongScores(Emulator):
     def launch(self, launch, grid):
         if launch.kernel == "decode_attention":
-            launch.parameters["scale"] = 0.2  # of 0.18
+            launch.parameters.view(KERNELS[launch.kernel].dtype)["scale"] = 0.2  # of 0.18
         super().launch(launch, grid)
 
 

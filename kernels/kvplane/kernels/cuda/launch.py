@@ -159,21 +159,28 @@ class Launch:
     kernel: str
     threads: int
     shared_bytes: int
-    parameters: NDArray[np.void]  # one struct
+    parameters: NDArray[np.void]  # one struct's bytes
     tensors: tuple[Tensor, ...]  # that the struct points into, kept alive
 
     @classmethod
     def of(cls, variant: Variant, kernel: str, threads: int = 0, **arguments: Any) -> "Launch":
         """Every field must be named. None is a null pointer."""
-        struct, most = KERNELS[kernel], variant.threads(kernel)
+        struct = KERNELS[kernel]
+        most = variant.threads(kernel)
         assert arguments.keys() == struct.fields.keys(), arguments.keys() ^ struct.fields.keys()
         assert threads <= most
         assert threads % WARP == 0
         values = (_packed(variant, kind, arguments[name]) for name, kind in struct.fields.items())
-        parameters = np.array([tuple(values)], struct.dtype)
-        tensors = tuple(value for value in arguments.values() if isinstance(value, Tensor))
-        shared_bytes = variant.shared_bytes(kernel)
-        return cls(variant, kernel, threads or most, shared_bytes, parameters, tensors)
+        # CuPy asks for `__array_interface__` at each launch, and NumPy would list the fields anew.
+        opaque = np.array([tuple(values)], struct.dtype).view(f"V{struct.dtype.itemsize}")
+        return cls(
+            variant=variant,
+            kernel=kernel,
+            threads=threads or most,
+            shared_bytes=variant.shared_bytes(kernel),
+            parameters=opaque,
+            tensors=tuple(value for value in arguments.values() if isinstance(value, Tensor)),
+        )
 
 
 def _packed(variant: Variant, kind: str, value: Any) -> Any:
