@@ -22,6 +22,7 @@ from kvplane.common.errors import UserError
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.source import ModelSource, fetch_model
 from kvplane.dataplane.runner.model_runner import ModelRunner
+from kvplane.dataplane.runner.options import ModelOptions
 from support.tiny_model import build_tiny_llama
 
 COMMIT = "c0ffee".ljust(40, "0")
@@ -226,6 +227,13 @@ def test_the_flags_choose_the_token_the_cache_and_the_tokenizer(hub, folder, tmp
         "tokenizer_config.json",
         "chat_template.jinja",
     }
+
+
+def test_dummy_weights_are_not_downloaded(hub):
+    source = fetch_model("owner/model", options=ModelOptions(load_format="dummy"))
+    assert source.revision == "dummy"
+    assert "tokenizer.json" in hub.served
+    assert not any(name.endswith(".safetensors") for name in hub.served)
 
 
 def test_fit_downloads_only_the_config(hub, capsys):

@@ -33,6 +33,12 @@ def add_model(parser: ArgumentParser) -> None:
     add = _add_shape(parser)
     add("--tokenizer", help="a Hugging Face name, or a folder (default: the model's own)")
     add("--tokenizer-revision", metavar="REVISION", help="a branch, tag or commit of --tokenizer")
+    add(
+        "--load-format",
+        choices=["auto", "safetensors", "dummy"],
+        default="auto",
+        help="dummy makes random weights, to time a model from its config (default: safetensors)",
+    )
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add(
         "--kernels",

@@ -50,7 +50,6 @@ NO_EFFECT_AT = {
     ("--data-parallel-size", "-dp"): ("1",),
     ("--distributed-executor-backend",): ("mp", "uni"),
     ("--kv-cache-dtype",): ("auto",),
-    ("--load-format",): ("auto", "safetensors"),
     ("--logprobs-mode",): ("raw_logprobs",),
     ("--model-impl",): ("auto", "vllm"),
     ("--nnodes",): ("1",),

@@ -9,6 +9,7 @@ DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
 class ModelOptions(msgspec.Struct, frozen=True):
+    load_format: str = "auto"
     dtype: str = "auto"
     device: str = "auto"
     kernels: str = "auto"

@@ -28,10 +28,9 @@ def open_checkpoint(folder: Path, share: Shard, dtype: torch.dtype) -> Iterator[
 
     def read(name: str, shape: tuple[int, ...]) -> Tensor:
         release_freed_memory()  # or the copies made on the way to the back end build up
-        index = tuple(slice(axis.start, axis.stop) for axis in cuts[name].taken)
         # Opened for each tensor, so that pages already copied do not stay mapped.
         with safe_open(stored[name].path, framework="pt") as shard:
-            tensor: Tensor = shard.get_slice(stored[name].key)[index].to(dtype)
+            tensor: Tensor = shard.get_slice(stored[name].key)[cuts[name].index].to(dtype)
         assert tensor.shape == shape
         progress.update(tensor.nbytes)
         return tensor

@@ -27,6 +27,10 @@ class Cut:
     def of(cls, *axes: tuple[int, range]) -> "Cut":
         return cls(*zip(*axes, strict=True))
 
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(axis.start, axis.stop) for axis in self.taken)
+
 
 @dataclass(frozen=True)
 class Shard:

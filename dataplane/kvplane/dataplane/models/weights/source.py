@@ -39,7 +39,7 @@ TOKENIZER_FILES = [
 @dataclass(frozen=True)
 class ModelSource:
     folder: Path
-    revision: str  # the hub's commit, or "" for a local folder
+    revision: str  # the hub's commit, "" for a local folder, or "dummy" for random weights
     tokenizer_folder: Path
 
 
@@ -91,6 +91,8 @@ def fetch_model(
     config = read_config(folder, options.hf_overrides)
     split(config, options.tensor_parallel_size)
     config.require_context("--max-model-len", max_model_len)
+    if options.load_format == "dummy":
+        return ModelSource(folder, "dummy", tokenizer_folder or folder)
     commit = "" if _is_folder(model) else folder.name
     # By commit, so that the weights match the config even if the branch has just moved.
     hub.find(model, commit, [glob.escape(name) for name in shard_names(folder)])
