@@ -25,8 +25,13 @@ SERVICE = scheduler_pb2.DESCRIPTOR.services_by_name["Scheduler"].full_name
 
 # A node keeps one call open for its plans and makes one at a time for its audit.
 MAX_CALLS = 1024
-# Without pings, a node that vanished would keep its call, and a thread, for hours.
-_KEEP_ALIVE = (("grpc.keepalive_time_ms", 60_000), ("grpc.http2.max_pings_without_data", 0))
+_OPTIONS = (
+    *SERVER_OPTIONS,
+    ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
+    # Without pings, a node that vanished would keep its call, and a thread, for hours.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
 _OPEN = Access()
 
 
@@ -77,7 +82,7 @@ class SchedulerServer:
         """Start serving. Port 0 takes a free one."""
         self._server = grpc.server(
             ThreadPoolExecutor(MAX_CALLS),
-            options=[*SERVER_OPTIONS, *wire.CHANNEL_OPTIONS, *_KEEP_ALIVE],
+            options=_OPTIONS,
             interceptors=interceptors(access),
             maximum_concurrent_rpcs=MAX_CALLS,
         )

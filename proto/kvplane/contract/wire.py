@@ -23,7 +23,6 @@ from kvplane.contract.snapshot import NO_RUN, Backlog, Requests, Runs, Snapshot
 from kvplane.v1 import decision_pb2 as pb
 
 MAX_MESSAGE_BYTES = 64 << 20
-CHANNEL_OPTIONS = (("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),)
 
 MAX_ROWS = 1 << 16
 """Of each table. A larger snapshot would keep a scheduler from its other nodes for seconds."""

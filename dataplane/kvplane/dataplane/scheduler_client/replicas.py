@@ -40,7 +40,7 @@ class Replica(NamedTuple):
 
 def scheduler_channel(address: str, access: Access = _OPEN) -> grpc.Channel:
     options = [
-        *wire.CHANNEL_OPTIONS,
+        ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
         # Despite its name this bounds the handshake, which a frozen replica never finishes.
         ("grpc.min_reconnect_backoff_ms", int(CONNECT_TIMEOUT_S * 1000)),
         # Or a new channel would inherit a dead connection, or a back-off, from an old one.
