@@ -1,5 +1,4 @@
-# tests/app/test_versions.py checks these protos against released.binpb. At each release, run:
-#   buf build proto --exclude-source-info --output proto/released.binpb
+# tests/app/test_versions.py checks these protos against those of the released commit.
 version: v2
 breaking:
   use:

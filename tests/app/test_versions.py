@@ -15,6 +15,7 @@ from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.policy import VERSION, decide
 from support import needs
 from support.processes import events, eventually, kvplane, story
+from support.released import Release
 from support.schedulers import POLICY, Moody
 from support.snapshots import decoding, snapshot, waiting
 
@@ -22,21 +23,26 @@ PROTO = needs.REPOSITORY / "proto"
 UNKNOWN_FIELD = b"\xa2\x06\x03new"  # number 100
 
 
-def breaking_changes(folder, cache):
-    command = [needs.program("buf"), "breaking", folder, "--against", PROTO / "released.binpb"]
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return Release(tmp_path_factory.mktemp("released"))
+
+
+def breaking_changes(folder, released, cache):
+    command = [needs.program("buf"), "breaking", folder, "--against", released.proto]
     run = subprocess.run(command, capture_output=True, text=True, env={"BUF_CACHE_DIR": cache})
     assert run.returncode == (100 if run.stdout else 0), run.stderr
     return run.stdout
 
 
 @pytest.mark.system
-def test_the_protos_break_nothing_that_was_released(tmp_path):
-    assert breaking_changes(PROTO, tmp_path / "cache") == ""
+def test_the_protos_break_nothing_that_was_released(released, tmp_path):
+    assert breaking_changes(PROTO, released, tmp_path / "cache") == ""
 
-    copy = shutil.copytree(PROTO, tmp_path / "proto")
+    copy = shutil.copytree(PROTO, released, tmp_path / "proto")
     edited = copy / "kvplane/v1/decision.proto"
     edited.write_text(edited.read_text().replace("bytes leaf = 8;", "bytes leaf = 99;"))
-    assert '"leaf"' in breaking_changes(copy, tmp_path / "cache")
+    assert '"leaf"' in breaking_changes(copy, released, tmp_path / "cache")
 
 
 def test_a_scheduler_ignores_a_later_nodes_fields_and_fills_in_an_earlier_nodes_columns():
