@@ -112,7 +112,16 @@ def test_only_sampled_rows_are_kept(kernels):
 def test_a_token_outside_the_table_embeds_as_zeros(kernels):
     table = torch.arange(1.0, 16.0).view(5, 3)
     expected = torch.cat((table[[0, 4]] * 2, torch.zeros(5, 3)))
-    layout = layout_of([10, 14, 9, 15, 10_000, -(2**31), 2**31 - 1])
+    layout = layout_of([10, 14, 9, 15, 10_000, 0, 2**31 - 1])
     for back_end in (kernels, REFERENCE):
         ours = back_end.prepare([Embed(back_end.pack(table), Buffer(3), scale=2, first_id=10)])
         assert torch.equal(ours(layout, NO_CACHE), expected)
+
+
+def test_a_negative_id_embeds_the_token_that_was_drawn(kernels):
+    table = torch.arange(1.0, 16.0).view(5, 3)
+    expected = torch.cat((table[[0, 1, 4]], torch.zeros(1, 3)))
+    for back_end in (kernels, REFERENCE):
+        ours = back_end.prepare([Embed(back_end.pack(table), Buffer(3))])
+        embedded = ours(layout_of([-3, 1, -1, -2]), NO_CACHE, torch.tensor([4, -1, 0]))
+        assert torch.equal(embedded, expected)

@@ -11,15 +11,23 @@ Layers come in groups of equal size, and each group has a block table of its own
 some tokens' keys and values for the layers of one group, so all groups share one cache.
 """
 
+# ruff: noqa: B027 (most back ends have nothing to reserve, capture or release)
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from kvplane.kernels.layout import Layout
+
+BLOCK_AXIS = 2
+BLOCKS_PER_COPY = 32
+
+BlockCopies = Sequence[tuple[int, int]]
+"""Each is (from, to)."""
 
 
 class KernelError(Exception):
@@ -155,21 +163,62 @@ class SumOverRanks:
 Operation = Embed | Rotations | Project | AddNormed | Attend | KeepSampled | SumOverRanks
 
 
-class Program(Protocol):
-    def __call__(self, layout: Layout, cache: Tensor) -> Tensor:
-        """Run a step. The result is the last operation's output, good until the next call."""
+class Program(ABC):
+    """A model's forward pass on one back end."""
+
+    preallocates = False
+    """Whether it makes buffers and graphs at start-up. Their size is measured, not estimated."""
+
+    @abstractmethod
+    def __call__(self, layout: Layout, cache: Tensor, drawn: Tensor | None = None) -> Tensor:
+        """Run a step. The result is the last operation's output, good until the next call.
+
+        `drawn` has the tokens that the step before drew, as int64 on the back end's device, and
+        the token id -1 - r in the layout stands for `drawn[r]`. A drawn -1 is embedded as zeros.
+        """
+
+    def reserve(self, tokens: int, rows: int, table_width: int, samples: int = 0) -> None:
+        """Size the buffers, when they are next needed, for steps up to these."""
+
+    def capture_graphs(self, cache: Tensor) -> None:
+        """Capture what the first requests would wait for. The cache is not touched."""
+
+    def release(self) -> None:
+        """Let go of the buffers, the graphs and the cache."""
+
+    def context_bytes(self, tokens: int, context: int) -> int:
+        """The memory that a step takes because its contexts are long."""
+        return 0
 
 
-class Kernels(Protocol):
+class Kernels(ABC):
     device: torch.device
     description: str
-
-    @property
-    def torch_threads(self) -> int:
-        """How many threads torch may use without getting in the back end's way."""
+    torch_threads: int  # that torch may use without getting in the back end's way
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Copy [outputs, inputs] weights. Gated ones are the gate's rows, then as many more."""
+        rows, inputs = weight.shape
+        return Matrix(
+            data=weight.contiguous().to(self.device, copy=True),
+            bias=None if bias is None else bias.to(self.device, weight.dtype, copy=True),
+            inputs=inputs,
+            outputs=rows // 2 if gated else rows,
+            gated=gated,
+        )
 
+    @abstractmethod
     def prepare(self, operations: Sequence[Operation]) -> Program:
         """Make a program of operations whose matrices this back end packed."""
+
+    def swap_space(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A cache in host memory, which `copy_blocks` can reach."""
+        return torch.empty(shape, dtype=dtype)
+
+    def copy_blocks(self, source: Tensor, target: Tensor, copies: BlockCopies) -> None:
+        """Between the pool and swap space, or within the pool. It may return before they end."""
+        # A few at a time, since the gather is a temporary that the pool's sizing does not count.
+        for start in range(0, len(copies), BLOCKS_PER_COPY):
+            old, new = torch.tensor(copies[start : start + BLOCKS_PER_COPY]).T
+            blocks = source.index_select(BLOCK_AXIS, old.to(source.device)).to(target.device)
+            target.index_copy_(BLOCK_AXIS, new.to(target.device), blocks)

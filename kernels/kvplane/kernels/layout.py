@@ -14,7 +14,7 @@ Indices = NDArray[np.int32]
 class Layout:
     """A row is one request's chunk of consecutive tokens. Chunks lie end to end."""
 
-    token_ids: Indices
+    token_ids: Indices  # -1 - r stands for the token that the step before drew in its row r
     positions: Indices  # by token
     blocks: Indices  # [groups, tokens]: the block that takes a token's keys and values
     row_offsets: Indices  # row r has tokens row_offsets[r] up to row_offsets[r + 1]
@@ -62,6 +62,11 @@ class Layout:
             block_tables=tables,
             sampled=np.array(sampled, np.int32),
         )
+
+    @property
+    def drawn_rows(self) -> int:
+        """The token ids stand for none but the first so many tokens of the step before."""
+        return -int(self.token_ids.min(initial=0))
 
 
 def first_seen(position: int, window: int) -> int:

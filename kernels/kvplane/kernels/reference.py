@@ -17,7 +17,7 @@ from kvplane.kernels.interface import (
     Buffer,
     Embed,
     KeepSampled,
-    Matrix,
+    Kernels,
     Norm,
     Operation,
     Program,
@@ -31,35 +31,34 @@ QUERIES_AT_ONCE = 256
 """Bounds the attention scores that exist at one time, whatever the chunk."""
 
 
-class ReferenceKernels:
+class ReferenceKernels(Kernels):
     """Products take their inputs in the weights' dtype. All else is computed in float32."""
+
+    description = "reference kernels (torch)"
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.description = "reference kernels (torch)"
-
-    @property
-    def torch_threads(self) -> int:
-        return usable_threads()
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        rows, inputs = weight.shape
-        return Matrix(
-            data=weight.to(self.device, copy=True),
-            bias=None if bias is None else bias.to(self.device, weight.dtype, copy=True),
-            inputs=inputs,
-            outputs=rows // 2 if gated else rows,
-            gated=gated,
-        )
+        self.torch_threads = usable_threads()
 
     def prepare(self, operations: Sequence[Operation]) -> Program:
-        def run(layout: Layout, cache: Tensor) -> Tensor:
-            step = _Step(layout, cache)
-            for operation in operations:
-                step.buffers[operation.out] = step.compute(operation)
-            return step.buffers[operations[-1].out]
+        return _Program(operations)
 
-        return run
+
+class _Program(Program):
+    def __init__(self, operations: Sequence[Operation]) -> None:
+        self._operations = tuple(operations)
+
+    def __call__(self, layout: Layout, cache: Tensor, drawn: Tensor | None = None) -> Tensor:
+        step = _Step(layout, cache, drawn)
+        for operation in self._operations:
+            step.buffers[operation.out] = step.compute(operation)
+        return step.buffers[self._operations[-1].out]
+
+    def context_bytes(self, tokens: int, context: int) -> int:
+        """Attention gathers one request's keys and values, and may hold scores for them."""
+        heads = next(op.heads for op in self._operations if isinstance(op, Attend))
+        floats_per_key = heads.query * (3 * heads.size + 2 * min(tokens, QUERIES_AT_ONCE))
+        return floats_per_key * context * torch.float32.itemsize
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class _Queries:
 
 
 class _Step:
-    def __init__(self, layout: Layout, cache: Tensor) -> None:
+    def __init__(self, layout: Layout, cache: Tensor, drawn: Tensor | None) -> None:
         def on_device(indices: Indices) -> Tensor:
             return torch.from_numpy(indices).to(cache.device, torch.int64)
 
@@ -82,6 +81,10 @@ class _Step:
         self._cache = cache
         self._block_size = cache.shape[-2]
         self._token_ids = on_device(layout.token_ids)
+        if layout.drawn_rows:
+            assert drawn is not None
+            rows = (-1 - self._token_ids).clamp(min=0)
+            self._token_ids = drawn[rows].where(self._token_ids < 0, self._token_ids)
         self._positions = on_device(layout.positions)
         self._blocks = on_device(layout.blocks)
         self._offsets = self._positions % self._block_size

@@ -41,8 +41,8 @@ class Run:
         self.program = kernels.prepare(edit(model.operations(kernels, dtype, kept)))
         self.cache = pool.cache(model.heads, dtype, starts, model.layers).to(kernels.device)
 
-    def __call__(self, layout):
-        return self.program(layout, self.cache).clone()
+    def __call__(self, layout, drawn=None):
+        return self.program(layout, self.cache, drawn).clone()
 
 
 def check(device, model, dtype=HALF.dtype, steps=STEPS, starts=(), every_token=False, **how):
@@ -126,6 +126,20 @@ def test_graphs_captured_at_start_up_touch_no_block_and_are_kept(device):
     assert not eager.program.graphs
 
 
+@pytest.mark.parametrize("graphs", [True, False])
+def test_negative_ids_stand_for_tokens_that_are_still_on_the_device(device, graphs):
+    pool, kernels = Pool([2, 2, 2]), CudaKernels(device, HALF, graphs)
+    given, late = (Run(kernels, PLAIN, HALF.dtype, pool) for _ in range(2))
+    for position, (first, last) in enumerate([(7, 200), (90, 8)]):
+        chunks = [(position, 1)] * 3
+        drawn = torch.tensor([first, -1, 3, 3, 3, last], device=device.where)
+        logits = late(pool.layout(chunks, [-6, 5, -1]), drawn)
+        assert torch.equal(logits, given(pool.layout(chunks, [last, 5, first])))
+    assert late(pool.layout([(1, 1)], [-2]), drawn).isfinite().all()  # a row that drew no token
+    with pytest.raises(AssertionError, match="was not drawn"):
+        late(pool.layout([(1, 1)], [-7]), drawn)
+
+
 def test_a_step_that_samples_nothing_still_fills_the_cache(device):
     pool = Pool([6])
     parts, whole = (Run(CudaKernels(device, HALF), PLAIN, HALF.dtype, pool) for _ in range(2))
@@ -145,6 +159,7 @@ def test_no_step_waits_for_the_gpu(gpu):
     with never_waiting():
         kernels.copy_blocks(run.cache, run.cache, [(1, 0)])
         logits = [run(pool.layout(chunks)) for chunks in STEPS]
+        logits.append(run(pool.layout([(40, 1)], [-2]), logits[-1].argmax(dim=1)))
     assert torch.cat(logits).isfinite().all()
 
 
@@ -154,7 +169,7 @@ def test_blocks_go_to_swap_space_and_back(device, kv, block_size):
     before = torch.randn(heads.cache_shape(3, 7, block_size)).half()
     cache, swap = (
         before.to(device.where, copy=True),
-        kernels.swap_space(heads.cache_shape(3, 4, block_size)),
+        kernels.swap_space(heads.cache_shape(3, 4, block_size), HALF.dtype),
     )
     kernels.copy_blocks(cache, swap, [(6, 0), (2, 3)])
     kernels.copy_blocks(swap, cache, [])
@@ -163,7 +178,7 @@ def test_blocks_go_to_swap_space_and_back(device, kv, block_size):
     assert torch.equal(cache.cpu(), before[:, :, [2, 1, 6, 3, 4, 4, 6]])
     with pytest.raises(AssertionError, match="outside the target"):
         kernels.copy_blocks(cache, swap, [(0, 4)])
-    assert kernels.swap_space(heads.cache_shape(3, 0, block_size)).numel() == 0
+    assert kernels.swap_space(heads.cache_shape(3, 0, block_size), HALF.dtype).numel() == 0
 
 
 def test_a_layer_takes_six_kernels_besides_its_products():

@@ -44,6 +44,12 @@ def all_reduce(tensor: Tensor) -> None:
 
 
 @_or_exit()
+def broadcast(tensor: Tensor) -> None:
+    """Give every worker the tensor of worker 0. On a GPU the host does not wait."""
+    distributed.broadcast(tensor, src=0)
+
+
+@_or_exit()
 def gather_columns(part: Tensor, widths: Sequence[int]) -> Tensor:
     """On rank 0, every rank's columns side by side. The others get their own part back."""
     if not len(part):

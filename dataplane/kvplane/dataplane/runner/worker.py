@@ -19,13 +19,8 @@ from kvplane.dataplane.runner.backend import choose_device, choose_dtype, choose
 from kvplane.dataplane.runner.interface import Batch, Copies
 from kvplane.dataplane.runner.options import ModelOptions
 from kvplane.dataplane.sampling.sampler import SCORED_AT_ONCE
-from kvplane.kernels.cuda.backend import CudaKernels
-from kvplane.kernels.cuda.program import CudaProgram
 from kvplane.kernels.host import free_memory, usable_threads
 from kvplane.kernels.layout import Layout
-from kvplane.kernels.reference import QUERIES_AT_ONCE, ReferenceKernels
-
-BLOCK_AXIS, BLOCKS_PER_COPY = 2, 32
 
 
 class Worker:
@@ -107,11 +102,8 @@ class Worker:
             ) from error
 
     def allocate_swap(self, blocks: int) -> None:
-        if not isinstance(self._kernels, CudaKernels):
-            self._swap_space = torch.empty(self._cache_shape(blocks), dtype=self.dtype)
-            return
         try:
-            self._swap_space = self._kernels.swap_space(self._cache_shape(blocks))
+            self._swap_space = self._kernels.swap_space(self._cache_shape(blocks), self.dtype)
         except RuntimeError as error:
             raise SettingsError(
                 f"The host refuses to pin {blocks * self._block_bytes / 2**20:,.0f} MiB of swap "
@@ -121,7 +113,7 @@ class Worker:
     def warm_up(self, tokens: int, rows: int, context: int) -> None:
         """On a GPU, make the buffers and graphs for steps up to this size, and run the largest."""
         assert self._cache is not None, "a warm-up before allocate"
-        if not isinstance(self._program, CudaProgram):
+        if not self._program.preallocates:
             return
         table_width = -(-context // self.footprint.block_size)
         self._program.reserve(tokens, rows, table_width, samples=SCORED_AT_ONCE)
@@ -138,17 +130,21 @@ class Worker:
 
     def swap(self, outgoing: Copies, incoming: Copies) -> None:
         assert self._cache is not None, "a swap before allocate"
-        self._copy_blocks(self._cache, self._swap_space, outgoing)
-        self._copy_blocks(self._swap_space, self._cache, incoming)
+        self._kernels.copy_blocks(self._cache, self._swap_space, outgoing)
+        self._kernels.copy_blocks(self._swap_space, self._cache, incoming)
         if self.device.type == "cuda":  # The engine times this call, to weigh swap and recompute.
             torch.cuda.synchronize(self.device)
 
     def duplicate(self, copies: Copies) -> None:
         assert self._cache is not None, "a copy before allocate"
-        self._copy_blocks(self._cache, self._cache, copies)
+        self._kernels.copy_blocks(self._cache, self._cache, copies)
 
-    def logits(self, batch: Batch) -> Tensor:
-        """Run a step. Rank 0 gets the logits of the whole vocabulary."""
+    def logits(self, batch: Batch, drawn: Tensor | None = None) -> Tensor:
+        """Run a step. Worker 0 gets the logits of the whole vocabulary.
+
+        The token id -1 - r stands for `drawn[r]`, a token of the step before that is still on the
+        device. Only worker 0 is given `drawn`.
+        """
         assert self._cache is not None, "a step before allocate"
         layout = Layout.of(
             batch.token_ids,
@@ -159,16 +155,22 @@ class Worker:
             self.footprint.block_size,
             self.footprint.windows,
         )
-        ids = layout.token_ids
-        assert 0 <= ids.min() <= ids.max() < self.whole.vocab_size, "a token outside the vocabulary"
-        logits = self._program(layout, self._cache)
+        assert layout.token_ids.max() < self.whole.vocab_size, "a token outside the vocabulary"
+        rows = layout.drawn_rows
+        drawn = self._drawn_by_worker_0(drawn, rows) if rows else None
+        logits = self._program(layout, self._cache, drawn)
         if len(self._shares) == 1:
             return logits
         return collectives.gather_columns(logits, [len(s.vocabulary) for s in self._shares])
 
-    def _copy_blocks(self, source: Tensor, target: Tensor, copies: Copies) -> None:
-        copy = self._kernels.copy_blocks if isinstance(self._kernels, CudaKernels) else _copy_blocks
-        copy(source, target, copies)
+    def _drawn_by_worker_0(self, drawn: Tensor | None, rows: int) -> Tensor:
+        if self._share.rank > 0:
+            drawn = torch.empty(rows, dtype=torch.int64, device=self.device)
+        assert drawn is not None, "a negative token id, and no drawn tokens"
+        assert rows <= len(drawn), "a token that was not drawn"
+        if len(self._shares) > 1:
+            collectives.broadcast(drawn[:rows])
+        return drawn
 
     def _cache_shape(self, blocks: int) -> tuple[int, ...]:
         layers, block_size = self._config.groups.layers, self.footprint.block_size
@@ -182,17 +184,12 @@ class Worker:
 
     def _step_bytes(self, tokens: int, rows: int) -> int:
         """An upper estimate of what the largest step takes besides weights and cache."""
-        if isinstance(self._program, CudaProgram):
+        if self._program.preallocates:
             size = profiling.bytes_taken(self.device, lambda: self._run_largest_step(tokens, rows))
             self._program.release()
             return size
         size = memory.step_bytes(self._config, self.whole.vocab_size, tokens, rows)
-        if isinstance(self._kernels, ReferenceKernels):
-            # It gathers one request's keys and values, and may hold scores for them.
-            heads = heads_of(self._config)
-            per_key = heads.query * (3 * heads.size + 2 * min(tokens, QUERIES_AT_ONCE))
-            size += per_key * self.whole.longest_context * memory.FLOAT_BYTES
-        return size
+        return size + self._program.context_bytes(tokens, self.whole.longest_context)
 
     def _run_largest_step(self, tokens: int, rows: int) -> None:
         self._cache = torch.zeros(self._cache_shape(1), dtype=self.dtype, device=self.device)
@@ -218,11 +215,3 @@ def _device_of(index: int, options: ModelOptions) -> torch.device:
         )
     torch.cuda.set_device(first + index)
     return torch.device("cuda", first + index)
-
-
-def _copy_blocks(source: Tensor, target: Tensor, copies: Copies) -> None:
-    # A few at a time, since the gather is a temporary that the pool's sizing does not count.
-    for start in range(0, len(copies), BLOCKS_PER_COPY):
-        old, new = torch.tensor(copies[start : start + BLOCKS_PER_COPY]).T
-        blocks = source.index_select(BLOCK_AXIS, old.to(source.device)).to(target.device)
-        target.index_copy_(BLOCK_AXIS, new.to(target.device), blocks)

@@ -18,6 +18,7 @@ from kvplane.kernels.interface import (
     Embed,
     KeepSampled,
     KernelError,
+    Kernels,
     Matrix,
     Norm,
     Operation,
@@ -29,7 +30,7 @@ from kvplane.kernels.interface import (
 from kvplane.kernels.layout import Layout, all_below
 
 
-class CpuKernels:
+class CpuKernels(Kernels):
     """Weights and cache keep their dtype, and all sums are in float32."""
 
     device = torch.device("cpu")
@@ -56,7 +57,7 @@ class CpuKernels:
         return _Program(self._library, operations, self._threads)
 
 
-class _Program:
+class _Program(Program):
     def __init__(self, library: ctypes.CDLL, operations: Sequence[Operation], threads: int) -> None:
         self._library = library
         self._build = abi.Build.in_dll(library, "build")
@@ -75,14 +76,19 @@ class _Program:
         self._memory: dict[Buffer, Tensor] = {}
         self._token_capacity = self._sample_capacity = 0
 
-    def __call__(self, layout: Layout, cache: Tensor) -> Tensor:
+    def __call__(self, layout: Layout, cache: Tensor, drawn: Tensor | None = None) -> Tensor:
         self._check_bounds(layout, cache)
         step = self._step
         step.tokens, step.samples = len(layout.token_ids), len(layout.sampled)
         _, step.rows, step.table_width = layout.block_tables.shape
         if step.tokens > self._token_capacity or step.samples > self._sample_capacity:
             self._grow(step.tokens, step.samples)
-        step.token_ids = layout.token_ids.ctypes.data
+        token_ids = layout.token_ids
+        if drawn is not None:
+            token_ids = token_ids.copy()
+            pending = token_ids < 0
+            token_ids[pending] = drawn.numpy()[-1 - token_ids[pending]]
+        step.token_ids = token_ids.ctypes.data
         step.positions = layout.positions.ctypes.data
         step.blocks = layout.blocks.ctypes.data
         step.row_offsets = layout.row_offsets.ctypes.data

@@ -21,16 +21,16 @@ from kvplane.kernels.cuda.lowering import start
 from kvplane.kernels.cuda.program import CudaProgram
 from kvplane.kernels.interface import (
     AddNormed,
+    BlockCopies,
     Embed,
     Heads,
     KernelError,
-    Matrix,
+    Kernels,
     Operation,
     Project,
     SumOverRanks,
 )
 from kvplane.kernels.layout import all_below
-from kvplane.kernels.reference import ReferenceKernels
 
 
 def variant_for(dtype: torch.dtype, heads: Heads) -> Variant:
@@ -49,7 +49,7 @@ def variant_for(dtype: torch.dtype, heads: Heads) -> Variant:
     return Variant(dtype, heads.size)
 
 
-class CudaKernels:
+class CudaKernels(Kernels):
     torch_threads = 1  # The host only makes small index arrays.
 
     def __init__(self, device: Device, variant: Variant, graphs: bool = True) -> None:
@@ -58,24 +58,18 @@ class CudaKernels:
         self.device = device.where
         self.description = f"cuda kernels ({device.name})"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        return ReferenceKernels(self.device).pack(weight.contiguous(), bias, gated=gated)
-
     def prepare(self, operations: Sequence[Operation]) -> "CudaProgram":
         _check_widths(operations)
         # A graph with a sum over ranks would need all ranks to capture in step.
         graphs = self._graphs and not any(isinstance(op, SumOverRanks) for op in operations)
         return CudaProgram(self._device, self._variant, operations, graphs)
 
-    def swap_space(self, shape: tuple[int, ...]) -> Tensor:
+    def swap_space(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if not all(shape):
-            return torch.empty(shape, dtype=self._variant.dtype)
-        return self._device.pinned(shape, self._variant.dtype)
+            return super().swap_space(shape, dtype)
+        return self._device.pinned(shape, dtype)
 
-    def copy_blocks(
-        self, source: Tensor, target: Tensor, copies: Sequence[tuple[int, int]]
-    ) -> None:
-        """Between the pool and `swap_space`, or within the pool. The host does not wait."""
+    def copy_blocks(self, source: Tensor, target: Tensor, copies: BlockCopies) -> None:
         if not copies:
             return
         pairs = np.array(copies, np.int32)

@@ -119,7 +119,7 @@ KERNELS = {
         {
             HALVES: "table",
             FLOATS: "out",
-            INTS: "token_ids",
+            INTS: "token_ids drawn",
             INT: "rows width first_id",
             FLOAT: "scale",
         },

@@ -101,6 +101,7 @@ class Lowering:
             table=op.table.data,
             out=self._memory[op.out],
             token_ids=self._memory.listed("token_ids"),
+            drawn=self._memory.drawn,
             rows=op.table.outputs,
             width=op.out.width,
             first_id=op.first_id,

@@ -41,6 +41,7 @@ class Memory:
         self._wide = _wide_buffers(operations)
         self._tensors: dict[object, Tensor] = {}
         self.plan = self._zeros(self.planner.words(capacity.entries), dtype=torch.int32)
+        self.drawn = self._zeros(capacity.samples, dtype=torch.int32)
         self.partials = self._zeros(shape.wave, shape.heads.query, shape.heads.size)
         self.levels = self._zeros(shape.wave, shape.heads.query)
 

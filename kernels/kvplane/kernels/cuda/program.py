@@ -15,6 +15,7 @@ from kvplane.kernels.cuda.plan import Capacity, Shape, Sizes
 from kvplane.kernels.interface import (
     Attend,
     Operation,
+    Program,
 )
 from kvplane.kernels.layout import Layout, all_below
 
@@ -25,8 +26,10 @@ RESERVED_SHARED_BYTES = 1024
 """What the driver takes from a multiprocessor's shared memory for each block."""
 
 
-class CudaProgram:
+class CudaProgram(Program):
     """Runs a step without waiting for the device. A step of decodes replays a graph."""
+
+    preallocates = True
 
     def __init__(
         self, device: Device, variant: Variant, operations: Sequence[Operation], graphs: bool
@@ -48,21 +51,16 @@ class CudaProgram:
         self.graphs: dict[int, Callable[[], None]] = {}
 
     def reserve(self, tokens: int, rows: int, table_width: int, samples: int = 0) -> None:
-        """Size the buffers, when they are next needed, for steps up to these."""
         rows = self._bucket(min(rows, tokens)) or min(rows, tokens)
         entries = rows * table_width * len(self.windows)
         self._least = Capacity(max(tokens, rows), max(samples, rows), rows, entries)
         self.release()
 
     def release(self) -> None:
-        """Let go of the buffers, the graphs and the cache.
-
-        Graphs must go all at once: with any of them, torch frees the cuBLAS workspace they share.
-        """
+        # Graphs must go all at once: with any of them, torch frees the cuBLAS workspace they share.
         self._memory, self._cache, self._calls, self.graphs = None, None, [], {}
 
     def capture_graphs(self, cache: Tensor) -> None:
-        """Capture now what the first requests would wait for. The cache is not touched."""
         memory = self._bind(self._least, cache)
         memory.plan.zero_()
         memory.listed("entries").fill_(-1)
@@ -70,7 +68,7 @@ class CudaProgram:
             if bucket <= self._least.rows:
                 self._graph(bucket)
 
-    def __call__(self, layout: Layout, cache: Tensor) -> Tensor:
+    def __call__(self, layout: Layout, cache: Tensor, drawn: Tensor | None = None) -> Tensor:
         groups, rows, _ = layout.block_tables.shape
         tokens, samples, entries = (
             len(layout.token_ids),
@@ -82,11 +80,18 @@ class CudaProgram:
         assert all_below(layout.block_tables, cache.shape[2]), "a block outside the pool"
         assert all_below(layout.sampled, tokens), "a sample outside the step"
         bucket = self._bucket(rows) if samples <= tokens == rows else 0
-        needed = Capacity(bucket or tokens, bucket or samples, bucket or rows, entries)
+        drawn_rows = layout.drawn_rows
+        needed = Capacity(
+            bucket or tokens, max(bucket or samples, drawn_rows), bucket or rows, entries
+        )
         memory = self._bind(needed, cache)
         staging = self._device.staging(memory.planner.words(entries))
         sizes = memory.planner.write(staging.numpy(), layout, cache.shape[4], bucket)
         memory.plan[: len(staging)].copy_(staging, non_blocking=True)
+        if drawn_rows:
+            assert drawn is not None
+            assert drawn_rows <= len(drawn), "a token that was not drawn"
+            memory.drawn[:drawn_rows].copy_(drawn[:drawn_rows])
         if bucket:
             self._graph(bucket)()
         else:

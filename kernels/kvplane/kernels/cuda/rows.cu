@@ -17,8 +17,10 @@ INLINE int own_column() { return (blockIdx.y * blockDim.x + threadIdx.x) * VECTO
 
 // Grid: tokens, runs of columns.
 KERNEL(ROW_THREADS, 1) embed(const Embedding p) {
-    const int column = own_column(), row = p.token_ids.load(blockIdx.x) - p.first_id;
+    const int column = own_column();
     if (column >= p.width) return;
+    const int id = p.token_ids.load(blockIdx.x);
+    const int row = (id < 0 ? p.drawn.load(-1 - id) : id) - p.first_id;
     Floats x = {};
     if (0 <= row && row < p.rows) x = widened(p.table.load<Halves>(Index(row) * p.width + column));
 #pragma unroll
