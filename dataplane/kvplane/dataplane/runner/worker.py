@@ -3,6 +3,7 @@
 Every rank gets the same calls in the same order, with the same block ids.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.dataplane.models.config import ModelConfig, read_config
 from kvplane.dataplane.models.layers import AmongRanks, forward_pass, heads_of
-from kvplane.dataplane.models.weights.checkpoint import open_checkpoint
+from kvplane.dataplane.models.weights.checkpoint import ReadTensor, open_checkpoint
+from kvplane.dataplane.models.weights.dummy import dummy_weights
 from kvplane.dataplane.models.weights.shard import split
 from kvplane.dataplane.runner import collectives, memory, profiling
 from kvplane.dataplane.runner.backend import choose_device, choose_dtype, choose_kernels
@@ -57,7 +59,7 @@ class Worker:
         torch.set_num_threads(usable_threads())
         name, eager = self._options.kernels, self._options.enforce_eager
         kernels = choose_kernels(name, self.device, config, self.dtype, block_size, eager)
-        with open_checkpoint(self._folder, share, self.dtype) as read:
+        with self._open_weights() as read:
             operations = forward_pass(config, read, kernels, among if self._shares[1:] else None)
         torch.set_num_threads(kernels.torch_threads)
         self._kernels, self._program = kernels, kernels.prepare(operations)
@@ -171,6 +173,11 @@ class Worker:
         if len(self._shares) > 1:
             collectives.broadcast(drawn[:rows])
         return drawn
+
+    def _open_weights(self) -> AbstractContextManager[ReadTensor]:
+        if self._options.load_format == "dummy":
+            return nullcontext(dummy_weights(self._share, self.dtype, self.device))
+        return open_checkpoint(self._folder, self._share, self.dtype)
 
     def _cache_shape(self, blocks: int) -> tuple[int, ...]:
         layers, block_size = self._config.groups.layers, self.footprint.block_size
