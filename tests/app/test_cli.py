@@ -12,7 +12,7 @@ LOCAL = ["--port", "0", "--grpc-port", "0", "--spool", "spool"]
 
 def test_help_imports_nothing_heavy():
     program = (
-        "import sys; from kvplane.tools import cli; cli.build_parser().format_help(); "
+        "import sys; from kvplane.app.cli import main; main.build_parser().format_help(); "
         "print(*{'numpy', 'grpc', 'torch', 'sqlalchemy', 'msgspec'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-P", "-c", program], text=True) == "\n"

@@ -69,8 +69,7 @@ def configure(process: str) -> None:
     level = logging.getLevelNamesMapping().get(os.environ.get(LEVEL, "").upper(), logging.INFO)
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING))
     logging.captureWarnings(True)
-    for name in ("kvplane", "__main__"):
-        logging.getLogger(name).setLevel(level)
+    logging.getLogger("kvplane").setLevel(level)
     every_request = os.environ.get(REQUESTS) == "true"
     request_level = logging.INFO if every_request else max(level, logging.WARNING)
     logging.getLogger("kvplane.requests").setLevel(request_level)

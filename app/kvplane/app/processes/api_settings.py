@@ -16,7 +16,7 @@ from kvplane.dataplane.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_NAMES = SamplingDefaults.__struct_fields__
+_NEUTRAL = vars(SamplingDefaults())
 
 
 def load_api(
@@ -32,8 +32,9 @@ def load_api(
     chosen = {} if source in ("auto", "vllm") else _read(Path(source).expanduser())
     chosen |= _overrides(args.override_generation_config or {})
     defaults = _defaults((_of_model(folder) if source == "auto" else {}) | chosen)
-    if defaults != SamplingDefaults():
-        log.info("Requests default to %s", msgspec.to_builtins(defaults))
+    changed = {name: value for name, value in vars(defaults).items() if value != _NEUTRAL[name]}
+    if changed:
+        log.info("Requests default to %s", changed)
     settings = ApiSettings(
         other_model_names=tuple(other_names),
         defaults=defaults,
@@ -54,14 +55,14 @@ def _read(place: Path) -> dict[str, Any]:
     path = place if place.is_file() else place / "generation_config.json"
     if not isinstance(fields := parse_json(read_text(path), path), dict):
         raise UserError(f"{path} is not a JSON object. Restore it.")
-    return {name: fields[name] for name in _NAMES if fields.get(name) is not None}
+    return {name: fields[name] for name in _NEUTRAL if fields.get(name) is not None}
 
 
 def _overrides(fields: dict[str, Any]) -> dict[str, Any]:
-    if unknown := fields.keys() - _NAMES:
+    if unknown := fields.keys() - _NEUTRAL:
         raise UserError(
             f"--override-generation-config cannot set {min(unknown)}. "
-            f"Choose from {', '.join(_NAMES)}."
+            f"Choose from {', '.join(_NEUTRAL)}."
         )
     return fields
 
@@ -72,7 +73,7 @@ def _defaults(fields: dict[str, Any]) -> SamplingDefaults:
         defaults = msgspec.convert(fields, SamplingDefaults, strict=False)  # takes 20.0 for 20
     except msgspec.ValidationError as error:
         raise UserError(f"The generation config is not valid: {error}. {cure}") from None
-    for name, value in msgspec.structs.asdict(defaults).items():
+    for name, value in vars(defaults).items():
         least, most = RANGES["max_tokens" if name == "max_new_tokens" else name]
         if value is not None and (not least <= value <= most or (name, value) == ("top_p", 0)):
             raise UserError(

@@ -5,42 +5,40 @@ import logging
 import os
 import socket
 import sys
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-import msgspec
+from tokenizers import Tokenizer
 
+from kvplane.app.processes.engine_config import EngineConfig
+from kvplane.app.processes.workers import load_model
 from kvplane.common import logs
-from kvplane.common.access import Access
-from kvplane.common.child import attach
-from kvplane.common.errors import UserError
-from kvplane.dataplane.protocol.limits import QueueBounds
-from kvplane.dataplane.runner.options import ModelOptions
+from kvplane.common.child import as_socket
+from kvplane.common.errors import SettingsError, UserError
+from kvplane.contract.settings import Limits, PolicySettings
+from kvplane.controlplane.policy import decide
+from kvplane.dataplane.audit.spool import SpoolWriter
+from kvplane.dataplane.engine.engine import Engine
+from kvplane.dataplane.engine.link import FrontEndLink
+from kvplane.dataplane.engine.loop import Loop
+from kvplane.dataplane.engine.requests import classify
+from kvplane.dataplane.engine.requests.grammar_wait import Intake
+from kvplane.dataplane.kv.ledger import Ledger
+from kvplane.dataplane.protocol.messages import Failed, Ready, Vocabulary
+from kvplane.dataplane.protocol.submission import Submission
+from kvplane.dataplane.runner.fake_model import FakeModel
+from kvplane.dataplane.runner.threaded import Threaded
+from kvplane.dataplane.sampling.grammar import Grammars, Tokens
+from kvplane.dataplane.scheduler_client.decider import Decider, InProcess
+from kvplane.dataplane.scheduler_client.remote import Remote
+from kvplane.dataplane.scheduler_client.replicas import Replicas
+from kvplane.dataplane.text.detokenizer import stop_string_spotter
 
-
-class EngineConfig(msgspec.Struct):
-    """The model's place, and the flags of the same names."""
-
-    model: str
-    folder: str
-    revision: str
-    scheduler: str
-    access: Access
-    spool: str
-    spool_max_bytes: int
-    options: ModelOptions
-    block_size: int
-    kv_blocks: int | None
-    max_model_len: int | None
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    bounds: QueueBounds
-    swap_space: float | None
-    waiting_window: int | None
-    enable_prefix_caching: bool
-    scheduler_timeout: float
-    audit_required: bool
-    async_scheduling: bool | None
-    fake_step_ms: int | None
+if TYPE_CHECKING:
+    from kvplane.dataplane.runner.model_runner import ModelRunner
 
 
 log = logging.getLogger(__name__)
@@ -48,23 +46,10 @@ log = logging.getLogger(__name__)
 _FIRST_CONTACT_S = 5
 
 
-def _main() -> None:
-    config, connection = attach(EngineConfig)
+def main(front_end: Connection, config: EngineConfig) -> None:
     logs.configure("engine")
-    # Imported only now: the parent needs just the class above, and signals are ignored by here.
-    from kvplane.app.processes.loading import load_engine
-    from kvplane.contract.settings import PolicySettings
-    from kvplane.controlplane.policy import decide
-    from kvplane.dataplane.audit.spool import SpoolWriter
-    from kvplane.dataplane.engine.link import FrontEndLink
-    from kvplane.dataplane.engine.loop import Loop
-    from kvplane.dataplane.engine.requests.grammar_wait import Intake
-    from kvplane.dataplane.protocol.messages import Failed
-    from kvplane.dataplane.scheduler_client.decider import InProcess
-    from kvplane.dataplane.scheduler_client.remote import Remote
-    from kvplane.dataplane.scheduler_client.replicas import Replicas
-
-    link = FrontEndLink(connection)
+    link = FrontEndLink(as_socket(front_end))
+    front_end.close()
     fallback = InProcess(decide, PolicySettings())
     remote = Remote(
         Replicas(config.scheduler, config.access),
@@ -100,5 +85,85 @@ def _main() -> None:
     os._exit(0)  # all is written, and unloading torch takes a second
 
 
-if __name__ == "__main__":
-    _main()
+class Loaded(NamedTuple):
+    engine: Engine
+    grammars: Grammars
+    ready: Ready
+    asks_ahead: bool
+
+
+def load_engine(
+    config: EngineConfig, decider: Decider, await_vocabulary: Callable[[], Vocabulary]
+) -> Loaded:
+    executor = load_model(
+        Path(config.folder), config.options, config.block_size, config.fake_step_ms
+    )
+    vocabulary = await_vocabulary()
+    limits = Limits(
+        kv_blocks=config.kv_blocks or _blocks_from_memory(executor, config),
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        waiting_window=config.waiting_window or config.max_num_seqs,
+    )
+    model_limit = executor.max_position_embeddings
+    max_model_len = classify.fit_max_model_len(
+        executor.footprint, limits, model_limit, config.max_model_len
+    )
+    executor.allocate(limits.kv_blocks)
+    swap_blocks = executor.allocate_swap(config.swap_space)
+    executor.warm_up(limits.max_num_batched_tokens, limits.max_num_seqs, max_model_len)
+    log.info("Running %s on %s", config.model, executor.description)
+    log.info(
+        "The KV pool has %d blocks of %d tokens (%.0f MiB); max_model_len is %d%s",
+        limits.kv_blocks,
+        config.block_size,
+        limits.kv_blocks * executor.block_bytes / 2**20,
+        max_model_len,
+        f", fitted to the pool from the model's {model_limit}"
+        if config.max_model_len is None and max_model_len < model_limit
+        else "",
+    )
+    if swap_blocks:
+        log.info("The swap space has %d blocks", swap_blocks)
+    tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
+
+    def watch_for_stop(submission: Submission) -> Callable[[int], bool]:
+        to_text = partial(tokenizer.decode, skip_special_tokens=submission.skip_special_tokens)
+        prompt = memoryview(submission.prompt).cast("i")
+        return stop_string_spotter(to_text, prompt, submission.stop, submission.sampling.min_tokens)
+
+    # On a CPU a plan made ahead takes a core from the step, and delays arrivals for nothing.
+    blocking = not isinstance(executor, FakeModel) and executor.on_cpu
+    asks_ahead = not blocking if config.async_scheduling is None else config.async_scheduling
+    engine = Engine(
+        Threaded(executor) if blocking and asks_ahead else executor,
+        Ledger(executor.footprint, limits.kv_blocks, config.enable_prefix_caching, swap_blocks),
+        limits,
+        decider,
+        max_model_len=max_model_len,
+        bounds=config.bounds,
+        stop_watcher=watch_for_stop,
+    )
+    eos_token_ids = executor.eos_token_ids | vocabulary.eos_token_ids
+    vocab_size = max(executor.vocab_size, tokenizer.get_vocab_size())  # either may be the larger
+    grammars = Grammars(Tokens(vocabulary.tokenizer_json, vocab_size, sorted(eos_token_ids)))
+    ready = Ready(
+        max_model_len,
+        executor.vocab_size,
+        executor.eos_token_ids,
+        config.block_size,
+        limits.kv_blocks,
+        limits.max_num_seqs,
+        decider.settings.classes,
+    )
+    return Loaded(engine, grammars, ready, asks_ahead)
+
+
+def _blocks_from_memory(executor: "ModelRunner | FakeModel", config: EngineConfig) -> int:
+    affordable = executor.blocks_in_free_memory(config.max_num_batched_tokens, config.max_num_seqs)
+    if affordable < 1:
+        raise SettingsError(
+            f"With the weights loaded, free memory has no room for a KV block of "
+            f"{executor.block_bytes} bytes. Free some, or lower --max-num-batched-tokens."
+        )
+    return affordable

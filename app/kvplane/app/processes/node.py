@@ -1,21 +1,26 @@
-"""A node's parts in the front-end process: the engine's handle, and the audit shipper."""
+"""The front-end process, from starting the engine to the last response after SIGTERM."""
 
 import asyncio
+import gc
 import logging
+import signal
 import socket
 from argparse import Namespace
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import uvloop
 
-from kvplane.app.processes import engine
 from kvplane.app.processes.api_settings import load_api
+from kvplane.app.processes.engine_config import EngineConfig
+from kvplane.app.processes.ports import open_ports
 from kvplane.app.processes.watching import watching
 from kvplane.app.settings.engine import queue_bounds
 from kvplane.app.settings.security import node_access
-from kvplane.common.child import Child
+from kvplane.common.child import Child, as_socket
 from kvplane.dataplane.audit.shipper import Shipper
 from kvplane.dataplane.frontend.auth.caller import Callers
 from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLink, EngineLostError
@@ -25,6 +30,47 @@ from kvplane.dataplane.models.weights.source import ModelSource
 log = logging.getLogger(__name__)
 
 _LAST_STEP_S = 30
+
+
+def serve(args: Namespace, source: ModelSource, scheduler: str, spool: Path) -> int:
+    uvloop.run(_serve(args, source, scheduler, spool))
+    return 0
+
+
+async def _serve(args: Namespace, source: ModelSource, scheduler: str, spool: Path) -> None:
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+
+    async def until_signal(task: asyncio.Task[Any]) -> bool:
+        """Wait for a task or a signal. Return whether the task ended first."""
+        signalled = asyncio.create_task(signals.get())
+        await asyncio.wait([task, signalled], return_when=asyncio.FIRST_COMPLETED)
+        signalled.cancel()
+        return not signalled.done()
+
+    async with running_node(args, source, scheduler, spool) as running:
+        node = running.node
+        ports = await open_ports(node, args)
+        loading = asyncio.create_task(running.load())
+        try:
+            if await until_signal(loading):
+                engine = loading.result()
+                gc.freeze()
+                log.info(
+                    "Serving %s at %s (gRPC: %s)",
+                    node.model_name,
+                    ports.http_url,
+                    ports.grpc_address,
+                )
+                if await until_signal(engine):
+                    raise EngineLostError
+                log.info("Finishing the requests in flight. A second signal ends them now")
+                await until_signal(asyncio.create_task(node.drain(args.shutdown_timeout)))
+        finally:
+            loading.cancel()
+            await running.stop_engine()
+            await ports.close()
 
 
 class RunningNode:
@@ -46,8 +92,8 @@ class RunningNode:
     async def stop_engine(self) -> None:
         """Have the engine end what is left and close its spool."""
         if self._relay is not None:
-            with suppress(OSError):
-                self._child.socket.shutdown(socket.SHUT_WR)
+            with suppress(OSError), as_socket(self._child.connection) as link:
+                link.shutdown(socket.SHUT_WR)
             await asyncio.wait([self._relay], timeout=_LAST_STEP_S)
         if self._relay is None or not self._relay.done():
             self._child.kill()
@@ -69,9 +115,9 @@ async def running_node(
         "bounds": queue_bounds(args),
         "options": vars(args),
     }
-    child = Child(engine.__name__, msgspec.convert(given, engine.EngineConfig))
+    child = Child("kvplane.app.processes.engine:main", msgspec.convert(given, EngineConfig))
     shipper = Shipper(spool_path, scheduler, access)
-    link = EngineLink(*await asyncio.open_connection(sock=child.socket.dup()))
+    link = EngineLink(*await asyncio.open_connection(sock=as_socket(child.connection)))
     try:
         tokenizer, name, settings = load_api(args, source.folder, source.tokenizer_folder)
         stall_timeout_s = getattr(args, "stall_timeout", float("inf"))

@@ -1,4 +1,4 @@
-"""Loads a model. With tensor parallelism, each rank but the first is a child process."""
+"""Loads a model. With tensor parallelism, each worker but the first is a child process."""
 
 import logging
 import os
@@ -11,10 +11,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-import msgspec
-
 from kvplane.common import logs
-from kvplane.common.child import Child, attach
+from kvplane.common.child import Child
 from kvplane.dataplane.runner.fake_model import FakeModel
 from kvplane.dataplane.runner.options import ModelOptions
 from kvplane.dataplane.runner.remote_workers import RemoteWorker, follow
@@ -28,34 +26,27 @@ log = logging.getLogger(__name__)
 _LAST_RECORD_S = 1
 
 
-class RankConfig(msgspec.Struct):
-    folder: str
-    options: ModelOptions
-    block_size: int
-    index: int
-    scratch: str
-
-
 def load_model(
     folder: Path, options: ModelOptions, block_size: int, fake_step_ms: int | None = None
 ) -> "ModelRunner | FakeModel":
-    """The other ranks live as long as this process, and it ends if one of them is lost."""
+    """The other workers live as long as this process, and it ends if one of them is lost."""
     if fake_step_ms is not None:
         return FakeModel(folder, block_size, fake_step_ms, options.hf_overrides)
-    # Started first, so that all ranks import torch at once.
+    # Started first, so that all workers import torch at once.
     peers = _start_peers(folder, options, block_size) if options.tensor_parallel_size > 1 else []
     from kvplane.dataplane.runner.model_runner import ModelRunner
 
-    settings = msgspec.structs.asdict(options)
+    settings = vars(options)
     return ModelRunner(folder, block_size=block_size, peers=peers, **settings)
 
 
 def _start_peers(folder: Path, options: ModelOptions, block_size: int) -> list[RemoteWorker]:
-    ranks, scratch = options.tensor_parallel_size, tempfile.mkdtemp(prefix="kvplane-ranks-")
-    os.environ["OMP_NUM_THREADS"] = str(max(1, usable_threads() // ranks))
+    workers = options.tensor_parallel_size
+    scratch = tempfile.mkdtemp(prefix="kvplane-ranks-")
+    os.environ["OMP_NUM_THREADS"] = str(max(1, usable_threads() // workers))
     children = {
-        index: Child(__name__, RankConfig(str(folder), options, block_size, index, scratch))
-        for index in range(1, ranks)
+        index: Child(f"{__name__}:main", index, folder, options, block_size, scratch)
+        for index in range(1, workers)
     }
     first_loss = threading.Lock()
 
@@ -71,25 +62,24 @@ def _start_peers(folder: Path, options: ModelOptions, block_size: int) -> list[R
         os._exit(1)
 
     return [
-        RemoteWorker(
-            Connection(child.socket.detach()), f"{scratch}/rendezvous", partial(give_up, index)
-        )
+        RemoteWorker(child.connection, f"{scratch}/rendezvous", partial(give_up, index))
         for index, child in children.items()
     ]
 
 
-def _main() -> None:
-    config, connection = attach(RankConfig)
-    logs.configure(f"rank {config.index}")
+def main(
+    engine: Connection,
+    index: int,
+    folder: Path,
+    options: ModelOptions,
+    block_size: int,
+    scratch: str,
+) -> None:
+    logs.configure(f"rank {index}")
 
-    def make_rank() -> object:
+    def make_worker() -> object:
         from kvplane.dataplane.runner.worker import Worker
 
-        return Worker(Path(config.folder), config.options, config.block_size, config.index)
+        return Worker(folder, options, block_size, index)
 
-    clean_up = partial(shutil.rmtree, config.scratch, ignore_errors=True)
-    follow(Connection(connection.detach()), make_rank, clean_up)
-
-
-if __name__ == "__main__":
-    _main()
+    follow(engine, make_worker, partial(shutil.rmtree, scratch, ignore_errors=True))

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
-
 from kvplane.dataplane.protocol.limits import QueueBounds
 
 
-class SamplingDefaults(msgspec.Struct, frozen=True, omit_defaults=True):
+@dataclass(frozen=True)
+class SamplingDefaults:
     """For what a request leaves out, under the names that generation_config.json has."""
 
     temperature: float = 1.0

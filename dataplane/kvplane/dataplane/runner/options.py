@@ -1,14 +1,14 @@
 """How to run a model. The names are those of the flags."""
 
+from dataclasses import dataclass
 from typing import Any
-
-import msgspec
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
-class ModelOptions(msgspec.Struct, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
     load_format: str = "auto"
     dtype: str = "auto"
     device: str = "auto"

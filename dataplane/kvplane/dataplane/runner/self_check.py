@@ -1,16 +1,17 @@
 """Checks a back end against the reference at start-up, on layers of the model's own shape."""
 
 import os
-import pickle
 import random
-import subprocess
 import sys
 import zlib
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from kvplane.common.child import Child
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.layers import forward_pass, heads_of
 from kvplane.kernels.cpu.backend import CpuKernels
@@ -79,21 +80,19 @@ def check_cuda_in_child(
     graphs: bool,
 ) -> None:
     """A bad access would spoil this process's CUDA context for the reference too."""
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    checked = config, dtype, block_size, graphs
+    child = Child(f"{__name__}:report_check", open_device, *checked, env=env)
     try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", __name__],
-            input=pickle.dumps((open_device, config, dtype, block_size, graphs)),
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            capture_output=True,
-            timeout=CHILD_TIMEOUT_S,
-        )
-    except subprocess.TimeoutExpired as error:
-        raise KernelError(f"their check did not end in {CHILD_TIMEOUT_S} s") from error
-    if child.returncode != 0:
-        said = (child.stdout or child.stderr).decode(errors="replace").strip().splitlines()
-        if child.returncode < 0 or not said:
-            said.append(f"their check crashed with status {child.returncode}")
-        raise KernelError(said[-1])
+        if not child.connection.poll(CHILD_TIMEOUT_S):
+            raise KernelError(f"their check did not end in {CHILD_TIMEOUT_S} s")
+        failure = child.connection.recv()
+    except (EOFError, ConnectionError):
+        failure = f"their check crashed with status {child.stop()}"
+    finally:
+        child.kill()
+    if failure:
+        raise KernelError(failure)
 
 
 class _Trial:
@@ -153,15 +152,13 @@ def _compare(actual: Outcome, expected: Outcome, whose: str, allowed: float, cur
             )
 
 
-def _child() -> None:
-    open_device, *arguments = pickle.load(sys.stdin.buffer)
+def report_check(parent: Connection, open_device: Callable[[], Device], *checked: Any) -> None:
+    """In the child: send what failed, or None."""
+    failure = None
     try:
-        check_cuda(open_device(), *arguments)
+        check_cuda(open_device(), *checked)
+    except KernelError as error:
+        failure = " ".join(str(error).split())
     except Exception as error:  # whatever torch, CuPy or the driver raises
         failure = f"their check failed with {type(error).__name__}: {error}".splitlines()[0]
-        print(" ".join(str(error).split()) if isinstance(error, KernelError) else failure)
-        sys.exit(1)
-
-
-if __name__ == "__main__":
-    _child()
+    parent.send(failure)

@@ -5,19 +5,19 @@ first in a process that may die of it, and only then in the engine's.
 """
 
 import os
-import pickle
 import resource
 import signal
-import subprocess
-import sys
 import threading
 from collections import OrderedDict
 from contextlib import suppress
+from multiprocessing.connection import Connection
+from subprocess import DEVNULL
 from typing import NamedTuple
 
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from kvplane.common.child import Child
 from kvplane.dataplane.runner.interface import GrammarError
 
 TRIAL_CPU_S = 3.0
@@ -61,7 +61,7 @@ class Grammars:
         """This holds the interpreter lock for long, so it belongs before the first request."""
         self._tokens, self._lock = tokens, threading.Lock()
         self._compiled: OrderedDict[str, LLMatcher | str] = OrderedDict()  # or its fault
-        self._trials: subprocess.Popen[bytes] | None = None
+        self._trials: Child | None = None
         self._tokenizer: LLTokenizer | str
         try:
             self._tokenizer = tokens.load()
@@ -97,23 +97,14 @@ class Grammars:
         return Matcher(compiled).fault or compiled
 
     def _survives_trial(self, grammar: str) -> bool:
-        questions: list[object] = [grammar]
-        if self._trials is None or self._trials.poll() is not None:
-            command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-            self._trials = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
-            )
-            questions.insert(0, tuple(self._tokens))
-        asking, answers = self._trials.stdin, self._trials.stdout
-        assert asking
-        assert answers
-        with suppress(BrokenPipeError):
-            asking.writelines(map(pickle.dumps, questions))
-            asking.flush()
-        if not (answer := answers.read(1)):
-            self._trials.wait()
-            raise GrammarError("the process that compiles it was stopped, so try again")
-        return answer == b"y"
+        if self._trials is None or self._trials.process.poll() is not None:
+            self._trials = Child(f"{__name__}:hold_trials", self._tokens, output=DEVNULL)
+        try:
+            self._trials.connection.send(grammar)
+            return bool(self._trials.connection.recv())
+        except (EOFError, ConnectionError):
+            self._trials.stop()
+            raise GrammarError("the process that compiles it was stopped, so try again") from None
 
 
 def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
@@ -123,9 +114,9 @@ def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return compiled
 
 
-def _hold_trials() -> None:
-    """Fork for each grammar, so that a death costs no new tokenizer. Ends with its input."""
-    tokenizer = Tokens(*pickle.load(sys.stdin.buffer)).load()
+def hold_trials(engine: Connection, tokens: Tokens) -> None:
+    """Fork for each grammar, so that a death costs no new tokenizer."""
+    tokenizer = tokens.load()
     limits = {
         resource.RLIMIT_AS: psutil.Process().memory_info().vms + _TRIAL_BYTES,
         resource.RLIMIT_STACK: _TRIAL_STACK_BYTES,
@@ -133,7 +124,7 @@ def _hold_trials() -> None:
     }
     with suppress(EOFError):
         while True:
-            grammar = pickle.load(sys.stdin.buffer)
+            grammar = engine.recv()
             if (pid := os.fork()) == 0:
                 for kind, limit in limits.items():
                     with suppress(ValueError):  # it is lower already
@@ -141,8 +132,4 @@ def _hold_trials() -> None:
                 signal.setitimer(signal.ITIMER_PROF, TRIAL_CPU_S)
                 _compile(tokenizer, grammar)
                 os._exit(0)
-            os.write(sys.stdout.fileno(), b"n" if os.waitpid(pid, 0)[1] else b"y")
-
-
-if __name__ == "__main__":
-    _hold_trials()
+            engine.send(os.waitpid(pid, 0)[1] == 0)

@@ -7,8 +7,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from kvplane.app.cli import extras
 from kvplane.app.settings.model import model_options
 from kvplane.common.errors import SettingsError
@@ -67,7 +65,7 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
     needed = (budget.weight_bytes + budget.activation_bytes + kv_bytes) / utilization
     cures = [f"It needs --memory of about {_size(needed)}"]
     for ranks in range(gpus.options.tensor_parallel_size + 1, most_ranks(config) + 1):
-        options = msgspec.structs.replace(gpus.options, tensor_parallel_size=ranks)
+        options = replace(gpus.options, tensor_parallel_size=ranks)
         if replace(gpus, options=options).max_model_len(config) >= wanted:
             cures.append(f"--tensor-parallel-size {ranks}")
             break

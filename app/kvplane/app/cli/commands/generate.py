@@ -5,7 +5,7 @@ from argparse import Namespace
 from tempfile import TemporaryDirectory
 
 from kvplane.app.cli import extras
-from kvplane.app.processes.scheduler import local_scheduler
+from kvplane.app.processes.local_scheduler import local_scheduler
 from kvplane.app.processes.spools import spool_folder
 from kvplane.app.settings.model import fetch
 from kvplane.app.settings.policy import policy_settings

@@ -1,10 +1,11 @@
 """`kvplane node`"""
 
+import signal
+import sys
 from argparse import Namespace
 from contextlib import AbstractContextManager, nullcontext
 
 from kvplane.app.cli import extras
-from kvplane.app.processes.signals import exit_on_sigterm
 from kvplane.app.settings.model import fetch
 from kvplane.common import listening, logs
 
@@ -19,7 +20,7 @@ def run_node(
     """`scheduler` yields a scheduler's address for as long as the node runs."""
     extras.become_front_end()
     logs.configure("node")
-    exit_on_sigterm()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # unwind, so that children are stopped
     # What fails quickly comes first, so that a mistake does not cost a download.
     with listening.bind(args.host, args.port, "--port"):
         listening.bind(args.host, args.grpc_port, "--grpc-port").close()
@@ -31,6 +32,6 @@ def run_node(
     spool = spool_folder(args.spool, audit_destination)
     with scheduler as address:
         source = fetch(args)
-        from kvplane.app.processes.serving import serve
+        from kvplane.app.processes.node import serve
 
         return serve(args, source, address, spool)

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from kvplane.app.cli.commands.node import run_node
-from kvplane.app.processes.scheduler import local_scheduler
+from kvplane.app.processes.local_scheduler import local_scheduler
 from kvplane.app.settings.audit import retention
 from kvplane.app.settings.policy import policy_settings
 

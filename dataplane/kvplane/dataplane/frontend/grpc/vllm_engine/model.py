@@ -4,10 +4,10 @@ import hashlib
 import io
 import json
 import zipfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
@@ -22,7 +22,7 @@ _COPIED = "config.json", "generation_config.json", "special_tokens_map.json"
 def model_info(node: EngineClient, engine: Ready) -> pb.GetModelInfoResponse:
     folder = node.tokenizer.folder
     config = _read(folder / "config.json")
-    defaults = msgspec.structs.asdict(node.settings.defaults)
+    defaults = asdict(node.settings.defaults)
     del defaults["max_new_tokens"]  # the node applies it
     return pb.GetModelInfoResponse(
         model_path=str(folder),
