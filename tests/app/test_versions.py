@@ -39,7 +39,7 @@ def breaking_changes(folder, released, cache):
 def test_the_protos_break_nothing_that_was_released(released, tmp_path):
     assert breaking_changes(PROTO, released, tmp_path / "cache") == ""
 
-    copy = shutil.copytree(PROTO, released, tmp_path / "proto")
+    copy = shutil.copytree(PROTO, tmp_path / "proto")
     edited = copy / "kvplane/v1/decision.proto"
     edited.write_text(edited.read_text().replace("bytes leaf = 8;", "bytes leaf = 99;"))
     assert '"leaf"' in breaking_changes(copy, released, tmp_path / "cache")
