@@ -33,9 +33,8 @@ ROUNDS, STEPS = 15, 32
 class NoModel(TimedModel):
     """It does nothing for each row, since the time of vLLM's model is left out too."""
 
-    def submit(self, batch):
-        self._tokens = [1] * batch.work.samples
-        self.now_ns += DEFAULT_COST.step_ns(batch.work)
+    def draw(self, batch):
+        return [1] * batch.work.samples
 
 
 def loaded_engine(policy, waiting, slots=SLOTS):

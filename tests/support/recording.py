@@ -26,13 +26,13 @@ class RecordedWorld(World):
         self.folder, self.plan_ns, self.turns_per_segment = folder, plan_ns, turns_per_segment
         self.now = 1000 * MS
         self.engine.meter.note_step = lambda *_: None
-        submit = self.model.submit
+        sample = self.model.sample
 
         def take_time(batch):
-            submit(batch)
+            sample(batch)
             self.now += COST.step_ns(batch.work)
 
-        self.model.submit = take_time
+        self.model.sample = take_time
         offset_ns = time.time_ns() - age_s * 10**9 - self.now
         self._time = SimpleNamespace(
             monotonic_ns=lambda: self.now, time_ns=lambda: self.now + offset_ns

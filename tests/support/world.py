@@ -21,6 +21,7 @@ from kvplane.dataplane.kv.account import NO_BLOCK
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.submission import Outcome, Submission
+from kvplane.dataplane.runner.interface import NO_TOKEN, StepOutput
 from kvplane.dataplane.scheduler_client.decider import Answer, Decider
 
 VOCABULARY = 3  # small, so that prefixes often meet
@@ -53,6 +54,7 @@ class HashModel:
         # By (block, offset): the group, and the hash of the prefix up to the slot's token.
         self.slots, self.swap_space = {}, {}
         self.duplicated = 0
+        self.fail_next = False  # the first row of the next step that samples
 
     def swap(self, outgoing, incoming):
         self._copy(self.slots, self.swap_space, outgoing)
@@ -88,8 +90,12 @@ class HashModel:
         [digest] = digests
         return digest
 
-    def submit(self, batch):
-        tokens, writes, reads, self.output = iter(batch.token_ids), {}, set(), []
+    def forward(self, batch):
+        # A failed row's token is no token, and what follows from it is thrown away.
+        tokens = (
+            token if token >= 0 else self.drawn[-1 - token] % 256 for token in batch.token_ids
+        )
+        writes, reads, self.best = {}, set(), []
         rows = zip(batch.starts, batch.lengths, batch.block_tables, batch.sampling, strict=True)
         self.held = [sum(block != NO_BLOCK for block in table) for table in batch.block_tables]
         self.spans = list(zip(batch.starts, batch.lengths, strict=True))
@@ -102,9 +108,14 @@ class HashModel:
                     assert slot not in writes, "two rows write one slot"
                     writes[slot] = (group, position), before, digest
             if sampling is not None:
-                self.output.append(digest % VOCABULARY)
+                self.best.append(digest % VOCABULARY)
         assert not reads & writes.keys(), "a row overwrites KV that another reads"
         self.slots |= writes
+
+    def sample(self, batch):
+        self.drawn = [NO_TOKEN, *self.best[1:]] if self.fail_next else self.best
+        self.fail_next = False
+        self.output = StepOutput.of_draws(batch, self.drawn)
 
     def collect(self):
         return self.output

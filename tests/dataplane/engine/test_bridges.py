@@ -9,7 +9,6 @@ from kvplane.contract.cost import StepCost
 from kvplane.contract.settings import POLICIES
 from kvplane.dataplane.engine.bridge import Lateness
 from kvplane.dataplane.protocol.sampling import SamplingParams
-from kvplane.dataplane.runner.interface import NO_TOKEN
 from kvplane.dataplane.scheduler_client.decider import Answer
 from support.world import CLASSES, MS, VOCABULARY, HashModel, World, output_of, undisturbed
 
@@ -17,12 +16,12 @@ from support.world import CLASSES, MS, VOCABULARY, HashModel, World, output_of, 
 class Strict(HashModel):
     """It also notices a row that is given another's steering."""
 
-    def submit(self, batch):
+    def forward(self, batch):
         steered = {row for row, how in enumerate(batch.sampling) if how and not how.plain}
-        assert steered <= batch.steering.keys()
-        assert all(batch.sampling[row] in (s.sampling, None) for row, s in batch.steering.items())
+        assert steered <= batch.states.keys()
+        assert all(batch.sampling[row] in (s.sampling, None) for row, s in batch.states.items())
         assert batch.work.tokens == len(batch.token_ids) == sum(batch.lengths)
-        super().submit(batch)
+        super().forward(batch)
 
 
 def random_run(seed, policy):
@@ -158,13 +157,12 @@ def test_a_model_with_a_window_is_never_bridged():
         assert not world.step(lambda: world.submit([2], 1), bridge=2).step.bridge
 
 
-def test_bad_logits_on_a_bridge_fail_their_request_alone(monkeypatch):
+def test_bad_logits_on_a_bridge_fail_their_request_alone():
     world = World(kv_blocks=30)
     bad, good = world.submit([0], 9), world.submit([1], 9)
     assert world.step(lambda: world.submit([2], 3), bridge=3).step.bridge == 3
-    with monkeypatch.context() as patch:
-        patch.setattr(world.model, "collect", lambda: [NO_TOKEN, world.model.output[1]])
-        world.step()
+    world.model.fail_next = True
+    world.step()
     world.drain()
     assert (bad.outcome, output_of(good)) == ("error", undisturbed([1], 9))
     world.check_outputs()

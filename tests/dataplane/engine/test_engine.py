@@ -7,8 +7,7 @@ from kvplane.contract.settings import Limits
 from kvplane.dataplane.engine.records.journal import CHANGES_IN_FULL
 from kvplane.dataplane.engine.requests.classify import fit_max_model_len
 from kvplane.dataplane.protocol.submission import Outcome
-from kvplane.dataplane.runner.interface import NO_TOKEN
-from support.world import HashModel, World, output_of, undisturbed
+from support.world import World, output_of, undisturbed
 
 
 def test_max_model_len_is_fitted_to_the_pool_or_refused_with_the_numbers():
@@ -30,14 +29,8 @@ def test_a_deadline_ends_a_request_whether_it_runs_or_waits():
 
 
 def test_logits_that_are_not_numbers_end_only_their_request_and_cache_nothing():
-    class FailsOnce(HashModel):
-        failed = False
-
-        def collect(self):
-            tokens, self.failed = self.output if self.failed else [NO_TOKEN, self.output[1]], True
-            return tokens
-
-    world = World(model=FailsOnce(2))
+    world = World()
+    world.model.fail_next = True
     broken, neighbour = world.submit([0] * 5, 3), world.submit([1], 3)
     world.drain()
     assert (broken.outcome, output_of(neighbour)) == (Outcome.ERROR, undisturbed([1], 3))

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kvplane.dataplane.protocol.sampling import SamplingParams
-from kvplane.dataplane.runner.interface import NO_TOKEN, Batch
+from kvplane.dataplane.runner.interface import Batch, StepOutput
 from kvplane.dataplane.runner.model_runner import ModelRunner
 from support.tiny_model import FAMILIES, build_tiny_llama, build_tiny_model
 
@@ -110,18 +110,21 @@ def test_rope_fields_of_transformers_4_are_read(tmp_path):
     torch.testing.assert_close(our_logits(folder), their_logits(folder), atol=1e-4, rtol=0)
 
 
+def step(runner, batch):
+    runner.forward(batch)
+    runner.sample(batch)
+    return runner.collect()
+
+
 @pytest.mark.parametrize("kernels", BACK_ENDS)
 def test_only_rows_that_sample_yield_tokens(plain, kernels):
     executor = ModelRunner(plain, device="cpu", kernels=kernels)
     executor.allocate(8)
-    executor.submit(Batch(TOKENS[:20], [0], [20], [[0, 1]], [None]))
-    assert executor.collect() == []
+    assert step(executor, Batch(TOKENS[:20], [0], [20], [[0, 1]], [None])) == StepOutput([], [0])
     rows = TOKENS[20:38] + TOKENS[:5] + TOKENS[:1]
-    executor.submit(
-        Batch(rows, [20, 0, 0], [18, 5, 1], [[0, 1, 2], [3], [4]], [GREEDY, None, GREEDY])
-    )
+    batch = Batch(rows, [20, 0, 0], [18, 5, 1], [[0, 1, 2], [3], [4]], [GREEDY, None, GREEDY])
     expected = their_logits(plain).argmax(dim=1).tolist()
-    assert executor.collect() == [expected[1], expected[0]]
+    assert step(executor, batch) == StepOutput([expected[1], expected[0]], counts=[1, 0, 1])
 
 
 @pytest.mark.parametrize("kernels", BACK_ENDS)
@@ -132,9 +135,6 @@ def test_a_row_that_turns_to_nan_fails_alone(plain, kernels, tmp_path):
     executor = ModelRunner(tmp_path, device="cpu", kernels=kernels)
     executor.allocate(2)
     first = int(their_logits(plain)[0].argmax())
-    executor.submit(
-        Batch([5, 319, 6, TOKENS[0]], [0, 0], [3, 1], [[0], [1]], [SamplingParams(), GREEDY])
-    )
-    assert executor.collect() == [NO_TOKEN, first]
-    executor.submit(Batch(TOKENS[:1], [0], [1], [[0]], [GREEDY]))
-    assert executor.collect() == [first]
+    batch = Batch([5, 319, 6, TOKENS[0]], [0, 0], [3, 1], [[0], [1]], [SamplingParams(), GREEDY])
+    assert step(executor, batch) == StepOutput([first], counts=[0, 1], failed=[0])
+    assert step(executor, Batch(TOKENS[:1], [0], [1], [[0]], [GREEDY])).tokens == [first]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvplane.dataplane.protocol.sampling import SamplingParams
-from kvplane.dataplane.runner.interface import NO_TOKEN, Batch, SamplerState
+from kvplane.dataplane.runner.interface import Batch, SamplerState
 from kvplane.dataplane.sampling.sampler import Sampler
 from support.cuda.steps import never_waiting
 
@@ -44,18 +44,16 @@ def submitted(logits):
     batch, sampler = Batch([9] * ROWS, [2] * ROWS, [1] * ROWS, [[0]] * ROWS, sampling), Sampler()
     for row, how in enumerate(sampling):
         grammar, tokens = EVERY_EIGHTH if how.grammar else None, array("i", [7, 8, 9])
-        batch.steering[row] = SamplerState(how, tokens, 2, frozenset([3]), grammar, Counter([9]))
-    sampler.submit(batch, lambda _: logits.clone())
-    return sampler, batch.steering
+        batch.states[row] = SamplerState(how, tokens, 2, frozenset([3]), grammar, Counter([9]))
+    return sampler.draw(logits.clone(), batch)
 
 
 def test_tokens_and_logprobs_are_those_of_the_cpu(device, logits):
     moved = logits.to(device.where) if device.where.type == "cuda" else OffTheCpu(logits)
-    (sampler, steering), (on_cpu, expected) = submitted(moved), submitted(logits)
-    tokens = sampler.collect()
-    assert tokens == on_cpu.collect()
-    assert tokens.count(NO_TOKEN) == 1
-    ours, theirs = steering[5].logprobs, expected[5].logprobs
+    output, on_cpu = submitted(moved).wait(), submitted(logits).wait()
+    assert output.tokens == on_cpu.tokens
+    assert output.failed == [2]
+    ours, theirs = output.logprobs[4], on_cpu.logprobs[4]
     assert ours.top_ids == theirs.top_ids
     assert ours.top_logprobs == pytest.approx(theirs.top_logprobs, abs=1e-3)
 
@@ -64,5 +62,5 @@ def test_tokens_and_logprobs_are_those_of_the_cpu(device, logits):
 def test_submitting_does_not_wait_for_the_gpu(gpu, logits):
     moved = logits.to(gpu.where)
     with never_waiting():
-        sampler, _ = submitted(moved)
-    assert len(sampler.collect()) == ROWS
+        draws = submitted(moved)
+    assert len(draws.wait().counts) == ROWS

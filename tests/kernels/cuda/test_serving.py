@@ -92,7 +92,7 @@ def refusing(error):
 
 def test_a_pool_that_leaves_no_room_to_sample_is_refused_at_start_up(executor, monkeypatch):
     executor.allocate(9)
-    monkeypatch.setattr(profiling.Sampler, "collect", refusing(torch.OutOfMemoryError()))
+    monkeypatch.setattr(profiling.Sampler, "draw", refusing(torch.OutOfMemoryError()))
     with pytest.raises(SettingsError, match=r"does not fit.*Lower --max-num-batched-tokens"):
         executor.warm_up(4, 2, 72)
 

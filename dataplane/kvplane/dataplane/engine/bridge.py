@@ -30,7 +30,7 @@ class Reserved:
             return
         row, rows = parts.requests.index(request), len(slots) - 1
         batch.work = Work(rows, rows, batch.work.context - batch.starts[row] - 1, 0)
-        batch.steering = {at - (at > row): how for at, how in batch.steering.items() if at != row}
+        batch.states = {at - (at > row): how for at, how in batch.states.items() if at != row}
         assert batch.sampling is parts.sampling
         for column in (*parts, batch.starts, batch.lengths, batch.block_tables):
             del column[row]

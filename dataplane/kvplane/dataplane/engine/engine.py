@@ -90,7 +90,9 @@ class Engine(Roster):
             self.meter.note_swap(moved * self.ledger.footprint.block_size, computing - started)
         if moves.within:
             self._executor.duplicate(moves.within)
-        self._executor.submit(batch)
+        self._executor.forward(batch)
+        self._executor.sample(batch)
+        self._batch = batch
         self._ended_in_flight = False
         self.ledger.advance(grants.by_account)
         yielding, finishing = self._count(grants, yielding)
@@ -133,7 +135,16 @@ class Engine(Roster):
 
     def land(self, flight: Flight) -> None:
         """Wait for a step's tokens, and end the requests that they end."""
-        tokens = self._executor.collect()
+        output, batch = self._executor.collect(), self._batch
+        drawn = iter(output.tokens)
+        sampled = (row for row, how in enumerate(batch.sampling) if how)
+        tokens = [next(drawn) if output.counts[row] else NO_TOKEN for row in sampled]
+        owners = [row for row, count in enumerate(output.counts) if count]
+        for index, logprobs in output.logprobs.items():
+            batch.states[owners[index]].logprobs = logprobs
+        for row, scores in output.prompt_logprobs.items():
+            if (so_far := batch.states[row].prompt_logprobs) is not None:
+                so_far += scores
         self._landed_ns = now = self._clock()
         if self.planned and self.planned.wanted_ns is None:
             self.planned.wanted_ns = now
@@ -224,7 +235,9 @@ class Engine(Roster):
         batch, yielding = step.batch, step.yielding
         batch.token_ids = self._board.last_token[yielding.slots].tolist()
         started = self._clock()
-        self._executor.submit(batch)
+        self._executor.forward(batch)
+        self._executor.sample(batch)
+        self._batch = batch
         self._ended_in_flight = False
         times = started, started, started, started + self.meter.cost.step_ns(batch.work)
         return Flight(step.number, yielding, [], batch.work, *times, on_bridge=True)

@@ -10,7 +10,7 @@ from kvplane.contract.footprint import Column
 from kvplane.contract.snapshot import Mask
 from kvplane.dataplane.engine.requests.table import Parts, RequestTable
 from kvplane.dataplane.kv.account import Account
-from kvplane.dataplane.runner.interface import Batch
+from kvplane.dataplane.runner.interface import Batch, PromptStretch
 
 
 class Yielding(NamedTuple):
@@ -68,4 +68,11 @@ class Grants:
         tables: list[Sequence[int]] = [account.table for account in self._parts.accounts]
         work = Work(len(token_ids), len(yielding.slots), context, prefill_pairs)
         batch = Batch(token_ids, starts, self._lengths, tables, sampling, work, self._steering)
+        for row, state in self._steering.items():
+            if state.prompt_logprobs is not None:
+                first = max(starts[row], len(state.prompt_logprobs))
+                end = min(starts[row] + self._lengths[row] + 1, state.prompt_tokens)
+                if following := state.tokens[first + 1 : end]:
+                    alternatives = state.sampling.prompt_logprobs or 0
+                    batch.prompt_stretches[row] = PromptStretch(first, following, alternatives)
         return batch, yielding

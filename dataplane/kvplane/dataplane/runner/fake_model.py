@@ -1,12 +1,11 @@
 """The model behind `--fake-step-ms`: it needs no weights and no torch, and only takes time."""
 
 import time
-from itertools import accumulate
 from pathlib import Path
 
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.families.fields import Fields
-from kvplane.dataplane.runner.interface import Batch, Copies
+from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
 
 _DEFAULT_POOL_TOKENS = 1 << 20
 
@@ -24,8 +23,10 @@ class FakeModel:
         self.max_position_embeddings = config.longest_context
         self.footprint = config.footprint(block_size)
         self.description = f"no device: tokens are made up, in steps of {step_ms} ms"
-        self._step_s, self._done_at = step_ms / 1000, 0.0
-        self._tokens: list[int] = []
+        self._step_s = step_ms / 1000
+        self._busy_until = 0.0  # with all that is queued
+        self._sampled_at = 0.0
+        self._output = StepOutput(tokens=[], counts=[])
 
     def blocks_in_free_memory(self, max_num_batched_tokens: int, max_num_seqs: int) -> int:
         return _DEFAULT_POOL_TOKENS // self.footprint.block_size * len(self.footprint.windows)
@@ -45,17 +46,22 @@ class FakeModel:
     def duplicate(self, copies: Copies) -> None:
         """There is no KV."""
 
-    def submit(self, batch: Batch) -> None:
-        self._done_at = time.monotonic() + self._step_s
-        ends, tokens = accumulate(batch.lengths), batch.token_ids
-        self._tokens = [
-            (tokens[end - 1] * 31 + (start + length) * 7919) % self.vocab_size
-            for end, start, length, how in zip(
-                ends, batch.starts, batch.lengths, batch.sampling, strict=True
-            )
-            if how is not None
-        ]
+    def forward(self, batch: Batch) -> None:
+        self._busy_until = max(self._busy_until, time.monotonic()) + self._step_s
 
-    def collect(self) -> list[int]:
-        time.sleep(max(0.0, self._done_at - time.monotonic()))
-        return self._tokens
+    def sample(self, batch: Batch) -> None:
+        self._sampled_at = self._busy_until
+        drawn = self._output.tokens
+        lasts = [batch.token_ids[index] for index in batch.wanted()]
+        lasts = [token if token >= 0 else drawn[-1 - token] for token in lasts]
+        rows = zip(batch.starts, batch.lengths, batch.sampling, strict=True)
+        positions = [start + length for start, length, how in rows if how is not None]
+        tokens = [
+            (last * 31 + position * 7919) % self.vocab_size
+            for last, position in zip(lasts, positions, strict=True)
+        ]
+        self._output = StepOutput.of_draws(batch, tokens)
+
+    def collect(self) -> StepOutput:
+        time.sleep(max(0.0, self._sampled_at - time.monotonic()))
+        return self._output

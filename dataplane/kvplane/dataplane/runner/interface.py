@@ -2,10 +2,10 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from kvplane.contract.cost import Work
 from kvplane.dataplane.protocol.sampling import Logprobs, SamplingParams
 
 NO_TOKEN = -1
-"""Stands in for a token when a row's logits are not numbers. Only that request fails."""
+"""What is drawn for a row whose logits are not numbers. Only that request fails."""
 
 
 class GrammarError(Exception):
@@ -40,7 +40,7 @@ class Grammar(Protocol):
 
 @dataclass(eq=False, slots=True)
 class SamplerState:
-    """What the sampler reads and writes of a request that needs more than a plain draw.
+    """What the sampler reads of a request that needs more than a plain draw.
 
     It follows the request's tokens and not its KV, so an eviction changes nothing.
     """
@@ -56,6 +56,14 @@ class SamplerState:
     prompt_logprobs: list[Logprobs] | None = None  # so far; None unless they are still due
 
 
+class PromptStretch(NamedTuple):
+    """The positions of a row's chunk whose logits give its prompt's logprobs."""
+
+    first: int
+    following: Sequence[int]  # the prompt's next token, for each position from `first` on
+    alternatives: int
+
+
 @dataclass(slots=True)
 class Batch:
     """A chunk of consecutive tokens for each of some requests. A decode is a chunk of one.
@@ -63,7 +71,10 @@ class Batch:
     With G layer groups, the token at position p of row r has group g's KV in block
     `block_tables[r][p // block_size * G + g]`. An entry behind a window is -1. Rows may share
     blocks that lie wholly before their starts. The tables are the ledger's own, so they must be
-    read during `submit` and never changed.
+    read during `forward` and never changed.
+
+    A token id of `-1 - r` stands for the r-th token that the step before drew. So a step can be
+    queued while that token is still on the device.
     """
 
     token_ids: list[int] = field(default_factory=list)  # every row's chunk, end to end
@@ -74,8 +85,18 @@ class Batch:
         default_factory=list
     )  # None: the row yields no token
     work: Work = field(default=Work(0, 0, 0, 0))
-    steering: dict[int, SamplerState] = field(default_factory=dict)  # by row
+    states: dict[int, SamplerState] = field(default_factory=dict)  # by row
+    prompt_stretches: dict[int, PromptStretch] = field(default_factory=dict)  # by row
     scored: list[int] | None = None  # stands in for what `wanted` would say
+
+    def add(
+        self, tokens: list[int], start: int, table: Sequence[int], sampling: SamplingParams | None
+    ) -> None:
+        self.token_ids += tokens
+        self.starts.append(start)
+        self.lengths.append(len(tokens))
+        self.block_tables.append(table)
+        self.sampling.append(sampling)
 
     def wanted(self) -> list[int]:
         """The indexes in `token_ids` whose logits are needed, in rising order."""
@@ -85,19 +106,61 @@ class Batch:
         return [end - 1 for end, how in ends if how is not None]
 
 
+@dataclass(slots=True)
+class StepOutput:
+    """What a step gave. A row may have any number of tokens."""
+
+    tokens: list[int]  # every row's, end to end
+    counts: list[int]  # of tokens, for each row of the batch
+    failed: list[int] = field(default_factory=list)  # rows whose logits were not numbers
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by index in `tokens`
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by row
+
+    @classmethod
+    def of_draws(
+        cls, batch: Batch, drawn: list[int], logprobs: Mapping[int, Logprobs] | None = None
+    ) -> "StepOutput":
+        """From a draw for each row that samples. `logprobs` go by index in `drawn`."""
+        counts = [1] * len(drawn)
+        if len(drawn) < len(batch.sampling):
+            counts = [int(how is not None) for how in batch.sampling]
+        if NO_TOKEN not in drawn:
+            return cls(tokens=drawn, counts=counts, logprobs=dict(logprobs or {}))
+        output = cls(tokens=[], counts=counts)
+        rows = [row for row, count in enumerate(counts) if count]
+        for draw, (row, token) in enumerate(zip(rows, drawn, strict=True)):
+            if token == NO_TOKEN:
+                counts[row] = 0
+                output.failed.append(row)
+                continue
+            if logprobs and draw in logprobs:
+                output.logprobs[len(output.tokens)] = logprobs[draw]
+            output.tokens.append(token)
+        return output
+
+
 Copies = list[tuple[int, int]]
 """Blocks to copy, as (from, to)."""
 
 
 class Runner(Protocol):
+    """A step is `forward`, `sample` and `collect`, in that order.
+
+    The next step's `duplicate` and `forward` may come before `collect`, which keeps the device
+    busy. Its `sample` comes after, so penalties and grammars know every earlier token.
+    """
+
     def swap(self, outgoing: Copies, incoming: Copies) -> None:
         """Copy blocks from the pool to swap space, and after that from swap space to the pool."""
 
     def duplicate(self, copies: Copies) -> None:
         """Copy blocks within the pool. No block is both read and written."""
 
-    def submit(self, batch: Batch) -> None:
-        """Start a step. It may still be running when this returns."""
+    def forward(self, batch: Batch) -> None:
+        """Queue the model's pass. It may still be running when this returns."""
 
-    def collect(self) -> list[int]:
-        """Wait for the step, and return a token for each row that samples, in row order."""
+    def sample(self, batch: Batch) -> None:
+        """Queue the draws for the last `forward`."""
+
+    def collect(self) -> StepOutput:
+        """Wait for the last `sample`, and for nothing that was queued after it."""

@@ -2,21 +2,32 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvplane.common.errors import SettingsError
-from kvplane.dataplane.runner.interface import Batch, Copies
+from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
 from kvplane.dataplane.runner.options import ModelOptions
+from kvplane.dataplane.runner.prompt_passes import split_off_prompts
 from kvplane.dataplane.runner.remote_workers import RemoteWorker, call
 from kvplane.dataplane.runner.worker import Worker
-from kvplane.dataplane.sampling.sampler import Sampler
+from kvplane.dataplane.sampling.sampler import Draws, Sampler, Scores
 from kvplane.kernels.host import free_memory
 
 DEFAULT_SWAP_GIB = {"cpu": 0, "cuda": 4}
 """For each rank. On a CPU, the memory serves better as part of the pool."""
+
+
+class _PromptScores(NamedTuple):
+    rows: list[int]  # of the batch, for each score
+    scores: Scores
+
+
+class _Forwarded(NamedTuple):
+    logits: Tensor
+    prompt_scores: list[_PromptScores]
 
 
 class ModelRunner:
@@ -40,6 +51,9 @@ class ModelRunner:
             self._require_alike(back_ends)
             self._ask("join", peers[0].rendezvous)
         self._sampler = Sampler()
+        self._forwarded: _Forwarded | None = None
+        self._draws: Draws | None = None
+        self._prompt_scores: list[_PromptScores] = []  # of the step that `_draws` is of
 
         config, device = self._rank.whole, self._rank.device
         self.vocab_size = config.vocab_size
@@ -97,11 +111,29 @@ class ModelRunner:
         call(self._peers, "duplicate", copies)
         self._rank.duplicate(copies)
 
-    def submit(self, batch: Batch) -> None:
-        self._sampler.submit(batch, self.logits)
+    def forward(self, batch: Batch) -> None:
+        passes, rest = split_off_prompts(batch)
+        prompt_scores = []
+        for each in passes:
+            logits = self.logits(each.batch)
+            if each.rows:
+                scores = self._sampler.score(logits, each.following, each.alternatives)
+                prompt_scores.append(_PromptScores(rows=each.rows, scores=scores))
+        self._forwarded = _Forwarded(logits=self.logits(rest), prompt_scores=prompt_scores)
 
-    def collect(self) -> list[int]:
-        return self._sampler.collect()
+    def sample(self, batch: Batch) -> None:
+        assert self._forwarded is not None, "sample without forward"
+        self._draws = self._sampler.draw(self._forwarded.logits, batch)
+        self._prompt_scores = self._forwarded.prompt_scores
+        self._forwarded = None
+
+    def collect(self) -> StepOutput:
+        assert self._draws is not None, "collect without sample"
+        output = self._draws.wait()
+        for rows, scores in self._prompt_scores:
+            for row, logprobs in zip(rows, scores.on_host(), strict=True):
+                output.prompt_logprobs.setdefault(row, []).append(logprobs)
+        return output
 
     def logits(self, batch: Batch) -> Tensor:
         """Run a step. The logits that the batch wants are good until the next one."""

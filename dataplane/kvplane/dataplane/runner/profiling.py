@@ -8,7 +8,7 @@ import torch
 from kvplane.contract.footprint import Footprint
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner.interface import Batch, SamplerState
-from kvplane.dataplane.sampling.sampler import Forward, Sampler
+from kvplane.dataplane.sampling.sampler import Sampler
 
 COSTLIEST = SamplingParams(top_p=0.999, min_p=1e-9, repetition_penalty=1.1, logprobs=20)
 
@@ -20,17 +20,14 @@ def largest_step(footprint: Footprint, tokens: int, rows: int) -> Batch:
     table = [0] * footprint.growth(0, lengths[0])
     batch = Batch([0] * tokens, [0] * rows, lengths, [table] * rows, [COSTLIEST] * rows)
     for row, length in enumerate(lengths):
-        batch.steering[row] = SamplerState(COSTLIEST, array("i", [0] * length), length, frozenset())
+        batch.states[row] = SamplerState(COSTLIEST, array("i", [0] * length), length, frozenset())
     return batch
 
 
-def run_step(batch: Batch, forward: Forward, samples: bool) -> None:
+def run_step(batch: Batch, forward: Callable[[Batch], torch.Tensor], samples: bool) -> None:
+    logits = forward(batch)
     if samples:
-        sampler = Sampler()
-        sampler.submit(batch, forward)
-        sampler.collect()
-    else:
-        forward(batch)
+        Sampler().draw(logits, batch).wait()
 
 
 def bytes_taken(device: torch.device, run: Callable[[], None]) -> int:

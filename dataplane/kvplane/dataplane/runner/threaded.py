@@ -1,24 +1,37 @@
-"""Runs a CPU's steps on a thread, so that the engine can ask ahead meanwhile."""
+"""Runs a CPU's steps on a thread, which stands in for a GPU's queue."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from kvplane.dataplane.runner.interface import Batch, Runner
+from kvplane.dataplane.runner.interface import Batch, Copies, Runner, StepOutput
 
 
 class Threaded:
-    def __init__(self, executor: Runner) -> None:
-        self.swap, self.duplicate = executor.swap, executor.duplicate
-        self._executor, self._thread = executor, ThreadPoolExecutor(1, "steps")
-        self._tokens: Future[list[int]] = Future()
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._thread = ThreadPoolExecutor(1, "steps")
+        self._queued: list[Future[None]] = []  # since the last `sample`, which raises their errors
+        self._output: Future[StepOutput] = Future()
 
-    def submit(self, batch: Batch) -> None:
-        tables = [table[:] for table in batch.block_tables]
-        self._tokens = self._thread.submit(self._run, replace(batch, block_tables=tables))
+    def swap(self, outgoing: Copies, incoming: Copies) -> None:
+        self._thread.submit(self._runner.swap, outgoing, incoming).result()
 
-    def collect(self) -> list[int]:
-        return self._tokens.result()
+    def duplicate(self, copies: Copies) -> None:
+        self._queued.append(self._thread.submit(self._runner.duplicate, copies))
 
-    def _run(self, batch: Batch) -> list[int]:
-        self._executor.submit(batch)
-        return self._executor.collect()
+    def forward(self, batch: Batch) -> None:
+        own = replace(batch, block_tables=[table[:] for table in batch.block_tables])
+        self._queued.append(self._thread.submit(self._runner.forward, own))
+
+    def sample(self, batch: Batch) -> None:
+        self._output = self._thread.submit(self._finish, batch, self._queued)
+        self._queued = []
+
+    def collect(self) -> StepOutput:
+        return self._output.result()
+
+    def _finish(self, batch: Batch, earlier: list[Future[None]]) -> StepOutput:
+        for job in earlier:
+            job.result()
+        self._runner.sample(batch)
+        return self._runner.collect()

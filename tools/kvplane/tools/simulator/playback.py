@@ -48,10 +48,9 @@ class Playback(TimedModel):
             cache_scope="",  # the hashes have told the scopes apart already
         )
 
-    def submit(self, batch: Batch) -> None:
-        super().submit(batch)
+    def draw(self, batch: Batch) -> list[int]:
         rows = zip(batch.starts, batch.lengths, batch.sampling, strict=True)
-        self._tokens = [self._token(how.seed, start + size) for start, size, how in rows if how]
+        return [self._token(how.seed, start + size) for start, size, how in rows if how]
 
     def _token(self, index: int, position: int) -> int:
         ids, stops_at = self._scripts[index]

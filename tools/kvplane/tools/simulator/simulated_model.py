@@ -2,7 +2,7 @@
 
 from kvplane.contract.cost import PS_PER_NS, StepCost
 from kvplane.dataplane.protocol.sampling import SamplingParams
-from kvplane.dataplane.runner.interface import Batch
+from kvplane.dataplane.runner.interface import Batch, StepOutput
 from kvplane.tools.traces.trace import END, FILLER
 
 STOP_TOKENS = frozenset({END})
@@ -18,7 +18,7 @@ def stopping_at(length: int | None) -> SamplingParams:
 
 class SimulatedModel:
     def __init__(self) -> None:
-        self._tokens: list[int] = []
+        self._output = StepOutput(tokens=[], counts=[])
 
     def swap(self, outgoing: list[tuple[int, int]], incoming: list[tuple[int, int]]) -> None:
         """There is no KV to copy."""
@@ -26,16 +26,22 @@ class SimulatedModel:
     def duplicate(self, copies: list[tuple[int, int]]) -> None:
         """Nor here."""
 
-    def submit(self, batch: Batch) -> None:
+    def forward(self, batch: Batch) -> None:
+        """There is nothing to compute."""
+
+    def sample(self, batch: Batch) -> None:
+        self._output = StepOutput.of_draws(batch, self.draw(batch))
+
+    def collect(self) -> StepOutput:
+        return self._output
+
+    def draw(self, batch: Batch) -> list[int]:
         rows = zip(batch.starts, batch.lengths, batch.sampling, strict=True)
-        self._tokens = [
+        return [
             END if start + length + 1 == sampling.seed else FILLER
             for start, length, sampling in rows
             if sampling is not None
         ]
-
-    def collect(self) -> list[int]:
-        return self._tokens
 
 
 class TimedModel(SimulatedModel):
@@ -53,6 +59,5 @@ class TimedModel(SimulatedModel):
         tokens = (len(outgoing) + len(incoming)) * self._block_size
         self.now_ns += tokens * self._cost.swap_ps // PS_PER_NS
 
-    def submit(self, batch: Batch) -> None:
-        super().submit(batch)
+    def forward(self, batch: Batch) -> None:
         self.now_ns += self._cost.step_ns(batch.work)

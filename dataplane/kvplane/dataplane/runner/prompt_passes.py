@@ -1,0 +1,46 @@
+"""Cuts a batch that wants prompt logprobs into passes whose logits fit in memory."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from kvplane.dataplane.runner.interface import Batch
+from kvplane.dataplane.sampling.sampler import SCORED_AT_ONCE
+
+
+@dataclass
+class PromptPass:
+    batch: Batch = field(default_factory=lambda: Batch(scored=[]))
+    # For each token whose logits the batch wants:
+    rows: list[int] = field(default_factory=list)  # of the batch that was cut
+    following: list[int] = field(default_factory=list)
+    alternatives: list[int] = field(default_factory=list)
+
+
+def split_off_prompts(batch: Batch) -> tuple[list[PromptPass], Batch]:
+    """The passes over the prompt stretches, and what is left of the batch to run after them."""
+    if not batch.prompt_stretches:
+        return [], batch
+    passes, rest = [PromptPass()], Batch()
+    for row, offset in enumerate(accumulate(batch.lengths[:-1], initial=0)):
+        start = batch.starts[row]
+        tokens = batch.token_ids[offset : offset + batch.lengths[row]]
+        stretch = batch.prompt_stretches.get(row)
+        while stretch and start < (end := stretch.first + len(stretch.following)):
+            if len(passes[-1].batch.token_ids) == SCORED_AT_ONCE:
+                passes.append(PromptPass())
+            current = passes[-1]
+            taken = len(current.batch.token_ids)
+            count = min(end - start, SCORED_AT_ONCE - taken)
+            # After an eviction, the tokens before the stretch are computed but not scored again.
+            positions = range(max(start, stretch.first), start + count)
+            assert current.batch.scored is not None
+            current.batch.scored += [taken + position - start for position in positions]
+            current.rows += [row] * len(positions)
+            current.following += [stretch.following[at - stretch.first] for at in positions]
+            current.alternatives += [stretch.alternatives] * len(positions)
+            current.batch.add(tokens[:count], start, batch.block_tables[row], sampling=None)
+            start += count
+            del tokens[:count]
+        if tokens:
+            rest.add(tokens, start, batch.block_tables[row], batch.sampling[row])
+    return passes, rest
