@@ -142,7 +142,7 @@ class ModelRunner:
         if self._peers:
             columns = batch.token_ids, batch.starts, batch.lengths, list(batch.block_tables)
             call(self._peers, "logits", Batch(*columns, scored=batch.wanted()))
-        return self._rank.logits(batch)
+        return self._rank.logits(batch, drawn=self._draws.tokens if self._draws else None)
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
         """Call a method of Rank on all ranks at once, and return what each returns."""
