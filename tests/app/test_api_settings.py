@@ -8,6 +8,8 @@ import pytest
 from kvplane.app.cli.main import build_parser
 from kvplane.app.processes.api_settings import load_api
 from kvplane.common.errors import UserError
+from kvplane.dataplane.frontend.auth.caller import identify
+from kvplane.dataplane.frontend.auth.credentials import Rights
 from kvplane.dataplane.frontend.errors import ApiError
 from kvplane.dataplane.frontend.request import Chat, GenerationRequest
 from kvplane.dataplane.frontend.submission import SubmissionBuilder
@@ -32,10 +34,11 @@ def settler(folder, *flags):
     args = build_parser().parse_args(["serve", str(folder), *map(str, flags)])
     tokenizer, name, settings = load_api(args, folder)
     engine = Ready(200, 320, frozenset(), 16, 100, 4, ())
-    admission = SubmissionBuilder((name, *settings.other_model_names), tokenizer, engine, settings)
+    builder = SubmissionBuilder((name, *settings.other_model_names), tokenizer, engine, settings)
 
     def settle(prompt="Z", **fields):
-        return asyncio.run(admission.settle(GenerationRequest(prompt, **fields)))
+        request = GenerationRequest(prompt=prompt, caller=identify(Rights(), ()), **fields)
+        return asyncio.run(builder.build(request))
 
     return settle, tokenizer
 
@@ -48,7 +51,8 @@ def drawn_by(submission):
 def test_the_models_generation_config_fills_what_a_request_leaves_out(folder):
     settle, _ = settler(folder)
     assert drawn_by(settle()) == (0.6, 20, 1, 1.1, 50)
-    assert drawn_by(settle(temperature=0, top_k=-1, max_tokens=90)) == (0, 0, 1, 1.1, 90)
+    greedy = {"temperature": 0, "top_k": -1}
+    assert drawn_by(settle(sampling=greedy, max_tokens=90)) == (0, 0, 1, 1.1, 90)
     assert drawn_by(settler(folder, "--generation-config", "vllm")[0]()) == (1, 0, 1, 1, 199)
 
 

@@ -33,7 +33,7 @@ def test_at_five_times_its_slots_a_node_completes_or_refuses_each_stream(process
 
 @pytest.mark.system
 def test_a_burst_of_calls_waits_for_a_busy_front_end_and_is_not_cancelled():
-    from kvplane.app.processes.ports import GRPC_OPTIONS
+    from kvplane.dataplane.frontend.grpc.server import GRPC_OPTIONS
 
     async def echo(message, _):
         return message

@@ -5,7 +5,8 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from kvplane.dataplane.frontend.auth.caller import Caller
+from kvplane.dataplane.frontend.auth.caller import identify
+from kvplane.dataplane.frontend.auth.credentials import Rights
 from kvplane.dataplane.frontend.constraints import grammar_of
 from kvplane.dataplane.frontend.http.openai.chat import ChatBody, ChatModel
 from kvplane.dataplane.frontend.http.openai.parsing import parse
@@ -63,7 +64,7 @@ def model(request, tiny_model, tmp_path_factory):
 
 def request_of(model, **body):
     body = json.dumps({"messages": [ASK], "tools": tools()} | body).encode()
-    return parse(ChatBody, body).chat_request(model, Caller(), None)
+    return parse(ChatBody, body).chat_request(model, identify(Rights(), ()), None)
 
 
 def allows(model, output, **body):

@@ -42,6 +42,7 @@ def load_api(
         max_logprobs=args.max_logprobs,
         template_kwargs=args.default_chat_template_kwargs or {},
         tool_call_parser=args.tool_call_parser,
+        share_prefix_cache=args.share_prefix_cache,
         queue=queue_bounds(args),
     )
     return Tokenizer(tokenizer_folder, _chat_template(args.chat_template)), name, settings

@@ -7,7 +7,7 @@ import signal
 import socket
 from argparse import Namespace
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,14 @@ import uvloop
 
 from kvplane.app.processes.api_settings import load_api
 from kvplane.app.processes.engine_config import EngineConfig
-from kvplane.app.processes.ports import open_ports
-from kvplane.app.processes.watching import watching
 from kvplane.app.settings.engine import queue_bounds
-from kvplane.app.settings.security import node_access
+from kvplane.app.settings.key_file import node_gate
+from kvplane.app.settings.security import node_access, port_tls
 from kvplane.common.child import Child, as_socket
+from kvplane.common.tracing import from_environment
 from kvplane.dataplane.audit.shipper import Shipper
-from kvplane.dataplane.frontend.auth.caller import Callers
 from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLink, EngineLostError
+from kvplane.dataplane.frontend.ports import open_ports
 from kvplane.dataplane.models.weights.revision import fingerprint
 from kvplane.dataplane.models.weights.source import ModelSource
 
@@ -51,7 +51,15 @@ async def _serve(args: Namespace, source: ModelSource, scheduler: str, spool: Pa
 
     async with running_node(args, source, scheduler, spool) as running:
         node = running.node
-        ports = await open_ports(node, args)
+        ports = await open_ports(
+            node,
+            node_gate(args),
+            host=args.host,
+            http_port=args.port,
+            grpc_port=args.grpc_port,
+            tls=port_tls(args),
+            tls_on_grpc=args.ssl_grpc,
+        )
         loading = asyncio.create_task(running.load())
         try:
             if await until_signal(loading):
@@ -120,14 +128,18 @@ async def running_node(
     link = EngineLink(*await asyncio.open_connection(sock=as_socket(child.connection)))
     try:
         tokenizer, name, settings = load_api(args, source.folder, source.tokenizer_folder)
-        stall_timeout_s = getattr(args, "stall_timeout", float("inf"))
-        running = RunningNode(
-            EngineClient(
-                link, tokenizer, name, stall_timeout_s, args.queue_timeout, Callers(), settings
-            ),
-            child,
+        tracing = from_environment("kvplane-node")
+        client = EngineClient(
+            link=link,
+            tokenizer=tokenizer,
+            model_name=name,
+            settings=settings,
+            stall_timeout_s=getattr(args, "stall_timeout", float("inf")),
+            tracing=tracing,
         )
-        with watching(running.node, shipper):
+        client.metrics.watch_audit(shipper)
+        running = RunningNode(client, child)
+        with closing(tracing) if tracing else nullcontext():
             try:
                 yield running
             finally:

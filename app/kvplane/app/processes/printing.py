@@ -10,10 +10,12 @@ import uvloop
 
 from kvplane.app.processes.node import running_node
 from kvplane.common.errors import UserError
+from kvplane.dataplane.frontend.auth.caller import identify
+from kvplane.dataplane.frontend.auth.credentials import Rights
 from kvplane.dataplane.frontend.engine_client import EngineLostError
 from kvplane.dataplane.frontend.errors import ApiError, Failure
 from kvplane.dataplane.frontend.request import Chat, GenerationRequest
-from kvplane.dataplane.frontend.streams import Generation
+from kvplane.dataplane.frontend.streams import TokenStream
 from kvplane.dataplane.models.weights.source import ModelSource
 
 
@@ -30,14 +32,14 @@ async def _print_completions(
         starts = [running.node.start(_request(args, prompt)) for prompt in args.prompts]
         started = await asyncio.gather(*starts, return_exceptions=True)
         try:
-            for generation in started:
-                if isinstance(generation, BaseException):
-                    raise generation
-                await (_print_json if args.json else _print_text)(generation)
+            for stream in started:
+                if isinstance(stream, BaseException):
+                    raise stream
+                await (_print_json if args.json else _print_text)(stream)
         except ApiError as error:
             if error.failure is Failure.UNAVAILABLE:
                 raise EngineLostError from None
-            which = f"Prompt {started.index(generation) + 1}: " if len(started) > 1 else ""
+            which = f"Prompt {started.index(stream) + 1}: " if len(started) > 1 else ""
             raise UserError(f"{which}{error}") from None
     return 0
 
@@ -46,22 +48,20 @@ def _request(args: Namespace, prompt: str) -> GenerationRequest:
     return GenerationRequest(
         prompt=Chat([{"role": "user", "content": prompt}]) if args.chat else prompt,
         max_tokens=args.max_tokens,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        seed=args.seed,
+        caller=identify(Rights(), ()),
+        sampling={name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")},
         stop=tuple(args.stop),
     )
 
 
-async def _print_text(generation: Generation) -> None:
-    async for delta in generation.deltas():
+async def _print_text(stream: TokenStream) -> None:
+    async for delta in stream.deltas():
         sys.stdout.write(delta.text)
         sys.stdout.flush()
     print()
 
 
-async def _print_json(generation: Generation) -> None:
-    whole = await generation.whole()
+async def _print_json(stream: TokenStream) -> None:
+    whole = await stream.whole()
     fields = {name: getattr(whole, name) for name in ("text", "token_ids", "finish_reason")}
-    print(json.dumps({"id": generation.id, **fields}))
+    print(json.dumps({"id": stream.id, **fields}))

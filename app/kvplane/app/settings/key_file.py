@@ -14,7 +14,7 @@ from kvplane.common.access import SECRET
 from kvplane.common.errors import UserError
 from kvplane.common.watched import Watched
 from kvplane.contract.settings import LARGEST_SETTING
-from kvplane.dataplane.frontend.auth.credentials import Credentials, Keyring, Rights, digest
+from kvplane.dataplane.frontend.auth.credentials import Authenticator, Keyring, Rights, digest
 
 _EXAMPLE = '[{"key": "SECRET", "tenant": "acme", "best_class": "standard"}]'
 _PROOFS = "key", "key_sha256", "certificate"
@@ -39,12 +39,16 @@ def check_security(args: Namespace) -> None:
     node_access(args)
 
 
-def node_gate(args: Namespace) -> Credentials:
+def node_gate(args: Namespace) -> Authenticator:
     keys, path = args.api_key or (), args.api_key_file
     if not all(map(SECRET.fullmatch, keys)):
         raise UserError("An --api-key is empty, or has a space or a character outside ASCII.")
     keyring = Watched([path], lambda: read_keyring(path, keys)) if keys or path else None
-    return Credentials(keyring, port_tls(args).mutual, args.trusted_grpc_gateways)
+    return Authenticator(
+        keyring=keyring,
+        needs_certificate=port_tls(args).mutual,
+        grpc_gateways=args.trusted_grpc_gateways,
+    )
 
 
 def read_keyring(path: str | None, plain_keys: Sequence[str] = ()) -> Keyring:

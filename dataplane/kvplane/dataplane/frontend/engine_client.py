@@ -1,4 +1,4 @@
-"""The front end's hold on the engine process. Every API calls `start` or `start_choices`."""
+"""The front end's client of the engine process: it submits requests and hands out the reports."""
 
 import asyncio
 import contextlib
@@ -6,15 +6,19 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from kvplane.common.errors import UserError
-from kvplane.dataplane.frontend.auth.caller import Callers
+from kvplane.common.tracing import Tracing
 from kvplane.dataplane.frontend.errors import ApiError, Failure
 from kvplane.dataplane.frontend.request import GenerationRequest
 from kvplane.dataplane.frontend.settings import ApiSettings
-from kvplane.dataplane.frontend.streams import Choices, Generation
+from kvplane.dataplane.frontend.streams import Choices, TokenStream
 from kvplane.dataplane.frontend.submission import SubmissionBuilder, as_choice
 from kvplane.dataplane.frontend.telemetry.metrics import Metrics
 from kvplane.dataplane.frontend.telemetry.observer import Observer
+from kvplane.dataplane.frontend.telemetry.request_log import RequestLog
+from kvplane.dataplane.frontend.telemetry.traces import Traces, callers_trace_id
 from kvplane.dataplane.frontend.validation import (
     check_choices,
     check_fits_queue,
@@ -55,26 +59,28 @@ class EngineLink:
 class EngineClient:
     def __init__(
         self,
+        *,
         link: EngineLink,
         tokenizer: Tokenizer,
         model_name: str,
-        stall_timeout_s: float,
-        queue_timeout_s: float | None,
-        callers: Callers,
         settings: ApiSettings,
+        stall_timeout_s: float,
+        tracing: Tracing | None,
     ) -> None:
-        self.callers, self.tokenizer = callers, tokenizer
+        self.tokenizer = tokenizer
         self.settings = settings
-        self.status_wait_s = _STATUS_WAIT_S + (queue_timeout_s or 0)
+        self.status_wait_s = _STATUS_WAIT_S + (settings.queue.queue_timeout_ns or 0) / 1e9
         self.model_name = model_name
-        self.model_names = (model_name, *self.settings.other_model_names)
+        self.model_names = (model_name, *settings.other_model_names)
         self.metrics = Metrics(model_name)
-        self.observers: list[Observer] = [self.metrics]
-        self.engine: Ready | None = None
-        self._link, self._stall_timeout_s = link, stall_timeout_s
-        self._admission: SubmissionBuilder | None = None
+        self._traces = Traces(tracing, model_name) if tracing else None
+        self.observers: list[Observer] = [*filter(None, (self.metrics, self._traces, RequestLog()))]
+        self.ready: Ready | None = None
+        self._link = link
+        self._stall_timeout_s = stall_timeout_s
+        self._builder: SubmissionBuilder | None = None
         self._closed_because: str | None = "The node is still loading the model."
-        self._in_flight: dict[str, Generation] = {}
+        self._in_flight: dict[str, TokenStream] = {}
         self._idle = asyncio.Event()
         self._idle.set()
         self._last_heard = time.monotonic()
@@ -94,14 +100,19 @@ class EngineClient:
 
     async def load(self) -> Ready:
         """Wait until the engine has the model."""
-        self._link.send(Vocabulary(self.tokenizer.serialized, self.tokenizer.eos_token_ids))
+        self._link.send(
+            Vocabulary(
+                tokenizer_json=self.tokenizer.serialized, eos_token_ids=self.tokenizer.eos_token_ids
+            )
+        )
         notice = await self._link.receive()
         if isinstance(notice, Failed):
             raise UserError(notice.message)
         if not isinstance(notice, Ready):
             raise EngineLostError
-        self.engine, self._closed_because = notice, None
-        self._admission = SubmissionBuilder(self.model_names, self.tokenizer, notice, self.settings)
+        self.ready = notice
+        self._closed_because = None
+        self._builder = SubmissionBuilder(self.model_names, self.tokenizer, notice, self.settings)
         for observer in self.observers:
             observer.note_ready(notice)
         return notice
@@ -114,41 +125,45 @@ class EngineClient:
         finally:
             self._closed_because = "The engine has stopped."
             for request_id in list(self._in_flight):
-                self._finish(Ended(request_id, Outcome.INTERRUPTED, self._closed_because))
+                self._finish(
+                    Ended(id=request_id, outcome=Outcome.INTERRUPTED, detail=self._closed_because)
+                )
 
-    async def start(self, request: GenerationRequest) -> Generation:
+    async def start(self, request: GenerationRequest) -> TokenStream:
         """Queue a request. The caller must `abort` the result when it has done with it."""
-        return (await self.start_choices([request])).generations[0]
+        return (await self.start_choices([request])).streams[0]
 
     async def start_choices(self, requests: Sequence[GenerationRequest], n: int = 1) -> Choices:
         """Queue `n` choices for each request, or none at all. The caller must `abort` them too."""
-        admission, engine = self.require_open()
+        builder = self.require_open()
         check_choices(len(requests), n)
-        settled: list[tuple[GenerationRequest, Submission]] = []
+        built: list[tuple[GenerationRequest, Submission]] = []
         for request in requests:
-            if settled:
+            if built:
                 await asyncio.sleep(0)  # many short prompts add up to a long one
-            settled.append((request, await admission.settle(request)))
+            built.append((request, await builder.build(request)))
         self.require_open()
-        for request, submission in settled:
-            sizes = submission.prompt_tokens, submission.max_tokens
-            if why := refusal(*sizes, engine.max_model_len):
+        for request, submission in built:
+            why = refusal(
+                submission.prompt_tokens, submission.max_tokens, builder.ready.max_model_len
+            )
+            if why:
                 # The engine refuses it too, for the audit. The client need not wait for that.
                 self._submit(request, submission, n)
                 raise ApiError(Failure.INVALID, why, "prompt", submission.id)
-        submissions = [submission for _, submission in settled]
+        submissions = [submission for _, submission in built]
         check_logprobs_held(submissions, n)
         check_fits_queue(submissions, n, self.settings.queue)
-        response_id = settled[0][1].id
-        generations = [
+        response_id = built[0][1].id
+        streams = [
             self._submit(request, as_choice(submission, response_id, at * n + draw, draw), n)
-            for at, (request, submission) in enumerate(settled)
+            for at, (request, submission) in enumerate(built)
             for draw in range(n)
         ]
-        choices = Choices(generations, n)
+        choices = Choices(streams, n)
         try:
-            for generation in generations:
-                await generation.accepted()
+            for stream in streams:
+                await stream.accepted()
         except BaseException:
             choices.abort()
             raise
@@ -164,21 +179,24 @@ class EngineClient:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._idle.wait(), timeout_s)
 
-    def require_open(self) -> tuple[SubmissionBuilder, Ready]:
-        if self._closed_because or not self._admission or not self.engine:
+    def require_open(self) -> SubmissionBuilder:
+        """Raise ApiError unless the node takes requests."""
+        if self._closed_because or not self._builder:
             raise ApiError(Failure.UNAVAILABLE, f"{self._closed_because} Try again later.")
-        return self._admission, self.engine
+        return self._builder
 
-    def _submit(self, request: GenerationRequest, submission: Submission, n: int) -> Generation:
+    def _submit(self, request: GenerationRequest, submission: Submission, n: int) -> TokenStream:
         if not self._in_flight:
             self._last_heard = time.monotonic()
-        generation = Generation(request, submission, self.tokenizer, self._link.send, n)
-        self._in_flight[generation.id] = generation
+        trace_id = self._traces.begin(submission, request.caller, n) if self._traces else ""
+        submission = replace(submission, trace_id=trace_id or callers_trace_id(request.caller))
+        stream = TokenStream(request, submission, self.tokenizer, self._link.send)
+        self._in_flight[stream.id] = stream
         self._idle.clear()
         for observer in self.observers:
-            observer.note_start(generation)
-        self._link.send(generation.submission)
-        return generation
+            observer.note_start(stream)
+        self._link.send(submission)
+        return stream
 
     def _take(self, report: Report) -> None:
         self._last_heard, now_ns = time.monotonic(), time.monotonic_ns()
@@ -191,15 +209,15 @@ class EngineClient:
         for request_id, entry in report.logprobs.items():
             self._in_flight[request_id].logprobs.append(entry)
         yielding = map(self._in_flight.__getitem__, report.yielded)
-        for generation, token in zip(yielding, report.tokens, strict=True):
-            generation.note_token(token, now_ns)
+        for stream, token in zip(yielding, report.tokens, strict=True):
+            stream.note_token(token, now_ns)
         for end in report.ends:
             self._finish(end)
 
     def _finish(self, end: Ended) -> None:
-        generation = self._in_flight.pop(end.id)
+        stream = self._in_flight.pop(end.id)
         for observer in self.observers:
-            observer.note_end(end, generation)
-        generation.note_end(end)
+            observer.note_end(end, stream)
+        stream.note_end(end)
         if not self._in_flight:
             self._idle.set()

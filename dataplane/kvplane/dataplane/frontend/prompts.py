@@ -22,8 +22,8 @@ Result = TypeVar("Result")
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer, engine: Ready, template_kwargs: Json) -> None:
-        self._tokenizer, self._engine, self._template_kwargs = tokenizer, engine, template_kwargs
+    def __init__(self, tokenizer: Tokenizer, ready: Ready, template_kwargs: Json) -> None:
+        self._tokenizer, self._ready, self._template_kwargs = tokenizer, ready, template_kwargs
         self._long_work = ThreadPoolExecutor(1, "tokenize")
 
     async def tokens(
@@ -33,14 +33,14 @@ class Prompts:
         param = "messages" if isinstance(prompt, Chat) else "prompt"
         if isinstance(prompt, list):
             tokens = prompt[-keep:] if keep else prompt
-            if len(tokens) > max(ALWAYS_COUNTED, self._engine.max_model_len):
+            if len(tokens) > max(ALWAYS_COUNTED, self._ready.max_model_len):
                 raise self._too_long(param, f"{len(tokens)} tokens")
         else:
             size = _characters(prompt)
             self._refuse_if_hopeless(param, size)
             tokens = await self.aside(size, lambda: self._encode(prompt, add_special_tokens))
             tokens = tokens[-keep:] if keep else tokens
-        check_token_ids(param, tokens, self._engine.vocab_size)
+        check_token_ids(param, tokens, self._ready.vocab_size)
         return tokens
 
     async def aside(self, characters: int, work: Callable[[], Result]) -> Result:
@@ -53,12 +53,12 @@ class Prompts:
         """Counting the tokens of megabytes would take seconds, and hold up sound prompts."""
         if characters <= ALWAYS_COUNTED:
             return
-        if (at_least := characters // self._tokenizer.longest_token) > self._engine.max_model_len:
+        if (at_least := characters // self._tokenizer.longest_token) > self._ready.max_model_len:
             size = f"about {characters} characters, which is at least {at_least} tokens"
             raise self._too_long(param, size)
 
     def _too_long(self, param: str, size: str) -> ApiError:
-        limit = f"This model's maximum context length is {self._engine.max_model_len} tokens"
+        limit = f"This model's maximum context length is {self._ready.max_model_len} tokens"
         return invalid(param, f"{limit}, but the prompt has {size}. Shorten it.")
 
     def _encode(self, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:

@@ -1,4 +1,9 @@
-"""The one request type behind every API."""
+"""The one request type behind every API.
+
+To add a sampling parameter, declare it in `protocol.sampling.SamplingParams`, and its bounds in
+`validation.RANGES`. Then give the same name to a field of `http.openai.requests.SamplingBody`,
+and of `GenerateRequest` in inference.proto. Everything between copies it by that name.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,8 +12,13 @@ from typing import Any, Literal
 import msgspec
 
 from kvplane.dataplane.frontend.auth.caller import Caller, Claims
+from kvplane.dataplane.protocol.sampling import SamplingParams
 
 Json = dict[str, Any]
+
+# The APIs spell these differently, so each is a field of GenerationRequest.
+_CONVERTED = "logit_bias", "grammar", "logprobs", "prompt_logprobs"
+SAMPLING_NAMES = tuple(name for name in SamplingParams.__struct_fields__ if name not in _CONVERTED)
 
 
 @dataclass(frozen=True)
@@ -33,24 +43,17 @@ class Constraint:
     param: str = "structured_outputs"  # what an error names
 
 
-class GenerationRequest(msgspec.Struct, frozen=True):
+class GenerationRequest(msgspec.Struct, frozen=True, kw_only=True):
     """None asks for the default."""
 
     prompt: Prompt
+    caller: Caller
     model: str | None = None
     add_special_tokens: bool | None = None  # to a string, but not to a chat: its template has them
     truncate_prompt_tokens: int | None = None  # keep the last so many; -1 for as many as fit
     max_tokens: int | None = None  # all that max_model_len leaves
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
+    sampling: Mapping[str, Any] = {}  # values for any of SAMPLING_NAMES
     logit_bias: Mapping[int, float] = {}
-    seed: int | None = None
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many alternatives to report with each output token
     prompt_logprobs: int | None = None
@@ -64,5 +67,4 @@ class GenerationRequest(msgspec.Struct, frozen=True):
     cache_salt: str = ""
     timeout_ms: int | None = None
     alias: str = ""
-    claims: Claims = Claims()
-    caller: Caller = Caller()
+    claims: Claims = Claims()  # of the body

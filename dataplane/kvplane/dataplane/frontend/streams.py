@@ -44,18 +44,16 @@ class Delta(msgspec.Struct, frozen=True):
     stop_reason: str | int | None = None  # the request's own stop string or token, if one came
 
 
-class Generation:
+class TokenStream:
     def __init__(
         self,
         request: GenerationRequest,
         submission: Submission,
         tokenizer: Tokenizer,
         send: Callable[[Command], None],
-        n: int = 1,
     ) -> None:
         self.request, self.submission = request, submission
         self.id = submission.id
-        self.n = n  # choices for its prompt, itself included
         self.prompt = memoryview(submission.prompt).cast("i")
         # Only ids are kept for a client that reads slowly, so max_tokens bounds its memory.
         self.tokens: list[int] = []
@@ -152,7 +150,7 @@ class Generation:
             partial(self._tokenizer.decode, skip_special_tokens=request.skip_special_tokens),
             self.prompt,
             request.stop,
-            request.min_tokens,
+            self.submission.sampling.min_tokens,
             request.include_stop_str_in_output,
         )
 
@@ -195,40 +193,40 @@ class PromptUsage:
 
 
 class Choices:
-    def __init__(self, generations: list[Generation], n: int) -> None:
+    def __init__(self, streams: list[TokenStream], n: int) -> None:
         """`generations` has the first prompt's `n` choices, then the second's, and so on."""
-        self.generations, self.id = generations, generations[0].id
-        self._first_of_each_prompt = generations[::n]
+        self.streams, self.id = streams, streams[0].id
+        self._first_of_each_prompt = streams[::n]
 
     def abort(self) -> None:
-        for generation in self.generations:
-            generation.abort()
+        for stream in self.streams:
+            stream.abort()
 
     async def started(self, timeout_s: float) -> None:
         """Wait a while for each first token. Raise ApiError if a choice ends without one."""
         deadline = time.monotonic() + timeout_s
-        for generation in self.generations:
-            await generation.started(deadline - time.monotonic())
+        for stream in self.streams:
+            await stream.started(deadline - time.monotonic())
 
     async def deltas(self) -> AsyncGenerator[tuple[int, Delta]]:
         """Yield each choice's index and output as it comes, or raise the first ApiError."""
-        if len(self.generations) == 1:
-            async with aclosing(self.generations[0].deltas()) as deltas:
+        if len(self.streams) == 1:
+            async with aclosing(self.streams[0].deltas()) as deltas:
                 async for delta in deltas:
                     yield 0, delta
             return
         # With no room to spare, so that a slow reader's backlog stays as token ids.
         merged: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue(1)
 
-        async def forward(index: int, generation: Generation) -> None:
+        async def forward(index: int, stream: TokenStream) -> None:
             try:
-                async with aclosing(generation.deltas()) as deltas:
+                async with aclosing(stream.deltas()) as deltas:
                     async for delta in deltas:
                         await merged.put((index, delta))
             except Exception as error:
                 await merged.put(error)
 
-        tasks = [asyncio.create_task(forward(*pair)) for pair in enumerate(self.generations)]
+        tasks = [asyncio.create_task(forward(*pair)) for pair in enumerate(self.streams)]
         try:
             unfinished = len(tasks)
             while unfinished:
@@ -244,6 +242,6 @@ class Choices:
     @property
     def prompt_usage(self) -> PromptUsage:
         return PromptUsage(
-            sum(len(generation.prompt) for generation in self._first_of_each_prompt),
-            sum(generation.cached_tokens for generation in self._first_of_each_prompt),
+            sum(len(stream.prompt) for stream in self._first_of_each_prompt),
+            sum(stream.cached_tokens for stream in self._first_of_each_prompt),
         )

@@ -1,4 +1,7 @@
-"""The one place where a request is checked and settled, whichever API it came through."""
+"""From a request of any API to the engine's `Submission`: checked, tokenized and with defaults.
+
+What depends on the engine's state, such as the classes and the queue, is checked by the engine.
+"""
 
 import asyncio
 import hashlib
@@ -6,7 +9,7 @@ import secrets
 import time
 from array import array
 from collections.abc import Sequence
-from typing import TypeVar
+from dataclasses import asdict
 
 from msgspec.structs import replace
 
@@ -21,43 +24,52 @@ from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
-MAX_BODY_BYTES = 16 << 20
-
-Value = TypeVar("Value")
-
 
 class SubmissionBuilder:
     def __init__(
-        self, model_names: Sequence[str], tokenizer: Tokenizer, engine: Ready, settings: ApiSettings
+        self, model_names: Sequence[str], tokenizer: Tokenizer, ready: Ready, settings: ApiSettings
     ) -> None:
-        self.prompts = Prompts(tokenizer, engine, settings.template_kwargs)
+        self.prompts = Prompts(tokenizer, ready, settings.template_kwargs)
         self._model_names = model_names
-        self._engine, self._settings = engine, settings
-        self._eos_token_ids = engine.eos_token_ids | tokenizer.eos_token_ids
+        self.ready = ready
+        self._settings = settings
+        self._sampling_defaults = asdict(settings.defaults)
+        del self._sampling_defaults["max_new_tokens"]
+        self._eos_token_ids = ready.eos_token_ids | tokenizer.eos_token_ids
 
-    async def settle(self, request: GenerationRequest) -> Submission:
+    async def build(self, request: GenerationRequest) -> Submission:
         arrived_ns = time.monotonic_ns()
         validation.check_model(request.model, self._model_names)
-        standing = request.caller.settle(request.claims, request.cache_salt)
-        validation.check_labels(request, standing)
-        validation.check_sampling(request, self._engine.vocab_size, self._settings.max_logprobs)
+        claims = request.caller.with_body(request.claims)
+        validation.check_labels(request, claims)
+        validation.check_sampling(request, self.ready.vocab_size, self._settings.max_logprobs)
         constraint = request.constraint
         grammar = await asyncio.to_thread(grammar_of, constraint) if constraint else ""
         prompt = await self._prompt(request)
+        sampling = self._sampling(request, grammar)
         timeout_ms = request.timeout_ms
+        id_prefix = "chatcmpl-" if isinstance(request.prompt, Chat) else "cmpl-"
+        cache_owner = "" if self._settings.share_prefix_cache else claims.tenant
         return Submission(
-            id=("chatcmpl-" if isinstance(request.prompt, Chat) else "cmpl-")
-            + secrets.token_hex(12),
+            id=id_prefix + secrets.token_hex(12),
             prompt=array("i", prompt).tobytes(),
-            max_tokens=self._max_tokens(request, len(prompt)),
+            max_tokens=self._max_tokens(request, len(prompt), sampling.min_tokens),
             arrived_ns=arrived_ns,
-            sampling=self._sampling(request, grammar),
-            stop_token_ids=self._stop_token_ids(request),
+            sampling=sampling,
+            stop_token_ids=self._stop_token_ids(request, sampling.min_tokens),
             stop=request.stop,
             skip_special_tokens=request.skip_special_tokens,
             deadline_ns=None if timeout_ms is None else arrived_ns + timeout_ms * 1_000_000,
             alias=request.alias,
-            **vars(standing),
+            tenant=claims.tenant,
+            priority=claims.priority or 0,
+            service_tier=claims.service_tier,
+            objective=claims.objective,
+            ttft_target_ns=claims.ttft_target_ns,
+            tpot_target_ns=claims.tpot_target_ns,
+            best_class=request.caller.rights.best_class,
+            # Quoted, so that no two pairs spell the same scope.
+            cache_scope=ascii((cache_owner, request.cache_salt)),
         )
 
     async def _prompt(self, request: GenerationRequest) -> list[int]:
@@ -66,39 +78,35 @@ class SubmissionBuilder:
             message = "truncate_prompt_tokens is 0. Give at least 1, or -1 for all that fit."
             raise invalid("truncate_prompt_tokens", message)
         if keep == -1:
-            keep = max(1, self._engine.max_model_len - (request.max_tokens or 1))
+            keep = max(1, self.ready.max_model_len - (request.max_tokens or 1))
         return await self.prompts.tokens(request.prompt, request.add_special_tokens, keep)
 
-    def _stop_token_ids(self, request: GenerationRequest) -> frozenset[int]:
+    def _stop_token_ids(self, request: GenerationRequest, min_tokens: int) -> frozenset[int]:
         stops = frozenset(request.stop_token_ids).union(
             () if request.ignore_eos else self._eos_token_ids
         )
-        if request.min_tokens and len(stops) >= self._engine.vocab_size:
+        if min_tokens and len(stops) >= self.ready.vocab_size:
             raise invalid("min_tokens", "Every token is a stop token. Leave out min_tokens.")
         return stops
 
-    def _max_tokens(self, request: GenerationRequest, prompt_tokens: int) -> int:
-        room = max(1, self._engine.max_model_len - prompt_tokens)
+    def _max_tokens(self, request: GenerationRequest, prompt_tokens: int, min_tokens: int) -> int:
+        room = max(1, self.ready.max_model_len - prompt_tokens)
         most = request.max_tokens or min(room, self._settings.defaults.max_new_tokens or room)
         most = min(most, self._settings.most_new_tokens or most)
-        if request.min_tokens > most:
-            message = f"min_tokens is {request.min_tokens}, but max_tokens is {most}. Lower it."
+        if min_tokens > most:
+            message = f"min_tokens is {min_tokens}, but max_tokens is {most}. Lower it."
             raise invalid("min_tokens", message)
         return most
 
     def _sampling(self, request: GenerationRequest, grammar: str) -> SamplingParams:
-        defaults = self._settings.defaults
+        values = self._sampling_defaults | {
+            name: value for name, value in request.sampling.items() if value is not None
+        }
+        values["top_k"] = max(0, values["top_k"])
+        values["seed"] = values["seed"] % 2**64 if "seed" in values else secrets.randbits(64)
         return SamplingParams(
-            temperature=_given(request.temperature, defaults.temperature),
-            top_k=max(0, _given(request.top_k, defaults.top_k)),
-            top_p=_given(request.top_p, defaults.top_p),
-            min_p=_given(request.min_p, defaults.min_p),
-            seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
-            presence_penalty=request.presence_penalty,
-            frequency_penalty=request.frequency_penalty,
-            repetition_penalty=_given(request.repetition_penalty, defaults.repetition_penalty),
+            **values,
             logit_bias=tuple(request.logit_bias.items()),
-            min_tokens=request.min_tokens,
             grammar=grammar,
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
@@ -117,7 +125,3 @@ def as_choice(submission: Submission, response_id: str, index: int, draw: int) -
     return replace(
         submission, id=f"{response_id}-{index}" if index else response_id, sampling=sampling
     )
-
-
-def _given(value: Value | None, default: Value) -> Value:
-    return default if value is None else value

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from kvplane.dataplane.frontend.auth.caller import Standing
+from kvplane.dataplane.frontend.auth.caller import Claims
 from kvplane.dataplane.frontend.errors import ApiError, Failure, invalid
-from kvplane.dataplane.frontend.request import GenerationRequest
+from kvplane.dataplane.frontend.request import SAMPLING_NAMES, GenerationRequest
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.submission import Submission
 
+MAX_BODY_BYTES = 16 << 20
 MAX_JSON_VALUES = 2_000_000
 MAX_JSON_OBJECTS = 200_000  # strings, keys and lists count too
 MAX_CHOICES = 256
@@ -94,8 +95,9 @@ def check_fits_queue(submissions: Sequence[Submission], n: int, bounds: QueueBou
 
 def check_sampling(request: GenerationRequest, vocab_size: int, max_logprobs: int) -> None:
     for name, bounds in RANGES.items():
-        check_range(name, getattr(request, name), *bounds)
-    if request.top_p == 0:
+        value = request.sampling.get(name) if name in SAMPLING_NAMES else getattr(request, name)
+        check_range(name, value, *bounds)
+    if request.sampling.get("top_p") == 0:
         raise invalid("top_p", "top_p is 0, which keeps no token. Use temperature 0 for greedy.")
     most = min(max_logprobs, vocab_size)
     for name in ("logprobs", "prompt_logprobs"):
@@ -122,14 +124,14 @@ def check_token_ids(param: str, tokens: Collection[int], vocab_size: int) -> Non
         )
 
 
-def check_labels(request: GenerationRequest, standing: Standing) -> None:
-    check_range("priority", standing.priority, *_INT32)
+def check_labels(request: GenerationRequest, claims: Claims) -> None:
+    check_range("priority", claims.priority, *_INT32)
     if len(request.cache_salt) > MAX_SALT_CHARS:
         raise invalid("cache_salt", f"A cache_salt may have up to {MAX_SALT_CHARS} characters.")
     names = {
         "request_id": request.alias,
-        "tenant": standing.tenant,
-        "service_tier": standing.service_tier,
+        "tenant": claims.tenant,
+        "service_tier": claims.service_tier,
     }
     for name, text in names.items():
         if len(text) > MAX_NAME_CHARS or not text.isprintable():

@@ -1,26 +1,27 @@
-from dataclasses import asdict
+import asyncio
 from ipaddress import ip_network
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from starlette.requests import Request
 
 from kvplane.common.watched import Watched
 from kvplane.contract.settings import DEFAULT_CLASSES
 from kvplane.dataplane.engine.requests.classify import with_class
-from kvplane.dataplane.frontend.auth.caller import Caller, Callers, Claims
+from kvplane.dataplane.frontend.auth.caller import Claims, identify
 from kvplane.dataplane.frontend.auth.credentials import (
-    CERTIFICATE,
     GATEWAY,
-    Credentials,
+    Authenticator,
     Keyring,
     Rights,
     digest,
 )
 from kvplane.dataplane.frontend.errors import ApiError
-from kvplane.dataplane.protocol.submission import Submission
+from kvplane.dataplane.frontend.request import GenerationRequest
+from kvplane.dataplane.frontend.settings import ApiSettings
+from kvplane.dataplane.frontend.submission import SubmissionBuilder
+from kvplane.dataplane.protocol.messages import Ready
 
 RIGHTS = {
     "acme": Rights("acme", "Standard"),
@@ -30,19 +31,42 @@ RIGHTS = {
     "capped-gateway": Rights("", "standard", gateway=True),
 }
 KEYRING = Keyring({digest(key): rights for key, rights in RIGHTS.items()})
-GUARDED = Callers(Credentials(Watched([], lambda: KEYRING)))
+READY = Ready(
+    max_model_len=8,
+    vocab_size=2,
+    eos_token_ids=frozenset(),
+    block_size=1,
+    kv_blocks=8,
+    max_num_seqs=1,
+    classes=DEFAULT_CLASSES,
+)
+
+
+def authenticator(**given):
+    return Authenticator(
+        **{"keyring": None, "needs_certificate": False, "grpc_gateways": ()} | given
+    )
 
 
 def caller(headers, key=None):
-    pairs = [line.split(": ", 1) for line in headers.splitlines()]
-    pairs += [("authorization", f"Bearer {key}")] if key else []
-    scope = {"type": "http", "headers": [(n.encode(), value.encode()) for n, value in pairs]}
-    return (GUARDED if key else Callers()).of_http(Request(scope))
+    keyring = Watched([], lambda: KEYRING) if key else None
+    rights = authenticator(keyring=keyring).http_rights(f"Bearer {key}", None)
+    return identify(rights, [line.encode().split(b": ", 1) for line in headers.splitlines()])
+
+
+def submitted(sender, claims, salt="", **settings):
+    no_text = SimpleNamespace(eos_token_ids=frozenset())
+    builder = SubmissionBuilder(["m"], no_text, READY, ApiSettings(**settings))
+    request = GenerationRequest(prompt=[1], caller=sender, claims=claims, cache_salt=salt)
+    return asyncio.run(builder.build(request))
 
 
 def settled(headers, key=None, **body):
-    standing = caller(headers, key).settle(Claims(**body))
-    return with_class(Submission("id", b"", 1, 0, **asdict(standing)), DEFAULT_CLASSES)
+    return with_class(submitted(caller(headers, key), Claims(**body)), DEFAULT_CLASSES)
+
+
+def scope(tenant, salt, shares):
+    return submitted(caller(""), Claims(tenant=tenant), salt, share_prefix_cache=shares).cache_scope
 
 
 @pytest.mark.parametrize("key", [None, "gateway"])
@@ -122,7 +146,7 @@ def test_no_way_of_asking_beats_the_best_class(key, headers, body, priority, ask
 def test_only_a_gateway_reaches_across_tenants():
     tenant, gateway = caller("", "acme"), caller("", "gateway")
     assert (tenant.may_abort("acme"), tenant.may_abort("b")) == (True, False)
-    assert (tenant.sees_every_tenant, gateway.sees_every_tenant) == (False, True)
+    assert (tenant.rights.gateway, gateway.rights.gateway) == (False, True)
     assert gateway.may_abort("b")
     assert not caller("x-kvplane-tenant: acme", "gateway").may_abort("b")
 
@@ -130,26 +154,29 @@ def test_only_a_gateway_reaches_across_tenants():
 @given(st.text("a\0:,'\" \\é", min_size=2, max_size=8), st.booleans())
 def test_however_a_text_splits_into_tenant_and_salt_the_scopes_differ(text, shares):
     pairs = [(text[:cut], text[cut:]) for cut in range(1, len(text) + 1)]
-    scopes = {Caller(shares_cache=shares).settle(Claims(t), salt).cache_scope for t, salt in pairs}
+    pairs = [(tenant, salt) for tenant, salt in pairs if tenant.isprintable()]  # or it is refused
+    scopes = {scope(tenant, salt, shares) for tenant, salt in pairs}
     assert len(scopes) == len(pairs)
 
 
 @pytest.mark.parametrize("shares", [False, True])
 def test_tenants_have_one_scope_only_if_the_cache_is_shared(shares):
-    first, second = (Caller(shares_cache=shares).settle(Claims(t)).cache_scope for t in "ab")
+    first, second = (scope(tenant, "", shares) for tenant in "ab")
     assert (first == second) == shares
 
 
 def test_with_no_keys_any_valid_certificate_is_the_default_tenant():
-    gate, certificate = (
-        Credentials(needs_certificate=True),
-        {"subjectAltName": (("DNS", "a.test"),)},
-    )
-    assert gate.admit_http({"headers": [], "state": {CERTIFICATE: certificate}}) == Rights(
-        "default"
-    )
+    mutual = authenticator(needs_certificate=True)
+    assert mutual.http_rights("", {"subjectAltName": (("DNS", "a.test"),)}) == Rights("default")
     with pytest.raises(ApiError, match="client certificate"):
-        gate.admit_http({"headers": [], "state": {CERTIFICATE: None}})
+        mutual.http_rights("", None)
+
+
+def test_nothing_is_trusted_by_default():
+    with pytest.raises(TypeError, match="keyring"):
+        Authenticator()
+    with pytest.raises(TypeError, match="caller"):
+        GenerationRequest(prompt="Hi")
 
 
 @pytest.mark.parametrize(
@@ -163,10 +190,10 @@ def test_with_no_keys_any_valid_certificate_is_the_default_tenant():
     ],
 )
 def test_a_gateway_is_known_in_each_form_of_its_address(peer, trusted):
-    gate = Credentials(grpc_gateways=(ip_network("127.0.1.0/24"), ip_network("::1")))
+    listed = authenticator(grpc_gateways=(ip_network("127.0.1.0/24"), ip_network("::1")))
     context = SimpleNamespace(peer=lambda: peer, invocation_metadata=tuple, auth_context=dict)
     if trusted:
-        assert gate.admit_grpc(context) == GATEWAY
+        assert listed.grpc_rights(context) == GATEWAY
     else:
         with pytest.raises(ApiError, match="only its gateways"):
-            gate.admit_grpc(context)
+            listed.grpc_rights(context)

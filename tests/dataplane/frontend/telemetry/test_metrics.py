@@ -10,12 +10,13 @@ import pytest
 from kvplane.dataplane.audit import spool
 from kvplane.dataplane.audit.shipper import Shipper
 from kvplane.dataplane.engine.records.reporter import Reporter
-from kvplane.dataplane.frontend.auth.caller import Caller
-from kvplane.dataplane.frontend.streams import Generation
-from kvplane.dataplane.frontend.submission import GenerationRequest
+from kvplane.dataplane.frontend.auth.caller import identify
+from kvplane.dataplane.frontend.auth.credentials import Rights
+from kvplane.dataplane.frontend.request import GenerationRequest
+from kvplane.dataplane.frontend.streams import TokenStream
 from kvplane.dataplane.frontend.telemetry.histogram import Histogram
 from kvplane.dataplane.frontend.telemetry.metrics import Metrics
-from kvplane.dataplane.frontend.telemetry.traces import CallersTraceIds
+from kvplane.dataplane.frontend.telemetry.traces import callers_trace_id
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Ready
 from support.processes import eventually, free_port
@@ -43,10 +44,10 @@ class Watched:
         )
         self.metrics.note_ready(Ready(16, 3, frozenset(), 2, 8, 4, CLASSES))
 
-    def submit(self, prompt_tokens, max_tokens, caller=None, **fields):
+    def submit(self, prompt_tokens, max_tokens, **fields):
         submission = self.world.submit([0] * prompt_tokens, max_tokens, **fields).submission
-        request = GenerationRequest("", caller=caller or Caller())
-        self._in_flight[submission.id] = Generation(request, submission, str, print)
+        request = GenerationRequest(prompt="", caller=identify(Rights(), ()))
+        self._in_flight[submission.id] = TokenStream(request, submission, str, print)
         return self._in_flight[submission.id]
 
     def step(self, count=1, recorded=True):
@@ -172,12 +173,10 @@ def test_the_audits_lag_is_the_age_of_the_oldest_segment_that_no_scheduler_took(
     assert size == sum(file.stat().st_size for file in files)
 
 
-def test_without_an_exporter_a_submission_still_gets_the_callers_trace_id():
+def test_a_callers_trace_id_is_read_without_an_exporter():
     trace_id = "4bf92f3577b34da6a3ce929d0e0e4736"
     for header, expected in ((f"00-{trace_id}-00f067aa0ba902b7-01", trace_id), ("junk", "")):
-        generation = Watched().submit(2, 1, Caller(traceparent=header))
-        CallersTraceIds().note_start(generation)
-        assert generation.submission.trace_id == expected
+        assert callers_trace_id(identify(Rights(), [("traceparent", header)])) == expected
 
 
 def test_a_histogram_reads_as_the_librarys_own():

@@ -1,24 +1,20 @@
-"""Who sends a request, and the tenant and class that count for it.
+"""Who sends a request, and the tenant and class that it asks for.
 
-A credential settles the tenant and the best class. Only a trusted caller may name a tenant, or
-set a class by header: a gateway, or anyone at all while no authentication is configured.
+A credential fixes the tenant and the best class. Only a gateway may name a tenant, or set a class
+by header. The engine turns what was asked into a priority, since it knows the classes.
 """
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import unquote
 
-import grpc
 import msgspec
 from msgspec.structs import replace
-from starlette.requests import Request
 
 from kvplane.contract.settings import LARGEST_SETTING, LONGEST_NS
-from kvplane.dataplane.frontend.auth.credentials import Credentials, Rights
+from kvplane.dataplane.frontend.auth.credentials import Rights
 from kvplane.dataplane.frontend.errors import invalid
 from kvplane.dataplane.protocol.submission import DEFAULT_TENANT
 
@@ -31,113 +27,71 @@ _TTFT = "x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"
 _TPOT = "x-llm-d-slo-tpot-ms", "x-slo-tpot-ms"
 
 
-class Claims(msgspec.Struct, frozen=True):
+class Claims(msgspec.Struct, frozen=True, kw_only=True):
     """What a request's body, its headers or its tracestate say of its tenant and class."""
 
     tenant: str = ""
     priority: int | None = None
     service_tier: str = ""
+    objective: str = ""  # this and the targets come only from llm-d's headers
+    ttft_target_ns: int | None = None
+    tpot_target_ns: int | None = None
 
     @property
     def names_a_class(self) -> bool:
         return self.priority is not None or bool(self.service_tier)
 
-    def over(self, other: "Claims") -> "Claims":
+    def over(self, weaker: "Claims") -> "Claims":
         """Priority and tier go together, or a body's tier would undo a gateway's priority."""
-        return replace(self if self.names_a_class else other, tenant=self.tenant or other.tenant)
+        source = self if self.names_a_class else weaker
+        return replace(
+            self,
+            tenant=self.tenant or weaker.tenant,
+            priority=source.priority,
+            service_tier=source.service_tier,
+        )
 
 
-@dataclass(frozen=True)
-class Standing:
-    """The tenant and class that count. Each field goes to `Submission` under its name."""
-
-    tenant: str
-    priority: int
-    service_tier: str
-    cache_scope: str
-    objective: str = ""
-    ttft_target_ns: int | None = None
-    tpot_target_ns: int | None = None
-    best_class: str = ""
-
-
-class Caller(msgspec.Struct, frozen=True):
-    trusted: bool = True
-    said: Claims = Claims()  # outside the body, which it overrides
-    objective: str = ""
-    ttft_target_ns: int | None = None
-    tpot_target_ns: int | None = None
-    best_class: str = ""
-    shares_cache: bool = False
+class Caller(msgspec.Struct, frozen=True, kw_only=True):
+    rights: Rights
+    claims: Claims  # of its credential and headers, which override the body's
     traceparent: str = ""
     tracestate: str = ""
 
-    @property
-    def tenant(self) -> str:
-        """Empty if the body may name it."""
-        return self.said.tenant
-
-    @property
-    def sees_every_tenant(self) -> bool:
-        """Whether it may be shown what other tenants sent, such as their cached tokens."""
-        return self.trusted
-
-    def settle(self, claims: Claims, cache_salt: str = "") -> Standing:
-        claims = self.said.over(claims)
-        tenant = claims.tenant or DEFAULT_TENANT
-        return Standing(
-            tenant=tenant,
-            priority=claims.priority or 0,
-            service_tier=claims.service_tier,
-            # Quoted, so that no two pairs spell the same scope.
-            cache_scope=ascii(("" if self.shares_cache else tenant, cache_salt)),
-            objective=self.objective,
-            ttft_target_ns=self.ttft_target_ns,
-            tpot_target_ns=self.tpot_target_ns,
-            best_class=self.best_class,
-        )
+    def with_body(self, body: Claims) -> Claims:
+        """The claims that count for one request. They always name a tenant."""
+        return self.claims.over(body).over(Claims(tenant=DEFAULT_TENANT))
 
     def may_abort(self, tenant: str) -> bool:
-        return self.tenant in ("", tenant)
+        return self.claims.tenant in ("", tenant)
 
 
-@dataclass(frozen=True)
-class Callers:
-    """Each method raises ApiError for a caller that may not be served."""
-
-    gate: Credentials = field(default_factory=Credentials)
-    share_prefix_cache: bool = False
-
-    def of_http(self, request: Request) -> Caller:
-        return self._caller(self.gate.admit_http(request.scope), _Headers(request.scope["headers"]))
-
-    def of_grpc(self, context: grpc.aio.ServicerContext[Any, Any]) -> Caller:
-        headers = _Headers(context.invocation_metadata() or ())
-        return self._caller(self.gate.admit_grpc(context), headers)
-
-    def _caller(self, rights: Rights, headers: "_Headers") -> Caller:
-        caller = Caller(
-            trusted=rights.gateway,
-            said=Claims(rights.tenant),
-            best_class=rights.best_class,
-            shares_cache=self.share_prefix_cache,
-            traceparent=",".join(headers.all("traceparent")),
-            tracestate=",".join(headers.all("tracestate")),
-        )
-        return _believing(headers, caller) if rights.gateway else caller
-
-
-def _believing(headers: "_Headers", caller: Caller) -> Caller:
-    said = Claims(headers.one(_TENANT), _priority(headers.one(_PRIORITY)), headers.one(_CLASS))
-    caller = replace(caller, said=said.over(_in_tracestate(caller.tracestate)))
-    if said.names_a_class:
-        return caller
-    return replace(
-        caller,
-        objective=headers.one(_OBJECTIVE),
-        ttft_target_ns=_target_ns(headers, _TTFT),
-        tpot_target_ns=_target_ns(headers, _TPOT),
+def identify(rights: Rights, header_pairs: Iterable[Iterable[str | bytes]]) -> Caller:
+    """Read HTTP headers or gRPC metadata. Raise ApiError for a malformed value that counts."""
+    headers = _Headers(header_pairs)
+    tracestate = ",".join(headers.all("tracestate"))
+    return Caller(
+        rights=rights,
+        claims=_in_headers(headers, tracestate) if rights.gateway else Claims(tenant=rights.tenant),
+        traceparent=",".join(headers.all("traceparent")),
+        tracestate=tracestate,
     )
+
+
+def _in_headers(headers: "_Headers", tracestate: str) -> Claims:
+    claims = Claims(
+        tenant=headers.one(_TENANT),
+        priority=_priority(headers.one(_PRIORITY)),
+        service_tier=headers.one(_CLASS),
+    )
+    if not claims.names_a_class:
+        claims = replace(
+            claims,
+            objective=headers.one(_OBJECTIVE),
+            ttft_target_ns=_target_ns(headers, _TTFT),
+            tpot_target_ns=_target_ns(headers, _TPOT),
+        )
+    return claims.over(_in_tracestate(tracestate))
 
 
 class _Headers:
@@ -200,5 +154,8 @@ def _in_tracestate(tracestate: str) -> Claims:
                 "class, each once, as in kvplane=priority:0;tenant:acme.",
             )
         fields[name] = unquote(value, errors="backslashreplace")
-    priority = _priority(fields.get("priority", ""))
-    return Claims(fields.get("tenant", ""), priority, fields.get("class", ""))
+    return Claims(
+        tenant=fields.get("tenant", ""),
+        priority=_priority(fields.get("priority", "")),
+        service_tier=fields.get("class", ""),
+    )

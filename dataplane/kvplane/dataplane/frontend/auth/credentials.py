@@ -1,4 +1,4 @@
-"""Who may call a node, and as whom. Both ports ask this one object."""
+"""Authentication: from a key, a certificate or an address to the rights that it carries."""
 
 import hashlib
 import ipaddress
@@ -8,22 +8,18 @@ from typing import Any
 from urllib.parse import unquote
 
 import grpc
-from starlette.types import Scope
 
 from kvplane.common.access import bearer
 from kvplane.common.watched import Watched
 from kvplane.dataplane.frontend.errors import ApiError, Failure
 from kvplane.dataplane.protocol.submission import DEFAULT_TENANT
 
-CERTIFICATE = "kvplane.certificate"
-"""In a request's ASGI state: its client's verified certificate, as `getpeercert` gives it."""
-
 
 @dataclass(frozen=True)
 class Rights:
     tenant: str = DEFAULT_TENANT
     best_class: str = ""
-    gateway: bool = False  # it speaks for any tenant
+    gateway: bool = False  # it speaks for any tenant, and may see what each has sent
 
 
 GATEWAY = Rights(tenant="", gateway=True)
@@ -40,26 +36,26 @@ def digest(key: str) -> str:
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
 
-@dataclass(frozen=True)
-class Credentials:
-    """By default it lets everyone in, as a gateway. Its methods raise ApiError for a stranger."""
+@dataclass(frozen=True, kw_only=True)
+class Authenticator:
+    """Its methods raise ApiError for a stranger."""
 
-    keyring: Watched[Keyring] | None = None
-    needs_certificate: bool = False
-    grpc_gateways: tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...] = ()
+    keyring: Watched[Keyring] | None
+    needs_certificate: bool
+    grpc_gateways: tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...]
 
     @property
     def is_open(self) -> bool:
+        """The operator has set up no authentication, so every caller counts as a gateway."""
         return not (self.keyring or self.needs_certificate or self.grpc_gateways)
 
-    def admit_http(self, scope: Scope) -> Rights:
+    def http_rights(self, authorization: str, certificate: Mapping[str, Any] | None) -> Rights:
+        """`certificate` is the client's verified one, as `getpeercert` gives it."""
         if self.is_open:
             return GATEWAY
-        authorization = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")
-        certificate = scope.get("state", {}).get(CERTIFICATE)
-        return self._admit(bearer(authorization), _names(certificate) if certificate else None)
+        return self._rights(bearer(authorization), _names(certificate) if certificate else None)
 
-    def admit_grpc(self, context: grpc.aio.ServicerContext[Any, Any]) -> Rights:
+    def grpc_rights(self, context: grpc.aio.ServicerContext[Any, Any]) -> Rights:
         if self.is_open:
             return GATEWAY
         pairs: Any = context.invocation_metadata() or ()
@@ -67,9 +63,9 @@ class Credentials:
         names = _grpc_names(context.auth_context())
         if self._is_gateway(context.peer()):
             return self._listed(key, names) or GATEWAY
-        return self._admit(key, names)
+        return self._rights(key, names)
 
-    def _admit(self, key: str, names: Collection[str] | None) -> Rights:
+    def _rights(self, key: str, names: Collection[str] | None) -> Rights:
         """`names` are those of the client's certificate, if it showed one."""
         if self.needs_certificate and names is None:
             raise _stranger(

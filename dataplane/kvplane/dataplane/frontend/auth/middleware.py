@@ -1,4 +1,4 @@
-"""The gate, in front of a whole port. A route or RPC is closed to strangers unless named here."""
+"""Guards a whole port: a route or RPC is closed to strangers unless it is named here."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -10,12 +10,15 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvplane.common.access import HEALTH_CHECK
-from kvplane.dataplane.frontend.auth.credentials import Credentials
+from kvplane.dataplane.frontend.auth.credentials import Authenticator, Rights
 from kvplane.dataplane.frontend.errors import ApiError
 from kvplane.dataplane.frontend.http.openai.responses import error_of
 
 HEALTH_PATHS = frozenset({"/health", "/health/live"})
 HEALTH_METHODS = frozenset({HEALTH_CHECK, "/grpc.health.v1.Health/Watch"})
+
+CERTIFICATE = "kvplane.certificate"
+"""In a request's ASGI state: its client's verified certificate."""
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -28,11 +31,16 @@ _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
 }
 
 
-def guard_http(app: ASGIApp, gate: Credentials) -> ASGIApp:
+def http_rights(authenticator: Authenticator, scope: Scope) -> Rights:
+    authorization = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")
+    return authenticator.http_rights(authorization, scope.get("state", {}).get(CERTIFICATE))
+
+
+def guard_http(app: ASGIApp, authenticator: Authenticator) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["path"] not in HEALTH_PATHS:
-                gate.admit_http(scope)
+                http_rights(authenticator, scope)
         except ApiError as error:
             challenge = {"www-authenticate": "Bearer"}
             refusal = JSONResponse(error_of(error), error.failure.http_status, challenge)
@@ -40,18 +48,18 @@ def guard_http(app: ASGIApp, gate: Credentials) -> ASGIApp:
         else:
             await app(scope, receive, send)
 
-    return app if gate.is_open else guarded
+    return app if authenticator.is_open else guarded
 
 
-def guard_grpc(gate: Credentials) -> list[grpc.aio.ServerInterceptor]:
-    return [] if gate.is_open else [_Guard(gate)]
+def guard_grpc(authenticator: Authenticator) -> list[grpc.aio.ServerInterceptor]:
+    return [] if authenticator.is_open else [_Guard(authenticator)]
 
 
 class _Guard(grpc.aio.ServerInterceptor):
     """An interceptor sees neither address nor certificate, so the check goes into the handler."""
 
-    def __init__(self, gate: Credentials) -> None:
-        self._gate = gate
+    def __init__(self, authenticator: Authenticator) -> None:
+        self._authenticator = authenticator
 
     async def intercept_service(
         self,
@@ -69,7 +77,7 @@ class _Guard(grpc.aio.ServerInterceptor):
     def _guarded(self, behave: Callable[[Any, Context], Any]) -> Callable[[Any, Context], Any]:
         async def guarded(request: Any, context: Context) -> Any:
             try:
-                self._gate.admit_grpc(context)
+                self._authenticator.grpc_rights(context)
             except ApiError as error:
                 await context.abort(error.failure.grpc_status, str(error))
             answer = behave(request, context)

@@ -7,10 +7,11 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from kvplane.dataplane.frontend.auth.caller import Caller
+from kvplane.dataplane.frontend.auth.caller import Caller, identify
+from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError
-from kvplane.dataplane.frontend.request import Constraint, GenerationRequest
+from kvplane.dataplane.frontend.request import SAMPLING_NAMES, Constraint, GenerationRequest
 from kvplane.dataplane.frontend.streams import Choices
 from kvplane.dataplane.frontend.validation import MAX_TIMEOUT_MS
 
@@ -18,10 +19,10 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 @asynccontextmanager
-async def answering(node: EngineClient, context: Context) -> AsyncIterator[Caller]:
+async def answering(authenticator: Authenticator, context: Context) -> AsyncIterator[Caller]:
     """Yield the caller if it may be served. An ApiError ends the call with its status."""
     try:
-        yield node.callers.of_grpc(context)
+        yield identify(authenticator.grpc_rights(context), context.invocation_metadata() or ())
     except ApiError as error:
         trailers = error.headers
         if error.retry_after_s:
@@ -35,10 +36,10 @@ def when_done(context: Context, tidy: Callable[[], None]) -> None:
 
 
 async def start(
-    node: EngineClient, request: GenerationRequest, n: int, context: Context
+    engine: EngineClient, request: GenerationRequest, n: int, context: Context
 ) -> Choices:
     """Queue choices that last no longer than the call."""
-    choices = await node.start_choices([request], n or 1)
+    choices = await engine.start_choices([request], n or 1)
     when_done(context, choices.abort)
     context.set_trailing_metadata((("x-request-id", choices.id),))
     return choices
@@ -68,15 +69,24 @@ def constraint_of(message: Any) -> Constraint | None:
     return Constraint(kind, getattr(message, kind), param=kind)
 
 
-def common_fields(message: Any) -> dict[str, Any]:
-    """The fields of GenerationRequest that both services spell alike."""
-    plain = "min_tokens", "presence_penalty", "frequency_penalty", "ignore_eos"
-    defaulted = "max_tokens", "truncate_prompt_tokens", "temperature", "seed"
+def sampling_of(message: Message) -> dict[str, Any]:
+    """The sampling parameters that are set. Without presence, a field that is 0 is not."""
     return {
-        **{name: getattr(message, name) for name in (*plain, "include_stop_str_in_output")},
-        **{name: optional(message, name) for name in (*defaulted, "logprobs", "prompt_logprobs")},
-        "stop": tuple(message.stop),
-        "stop_token_ids": tuple(message.stop_token_ids),
+        field.name: value for field, value in message.ListFields() if field.name in SAMPLING_NAMES
+    }
+
+
+def common_fields(message: Any) -> dict[str, Any]:
+    """The other fields of GenerationRequest that both services spell alike."""
+    return {
+        "max_tokens": optional(message, "max_tokens"),
+        "truncate_prompt_tokens": optional(message, "truncate_prompt_tokens"),
         "logit_bias": dict(message.logit_bias),
         "constraint": constraint_of(message),
+        "logprobs": optional(message, "logprobs"),
+        "prompt_logprobs": optional(message, "prompt_logprobs"),
+        "stop": tuple(message.stop),
+        "stop_token_ids": tuple(message.stop_token_ids),
+        "ignore_eos": message.ignore_eos,
+        "include_stop_str_in_output": message.include_stop_str_in_output,
     }

@@ -6,6 +6,7 @@ from contextlib import aclosing
 import grpc
 
 from kvplane.dataplane.frontend.auth.caller import Caller, Claims
+from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import invalid
 from kvplane.dataplane.frontend.grpc.calls import (
@@ -13,11 +14,12 @@ from kvplane.dataplane.frontend.grpc.calls import (
     answering,
     common_fields,
     optional,
+    sampling_of,
     start,
     timeout_ms,
 )
 from kvplane.dataplane.frontend.request import Chat, GenerationRequest, Prompt
-from kvplane.dataplane.frontend.streams import Delta, Generation
+from kvplane.dataplane.frontend.streams import Delta, TokenStream
 from kvplane.dataplane.protocol.sampling import Logprobs
 from kvplane.v1 import inference_pb2 as pb
 from kvplane.v1 import inference_pb2_grpc
@@ -25,24 +27,27 @@ from kvplane.v1 import inference_pb2_grpc
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 
-def add_service(server: grpc.aio.Server, node: EngineClient) -> None:
-    inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(node), server)
+def add_service(
+    server: grpc.aio.Server, engine: EngineClient, authenticator: Authenticator
+) -> None:
+    inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(engine, authenticator), server)
 
 
 class _Inference(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, node: EngineClient) -> None:
-        self._node = node
+    def __init__(self, engine: EngineClient, authenticator: Authenticator) -> None:
+        self._engine = engine
+        self._authenticator = authenticator
 
     async def Generate(
         self, request: pb.GenerateRequest, context: Context
     ) -> AsyncIterator[pb.GenerateResponse]:
-        async with answering(self._node, context) as caller:
+        async with answering(self._authenticator, context) as caller:
             wanted = _generation_request(request, context, caller)
-            choices = await start(self._node, wanted, request.n, context)
+            choices = await start(self._engine, wanted, request.n, context)
             begun: set[int] = set()
             async with aclosing(choices.deltas()) as deltas:
                 async for index, delta in deltas:
-                    yield _response(choices.generations[index], index, delta, index not in begun)
+                    yield _response(choices.streams[index], index, delta, index not in begun)
                     begun.add(index)
 
 
@@ -53,15 +58,14 @@ def _generation_request(
         prompt=_prompt(request),
         model=request.model,
         **common_fields(request),
-        top_k=request.top_k or None,
-        top_p=optional(request, "top_p"),
-        min_p=optional(request, "min_p"),
-        repetition_penalty=optional(request, "repetition_penalty"),
+        sampling=sampling_of(request),
         skip_special_tokens=optional(request, "skip_special_tokens") is not False,
         cache_salt=request.cache_salt,
         timeout_ms=timeout_ms(context, optional(request, "timeout_ms")),
         alias=request.request_id,
-        claims=Claims(request.tenant, request.priority, request.service_tier),
+        claims=Claims(
+            tenant=request.tenant, priority=request.priority, service_tier=request.service_tier
+        ),
         caller=caller,
     )
 
@@ -77,9 +81,9 @@ def _prompt(request: pb.GenerateRequest) -> Prompt:
     raise invalid("prompt", "There is no prompt. Set text, token_ids or chat.")
 
 
-def _response(generation: Generation, index: int, delta: Delta, first: bool) -> pb.GenerateResponse:
+def _response(stream: TokenStream, index: int, delta: Delta, first: bool) -> pb.GenerateResponse:
     response = pb.GenerateResponse(
-        id=generation.id,
+        id=stream.id,
         index=index,
         text=delta.text,
         token_ids=delta.token_ids,
@@ -87,12 +91,12 @@ def _response(generation: Generation, index: int, delta: Delta, first: bool) -> 
         finish_reason=delta.finish_reason or "",
     )
     if first:
-        scored = _logprobs(generation.prompt[1:], generation.prompt_logprobs)
+        scored = _logprobs(stream.prompt[1:], stream.prompt_logprobs)
         response.prompt_logprobs.extend(scored)
     if delta.finish_reason:
-        response.usage.prompt_tokens = len(generation.prompt)
-        response.usage.completion_tokens = len(generation.tokens)
-        response.usage.cached_tokens = generation.cached_tokens
+        response.usage.prompt_tokens = len(stream.prompt)
+        response.usage.completion_tokens = len(stream.tokens)
+        response.usage.cached_tokens = stream.cached_tokens
     if isinstance(delta.stop_reason, str):
         response.stop_string = delta.stop_reason
     elif delta.stop_reason is not None:

@@ -7,28 +7,45 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvplane.common.listening import SERVER_OPTIONS
+from kvplane.dataplane.frontend.auth.credentials import Authenticator
+from kvplane.dataplane.frontend.auth.middleware import guard_grpc
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.grpc import inference
 from kvplane.dataplane.frontend.grpc.calls import Context
 from kvplane.dataplane.frontend.grpc.vllm_engine import service as vllm_engine
+from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES
 
 _SERVICES = inference.SERVICE, vllm_engine.SERVICE
 _HEALTH_POLL_S = 0.2
+_UNREAD_CALLS = 1 << 14
+
+GRPC_OPTIONS = (
+    *SERVER_OPTIONS,
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    # gRPC cancels calls that a busy node has yet to read, beyond 1,000 or after 30 s. They should
+    # reach the queue, which sheds by class and says when to try again.
+    ("grpc.server.max_pending_requests", _UNREAD_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _UNREAD_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
+)
 
 
-def add_services(server: grpc.aio.Server, node: EngineClient) -> None:
-    inference.add_service(server, node)
-    vllm_engine.add_service(server, node)
-    health_pb2_grpc.add_HealthServicer_to_server(_Health(node), server)
+def create_server(engine: EngineClient, authenticator: Authenticator) -> grpc.aio.Server:
+    server = grpc.aio.server(options=GRPC_OPTIONS, interceptors=guard_grpc(authenticator))
+    inference.add_service(server, engine, authenticator)
+    vllm_engine.add_service(server, engine, authenticator)
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(engine), server)
     names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
+    return server
 
 
 class _Health(health_pb2_grpc.HealthServicer):
     """Answers from the node's present state, as /health does."""
 
-    def __init__(self, node: EngineClient) -> None:
-        self._node = node
+    def __init__(self, engine: EngineClient) -> None:
+        self._engine = engine
 
     async def Check(
         self, request: health_pb2.HealthCheckRequest, context: Context
@@ -51,4 +68,4 @@ class _Health(health_pb2_grpc.HealthServicer):
         answer = health_pb2.HealthCheckResponse
         if service not in ("", *_SERVICES):
             return answer(status=answer.SERVICE_UNKNOWN)
-        return answer(status=answer.NOT_SERVING if self._node.trouble else answer.SERVING)
+        return answer(status=answer.NOT_SERVING if self._engine.trouble else answer.SERVING)

@@ -12,6 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kvplane.dataplane.frontend.auth.caller import Caller, identify
+from kvplane.dataplane.frontend.auth.credentials import Authenticator
+from kvplane.dataplane.frontend.auth.middleware import guard_http, http_rights
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError, Failure
 from kvplane.dataplane.frontend.http import probes
@@ -24,18 +27,17 @@ from kvplane.dataplane.frontend.http.openai.responses import Reply, error_object
 from kvplane.dataplane.frontend.http.openai.spec import openapi_document
 from kvplane.dataplane.frontend.http.openai.tokens import DetokenizeBody, TokenizeBody
 from kvplane.dataplane.frontend.request import Json
-from kvplane.dataplane.frontend.submission import MAX_BODY_BYTES
-from kvplane.dataplane.frontend.validation import check_model
+from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES, check_model
 from kvplane.dataplane.text.tool_formats import find_tool_style
 
 _LARGE_BODY_BYTES = 100_000
 _MAIN_ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/models", "and those in /openapi.json"
 
 
-def create_app(node: EngineClient) -> ASGIApp:
+def create_app(engine: EngineClient, authenticator: Authenticator) -> ASGIApp:
     """Completions skip FastAPI's dozen layers, which each token would pass in and out of."""
-    routes = _Routes(node)
-    everything = _fastapi(node, routes)
+    routes = _Routes(engine, authenticator)
+    everything = _fastapi(engine, routes)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         complete = routes.completions.get(scope["path"])
@@ -47,18 +49,18 @@ def create_app(node: EngineClient) -> ASGIApp:
             response = _error_response(error)
         return await response(scope, receive, send)
 
-    return app
+    return guard_http(app, authenticator)
 
 
-def _fastapi(node: EngineClient, routes: "_Routes") -> FastAPI:
+def _fastapi(engine: EngineClient, routes: "_Routes") -> FastAPI:
     app = FastAPI(openapi_url=None, default_response_class=Response)
-    app.include_router(probes.router(node))
+    app.include_router(probes.router(engine))
     app.include_router(routes.router())
 
     @app.get("/openapi.json", include_in_schema=False)
     async def openapi(request: Request) -> Response:
-        node.callers.of_http(request)
-        return _json(openapi_document(app, node.model_names, node.settings.max_logprobs))
+        routes.caller(request)
+        return _json(openapi_document(app, engine.model_names, engine.settings.max_logprobs))
 
     @app.exception_handler(ApiError)
     async def api_error(_: Request, error: ApiError) -> Response:
@@ -79,14 +81,18 @@ def _fastapi(node: EngineClient, routes: "_Routes") -> FastAPI:
 class _Routes:
     """Each asks who the caller is before it reads the body."""
 
-    def __init__(self, node: EngineClient) -> None:
-        self._node, self._started = node, int(time.time())
-        style = find_tool_style(node.tokenizer, node.settings.tool_call_parser)
-        self._model = ChatModel(node.tokenizer, style)
+    def __init__(self, engine: EngineClient, authenticator: Authenticator) -> None:
+        self._authenticator = authenticator
+        self._engine, self._started = engine, int(time.time())
+        style = find_tool_style(engine.tokenizer, engine.settings.tool_call_parser)
+        self._model = ChatModel(engine.tokenizer, style)
         self.completions = {
             "/v1/completions": self.create_completion,
             "/v1/chat/completions": self.create_chat_completion,
         }
+
+    def caller(self, request: Request) -> Caller:
+        return identify(http_rights(self._authenticator, request.scope), request.scope["headers"])
 
     def router(self) -> APIRouter:
         routes = APIRouter(default_response_class=JSONResponse)
@@ -99,52 +105,56 @@ class _Routes:
         return routes
 
     async def list_models(self, request: Request) -> Response:
-        self._node.callers.of_http(request)
-        return _json({"object": "list", "data": list(map(self._card, self._node.model_names))})
+        self.caller(request)
+        return _json({"object": "list", "data": list(map(self._card, self._engine.model_names))})
 
     async def retrieve_model(self, request: Request, name: str) -> Response:
         if not name:
             return await self.list_models(request)
-        self._node.callers.of_http(request)
-        check_model(name, self._node.model_names)
+        self.caller(request)
+        check_model(name, self._engine.model_names)
         return _json(self._card(name))
 
     async def create_completion(self, request: Request) -> Response:
-        node, caller = self._node, self._node.callers.of_http(request)
+        engine, caller = self._engine, self.caller(request)
         body = await _body_of(request, CompletionBody)
         requests = body.requests(caller, request.headers.get("x-request-id"))
-        choices = await node.start_choices(requests, body.choices_per_prompt)
-        writers = [TextWriter(body, one, node.tokenizer) for one in choices.generations]
-        return _WhileConnected(Reply(body, choices, writers, node.model_name), node.status_wait_s)
+        choices = await engine.start_choices(requests, body.choices_per_prompt)
+        writers = [TextWriter(body, one, engine.tokenizer) for one in choices.streams]
+        return _WhileConnected(
+            Reply(body, choices, writers, engine.model_name), engine.status_wait_s
+        )
 
     async def create_chat_completion(self, request: Request) -> Response:
-        node, caller = self._node, self._node.callers.of_http(request)
+        engine, caller = self._engine, self.caller(request)
         body = await _body_of(request, ChatBody)
         asked = body.chat_request(self._model, caller, request.headers.get("x-request-id"))
-        choices = await node.start_choices([asked], body.choices_per_prompt)
-        writers = [MessageWriter(body, one, self._model) for one in choices.generations]
-        return _WhileConnected(Reply(body, choices, writers, node.model_name), node.status_wait_s)
+        choices = await engine.start_choices([asked], body.choices_per_prompt)
+        writers = [MessageWriter(body, one, self._model) for one in choices.streams]
+        return _WhileConnected(
+            Reply(body, choices, writers, engine.model_name), engine.status_wait_s
+        )
 
     async def tokenize(self, request: Request) -> Response:
-        self._node.callers.of_http(request)
+        self.caller(request)
         body = await _body_of(request, TokenizeBody)
-        return _json(await tokens.tokenize(self._node, self._model.style, body))
+        return _json(await tokens.tokenize(self._engine, self._model.style, body))
 
     async def detokenize(self, request: Request) -> Response:
-        self._node.callers.of_http(request)
+        self.caller(request)
         body = await _body_of(request, DetokenizeBody)
-        return _json(await tokens.detokenize(self._node, body))
+        return _json(await tokens.detokenize(self._engine, body))
 
     def _card(self, name: str) -> Json:
-        engine = self._node.engine
+        ready = self._engine.ready
         return {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "kvplane",
-            "root": self._node.model_name,
+            "root": self._engine.model_name,
             "parent": None,
-            "max_model_len": engine.max_model_len if engine else None,
+            "max_model_len": ready.max_model_len if ready else None,
         }
 
 

@@ -15,7 +15,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from kvplane.contract.plan import Reason, Verdict
 from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass, class_of
 from kvplane.dataplane.audit.shipper import Shipper
-from kvplane.dataplane.frontend.streams import Generation
+from kvplane.dataplane.frontend.streams import TokenStream
 from kvplane.dataplane.frontend.telemetry.histogram import Histogram
 from kvplane.dataplane.frontend.telemetry.observer import Observer
 from kvplane.dataplane.protocol.messages import Decided, Ended, Ready, Report
@@ -77,28 +77,28 @@ class _Latencies:
         self._prompt = series.histogram("vllm:request_prompt_tokens", "Prompt size.", _TOKENS)
         self._output = series.histogram("vllm:request_generation_tokens", "Output size.", _TOKENS)
 
-    def note_tokens(self, generations: list[Generation]) -> None:
+    def note_tokens(self, streams: list[TokenStream]) -> None:
         """Each gets a token now. Nearly all had their last one together."""
         now_ns = time.monotonic_ns()
-        last_tokens = collections.Counter(map(_last_token_ns, generations))
+        last_tokens = collections.Counter(map(_last_token_ns, streams))
         if last_tokens.pop(0, 0):
-            for first in (each for each in generations if not each.last_token_ns):
+            for first in (each for each in streams if not each.last_token_ns):
                 self._first_token.observe((now_ns - first.submission.arrived_ns) / 1e9)
         for last_ns, count in last_tokens.items():
             self._between.observe((now_ns - last_ns) / 1e9, count)
 
-    def note_completed(self, end: Ended, generation: Generation) -> None:
-        moments = generation.submission.arrived_ns, end.admitted_ns, end.first_token_ns
+    def note_completed(self, end: Ended, stream: TokenStream) -> None:
+        moments = stream.submission.arrived_ns, end.admitted_ns, end.first_token_ns
         arrived, admitted, first, last = ((ns or 0) / 1e9 for ns in (*moments, end.ended_ns))
         self._whole.observe(last - arrived)
         self._queue.observe(admitted - arrived)
         self._prefill.observe(first - admitted)
         self._decode.observe(last - first)
         self._inference.observe(last - admitted)
-        if later_tokens := len(generation.tokens) - 1:
+        if later_tokens := len(stream.tokens) - 1:
             self._per_token.observe((last - first) / later_tokens)
-        self._prompt.observe(len(generation.prompt))
-        self._output.observe(len(generation.tokens))
+        self._prompt.observe(len(stream.prompt))
+        self._output.observe(len(stream.tokens))
 
 
 class _ByClass:
@@ -123,10 +123,10 @@ class _ByClass:
             for result in ("met", "missed"):
                 series.of(self._attainment, service_class.name, result)
 
-    def note_end(self, end: Ended, generation: Generation) -> None:
+    def note_end(self, end: Ended, stream: TokenStream) -> None:
         service_class = class_of(end.priority, self._classes)
         self._counter(self._ends, service_class.name, end.outcome).inc()
-        if result := _result(end, generation, service_class):
+        if result := _result(end, stream, service_class):
             self._counter(self._attainment, service_class.name, result).inc()
 
     def _watch_depth(self, service_class: ServiceClass) -> None:
@@ -137,14 +137,14 @@ class _ByClass:
         self._series.of(self._depth, service_class.name).set_function(depth)
 
 
-def _result(end: Ended, generation: Generation, targets: ServiceClass) -> str | None:
+def _result(end: Ended, stream: TokenStream, targets: ServiceClass) -> str | None:
     """None if the client's own mistake, or its leaving in good time, ended the request."""
     ended_ns = end.ended_ns or time.monotonic_ns()
     first_token_ns = end.first_token_ns or ended_ns
-    began_in_time = first_token_ns - generation.submission.arrived_ns <= targets.ttft_ns
+    began_in_time = first_token_ns - stream.submission.arrived_ns <= targets.ttft_ns
     if end.outcome is Outcome.REFUSED or (end.outcome is Outcome.ABORTED and began_in_time):
         return None
-    later_tokens = len(generation.tokens) - 1
+    later_tokens = len(stream.tokens) - 1
     kept_pace = later_tokens < 1 or ended_ns - first_token_ns <= targets.tpot_ns * later_tokens
     return "met" if end.outcome in _COMPLETED and began_in_time and kept_pace else "missed"
 
@@ -212,14 +212,14 @@ class Metrics(Observer):
         size = self._series.gauge("kvplane:audit_spool_bytes", "Size of the unshipped audit.")
         size.set_function(lambda: shipper.lag.bytes)
 
-    def note_ready(self, engine: Ready) -> None:
-        self._kv_blocks = engine.kv_blocks
-        self._by_class.follow(engine.classes)
+    def note_ready(self, ready: Ready) -> None:
+        self._kv_blocks = ready.kv_blocks
+        self._by_class.follow(ready.classes)
         labels = "block_size", "num_gpu_blocks"
         info = self._series.family(Gauge, "vllm:cache_config_info", "The KV pool.", *labels)
-        self._series.of(info, engine.block_size, engine.kv_blocks).set(1)
+        self._series.of(info, ready.block_size, ready.kv_blocks).set(1)
 
-    def note_report(self, report: Report, in_flight: Mapping[str, Generation]) -> None:
+    def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
         if report.classes:
             self._by_class.follow(report.classes)
         self._by_class.waiting = report.waiting
@@ -240,11 +240,11 @@ class Metrics(Observer):
             self._queries.inc(report.prompt_tokens)
             self._hits.inc(report.cached_tokens)
 
-    def note_end(self, end: Ended, generation: Generation) -> None:
-        self._by_class.note_end(end, generation)
+    def note_end(self, end: Ended, stream: TokenStream) -> None:
+        self._by_class.note_end(end, stream)
         if end.outcome in self._finished:
             self._finished[end.outcome].inc()
         if end.outcome in _COMPLETED:
-            self._latencies.note_completed(end, generation)
+            self._latencies.note_completed(end, stream)
         elif end.rejection:
             self._rejected[end.rejection].inc()

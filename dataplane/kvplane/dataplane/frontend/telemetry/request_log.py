@@ -3,7 +3,7 @@
 import logging
 import time
 
-from kvplane.dataplane.frontend.streams import Generation
+from kvplane.dataplane.frontend.streams import TokenStream
 from kvplane.dataplane.frontend.telemetry.observer import Observer
 from kvplane.dataplane.protocol.messages import Ended
 from kvplane.dataplane.protocol.submission import Outcome
@@ -14,10 +14,10 @@ _LEVELS = {Outcome.ERROR: logging.ERROR, Outcome.INTERRUPTED: logging.WARNING}
 
 
 class RequestLog(Observer):
-    def note_end(self, end: Ended, generation: Generation) -> None:
+    def note_end(self, end: Ended, stream: TokenStream) -> None:
         if not log.isEnabledFor(level := _LEVELS.get(end.outcome, logging.INFO)):
             return
-        submission = generation.submission
+        submission = stream.submission
 
         def since_arrival(moment_ns: int | None) -> float | None:
             return round((moment_ns - submission.arrived_ns) / 1e9, 6) if moment_ns else None
@@ -29,8 +29,8 @@ class RequestLog(Observer):
             "tenant": submission.tenant,
             "priority": end.priority,
             "outcome": end.outcome.value,
-            "prompt_tokens": len(generation.prompt),
-            "output_tokens": len(generation.tokens),
+            "prompt_tokens": len(stream.prompt),
+            "output_tokens": len(stream.tokens),
             "preemptions": end.preemptions,
             "queue_s": since_arrival(end.admitted_ns),
             "ttft_s": since_arrival(end.first_token_ns),

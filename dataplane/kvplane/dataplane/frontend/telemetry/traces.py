@@ -9,19 +9,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode
+from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from kvplane.common.tracing import Tracing
 from kvplane.contract.plan import Reason, Verdict
 from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass, class_of
-from kvplane.dataplane.frontend.streams import Generation
+from kvplane.dataplane.frontend.auth.caller import Caller
+from kvplane.dataplane.frontend.streams import TokenStream
 from kvplane.dataplane.frontend.telemetry.observer import Observer
 from kvplane.dataplane.protocol.messages import Changed, Decided, Ended, Ready, Report
-from kvplane.dataplane.protocol.submission import Outcome
+from kvplane.dataplane.protocol.submission import Outcome, Submission
 
 MOST_PREEMPTED_SPANS = 64  # of one request; the audit has every eviction
 
@@ -79,11 +79,11 @@ class _Request:
             span = self._child("preempted", change.at_ns, _given(attributes), links)
             self._wait = _Wait(span, change.at_ns)
 
-    def end(self, end: Ended, generation: Generation) -> None:
+    def end(self, end: Ended, stream: TokenStream) -> None:
         # If the engine died, the front end ends the request, and has only its own times.
         ended = end.ended_ns or time.monotonic_ns()
-        first = end.first_token_ns or generation.first_token_ns or None
-        arrived, admitted = generation.submission.arrived_ns, self._admitted_ns
+        first = end.first_token_ns or stream.first_token_ns or None
+        arrived, admitted = stream.submission.arrived_ns, self._admitted_ns
         self._end_wait(ended)
         if admitted:
             self._child("prefill", admitted).end((first or ended) + self._utc_offset_ns)
@@ -130,12 +130,11 @@ class _Request:
         return self._tracer.start_span(name, self._context, kind, attributes, links, began_ns)
 
 
-class CallersTraceIds(Observer):
-    """With tracing off, the audit still gets the caller's trace id."""
-
-    def note_start(self, generation: Generation) -> None:
-        if generation.request.caller.traceparent:
-            _stamp(generation, trace.get_current_span(_parent(generation)).get_span_context())
+def callers_trace_id(caller: Caller) -> str:
+    """The audit gets this for a request whose own span is not exported."""
+    if not caller.traceparent:
+        return ""
+    return _trace_id(trace.get_current_span(_parent(caller)))
 
 
 class Traces(Observer):
@@ -144,21 +143,24 @@ class Traces(Observer):
         self._classes: tuple[ServiceClass, ...] = DEFAULT_CLASSES
         self._sampled: dict[str, _Request] = {}
 
-    def note_ready(self, engine: Ready) -> None:
-        self._classes = engine.classes
+    def note_ready(self, ready: Ready) -> None:
+        self._classes = ready.classes
 
-    def note_start(self, generation: Generation) -> None:
-        tracer, parent = self._tracing.tracer, _parent(generation)
-        arrived_ns = generation.submission.arrived_ns
-        asked, began_ns = _asked(generation, self._model_name), arrived_ns + _utc_offset_ns()
-        root = tracer.start_span("llm_request", parent, SpanKind.SERVER, asked, (), began_ns)
-        if root.is_recording():
-            self._sampled[generation.id] = _Request(tracer, root, arrived_ns)
-        # An id that we made up and will not export would lead nowhere.
-        named = root if root.is_recording() else trace.get_current_span(parent)
-        _stamp(generation, named.get_span_context())
+    def begin(self, submission: Submission, caller: Caller, n: int) -> str:
+        """Start the request's span. Return its trace id, or "" if it is not sampled."""
+        root = self._tracing.tracer.start_span(
+            "llm_request",
+            context=_parent(caller),
+            kind=SpanKind.SERVER,
+            attributes=_asked(submission, n, self._model_name),
+            start_time=submission.arrived_ns + _utc_offset_ns(),
+        )
+        if not root.is_recording():
+            return ""
+        self._sampled[submission.id] = _Request(self._tracing.tracer, root, submission.arrived_ns)
+        return _trace_id(root)
 
-    def note_report(self, report: Report, in_flight: Mapping[str, Generation]) -> None:
+    def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
         self._classes = report.classes or self._classes
         decision = self._decision(report.decided, report.changes) if report.decided else []
         for change in report.changes:
@@ -173,11 +175,11 @@ class Traces(Observer):
                 other = in_flight.get(change.other)
                 request.note_evicted(change, links, other.submission.trace_id if other else "")
 
-    def note_end(self, end: Ended, generation: Generation) -> None:
+    def note_end(self, end: Ended, stream: TokenStream) -> None:
         if request := self._sampled.pop(end.id, None):
-            request.root.set_attributes(_result(end, generation))
+            request.root.set_attributes(_result(end, stream))
             request.root.set_attribute("kvplane.class", class_of(end.priority, self._classes).name)
-            request.end(end, generation)
+            request.end(end, stream)
 
     def _decision(self, decided: Decided, changes: Sequence[Changed]) -> list[Link]:
         """Make the span for the call to the scheduler, if it is sampled. Return a link to it."""
@@ -210,21 +212,19 @@ class Traces(Observer):
                 yield Link(request.root.get_span_context(), {"kvplane.link": role})
 
 
-def _parent(generation: Generation) -> Context:
-    caller = generation.request.caller
+def _parent(caller: Caller) -> Context:
     headers = {"traceparent": caller.traceparent, "tracestate": caller.tracestate}
     return _W3C.extract(headers, Context())
 
 
-def _stamp(generation: Generation, span: SpanContext) -> None:
-    if span.is_valid:
-        trace_id = trace.format_trace_id(span.trace_id)
-        generation.submission = msgspec.structs.replace(generation.submission, trace_id=trace_id)
+def _trace_id(span: Span) -> str:
+    ids = span.get_span_context()
+    return trace.format_trace_id(ids.trace_id) if ids.is_valid else ""
 
 
-def _asked(generation: Generation, model_name: str) -> Attributes:
+def _asked(submission: Submission, n: int, model_name: str) -> Attributes:
     """vLLM's attributes, and those of the semantic conventions. Stop strings are a user's text."""
-    submission, sampling = generation.submission, generation.submission.sampling
+    sampling = submission.sampling
     chat = submission.id.startswith("chatcmpl-")
     attributes = {
         "gen_ai.operation.name": "chat" if chat else "text_completion",
@@ -235,8 +235,8 @@ def _asked(generation: Generation, model_name: str) -> Attributes:
         "gen_ai.request.temperature": float(sampling.temperature),
         "gen_ai.request.top_p": float(sampling.top_p),
         "gen_ai.request.top_k": sampling.top_k or None,
-        "gen_ai.request.n": generation.n,
-        "gen_ai.request.choice.count": generation.n if generation.n > 1 else None,
+        "gen_ai.request.n": n,
+        "gen_ai.request.choice.count": n if n > 1 else None,
         "gen_ai.response.id": submission.id,
         "gen_ai.response.model": model_name,
         "kvplane.tenant": submission.tenant,
@@ -245,13 +245,13 @@ def _asked(generation: Generation, model_name: str) -> Attributes:
     return _given(attributes)
 
 
-def _result(end: Ended, generation: Generation) -> Attributes:
+def _result(end: Ended, stream: TokenStream) -> Attributes:
     return {
         "gen_ai.response.finish_reasons": [end.outcome.value],
-        "gen_ai.usage.prompt_tokens": len(generation.prompt),
-        "gen_ai.usage.input_tokens": len(generation.prompt),
-        "gen_ai.usage.completion_tokens": len(generation.tokens),
-        "gen_ai.usage.output_tokens": len(generation.tokens),
+        "gen_ai.usage.prompt_tokens": len(stream.prompt),
+        "gen_ai.usage.input_tokens": len(stream.prompt),
+        "gen_ai.usage.completion_tokens": len(stream.tokens),
+        "gen_ai.usage.output_tokens": len(stream.tokens),
         "gen_ai.usage.cache_read.input_tokens": end.cached_tokens,
         "kvplane.priority": end.priority,
         "kvplane.preemptions": end.preemptions,

@@ -51,7 +51,7 @@ class Calls:
         namesakes = self._by_id.get(request_id)
         # A gateway aborts for all its clients, and they choose the ids. Unless it says whose
         # call it means, one tenant could end another's by reusing its id and hanging up.
-        if not request_id or not namesakes or (namesakes.contested and not caller.tenant):
+        if not request_id or not namesakes or (namesakes.contested and not caller.claims.tenant):
             return
         for call in namesakes.calls:
             if caller.may_abort(call.tenant):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from smg_grpc_proto.generated import common_pb2 as pb
 
-from kvplane.dataplane.frontend.streams import Generation
+from kvplane.dataplane.frontend.streams import TokenStream
 from kvplane.dataplane.frontend.telemetry.observer import Observer
 from kvplane.dataplane.protocol.cache_events import CacheEvent, Cleared, Removed, Stored
 from kvplane.dataplane.protocol.messages import Ready, Report
@@ -22,11 +22,11 @@ _BACKLOG_POOLS = 3
 
 
 class Subscriber:
-    def __init__(self, engine: Ready, list_cache: Callable[[], None]) -> None:
+    def __init__(self, ready: Ready, list_cache: Callable[[], None]) -> None:
         self.news = asyncio.Event()  # set at each of the engine's reports
         self._list_cache = list_cache
-        self._batch_blocks = max(1, _BATCH_TOKENS // engine.block_size)
-        self._most_blocks = _BACKLOG_POOLS * engine.kv_blocks
+        self._batch_blocks = max(1, _BATCH_TOKENS // ready.block_size)
+        self._most_blocks = _BACKLOG_POOLS * ready.kv_blocks
         self._backlog: deque[CacheEvent] = deque()
         self._backlog_blocks = 0
         self._in_step = self._asked = False
@@ -63,14 +63,14 @@ class CacheFeed(Observer):
         self._list_cache = list_cache
         self._subscribers: set[Subscriber] = set()
 
-    def subscribe(self, engine: Ready) -> Subscriber:
-        self._subscribers.add(subscriber := Subscriber(engine, self._list_cache))
+    def subscribe(self, ready: Ready) -> Subscriber:
+        self._subscribers.add(subscriber := Subscriber(ready, self._list_cache))
         return subscriber
 
     def unsubscribe(self, subscriber: Subscriber) -> None:
         self._subscribers.remove(subscriber)
 
-    def note_report(self, report: Report, in_flight: Mapping[str, Generation]) -> None:
+    def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
         for subscriber in self._subscribers:
             for event in report.cache_events:
                 subscriber.offer(event)

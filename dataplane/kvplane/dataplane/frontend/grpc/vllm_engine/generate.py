@@ -7,9 +7,9 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from kvplane.dataplane.frontend.auth.caller import Caller
 from kvplane.dataplane.frontend.errors import ApiError, Failure, invalid
-from kvplane.dataplane.frontend.grpc.calls import Context, common_fields, timeout_ms
+from kvplane.dataplane.frontend.grpc.calls import Context, common_fields, sampling_of, timeout_ms
 from kvplane.dataplane.frontend.request import GenerationRequest
-from kvplane.dataplane.frontend.streams import Choices, Delta, Generation
+from kvplane.dataplane.frontend.streams import Choices, Delta, TokenStream
 from kvplane.dataplane.protocol.sampling import Logprobs
 
 _TEXT_ONLY = "This node serves text only. Leave out images, audio and video."
@@ -37,11 +37,8 @@ def generation_request(
     return GenerationRequest(
         prompt=request.text if request.HasField("text") else list(request.tokenized.input_ids),
         **common_fields(params),
-        # These have no presence. Where 0 is no value at all, it asks for the default.
-        top_k=params.top_k,
-        min_p=params.min_p,
-        top_p=params.top_p or None,
-        repetition_penalty=params.repetition_penalty or None,
+        # A 0 in these two keeps every token. In the others it asks for the default.
+        sampling={"top_k": 0, "min_p": 0.0} | sampling_of(params),
         skip_special_tokens=params.skip_special_tokens,
         detokenize=False,
         stream=request.stream,
@@ -51,52 +48,52 @@ def generation_request(
     )
 
 
-async def responses(choices: Choices, stream: bool) -> AsyncIterator[pb.GenerateResponse]:
+async def responses(choices: Choices, streaming: bool) -> AsyncIterator[pb.GenerateResponse]:
     """Each choice ends with one `complete`, even an aborted one."""
-    sent = dict.fromkeys(range(len(choices.generations)), 0)  # tokens of each unfinished choice
+    sent = dict.fromkeys(range(len(choices.streams)), 0)  # tokens of each unfinished choice
     try:
         async with aclosing(choices.deltas()) as deltas:
             async for index, delta in deltas:
-                generation = choices.generations[index]
-                if stream and delta.token_ids:
-                    yield _chunk(generation, index, delta, first=not sent[index])
+                stream = choices.streams[index]
+                if streaming and delta.token_ids:
+                    yield _chunk(stream, index, delta, first=not sent[index])
                 sent[index] += len(delta.token_ids)
                 if delta.finish_reason:
-                    yield _complete(generation, index, sent.pop(index), delta, stream)
+                    yield _complete(stream, index, sent.pop(index), delta, streaming)
     except ApiError as error:
         if error.failure is not Failure.CANCELLED:
             raise
         for index, count in sent.items():
-            generation = choices.generations[index]
-            made = count if stream else len(generation.tokens)
-            yield _complete(generation, index, made, Delta("", [], "abort"), stream)
+            stream = choices.streams[index]
+            made = count if streaming else len(stream.tokens)
+            yield _complete(stream, index, made, Delta("", [], "abort"), streaming)
 
 
-def _chunk(generation: Generation, index: int, delta: Delta, first: bool) -> pb.GenerateResponse:
+def _chunk(stream: TokenStream, index: int, delta: Delta, first: bool) -> pb.GenerateResponse:
     chunk = pb.GenerateStreamChunk(
         index=index,
         token_ids=delta.token_ids,
-        prompt_tokens=len(generation.prompt),
+        prompt_tokens=len(stream.prompt),
         completion_tokens=len(delta.token_ids),
         output_logprobs=_of_output(delta.token_ids, delta.logprobs),
-        input_logprobs=_of_prompt(generation) if first else None,
+        input_logprobs=_of_prompt(stream) if first else None,
     )
     return pb.GenerateResponse(chunk=chunk)
 
 
 def _complete(
-    generation: Generation, index: int, count: int, last: Delta, stream: bool
+    stream: TokenStream, index: int, count: int, last: Delta, streaming: bool
 ) -> pb.GenerateResponse:
-    tokens = generation.tokens[:count]
+    tokens = stream.tokens[:count]
     complete = pb.GenerateComplete(
         index=index,
         output_ids=tokens,
         finish_reason=last.finish_reason,
-        prompt_tokens=len(generation.prompt),
+        prompt_tokens=len(stream.prompt),
         completion_tokens=count,
-        cached_tokens=generation.cached_tokens,
-        output_logprobs=None if stream else _of_output(tokens, generation.logprobs[:count]),
-        input_logprobs=_of_prompt(generation),
+        cached_tokens=stream.cached_tokens,
+        output_logprobs=None if streaming else _of_output(tokens, stream.logprobs[:count]),
+        input_logprobs=_of_prompt(stream),
     )
     if isinstance(last.stop_reason, str):
         complete.matched_stop_str = last.stop_reason
@@ -115,14 +112,14 @@ def _of_output(tokens: list[int], logprobs: Sequence[Logprobs]) -> pb.OutputLogP
     )
 
 
-def _of_prompt(generation: Generation) -> pb.InputLogProbs | None:
+def _of_prompt(stream: TokenStream) -> pb.InputLogProbs | None:
     """Nothing comes before the first token, so its entries are empty."""
-    if generation.request.prompt_logprobs is None or not generation.tokens:
+    if stream.request.prompt_logprobs is None or not stream.tokens:
         return None
-    logprobs = generation.prompt_logprobs
+    logprobs = stream.prompt_logprobs
     values = (pb.InputTokenLogProb(value=entry.logprob) for entry in logprobs)
     return pb.InputLogProbs(
-        token_ids=generation.prompt.tolist(),
+        token_ids=stream.prompt.tolist(),
         token_logprobs=[pb.InputTokenLogProb(), *values],
         top_logprobs=[pb.TopLogProbs(), *map(_top, logprobs)],
     )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from kvplane.dataplane.frontend.streams import Generation
+from kvplane.dataplane.frontend.streams import TokenStream
 from kvplane.dataplane.frontend.telemetry.observer import Observer
 from kvplane.dataplane.protocol.messages import Ended, Ready, Report
 
@@ -20,32 +20,32 @@ class Load(Observer):
         self.in_flight = 0
         self.last_arrival = 0.0  # on the wall clock
         self._loaded = asyncio.Event()
-        self._engine: Ready | None = None
+        self._ready: Ready | None = None
         self._report: Report | None = None
         self._prompt_tokens = self._cached_tokens = 0
         self._prefilling: dict[str, int] = {}  # the prompt tokens of those with no output yet
         self._heard_at = self._window_start = 0.0
         self._window_tokens, self._tokens_per_s = 0, 0.0
 
-    async def engine(self) -> Ready:
+    async def ready(self) -> Ready:
         """Wait for the model. A gateway asks about it once, and keeps the answer."""
         await self._loaded.wait()
-        assert self._engine is not None
-        return self._engine
+        assert self._ready is not None
+        return self._ready
 
-    def note_ready(self, engine: Ready) -> None:
-        self._engine = engine
+    def note_ready(self, ready: Ready) -> None:
+        self._ready = ready
         self._loaded.set()
 
-    def note_start(self, generation: Generation) -> None:
+    def note_start(self, stream: TokenStream) -> None:
         if not self.in_flight:
             self._heard_at = self._window_start = time.monotonic()
             self._window_tokens = 0
         self.in_flight += 1
         self.last_arrival = time.time()
-        self._prefilling[generation.id] = len(generation.prompt)
+        self._prefilling[stream.id] = len(stream.prompt)
 
-    def note_report(self, report: Report, in_flight: Mapping[str, Generation]) -> None:
+    def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
         self._report, self._heard_at = report, time.monotonic()
         self._prompt_tokens += report.prompt_tokens
         self._cached_tokens += report.cached_tokens
@@ -56,34 +56,34 @@ class Load(Observer):
             self._tokens_per_s = self._window_tokens / elapsed_s
             self._window_start, self._window_tokens = self._heard_at, 0
 
-    def note_end(self, end: Ended, generation: Generation) -> None:
+    def note_end(self, end: Ended, stream: TokenStream) -> None:
         self.in_flight -= 1
         self._prefilling.pop(end.id, None)
 
-    def pushed(self, engine: Ready) -> common_pb2.EngineLoad:
+    def pushed(self, ready: Ready) -> common_pb2.EngineLoad:
         """Cached blocks that nobody holds count as free."""
         load = common_pb2.EngineLoad(
-            max_running_requests=engine.max_num_seqs,
-            max_total_num_tokens=min(engine.kv_blocks * engine.block_size, _INT32_MAX),
+            max_running_requests=ready.max_num_seqs,
+            max_total_num_tokens=min(ready.kv_blocks * ready.block_size, _INT32_MAX),
             cache_hit_rate=self._cached_tokens / max(1, self._prompt_tokens),
             waiting_uncached_tokens=0,
             prefill_pending_tokens=min(sum(self._prefilling.values()), _INT32_MAX),
             engine_reports_steps=True,
         )
         if report := self._report:
-            used = engine.kv_blocks - report.free_blocks
+            used = ready.kv_blocks - report.free_blocks
             load.running_requests = report.running
             load.waiting_requests = sum(report.waiting.values())
             load.waiting_uncached_tokens = min(report.waiting_tokens, _INT32_MAX)
-            load.token_usage = load.active_token_usage = used / engine.kv_blocks
-            load.num_used_tokens = min(used * engine.block_size, _INT32_MAX)
+            load.token_usage = load.active_token_usage = used / ready.kv_blocks
+            load.num_used_tokens = min(used * ready.block_size, _INT32_MAX)
         if self.in_flight:
             load.gen_throughput = self._tokens_per_s
             load.engine_silence_ms = int((time.monotonic() - self._heard_at) * 1000)
         return load
 
-    def polled(self, engine: Ready) -> pb.SchedulerLoad:
-        load = self.pushed(engine)
+    def polled(self, ready: Ready) -> pb.SchedulerLoad:
+        load = self.pushed(ready)
         return pb.SchedulerLoad(
             num_running_reqs=load.running_requests,
             num_waiting_reqs=load.waiting_requests,

@@ -19,23 +19,23 @@ _CHUNK_BYTES = 1 << 20
 _COPIED = "config.json", "generation_config.json", "special_tokens_map.json"
 
 
-def model_info(node: EngineClient, engine: Ready) -> pb.GetModelInfoResponse:
-    folder = node.tokenizer.folder
+def model_info(engine: EngineClient, ready: Ready) -> pb.GetModelInfoResponse:
+    folder = engine.tokenizer.folder
     config = _read(folder / "config.json")
-    defaults = asdict(node.settings.defaults)
+    defaults = asdict(engine.settings.defaults)
     del defaults["max_new_tokens"]  # the node applies it
     return pb.GetModelInfoResponse(
         model_path=str(folder),
         # Not the hub's name, for which a gateway would download whatever revision is newest.
         tokenizer_path=str(folder),
-        served_model_name=node.model_name,
+        served_model_name=engine.model_name,
         is_generation=True,
-        max_context_length=engine.max_model_len,
-        max_req_input_len=engine.max_model_len - 1,
-        vocab_size=engine.vocab_size,
+        max_context_length=ready.max_model_len,
+        max_req_input_len=ready.max_model_len - 1,
+        vocab_size=ready.vocab_size,
         model_type=config.get("model_type"),
         architectures=config.get("architectures"),
-        eos_token_ids=sorted(engine.eos_token_ids | node.tokenizer.eos_token_ids),
+        eos_token_ids=sorted(ready.eos_token_ids | engine.tokenizer.eos_token_ids),
         pad_token_id=config.get("pad_token_id"),
         bos_token_id=config.get("bos_token_id"),
         default_sampling_params_json=json.dumps(defaults),

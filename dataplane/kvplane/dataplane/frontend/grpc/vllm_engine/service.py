@@ -13,6 +13,7 @@ import grpc
 from smg_grpc_proto.generated import common_pb2, vllm_engine_pb2_grpc
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
+from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError, Failure, invalid
 from kvplane.dataplane.frontend.grpc.calls import Context, answering, start, when_done
@@ -28,17 +29,21 @@ _HEARTBEAT_S = 1.0
 _LOAD_INTERVAL_S = 0.02
 
 
-def add_service(server: grpc.aio.Server, node: EngineClient) -> None:
+def add_service(
+    server: grpc.aio.Server, engine: EngineClient, authenticator: Authenticator
+) -> None:
     """Call this before the model loads."""
     add: Any = vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server
-    add(_VllmEngine(node), server)
+    add(_VllmEngine(engine, authenticator), server)
 
 
 class _VllmEngine:
-    def __init__(self, node: EngineClient) -> None:
-        self._node, self._calls = node, Calls()
-        self._load, self._feed = Load(), CacheFeed(node.list_cache)
-        node.observers += [self._load, self._feed]
+    def __init__(self, engine: EngineClient, authenticator: Authenticator) -> None:
+        self._engine = engine
+        self._authenticator = authenticator
+        self._calls = Calls()
+        self._load, self._feed = Load(), CacheFeed(engine.list_cache)
+        engine.observers += [self._load, self._feed]
         self._started_at, self._version = time.monotonic(), f"kvplane {version('kvplane')}"
         self._tokenizer: list[common_pb2.GetTokenizerChunk] = []
         self._zipping = asyncio.Lock()
@@ -47,34 +52,34 @@ class _VllmEngine:
         self, request: pb.GenerateRequest, context: Context
     ) -> AsyncIterator[pb.GenerateResponse]:
         """Nothing is sent before the first token. Until then smg retries, and cancels at once."""
-        async with answering(self._node, context) as caller:
+        async with answering(self._authenticator, context) as caller:
             wanted = generate.generation_request(request, context, caller)
-            call = Call(caller.settle(wanted.claims).tenant)
+            call = Call(caller.with_body(wanted.claims).tenant)
             self._calls.add(wanted.alias, call)
             when_done(context, lambda: self._calls.remove(wanted.alias, call))
-            choices = await start(self._node, wanted, request.sampling_params.n, context)
+            choices = await start(self._engine, wanted, request.sampling_params.n, context)
             call.attach(choices)
             async for response in generate.responses(choices, request.stream):
                 yield response
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         """The answer is always the same, so it tells nothing of other tenants' ids."""
-        async with answering(self._node, context) as caller:
+        async with answering(self._authenticator, context) as caller:
             for request_id in request.request_ids:
                 self._calls.abort(request_id, caller)
             return pb.AbortResponse()
 
     async def HealthCheck(self, request: object, context: Context) -> pb.HealthCheckResponse:
-        trouble = self._node.trouble
+        trouble = self._engine.trouble
         return pb.HealthCheckResponse(healthy=not trouble, message=trouble)
 
     async def GetModelInfo(self, request: object, context: Context) -> pb.GetModelInfoResponse:
-        async with answering(self._node, context):
-            return model.model_info(self._node, await self._load.engine())
+        async with answering(self._authenticator, context):
+            return model.model_info(self._engine, await self._load.ready())
 
     async def GetServerInfo(self, request: object, context: Context) -> pb.GetServerInfoResponse:
-        async with answering(self._node, context):
-            engine = await self._load.engine()
+        async with answering(self._authenticator, context):
+            ready = await self._load.ready()
             return pb.GetServerInfoResponse(
                 server_type="vllm-grpc",  # the protocol's name, by which gateways know it
                 active_requests=self._load.in_flight,
@@ -82,30 +87,30 @@ class _VllmEngine:
                 uptime_seconds=time.monotonic() - self._started_at,
                 data_parallel_size=1,
                 kv_cache_dtype="auto",
-                block_size=engine.block_size,
-                max_num_seqs=engine.max_num_seqs,
+                block_size=ready.block_size,
+                max_num_seqs=ready.max_num_seqs,
                 constrained_decoding_start="first_token",
             )
 
     async def GetLoads(self, request: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
-        async with answering(self._node, context):
+        async with answering(self._authenticator, context):
             if request.dp_rank:
                 raise invalid("dp_rank", f"dp_rank is {request.dp_rank}, but a node has only 0.")
-            _, engine = self._node.require_open()
+            ready = self._engine.require_open().ready
             return pb.GetLoadsResponse(
                 timestamp=datetime.now(UTC).isoformat(),
                 version=self._version,
                 dp_rank_count=1,
-                loads=[self._load.polled(engine)],
+                loads=[self._load.polled(ready)],
             )
 
     async def GetTokenizer(
         self, request: object, context: Context
     ) -> AsyncIterator[common_pb2.GetTokenizerChunk]:
-        async with answering(self._node, context):
+        async with answering(self._authenticator, context):
             async with self._zipping:
                 if not self._tokenizer:
-                    tokenizer = self._node.tokenizer
+                    tokenizer = self._engine.tokenizer
                     self._tokenizer = await asyncio.to_thread(model.tokenizer_chunks, tokenizer)
             for chunk in self._tokenizer:
                 yield chunk
@@ -113,30 +118,30 @@ class _VllmEngine:
     async def SubscribeKvEvents(
         self, request: common_pb2.SubscribeKvEventsRequest, context: Context
     ) -> AsyncIterator[common_pb2.KvEventBatch]:
-        async with answering(self._node, context) as caller:
-            if not caller.sees_every_tenant:
+        async with answering(self._authenticator, context) as caller:
+            if not caller.rights.gateway:
                 message = "KV events hold every tenant's prompts. Use a gateway's credential."
                 raise ApiError(Failure.FORBIDDEN, message)
-            _, engine = self._node.require_open()
-            subscriber = self._feed.subscribe(engine)
+            ready = self._engine.require_open().ready
+            subscriber = self._feed.subscribe(ready)
             when_done(context, lambda: self._feed.unsubscribe(subscriber))
-            async for batch in self._batches(request, subscriber, engine):
+            async for batch in self._batches(request, subscriber, ready):
                 yield batch
 
     async def _batches(
-        self, request: common_pb2.SubscribeKvEventsRequest, subscriber: Subscriber, engine: Ready
+        self, request: common_pb2.SubscribeKvEventsRequest, subscriber: Subscriber, ready: Ready
     ) -> AsyncIterator[common_pb2.KvEventBatch]:
         """Numbers go on from the subscriber's own, which the first event, a clear, makes right."""
         number, event_ids = request.start_sequence_number, itertools.count(1)
         for sample in itertools.count(1):
-            self._node.require_open()  # an open stream would hold up the node's exit
+            self._engine.require_open()  # an open stream would hold up the node's exit
             subscriber.news.clear()
             if events := subscriber.take():
                 number = (number + 1) % 2**64
             for event in events:
                 event.event_id = next(event_ids)
             if number or request.load_records_before_first_batch:
-                load = self._load.pushed(engine)
+                load = self._load.pushed(ready)
                 load.sample, load.load_only = sample, not events
                 yield common_pb2.KvEventBatch(
                     sequence_number=number, timestamp=time.time(), events=events, load=load
@@ -147,7 +152,7 @@ class _VllmEngine:
                     await asyncio.wait_for(subscriber.news.wait(), _HEARTBEAT_S)
 
     async def _unsupported(self, request: object, context: Context) -> NoReturn:
-        async with answering(self._node, context):
+        async with answering(self._authenticator, context):
             message = "kvplane has no embeddings, no profiler and no call that empties its cache."
             await context.abort(grpc.StatusCode.UNIMPLEMENTED, message)
 

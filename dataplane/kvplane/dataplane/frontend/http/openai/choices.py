@@ -7,16 +7,16 @@ from kvplane.dataplane.frontend.http.openai.chat import ChatBody, ChatModel
 from kvplane.dataplane.frontend.http.openai.logprobs import LogprobWriter
 from kvplane.dataplane.frontend.http.openai.requests import CompletionBody, SamplingBody
 from kvplane.dataplane.frontend.request import Json
-from kvplane.dataplane.frontend.streams import Delta, Generation
+from kvplane.dataplane.frontend.streams import Delta, TokenStream
 from kvplane.dataplane.text.tokenizer import Tokenizer
 from kvplane.dataplane.text.tool_parser import CallPiece
 
 
 class ChoiceWriter:
-    def __init__(self, body: SamplingBody, generation: Generation, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: SamplingBody, stream: TokenStream, tokenizer: Tokenizer) -> None:
         self.tokens_written = 0
-        self._generation, self._return_ids = generation, body.return_token_ids
-        as_ids, request = bool(body.return_tokens_as_token_ids), generation.request
+        self._generation, self._return_ids = stream, body.return_token_ids
+        as_ids, request = bool(body.return_tokens_as_token_ids), stream.request
         self._logprobs = LogprobWriter(tokenizer, as_ids, request.skip_special_tokens)
 
     def opening(self) -> Json | None:
@@ -52,8 +52,8 @@ class ChoiceWriter:
 
 
 class TextWriter(ChoiceWriter):
-    def __init__(self, body: CompletionBody, generation: Generation, tokenizer: Tokenizer) -> None:
-        super().__init__(body, generation, tokenizer)
+    def __init__(self, body: CompletionBody, stream: TokenStream, tokenizer: Tokenizer) -> None:
+        super().__init__(body, stream, tokenizer)
         self._body, self._tokenizer = body, tokenizer
         self._first = True
 
@@ -86,8 +86,8 @@ class TextWriter(ChoiceWriter):
 
 
 class MessageWriter(ChoiceWriter):
-    def __init__(self, body: ChatBody, generation: Generation, model: ChatModel) -> None:
-        super().__init__(body, generation, model.tokenizer)
+    def __init__(self, body: ChatBody, stream: TokenStream, model: ChatModel) -> None:
+        super().__init__(body, stream, model.tokenizer)
         self._body, self._parser = body, body.tool_parser(model.style)
 
     def opening(self) -> Json:

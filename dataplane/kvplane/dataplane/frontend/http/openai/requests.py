@@ -10,7 +10,13 @@ from pydantic import ConfigDict, Field
 from kvplane.dataplane.frontend.auth.caller import Caller, Claims
 from kvplane.dataplane.frontend.errors import invalid
 from kvplane.dataplane.frontend.http.openai.parsing import Body, List, Part
-from kvplane.dataplane.frontend.request import Constraint, GenerationRequest, Json, Prompt
+from kvplane.dataplane.frontend.request import (
+    SAMPLING_NAMES,
+    Constraint,
+    GenerationRequest,
+    Json,
+    Prompt,
+)
 from kvplane.dataplane.frontend.validation import MAX_LISTED_TOKENS, check_choices
 
 _OPENAI_DEFAULT_MAX_TOKENS = 16
@@ -19,15 +25,6 @@ _SAME_NAME = (
     "model",
     "add_special_tokens",
     "truncate_prompt_tokens",
-    "min_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "seed",
     "ignore_eos",
     "include_stop_str_in_output",
     "skip_special_tokens",
@@ -135,6 +132,7 @@ class SamplingBody(Body):
         return GenerationRequest(
             prompt=prompt,
             max_tokens=self.token_limit,
+            sampling={name: vars(self).get(name) for name in SAMPLING_NAMES},
             logit_bias=dict(map(_bias, (self.logit_bias or {}).items())),
             constraint=self._constraint(),
             stop=tuple(stop or ()),

@@ -40,7 +40,7 @@ class Reply:
         }
         self._once: Json = {}
         if chat and body.return_token_ids:  # where vLLM puts them
-            self._once["prompt_token_ids"] = choices.generations[0].prompt.tolist()
+            self._once["prompt_token_ids"] = choices.streams[0].prompt.tolist()
 
     async def whole(self) -> Json:
         parts: list[list[Json]] = [[] for _ in self._writers]

@@ -21,9 +21,9 @@ class DetokenizeBody(Body):
     tokens: List[int]
 
 
-async def tokenize(node: EngineClient, style: ToolStyle, body: TokenizeBody) -> Json:
-    admission, engine = node.require_open()
-    check_model(body.model, node.model_names)
+async def tokenize(engine: EngineClient, style: ToolStyle, body: TokenizeBody) -> Json:
+    builder = engine.require_open()
+    check_model(body.model, engine.model_names)
     prompt: Prompt
     if body.prompt is not None and body.messages is None:
         prompt = body.prompt
@@ -31,23 +31,28 @@ async def tokenize(node: EngineClient, style: ToolStyle, body: TokenizeBody) -> 
         prompt = body.chat(body.messages, body.tools or [], style)
     else:
         raise invalid("prompt", "Give either prompt or messages.")
-    tokens = await admission.prompts.tokens(prompt, body.add_special_tokens)
-    answer: Json = {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens}
+    tokens = await builder.prompts.tokens(prompt, body.add_special_tokens)
+    answer: Json = {
+        "count": len(tokens),
+        "max_model_len": builder.ready.max_model_len,
+        "tokens": tokens,
+    }
     if body.return_token_strs:
-        answer["token_strs"] = await admission.prompts.aside(
-            len(tokens), lambda: [node.tokenizer.piece(token) for token in tokens]
+        answer["token_strs"] = await builder.prompts.aside(
+            len(tokens), lambda: [engine.tokenizer.piece(token) for token in tokens]
         )
     return answer
 
 
-async def detokenize(node: EngineClient, body: DetokenizeBody) -> Json:
-    admission, engine = node.require_open()
-    check_model(body.model, node.model_names)
-    most = max(engine.max_model_len, ALWAYS_COUNTED)
+async def detokenize(engine: EngineClient, body: DetokenizeBody) -> Json:
+    builder = engine.require_open()
+    check_model(body.model, engine.model_names)
+    most = max(builder.ready.max_model_len, ALWAYS_COUNTED)
     if len(body.tokens) > most:
         raise invalid("tokens", f"There are {len(body.tokens)} tokens. Send up to {most} at once.")
-    check_token_ids("tokens", body.tokens, engine.vocab_size)
-    text = await admission.prompts.aside(
-        len(body.tokens), lambda: node.tokenizer.decode_long(body.tokens, skip_special_tokens=False)
+    check_token_ids("tokens", body.tokens, builder.ready.vocab_size)
+    text = await builder.prompts.aside(
+        len(body.tokens),
+        lambda: engine.tokenizer.decode_long(body.tokens, skip_special_tokens=False),
     )
     return {"prompt": text}
