@@ -18,9 +18,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
+from kvplane.kernels import sampling
 from kvplane.kernels.layout import Layout
 
 BLOCK_AXIS = 2
@@ -222,3 +225,40 @@ class Kernels(ABC):
             old, new = torch.tensor(copies[start : start + BLOCKS_PER_COPY]).T
             blocks = source.index_select(BLOCK_AXIS, old.to(source.device)).to(target.device)
             target.index_copy_(BLOCK_AXIS, new.to(target.device), blocks)
+
+    def penalise(
+        self, logits: Tensor, counts: Tensor, penalties: Sequence[sampling.Penalty]
+    ) -> None:
+        """Bring some rows of the int32 `counts` up to date, and change the logits by them."""
+        sampling.penalise(logits, counts, penalties)
+
+    def draw(
+        self, logits: Tensor, settings: Sequence[sampling.DrawSettings], positions: Sequence[int]
+    ) -> Tensor:
+        """An int64 token for each row of float32 logits, or NO_TOKEN if its best is not finite.
+
+        `positions` are those that the new tokens take.
+        """
+        return sampling.draw(logits, settings, positions)
+
+    def upload(self, values: ArrayLike, dtype: DTypeLike) -> Tensor:
+        """A copy on the device. The host does not wait."""
+        tensor = torch.from_numpy(np.array(values, dtype))
+        staging = self._staging(tensor.numel(), tensor.dtype).view(tensor.shape)
+        staging.numpy()[...] = tensor.numpy()  # torch's copy would wake its threads
+        return staging.to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A copy on the host, which must not be read before a later fence has been waited for."""
+        staging = self._staging(tensor.numel(), tensor.dtype).view(tensor.shape)
+        return staging.copy_(tensor, non_blocking=True)
+
+    def fence(self) -> Callable[[], None]:
+        """A function that waits for all that the device has been given so far, and for no more."""
+        if self.device.type == "cpu":
+            return lambda: None
+        return torch.cuda.current_stream(self.device).record_event().synchronize
+
+    def _staging(self, count: int, dtype: torch.dtype) -> Tensor:
+        """A copy from or to memory that is not pinned would wait for all the GPU's work so far."""
+        return torch.empty(count, dtype=dtype, pin_memory=self.device.type != "cpu")

@@ -11,7 +11,7 @@ from transformers import (
 
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner.interface import NO_TOKEN
-from kvplane.dataplane.sampling.draw import cutoffs_by_sorting, sample
+from kvplane.dataplane.sampling.draw import sample
 
 VOCAB_SIZE = 700
 LOGITS = torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(0)) * 2
@@ -60,14 +60,6 @@ FILTERS = [
     SamplingParams(temperature=1.5, min_p=0.1),
     SamplingParams(temperature=1.5, min_p=0.1, top_k=300, top_p=0.6),
 ]
-
-
-def test_the_filter_for_gpus_keeps_the_same_tokens():
-    settings = [how for how in FILTERS if not how.min_p]
-    gaps = (LOGITS - LOGITS.max()).repeat(len(settings), 1)
-    scale = torch.tensor([[1 / how.temperature] for how in settings])
-    kept = gaps >= cutoffs_by_sorting(gaps, scale, settings)
-    assert kept.equal(torch.stack([probabilities(how) > 0 for how in settings]))
 
 
 @pytest.mark.parametrize("how", FILTERS, ids=range(len(FILTERS)))

@@ -113,8 +113,12 @@ class Emulator:
         self._recording = None
         return lambda: [step() for step in recorded]
 
-    def staging(self, words):
-        return torch.full((words,), 2**30, dtype=torch.int32)  # what is not written must not matter
+    def fence(self):
+        return lambda: None
+
+    def staging(self, count, dtype=torch.int32):
+        """What is not written must not matter."""
+        return torch.full((count * dtype.itemsize,), 0x40, dtype=torch.uint8).view(dtype)
 
     def pinned(self, shape, dtype):
         return torch.full(shape, torch.nan, dtype=dtype)

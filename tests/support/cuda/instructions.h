@@ -1,6 +1,7 @@
 // What ptx.cuh and CUDA's built-in functions do, for the fibers of fibers.h.
 
 #include <cmath>
+#include <utility>
 
 #define INLINE inline
 #define KERNEL(threads, blocks) static void
@@ -87,6 +88,11 @@ inline bool __any_sync(unsigned mask, bool own) {
 
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float x, float y) { return x / y; }
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+inline unsigned __float_as_uint(float x) { return emulator::bits_as<unsigned>(x); }
+inline float __uint_as_float(unsigned x) { return emulator::bits_as<float>(x); }
+inline unsigned __float2uint_rn(float x) { return min(llrintf(x), 0xffffffffLL); }
+inline unsigned atomicAdd(unsigned *sum, unsigned x) { return std::exchange(*sum, *sum + x); }
 inline float minus_infinity() { return -INFINITY; }
 inline float power_of_two(float x) { return exp2f(x); }
 
@@ -110,6 +116,10 @@ template <class T> T read_global(const T *address) {
 template <class T> void write_global(T *address, T value) {
     emulator::check_global(address, sizeof(T), alignof(T));
     *address = value;
+}
+
+inline void add_global(int *address, int value) {
+    write_global(address, read_global(address) + value);
 }
 
 inline unsigned pack(float low, float high) {

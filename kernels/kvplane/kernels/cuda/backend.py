@@ -1,6 +1,6 @@
-"""The CUDA back end's face: weights, programs and block copies."""
+"""The CUDA back end's face: programs, block copies and sampling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -14,11 +14,13 @@ from kvplane.kernels.cuda.launch import (
     NORM_THREADS,
     NORM_VECTORS,
     VECTOR,
+    Grid,
     Launch,
     Variant,
 )
 from kvplane.kernels.cuda.lowering import start
 from kvplane.kernels.cuda.program import CudaProgram
+from kvplane.kernels.cuda.sampling import LARGEST_VOCABULARY, draw_rows, penalty_rows, threads_for
 from kvplane.kernels.interface import (
     AddNormed,
     BlockCopies,
@@ -31,6 +33,7 @@ from kvplane.kernels.interface import (
     SumOverRanks,
 )
 from kvplane.kernels.layout import all_below
+from kvplane.kernels.sampling import DrawSettings, Penalty
 
 
 def variant_for(dtype: torch.dtype, heads: Heads) -> Variant:
@@ -76,23 +79,70 @@ class CudaKernels(Kernels):
         assert source.shape[:2] + source.shape[3:] == target.shape[:2] + target.shape[3:]
         assert all_below(pairs[:, 0], source.shape[2]), "a block outside the source"
         assert all_below(pairs[:, 1], target.shape[2]), "a block outside the target"
-        staging = self._device.staging(pairs.size)
-        staging.numpy()[:] = pairs.reshape(-1)
         launch = Launch.of(
             self._variant,
             "copy_blocks",
             source=source,
             target=target,
-            copies=staging.to(self.device, non_blocking=True),
+            copies=self.upload(pairs, np.int32),
             source_blocks=source.shape[2],
             target_blocks=target.shape[2],
             halves=source.shape[3:].numel(),
         )
+        self._start(launch, (len(copies), source.shape[:2].numel()))
+
+    def penalise(self, logits: Tensor, counts: Tensor, penalties: Sequence[Penalty]) -> None:
+        if not penalties:
+            return
+        rows, tokens = penalty_rows(penalties, logits.shape, counts.shape)
+        launch = Launch.of(
+            self._variant,
+            "penalise",
+            threads_for(logits.shape[1]),
+            logits=logits,
+            counts=counts,
+            rows=self.upload(rows, np.int32),
+            tokens=self.upload(tokens, np.int32),
+            vocabulary=logits.shape[1],
+        )
+        self._start(launch, (1, len(penalties)))
+
+    def draw(
+        self, logits: Tensor, settings: Sequence[DrawSettings], positions: Sequence[int]
+    ) -> Tensor:
+        rows, vocabulary = logits.shape
+        assert rows == len(settings)
+        assert vocabulary <= LARGEST_VOCABULARY
+        tokens = torch.empty(rows, dtype=torch.int64, device=self.device)
+        launch = Launch.of(
+            self._variant,
+            "draw",
+            threads_for(vocabulary),
+            logits=logits,
+            tokens=tokens,
+            rows=self.upload(draw_rows(settings, positions, vocabulary), np.int32),
+            vocabulary=vocabulary,
+        )
+        self._start(launch, (1, rows))
+        return tokens
+
+    def fence(self) -> Callable[[], None]:
+        return self._device.fence()
+
+    def _staging(self, count: int, dtype: torch.dtype) -> Tensor:
+        return self._device.staging(count, dtype)
+
+    def _start(self, launch: Launch, grid: Grid) -> None:
         with self._device.stream():
-            start(self._device, launch, (len(copies), source.shape[:2].numel()))
+            start(self._device, launch, grid)
 
 
 def _check_widths(operations: Sequence[Operation]) -> None:
+    if operations[-1].out.width > LARGEST_VOCABULARY:
+        raise KernelError(
+            f"they take a vocabulary of up to {LARGEST_VOCABULARY}, and the model's is "
+            f"{operations[-1].out.width}"
+        )
     widest_norm = NORM_THREADS * NORM_VECTORS * VECTOR
     for op in operations:
         residual = isinstance(op, Embed | AddNormed) or (isinstance(op, Project) and op.accumulate)

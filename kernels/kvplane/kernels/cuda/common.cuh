@@ -5,6 +5,7 @@ constexpr unsigned ALL_LANES = 0xffffffff;
 
 typedef unsigned short Half;  // float16, or bfloat16 if BFLOAT16
 typedef long long Index;      // a pool has more than 2^32 elements
+typedef unsigned long long Wide;
 
 constexpr int VECTOR = 8;  // halves in a 128-bit access
 
@@ -38,6 +39,7 @@ template <class T> struct Global {
     template <class As> INLINE void store(Index index, As value) const {
         write_global(reinterpret_cast<As *>(start + index), value);
     }
+    INLINE void add_atomically(Index index, T value) const { add_global(start + index, value); }
 };
 
 INLINE Floats widened(Halves halves) {

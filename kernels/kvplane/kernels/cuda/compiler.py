@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from kvplane.kernels.cpu.compiler import cache_folder
-from kvplane.kernels.cuda.launch import KERNELS, Variant
+from kvplane.kernels.cuda.launch import STRUCTS, Variant
 from kvplane.kernels.interface import KernelError
 
 SOURCE_FOLDER = Path(__file__).parent
 OPTIONS = ("--std=c++17", "--ftz=true", "--device-as-default-execution-space", "-lineinfo")
+DIGEST_BYTES = hashlib.sha256().digest_size
 INSTALL = 'in the kvplane checkout, run pip install ".[cuda]"'
 
 
@@ -25,13 +26,13 @@ def source(variant: Variant, instructions: Path | None = None) -> str:
     def included(path: Path) -> str:
         return f'#line 1 "{path.name}"\n{path.read_text()}'
 
-    kernels = ("tiles.cuh", "decode.cu", "prefill.cu", "rows.cu")
+    kernels = ("tiles.cuh", "decode.cu", "prefill.cu", "rows.cu", "sampling.cu")
     return "".join(
         [
             *(f"#define {name} {value}\n" for name, value in variant.constants.items()),
             included(instructions or SOURCE_FOLDER / "ptx.cuh"),
             included(SOURCE_FOLDER / "common.cuh"),
-            *dict.fromkeys(struct.declaration() for struct in KERNELS.values()),
+            *(struct.declaration() for struct in STRUCTS),
             *(included(SOURCE_FOLDER / name) for name in kernels),
         ]
     )
@@ -47,8 +48,10 @@ def cubin(variant: Variant, architecture: int) -> bytes:
     key = hashlib.sha256(f"{nvrtc_version()}{OPTIONS}{text}".encode()).hexdigest()[:24]
     name = f"{variant}-sm_{architecture}-{key}.cubin"
     with suppress(OSError, RuntimeError):  # no home, or not built yet
-        code, digest = (kept := (cache_folder() / name).read_bytes())[:-32], kept[-32:]
-        if hashlib.sha256(code).digest() == digest:  # the driver may crash on a damaged file
+        kept = (cache_folder() / name).read_bytes()
+        code = kept[:-DIGEST_BYTES]
+        # The driver may crash on a damaged file.
+        if hashlib.sha256(code).digest() == kept[-DIGEST_BYTES:]:
             return code
     code, _, _ = compile_source(text, architecture)
     with suppress(OSError, RuntimeError):  # a read-only cache costs only time
@@ -97,7 +100,7 @@ def _call(function: str, *arguments: Any) -> list[Any]:
 
 def _keep(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Written aside and renamed, since several ranks compile at once.
+    # Written aside and renamed, since several workers compile at once.
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         Path(folder, path.name).write_bytes(content)
         Path(folder, path.name).replace(path)

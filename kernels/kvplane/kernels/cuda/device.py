@@ -35,8 +35,11 @@ class Device(Protocol):
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """Record what `run` puts on the stream. `run` may be executed, and allocates nothing."""
 
-    def staging(self, words: int) -> Tensor:
-        """Host memory to copy from without waiting. It is not reused until the copy is done."""
+    def fence(self) -> Callable[[], None]:
+        """A function that waits for all that is on the stream now, and for no more."""
+
+    def staging(self, count: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        """Host memory for a copy that does not wait. It is not reused until the copy is done."""
 
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Host memory that kernels can reach."""
@@ -88,7 +91,8 @@ class Gpu:
         function(grid, (launch.threads,), (launch.parameters,), shared_mem=launch.shared_bytes)
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        graph, side = torch.cuda.CUDAGraph(), self._capture_stream
+        graph = torch.cuda.CUDAGraph()
+        side = self._capture_stream
         torch.cuda.synchronize(self.where)
         with torch.cuda.stream(side):
             run()  # cuBLAS loads kernels and takes a workspace for each stream on first use
@@ -101,8 +105,11 @@ class Gpu:
                     graph.capture_end()
         return graph.replay
 
-    def staging(self, words: int) -> Tensor:
-        return torch.empty(words, dtype=torch.int32, pin_memory=True)
+    def fence(self) -> Callable[[], None]:
+        return torch.cuda.current_stream(self.where).record_event().synchronize
+
+    def staging(self, count: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.empty(count, dtype=dtype, pin_memory=True)
 
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         # torch would round the size up to a power of two, and keep the memory for good.

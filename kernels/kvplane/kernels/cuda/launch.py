@@ -14,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvplane.kernels import sampling
+
 HEAD_SIZES = (64, 128, 256)
 DTYPES = (torch.bfloat16, torch.float16)
 
@@ -25,7 +27,11 @@ FRAGMENT = 16
 """Query rows in one tensor-core product, and so the most query heads that share a KV head."""
 
 ROW_THREADS = 128
-NORM_THREADS, NORM_VECTORS = 512, 3
+NORM_THREADS = 512
+NORM_VECTORS = 3
+DRAW_THREADS = 1024
+DRAW_MOST_GROUPS = 2048
+DRAW_SHARED = 33 * 1024
 LONGEST_GRID = 65535
 
 Grid = tuple[int, int]
@@ -45,7 +51,8 @@ class Variant:
     def constants(self) -> dict[str, int]:
         """Tiles that leave the sums in registers, and fit the 99 KB of the smallest GPUs."""
         rows, keys = (64, 32) if self.head_size == 256 else (128, 64)
-        warps, stages = 2, {64: 4, 128: 3, 256: 2}[self.head_size]
+        warps = 2
+        stages = {64: 4, 128: 3, 256: 2}[self.head_size]
         row_bytes = 2 * self.head_size
         return {
             "BFLOAT16": int(self.dtype == torch.bfloat16),
@@ -60,6 +67,12 @@ class Variant:
             "ROW_THREADS": ROW_THREADS,
             "NORM_THREADS": NORM_THREADS,
             "NORM_VECTORS": NORM_VECTORS,
+            "DRAW_THREADS": DRAW_THREADS,
+            "DRAW_GROUP": sampling.GROUP,
+            "DRAW_MOST_GROUPS": DRAW_MOST_GROUPS,
+            "DRAW_SHARED": DRAW_SHARED,
+            "LOWEST_EXPONENT": int(sampling.LOWEST_EXPONENT),
+            "NO_TOKEN": sampling.NO_TOKEN,
         }
 
     def threads(self, kernel: str) -> int:
@@ -69,6 +82,8 @@ class Variant:
             "merge_pieces": self.head_size // 2,
             "prefill_attention": self.constants["PREFILL_WARPS"] * WARP,
             "add_and_normalise": NORM_THREADS,
+            "draw": DRAW_THREADS,
+            "penalise": DRAW_THREADS,
         }.get(kernel, ROW_THREADS)
 
     def shared_bytes(self, kernel: str) -> int:
@@ -76,12 +91,19 @@ class Variant:
             "decode_attention": self.constants["DECODE_SHARED"],
             "prefill_attention": self.constants["PREFILL_SHARED"],
             "add_and_normalise": 2 * WARP * 4,
+            "draw": DRAW_SHARED,
         }.get(kernel, 0)
 
 
 VARIANTS = tuple(Variant(dtype, size) for dtype in DTYPES for size in HEAD_SIZES)
 
-HALVES, FLOATS, INTS, INT, FLOAT = "Global<Half>", "Global<float>", "Global<int>", "int", "float"
+HALVES = "Global<Half>"
+FLOATS = "Global<float>"
+INTS = "Global<int>"
+INDICES = "Global<Index>"
+INT = "int"
+FLOAT = "float"
+WIDE = "Wide"
 
 
 class Struct:
@@ -148,7 +170,23 @@ KERNELS = {
         "Copying",
         {HALVES: "source target", INTS: "copies", INT: "source_blocks target_blocks halves"},
     ),
+    "draw": Struct(
+        "Drawing", {FLOATS: "logits", INDICES: "tokens", INTS: "rows", INT: "vocabulary"}
+    ),
+    "penalise": Struct(
+        "Penalising", {FLOATS: "logits", INTS: "counts rows tokens", INT: "vocabulary"}
+    ),
 }
+
+DRAW_ROW = Struct("DrawRow", {WIDE: "seed", INT: "position top_k", FLOAT: "scale top_p log_min_p"})
+PENALTY_ROW = Struct(
+    "PenaltyRow",
+    {
+        INT: "row counts_row first_token new_tokens prompt_tokens",
+        FLOAT: "repetition presence frequency",
+    },
+)
+STRUCTS = (*dict.fromkeys(KERNELS.values()), DRAW_ROW, PENALTY_ROW)
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,8 +229,8 @@ def _packed(variant: Variant, kind: str, value: Any) -> Any:
         return value
     if value is None:
         return 0
-    dtype = {HALVES: variant.dtype, FLOATS: torch.float32, INTS: torch.int32}[kind]
-    assert value.dtype == dtype, f"{value.dtype} for {kind}"
+    dtypes = {HALVES: variant.dtype, FLOATS: torch.float32, INTS: torch.int32, INDICES: torch.int64}
+    assert value.dtype == dtypes[kind], f"{value.dtype} for {kind}"
     assert value.is_contiguous(), "a tensor with gaps"
     assert kind == INTS or value.data_ptr() % 16 == 0, "a misaligned tensor"
     return value.data_ptr()

@@ -27,6 +27,7 @@ template <int BYTES> INLINE const void *rows_after(const void *start, unsigned r
 
 template <class T> INLINE T read_global(const T *address) { return *address; }
 template <class T> INLINE void write_global(T *address, T value) { *address = value; }
+INLINE void add_global(int *address, int value) { atomicAdd(address, value); }
 
 INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 
