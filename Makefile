@@ -5,7 +5,7 @@ STUBS_OUT ?= proto
 # A file's tests share their servers, so each file stays with one worker.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: install run test test-system gpu-check bench soak faults lint format stubs
+.PHONY: install run test test-system gpu-wheels gpu-check bench soak faults lint format stubs
 
 install: .venv/installed
 
@@ -23,6 +23,9 @@ test: install
 
 test-system: install
 	$(PYTEST) -m system $(ARGS)
+
+gpu-wheels: install
+	$(BIN)/python tests/gpu_wheels.py $(ARGS)
 
 # It installs nothing, so that it runs on a GPU machine with no network.
 gpu-check:

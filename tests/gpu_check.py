@@ -1,11 +1,13 @@
 """`make gpu-check`: all that needs a GPU, in under eight minutes and in one report.
 
 It runs from a bare checkout, with no network. Each part is a process of its own, since a bad
-access spoils a CUDA context, and the run goes on after a part that fails or hangs.
+access spoils a CUDA context, and the run goes on after a part that fails or hangs. No part is
+skipped: one that cannot run has failed.
 """
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,15 +15,24 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from importlib.util import find_spec
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-REPOSITORY = Path(__file__).resolve().parents[1]
-ROOTS = ("common", "proto", "controlplane", "dataplane", "kernels", "tests")
+import gpu_wheels
+from gpu_wheels import PYPROJECT, REPOSITORY
+
+ROOTS = (*PYPROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["sources"], "tests")
 TESTS = "tests/kernels/cuda"
 BUDGET_S = 465
-TAIL_LINES = 120
+LAST_WORDS_S = 3
+
+HEAD_LINES = 40
+FAULT_LINES = 150
+TAIL_LINES = 100
+FAULT = re.compile(
+    r"Traceback \(most recent|Fatal Python error|=+ (FAILURES|ERRORS) =|={9} .*(Invalid|Race)"
+)
+"""How Python, pytest and compute-sanitizer begin to tell of one."""
 
 NO_GPU = "torch sees no GPU"
 DESCRIBE = f"""
@@ -46,14 +57,6 @@ if "--rehearse" not in sys.argv:
 SANITIZED = "(mixed_batch and (bfloat16-128 or float16-64)) or several_warps or swap_space"
 """Small cases that reach every kernel without a graph."""
 
-OUR_KERNELS = (
-    "decode_attention|merge_pieces|prefill_attention|embed|activate|add_and_normalise|"
-    "rotate_and_cache|copy_blocks"
-)
-
-FOR_THE_NODE = {"msgspec": "msgspec", "protobuf": "google", "psutil": "psutil"}
-"""The packages that the last part needs besides, with their modules."""
-
 
 @dataclass(frozen=True)
 class Part:
@@ -61,7 +64,8 @@ class Part:
     limit_s: float
     command: tuple[str, ...]
     lacks: str = ""  # why it cannot run here
-    exact_allocations: bool = False
+    environment: dict[str, str] = field(default_factory=dict)
+    runs_tests: bool = False  # then one must pass, since pytest exits 0 if all skip
 
 
 @dataclass(frozen=True)
@@ -73,115 +77,162 @@ class Result:
 
     @property
     def failed(self):
-        return self.outcome != "passed" and not self.outcome.startswith("skipped")
+        return self.outcome != "passed"
 
 
-def parts(rehearse):
-    """The most telling first, in case time runs out."""
-    python, flag = sys.executable, ("--rehearse",) * rehearse
-    marks = "not gpu and not system" if rehearse else "gpu"
+def our_kernels():
+    """Read from their source, since importing the list would import torch."""
+    sources = sorted(REPOSITORY.glob("kernels/kvplane/kernels/cuda/*.cu"))
+    text = "".join(path.read_text() for path in sources)
+    return re.findall(r"^KERNEL\(.*\)\s+(\w+)\(", text, re.MULTILINE)
 
-    def pytest(*files, only=""):
-        options = f"--confcutdir={TESTS}", "-pno:cacheprovider", "--tb=short", "-q", "-m", marks
-        paths = (f"{TESTS}/test_{name}.py" for name in files)
-        return python, "-m", "pytest", *options, "-k", only, *paths
 
-    def benchmark(what, limit_s):
-        return Part(f"{what} benchmark", limit_s, (python, "benchmarks/gpu.py", what, *flag))
+def parts(rehearse, missing):
+    """The most telling first, in case time runs out. `missing` names the node's absent packages."""
+    flags = ("--rehearse",) if rehearse else ()
+    wheels = f"{', '.join(missing)}; bring what `make gpu-wheels` collects" if missing else ""
 
-    def sanitizer(tool):
-        folders = (
-            f"{os.environ.get('PATH', '')}:{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"
-        )
-        program = None if rehearse else shutil.which("compute-sanitizer", path=folders)
-        options = "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"
-        options += "--launch-timeout", "0"  # or it may give up while Python still imports torch
-        tests = pytest("paged_attention", "programs", only=SANITIZED)
-        command = program, *options, "--kernel-name", f"regex={OUR_KERNELS}", *tests
-        return Part(tool, 75, command, "" if program else "compute-sanitizer and a GPU", True)
+    def tests(name, limit_s, files, rehearsed, selected=""):
+        command = [sys.executable, "-m", "pytest", f"--confcutdir={TESTS}", "-pno:cacheprovider"]
+        command += ["--tb=short", "-q", "-m", "not gpu and not system" if rehearse else "gpu"]
+        command += ["-k", rehearsed if rehearse else selected]
+        command += [f"{TESTS}/test_{file}.py" for file in files]
+        return Part(name, limit_s, tuple(command), runs_tests=True)
 
-    missing = [package for package, module in FOR_THE_NODE.items() if not find_spec(module)]
+    def benchmark(name, limit_s):
+        return Part(name, limit_s, (sys.executable, "benchmarks/gpu.py", name, *flags))
+
+    def sanitized(tool):
+        rehearsed = f"({SANITIZED}) and swap_space"
+        part = tests(tool, 75, ["paged_attention", "programs"], rehearsed, SANITIZED)
+        return part if rehearse else under_sanitizer(part)  # the emulator checks each access itself
+
     return [
-        Part("machine", 90, (python, "-c", DESCRIBE, *flag)),
-        Part("kernels", 120, pytest("paged_attention", only="block_size" * rehearse)),
-        Part("models", 90, pytest("programs", only="random_model" * rehearse)),
+        Part("machine", 90, (sys.executable, "-c", DESCRIBE, *flags)),
+        tests("kernels", 120, ["paged_attention"], rehearsed="block_size"),
+        tests("models", 90, ["programs"], rehearsed="random_model"),
         benchmark("decode", 45),
         benchmark("prefill", 45),
         benchmark("step", 60),
-        sanitizer("memcheck"),
-        sanitizer("racecheck"),
-        Part(
-            "node", 90, pytest("serving", "sampling", only="engine" * rehearse), ", ".join(missing)
-        ),
+        replace(tests("node", 90, ["serving", "sampling"], rehearsed="engine"), lacks=wheels),
+        sanitized("memcheck"),
+        sanitized("racecheck"),
     ]
 
 
-def run(part, left_s):
-    if part.lacks:
-        return Result(part.name, f"skipped: needs {part.lacks}")
-    if left_s <= 0:
-        return Result(part.name, "NOT RUN: no time was left")
-    began, limit_s = time.monotonic(), min(part.limit_s, left_s)
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        try:
-            status = _wait_for(part, log, limit_s)
-            outcome = f"FAILED with status {status}" if status else "passed"
-        except subprocess.TimeoutExpired:
-            outcome = f"TIMED OUT after {limit_s:.0f} s"
-        except OSError as error:
-            outcome = f"FAILED to start: {error}"
-        log.seek(0)
-        output = "".join(log.readlines()[-TAIL_LINES:])
-    return Result(part.name, outcome, time.monotonic() - began, output.strip())
+def under_sanitizer(part):
+    """The part's name is that of the tool."""
+    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    program = shutil.which("compute-sanitizer", path=f"{os.environ.get('PATH', '')}:{toolkit}/bin")
+    if program is None:
+        return replace(part, lacks="compute-sanitizer; set CUDA_HOME to a CUDA toolkit")
+    options = ["--tool", part.name, "--error-exitcode", "1", "--report-api-errors", "no"]
+    options += ["--launch-timeout", "0"]  # or it may give up while Python still imports torch
+    options += ["--kernel-name", f"regex={'|'.join(our_kernels())}"]
+    # With torch's cache, an overrun would land in the rest of a cached block.
+    exact = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    return replace(part, command=(program, *options, *part.command), environment=exact)
 
 
-def _wait_for(part, log, limit_s):
-    paths = [*(str(REPOSITORY / root) for root in ROOTS), os.environ.get("PYTHONPATH")]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+def environment_with(site):
+    paths = [*(REPOSITORY / root for root in ROOTS), site, os.environ.get("PYTHONPATH")]
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
         "PYTHONUNBUFFERED": "1",
+        "PYTHONFAULTHANDLER": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "HF_HUB_OFFLINE": "1",
     }
-    if part.exact_allocations:  # or an overrun would land in the rest of torch's cached block
-        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    process = subprocess.Popen(
-        part.command, stdout=log, stderr=log, cwd=REPOSITORY, env=environment, process_group=0
-    )
+
+
+def run(part, environment, left_s):
+    if part.lacks:
+        return Result(part.name, f"FAILED: needs {part.lacks}")
+    if left_s <= 0:
+        return Result(part.name, "NOT RUN: no time was left")
+    began = time.monotonic()
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        outcome = _outcome_of(part, environment, log, min(part.limit_s, left_s))
+        log.seek(0)
+        output = log.read()
+    if outcome == "passed" and part.runs_tests and not re.search(r"\b\d+ passed\b", output):
+        outcome = "FAILED: every test skipped"
+    return Result(part.name, outcome, time.monotonic() - began, excerpt(output))
+
+
+def _outcome_of(part, environment, log, limit_s):
     try:
-        return process.wait(limit_s)
+        process = subprocess.Popen(
+            part.command,
+            stdout=log,
+            stderr=log,
+            cwd=REPOSITORY,
+            env=environment | part.environment,
+            process_group=0,
+        )
+    except OSError as error:
+        return f"FAILED to start: {error}"
+    try:
+        status = process.wait(limit_s)
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGABRT)  # at which Python says where it hangs
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(LAST_WORDS_S)
+        return f"TIMED OUT after {limit_s:.0f} s"
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+    return f"FAILED with status {status}" if status else "passed"
+
+
+def excerpt(output):
+    """Its start, its first fault and its end. After a CUDA error, later faults are echoes."""
+    lines = output.strip().splitlines()
+    fault = next((index for index, line in enumerate(lines) if FAULT.search(line)), 0)
+    kept = []
+    for index, line in enumerate(lines):
+        at_an_end = not HEAD_LINES <= index < len(lines) - TAIL_LINES
+        if at_an_end or fault <= index < fault + FAULT_LINES:
+            kept.append(line)
+        elif kept[-1] != "[...]":
+            kept.append("[...]")
+    return "\n".join(kept)
+
+
+def table(results):
+    rows = "".join(f"| {r.name} | {r.outcome} | {r.seconds:.0f} |\n" for r in results)
+    return f"| Part | Outcome | Seconds |\n|---|---|---|\n{rows}"
 
 
 def report(results, title):
-    rows = "".join(f"| {r.name} | {r.outcome} | {r.seconds:.0f} |\n" for r in results)
     logs = "".join(f"\n## {r.name}\n\n```\n{r.output}\n```\n" for r in results if r.output)
-    return f"# {title}\n\n| Part | Outcome | Seconds |\n|---|---|---|\n{rows}{logs}"
+    return f"# {title}\n\n{table(results)}{logs}"
 
 
-def check(chosen, path, title, budget_s=BUDGET_S):
+def check(chosen, environment, path, title, budget_s=BUDGET_S):
     """Return the exit status. The report is whole after each part, in case this is killed."""
-    results, deadline = [], time.monotonic() + budget_s
+    results = []
+    deadline = time.monotonic() + budget_s
     for part in chosen:
-        results.append(result := run(part, deadline - time.monotonic()))
+        result = run(part, environment, deadline - time.monotonic())
+        results.append(result)
         path.write_text(report(results, title))
-        shown = result.output if result.failed or "benchmark" in part.name else ""
+        shown = result.output if result.failed or not part.runs_tests else ""
         print(f"{part.name}: {result.outcome}\n{shown}".strip(), flush=True)
         if NO_GPU in result.output:
-            break  # The tests would skip, and seem to pass.
-    print(f"The report is in {path}")
+            break  # Every other part would fail for that reason.
+    print(f"\n{table(results)}\nThe report is in {path}")
     return int(any(result.failed for result in results))
 
 
-def main():
+def main(site):
     parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("gpu-check.md"), metavar="FILE")
     parser.add_argument("--only", nargs="+", default=[], metavar="PART", help="such as prefill")
     parser.add_argument("--rehearse", action="store_true", help="run a little on the emulator")
     args = parser.parse_args()
-    by_name = {part.name.split()[0]: part for part in parts(args.rehearse)}
+    gpu_wheels.unpack(site)
+    by_name = {part.name: part for part in parts(args.rehearse, gpu_wheels.missing(site))}
     if unknown := [name for name in args.only if name not in by_name]:
         parser.error(f"there is no part {unknown[0]}; choose from {', '.join(by_name)}")
     try:
@@ -189,13 +240,15 @@ def main():
     except OSError as error:
         parser.error(f"cannot write the report ({error}); name another file with --report")
     chosen = [by_name[name] for name in dict.fromkeys(["machine", *(args.only or by_name)])]
+    environment = environment_with(site)
     if not args.rehearse:
-        return check(chosen, args.report, "GPU check")
+        return check(chosen, environment, args.report, "GPU check")
     # The limits are for a GPU machine. The emulator may have a slow core, and share it.
     patient = [replace(part, limit_s=BUDGET_S) for part in chosen]
     title = "Rehearsal on the emulator: the times mean nothing"
-    return check(patient, args.report, title, budget_s=len(chosen) * BUDGET_S)
+    return check(patient, environment, args.report, title, budget_s=len(chosen) * BUDGET_S)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory(prefix="kvplane-") as folder:
+        sys.exit(main(Path(folder)))

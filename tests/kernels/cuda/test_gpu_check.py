@@ -1,62 +1,124 @@
-"""The logic of `make gpu-check`, and that it needs no more than it says."""
+"""The logic of `make gpu-check`, and that it needs no more than `make gpu-wheels` collects."""
 
 import os
+import platform
 import re
 import subprocess
 import sys
+import zipfile
 from importlib import metadata
 
 import pytest
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import gpu_check
+import gpu_wheels
 from gpu_check import Part
 from kvplane.kernels.cuda.launch import KERNELS
-
-INSTALLED = ("torch", "cupy-cuda13x", "numpy", "transformers", "pytest")
-WITH_TORCH_FOR_CUDA = ("cuda-bindings", "nvidia-cuda-nvrtc")
 
 
 def python(name, code, limit_s=60):
     return Part(name, limit_s, (sys.executable, "-c", code))
 
 
-def test_it_goes_on_after_any_failure_and_writes_one_report(tmp_path):
-    parts = [
+@pytest.fixture
+def check(tmp_path):
+    """Runs parts, and gives the exit status and the report."""
+
+    def run(*parts, **options):
+        path = tmp_path / "report.md"
+        environment = gpu_check.environment_with(tmp_path)
+        return gpu_check.check(parts, environment, path, "Title", **options), path.read_text()
+
+    return run
+
+
+def test_it_goes_on_after_any_failure_and_writes_one_report(check, tmp_path):
+    works = python("works", "print('2 + 2 =', 2 + 2)")
+    status, report = check(
         python("fails", "raise ValueError('wrong logits')"),
         python("crashes", "import os; os.kill(os.getpid(), 9)"),
         python("hangs", "import time; time.sleep(600)", limit_s=0.2),
         Part("absent", 60, (str(tmp_path / "absent"),)),
-        Part("sanitizer", 60, (), lacks="a tool"),
-        python("works", "print('2 + 2 =', 2 + 2)"),
-    ]
-    assert gpu_check.check(parts, tmp_path / "report.md", "Title") == 1
-    report = (tmp_path / "report.md").read_text()
+        works,
+    )
+    assert status == 1
     for expected in (
         "| fails | FAILED with status 1 |",
         "ValueError: wrong logits",
         "| crashes | FAILED with status -9 |",
         "| hangs | TIMED OUT",
         "| absent | FAILED to start",
-        "| sanitizer | skipped: needs a tool |",
         "| works | passed |",
         "2 + 2 = 4",
     ):
         assert expected in report
-    assert gpu_check.check(parts[-2:], tmp_path / "report.md", "Title") == 0
+    assert check(works)[0] == 0
 
 
-def test_the_whole_run_keeps_to_its_time(tmp_path):
-    parts = [python("slow", "import time; time.sleep(600)"), python("late", "")]
-    assert gpu_check.check(parts, tmp_path / "report.md", "Title", budget_s=0.3) == 1
-    assert re.search(
-        r"slow \| TIMED OUT.*\n\| late \| NOT RUN", (tmp_path / "report.md").read_text()
-    )
+def test_a_part_that_cannot_run_has_failed(check, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    parts = {part.name: part for part in gpu_check.parts(False, ["msgspec"])}
+    status, report = check(parts["node"], parts["memcheck"])
+    assert status == 1
+    assert "| node | FAILED: needs msgspec; bring what `make gpu-wheels` collects |" in report
+    assert "| memcheck | FAILED: needs compute-sanitizer" in report
+
+
+def test_a_part_whose_tests_all_skip_has_failed(check, tmp_path):
+    tests = tmp_path / "test_nothing.py"
+    tests.write_text("import pytest\ndef test_it(): pytest.skip('needs a GPU')")
+    command = sys.executable, "-m", "pytest", "-q", f"--rootdir={tmp_path}", str(tests)
+    status, report = check(Part("tests", 60, command, runs_tests=True))
+    assert status == 1
+    assert "| tests | FAILED: every test skipped |" in report
+
+
+def test_the_first_traceback_outlasts_any_number_of_echoes(check):
+    code = """
+import traceback
+print("a figure", "\\nchatter" * 500)
+for fault in ["an illegal access", *["an echo"] * 500, "the last echo"]:
+    try:
+        raise RuntimeError(fault)
+    except RuntimeError:
+        traceback.print_exc()
+"""
+    _, report = check(python("noisy", code))
+    assert re.search("(?s)a figure.*RuntimeError: an illegal access.*the last echo", report)
+    assert report.count("\n") < 320
+
+
+def test_the_whole_run_keeps_to_its_time(check):
+    slow = python("slow", "import time; time.sleep(600)")
+    status, report = check(slow, python("late", ""), budget_s=0.3)
+    assert status == 1
+    assert re.search(r"slow \| TIMED OUT.*\n\| late \| NOT RUN", report)
 
 
 def test_the_sanitizers_watch_every_kernel():
-    assert gpu_check.OUR_KERNELS.split("|") == list(KERNELS)
+    assert sorted(gpu_check.our_kernels()) == sorted(KERNELS)
+
+
+def test_the_wheels_for_this_python_come_before_what_is_installed(check, tmp_path):
+    wheels = tmp_path / "wheels"
+    ours = f"{sys.version_info.major}.{sys.version_info.minor}-{platform.machine()}"
+    for folder, module in (ours, "msgspec"), ("3.0-x86_64", "yaml"):
+        (wheels / folder).mkdir(parents=True)
+        with zipfile.ZipFile(wheels / folder / "any.whl", "w") as wheel:
+            wheel.writestr(f"{module}.py", f"print('{module} from a wheel')")
+    gpu_wheels.unpack(tmp_path, wheels)
+    status, report = check(python("imports", "import msgspec, yaml"))
+    assert status == 0
+    assert "msgspec from a wheel" in report
+    assert "yaml from a wheel" not in report
+
+
+def test_the_wheels_leave_the_machine_its_own_model_libraries():
+    carried = gpu_wheels.with_dependencies(gpu_wheels.carried())
+    assert {"msgspec", "grpcio", "protobuf"} <= carried
+    assert not carried & {*gpu_wheels.BASE, "huggingface-hub", "tokenizers", "safetensors"}
 
 
 def command(tmp_path, *arguments, **environment):
@@ -67,54 +129,36 @@ def command(tmp_path, *arguments, **environment):
         capture_output=True,
         text=True,
     )
-    return ran.returncode, ran.stdout + ran.stderr + (report.read_text() if report.exists() else "")
+    return ran.returncode, ran.stderr + (report.read_text() if report.exists() else "")
 
 
 def test_an_unknown_part_is_named(tmp_path):
     status, said = command(tmp_path, "--only", "speed")
-    assert (status, "no part speed; choose from machine, kernels" in said) == (2, True)
+    assert status == 2
+    assert "no part speed; choose from machine, " in said
 
 
 @pytest.mark.system
 def test_without_a_gpu_nothing_seems_to_pass(tmp_path):
     status, said = command(tmp_path, CUDA_VISIBLE_DEVICES="")
-    assert (status, gpu_check.NO_GPU in said, "passed" in said) == (1, True, False)
+    assert status == 1
+    assert gpu_check.NO_GPU in said
+    assert "passed" not in said
 
 
-def with_dependencies(names):
-    found, waiting = set(), list(names)
-    while waiting:
-        if (name := canonicalize_name(waiting.pop())) not in found:
-            found.add(name)
-            needed = map(Requirement, metadata.requires(name) or [])
-            waiting += [r.name for r in needed if not r.marker or r.marker.evaluate({"extra": ""})]
-    return found
-
-
-def rehearse_with_only(packages, tmp_path, *arguments):
-    allowed = with_dependencies([*packages, *WITH_TORCH_FOR_CUDA]) | {"kvplane"}
+@pytest.mark.system
+def test_a_rehearsal_passes_with_every_other_package_blocked(tmp_path):
+    there = [*gpu_wheels.BASE, *gpu_wheels.WITH_TORCH_FOR_CUDA, *gpu_wheels.carried()]
+    allowed = gpu_wheels.with_dependencies(there) | {"kvplane"}
     blocked = [
         module
         for module, owners in metadata.packages_distributions().items()
         if not allowed & set(map(canonicalize_name, owners))
     ]
-    assert {"grpc", "zstandard"} <= set(blocked)
+    assert {"hypothesis", "scipy", "openai"} <= set(blocked)
     hook = f"import sys\nsys.modules.update(dict.fromkeys({blocked}))"
     (tmp_path / "sitecustomize.py").write_text(hook)
-    status, said = command(tmp_path, "--rehearse", *arguments, PYTHONPATH=str(tmp_path))
+    status, said = command(tmp_path, "--rehearse", PYTHONPATH=str(tmp_path))
     assert status == 0, said
-    return said
-
-
-@pytest.mark.system
-def test_the_node_part_needs_only_what_it_names(tmp_path):
-    said = rehearse_with_only([*INSTALLED, *gpu_check.FOR_THE_NODE], tmp_path, "--only", "node")
-    assert "| node | passed |" in said
-
-
-@pytest.mark.system
-def test_a_rehearsal_passes_with_every_other_package_blocked(tmp_path):
-    said = rehearse_with_only(INSTALLED, tmp_path)
-    assert said.count("| passed |") == 6
-    assert "| node | skipped: needs msgspec" in said
+    assert said.count("| passed |") == len(gpu_check.parts(True, []))
     assert all(target in said for target in ("90%", "300 TFLOP/s", "1.3 times"))
