@@ -11,7 +11,7 @@ from transformers import (
 
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner.interface import NO_TOKEN
-from kvplane.dataplane.sampling.draw import sample
+from kvplane.kernels import sampling
 
 VOCAB_SIZE = 700
 LOGITS = torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(0)) * 2
@@ -25,6 +25,11 @@ def _one_torch_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+def sample(logits, draws):
+    """`draws` has settings and a position for each row."""
+    return sampling.draw(logits, *zip(*draws, strict=True))
 
 
 def draw(how: SamplingParams, count: int, logits: torch.Tensor = LOGITS) -> torch.Tensor:

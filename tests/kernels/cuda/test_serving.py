@@ -77,10 +77,12 @@ def test_the_engine_generates_transformers_tokens_through_eviction_and_swap(exec
 
 
 def test_the_profiling_step_is_the_largest_and_runs_in_one_block(executor):
-    batch = profiling.largest_step(Footprint(BLOCK_SIZE), tokens=50, rows=3)
+    batch = profiling.largest_step(Footprint(BLOCK_SIZE), executor.vocab_size, tokens=50, rows=3)
     assert (sum(batch.lengths), len(batch.wanted())) == (50, 3)
     executor.allocate(1)
-    profiling.run_step(batch, executor.logits, samples=True)
+    executor.forward(batch)
+    executor.sample(batch)
+    assert len(executor.collect().logprobs) == 3
 
 
 def refusing(error):
@@ -92,7 +94,7 @@ def refusing(error):
 
 def test_a_pool_that_leaves_no_room_to_sample_is_refused_at_start_up(executor, monkeypatch):
     executor.allocate(9)
-    monkeypatch.setattr(profiling.Sampler, "draw", refusing(torch.OutOfMemoryError()))
+    monkeypatch.setattr(worker.Sampler, "draw", refusing(torch.OutOfMemoryError()))
     with pytest.raises(SettingsError, match=r"does not fit.*Lower --max-num-batched-tokens"):
         executor.warm_up(4, 2, 72)
 

@@ -1,14 +1,10 @@
 """What the engine asks of a model: one flat, ragged batch a step, on any device."""
 
 from array import array
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from kvplane.contract.cost import Work
 from kvplane.dataplane.protocol.sampling import Logprobs, SamplingParams
@@ -38,7 +34,7 @@ class Grammar(Protocol):
     def take(self, token: int) -> None: ...
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class SamplerState:
     """What the sampler reads of a request that needs more than a plain draw.
 
@@ -50,8 +46,6 @@ class SamplerState:
     prompt_tokens: int
     stop_token_ids: frozenset[int]
     grammar: Grammar | None = None
-    counts: Counter[int] = field(default_factory=Counter)  # of the output
-    prompt_vocabulary: NDArray[np.int64] | None = None  # worked out when first needed
     logprobs: Logprobs | None = None  # of the latest token
     prompt_logprobs: list[Logprobs] | None = None  # so far; None unless they are still due
 

@@ -25,4 +25,5 @@ def step_bytes(config: ModelConfig, vocab_size: int, tokens: int, rows: int) -> 
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads + 1)
     per_token = 2 * config.hidden_size + heads * config.head_dim + config.intermediate_size
     floats = tokens * per_token + min(rows, tokens) * (per_token + vocab_size)
-    return TEMPORARIES * floats * FLOAT_BYTES
+    token_counts = rows * vocab_size  # behind the penalties, and as wide as floats
+    return (TEMPORARIES * floats + token_counts) * FLOAT_BYTES

@@ -13,7 +13,7 @@ from kvplane.dataplane.runner.options import ModelOptions
 from kvplane.dataplane.runner.prompt_passes import split_off_prompts
 from kvplane.dataplane.runner.remote_workers import RemoteWorker, call
 from kvplane.dataplane.runner.worker import Worker
-from kvplane.dataplane.sampling.sampler import Draws, Sampler, Scores
+from kvplane.dataplane.sampling.sampler import Draws, Scores
 from kvplane.kernels.host import free_memory
 
 DEFAULT_SWAP_GIB = {"cpu": 0, "cuda": 4}
@@ -50,7 +50,7 @@ class ModelRunner:
                 peer.patience_s = settled.distributed_timeout_seconds
             self._require_alike(back_ends)
             self._ask("join", peers[0].rendezvous)
-        self._sampler = Sampler()
+        self._sampler = self._rank.sampler
         self._forwarded: _Forwarded | None = None
         self._draws: Draws | None = None
         self._prompt_scores: list[_PromptScores] = []  # of the step that `_draws` is of

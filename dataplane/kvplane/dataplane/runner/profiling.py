@@ -1,33 +1,50 @@
 """Measures what steps take on a GPU besides weights and cache, by running the largest."""
 
+import math
 from array import array
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
 from kvplane.contract.footprint import Footprint
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner.interface import Batch, SamplerState
-from kvplane.dataplane.sampling.sampler import Sampler
 
 COSTLIEST = SamplingParams(top_p=0.999, min_p=1e-9, repetition_penalty=1.1, logprobs=20)
 
 
-def largest_step(footprint: Footprint, tokens: int, rows: int) -> Batch:
+@dataclass(frozen=True)
+class _AnyText:
+    """A grammar that allows every token. Applying its mask takes as much as any other's."""
+
+    vocab_size: int
+    complete = False
+    fault = ""
+
+    def allowed(self) -> bytes:
+        return b"\xff" * math.ceil(self.vocab_size / 8)
+
+    def take(self, token: int) -> None:
+        pass
+
+
+def largest_step(footprint: Footprint, vocab_size: int, tokens: int, rows: int) -> Batch:
     """Every row samples. All write to block 0, so the result means nothing."""
     rows = min(rows, tokens)
-    lengths = [tokens // rows + (row < tokens % rows) for row in range(rows)]
-    table = [0] * footprint.growth(0, lengths[0])
-    batch = Batch([0] * tokens, [0] * rows, lengths, [table] * rows, [COSTLIEST] * rows)
-    for row, length in enumerate(lengths):
-        batch.states[row] = SamplerState(COSTLIEST, array("i", [0] * length), length, frozenset())
+    table = [0] * footprint.growth(0, math.ceil(tokens / rows))
+    batch = Batch()
+    for row in range(rows):
+        prompt = [0] * (tokens // rows + (row < tokens % rows))
+        batch.add(prompt, start=0, table=table, sampling=COSTLIEST)
+        batch.states[row] = SamplerState(
+            sampling=COSTLIEST,
+            tokens=array("i", prompt),
+            prompt_tokens=len(prompt),
+            stop_token_ids=frozenset(),
+            grammar=_AnyText(vocab_size),
+        )
     return batch
-
-
-def run_step(batch: Batch, forward: Callable[[Batch], torch.Tensor], samples: bool) -> None:
-    logits = forward(batch)
-    if samples:
-        Sampler().draw(logits, batch).wait()
 
 
 def bytes_taken(device: torch.device, run: Callable[[], None]) -> int:

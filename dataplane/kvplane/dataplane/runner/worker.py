@@ -20,7 +20,7 @@ from kvplane.dataplane.runner import collectives, memory, profiling
 from kvplane.dataplane.runner.backend import choose_device, choose_dtype, choose_kernels
 from kvplane.dataplane.runner.interface import Batch, Copies
 from kvplane.dataplane.runner.options import ModelOptions
-from kvplane.dataplane.sampling.sampler import SCORED_AT_ONCE
+from kvplane.dataplane.sampling.sampler import SCORED_AT_ONCE, Sampler
 from kvplane.kernels.host import free_memory, usable_threads
 from kvplane.kernels.layout import Layout
 
@@ -63,6 +63,7 @@ class Worker:
             operations = forward_pass(config, read, kernels, among if self._shares[1:] else None)
         torch.set_num_threads(kernels.torch_threads)
         self._kernels, self._program = kernels, kernels.prepare(operations)
+        self.sampler = Sampler(kernels, self.whole.vocab_size)  # Only worker 0 uses its own.
         return kernels.description, self._block_bytes
 
     def join(self, rendezvous: str) -> None:
@@ -115,13 +116,17 @@ class Worker:
     def warm_up(self, tokens: int, rows: int, context: int) -> None:
         """On a GPU, make the buffers and graphs for steps up to this size, and run the largest."""
         assert self._cache is not None, "a warm-up before allocate"
-        if not self._program.preallocates:
-            return
+        samples = self._share.rank == 0
         table_width = -(-context // self.footprint.block_size)
         self._program.reserve(tokens, rows, table_width, samples=SCORED_AT_ONCE)
-        batch = profiling.largest_step(self.footprint, tokens, rows)
         try:
-            profiling.run_step(batch, self.logits, samples=self._share.rank == 0)
+            self.sampler.reserve(rows if samples else 0)
+            if not self._program.preallocates:
+                return
+            batch = profiling.largest_step(self.footprint, self.whole.vocab_size, tokens, rows)
+            logits = self.logits(batch)
+            if samples:
+                self.sampler.draw(logits, batch).wait()
             self._program.capture_graphs(self._cache)  # last: a step that grows buffers drops them
         except torch.OutOfMemoryError as error:
             raise SettingsError(
@@ -134,8 +139,8 @@ class Worker:
         assert self._cache is not None, "a swap before allocate"
         self._kernels.copy_blocks(self._cache, self._swap_space, outgoing)
         self._kernels.copy_blocks(self._swap_space, self._cache, incoming)
-        if self.device.type == "cuda":  # The engine times this call, to weigh swap and recompute.
-            torch.cuda.synchronize(self.device)
+        wait = self._kernels.fence()
+        wait()  # The engine times this call, to weigh swap and recompute.
 
     def duplicate(self, copies: Copies) -> None:
         assert self._cache is not None, "a copy before allocate"

@@ -1,5 +1,9 @@
-"""From a step's logits to its tokens and logprobs. Only `Draws.wait` waits for the device."""
+"""From a step's logits to its tokens and logprobs. Only `Draws.wait` waits for the device.
 
+Results are copied to the host as part of their step, so reading them never waits for a later one.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,31 +13,20 @@ from torch import Tensor
 
 from kvplane.dataplane.protocol.sampling import Logprobs
 from kvplane.dataplane.runner.interface import Batch, SamplerState, StepOutput
-from kvplane.dataplane.sampling.draw import sample
-from kvplane.dataplane.sampling.steer import steer
-from kvplane.dataplane.sampling.upload import upload
+from kvplane.dataplane.sampling.logits_processor import LogitsProcessor
+from kvplane.kernels.interface import Kernels
 
 SCORED_AT_ONCE = 128
 """Prompt tokens in one pass. The logits of a whole chunk could take gigabytes."""
 
 
 class Scores(NamedTuple):
-    """The logprobs of some rows, on the device."""
+    """The logprobs of some rows. They have reached the host when their step has been waited for."""
 
     chosen: Tensor
     top_ids: Tensor
     top_logprobs: Tensor
     alternatives: list[int]  # how many each row wants
-
-    @classmethod
-    def of(cls, logprobs: Tensor, tokens: Tensor, alternatives: list[int]) -> "Scores":
-        top = logprobs.topk(min(max(alternatives), logprobs.shape[1]))
-        return cls(
-            chosen=logprobs.gather(1, tokens.clamp(min=0)[:, None])[:, 0],
-            top_ids=top.indices,
-            top_logprobs=top.values,
-            alternatives=alternatives,
-        )
 
     def on_host(self) -> list[Logprobs]:
         columns = self.chosen.tolist(), self.top_ids.tolist(), self.top_logprobs.tolist()
@@ -47,35 +40,66 @@ class Scores(NamedTuple):
 class Draws:
     batch: Batch
     tokens: Tensor  # on the device, for each row that samples
+    tokens_on_host: Tensor
     asking: list[int]  # the draws that want logprobs
     scores: Scores | None
+    fence: Callable[[], None]
 
     def wait(self) -> StepOutput:
+        """It waits even if nothing was drawn, since the engine times the step by it."""
+        self.fence()
         logprobs = self.scores.on_host() if self.scores else []
         by_draw = dict(zip(self.asking, logprobs, strict=True))
-        return StepOutput.of_draws(self.batch, self.tokens.tolist(), by_draw)
+        return StepOutput.of_draws(self.batch, self.tokens_on_host.tolist(), by_draw)
 
 
 class Sampler:
+    def __init__(self, kernels: Kernels, vocab_size: int) -> None:
+        self._kernels = kernels
+        self._processor = LogitsProcessor(kernels, vocab_size)
+
+    def reserve(self, requests: int) -> None:
+        """Make room on the device for the penalties of so many running requests."""
+        self._processor.counts.reserve(requests)
+
     def draw(self, logits: Tensor, batch: Batch) -> Draws:
         """`logits` has a row for each row of the batch that samples, and is changed."""
+        rows = zip(batch.sampling, batch.starts, batch.lengths, strict=True)
+        positions = [start + length for how, start, length in rows if how is not None]
+        settings = [how for how in batch.sampling if how is not None]
         states = _states_by_draw(batch)
         wanted = {draw: state.sampling.logprobs for draw, state in states.items()}
         asking = {draw: count for draw, count in wanted.items() if count is not None}
         if asking:
-            index = upload(list(asking), np.int64, logits.device)
+            index = self._kernels.upload(list(asking), np.int64)
             logprobs = logits.index_select(0, index).log_softmax(1)
-        if states:
-            steer(logits, states)
-        rows = zip(batch.sampling, batch.starts, batch.lengths, strict=True)
-        tokens = sample(logits, [(how, start + n) for how, start, n in rows if how is not None])
-        scores = Scores.of(logprobs, tokens[index], list(asking.values())) if asking else None
-        return Draws(batch=batch, tokens=tokens, asking=list(asking), scores=scores)
+        self._processor.apply(logits, states, positions)
+        tokens = self._kernels.draw(logits, settings, positions)
+        scores = self._scores(logprobs, tokens[index], list(asking.values())) if asking else None
+        tokens_on_host = self._kernels.download(tokens)
+        return Draws(
+            batch=batch,
+            tokens=tokens,
+            tokens_on_host=tokens_on_host,
+            asking=list(asking),
+            scores=scores,
+            fence=self._kernels.fence(),
+        )
 
     def score(self, logits: Tensor, tokens: list[int], alternatives: list[int]) -> Scores:
         """The logprobs of given tokens, one for each row."""
-        given = upload(tokens, np.int64, logits.device)
-        return Scores.of(logits.log_softmax(1), given, alternatives)
+        given = self._kernels.upload(tokens, np.int64)
+        return self._scores(logits.log_softmax(1), given, alternatives)
+
+    def _scores(self, logprobs: Tensor, tokens: Tensor, alternatives: list[int]) -> Scores:
+        chosen = logprobs.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+        top = logprobs.topk(min(max(alternatives), logprobs.shape[1]))
+        return Scores(
+            chosen=self._kernels.download(chosen),
+            top_ids=self._kernels.download(top.indices),
+            top_logprobs=self._kernels.download(top.values),
+            alternatives=alternatives,
+        )
 
 
 def _states_by_draw(batch: Batch) -> dict[int, SamplerState]:

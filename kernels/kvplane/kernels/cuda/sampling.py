@@ -48,6 +48,7 @@ def penalty_rows(
     rows["first_token"] = rows["new_tokens"].cumsum() - rows["new_tokens"]
     # The kernel checks nothing, so a caller's bug must stop here and not corrupt memory.
     assert logits[1] == counts[1]
+    assert (rows["prompt_tokens"] <= rows["new_tokens"]).all()
     assert all_below(tokens, logits[1]), "a token outside the vocabulary"
     assert all_below(rows["row"], logits[0]), "a row outside the logits"
     assert all_below(rows["counts_row"], counts[0]), "a row outside the counts"

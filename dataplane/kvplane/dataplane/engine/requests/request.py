@@ -50,7 +50,6 @@ class Request:
         """Follow the newest of its tokens. Return how the request ends, if it does."""
         stops = token in self.submission.stop_token_ids
         if steering := self.steering:
-            steering.counts[token] += 1
             if steering.grammar and not stops:
                 steering.grammar.take(token)
                 stops = steering.grammar.complete
