@@ -1,4 +1,7 @@
-"""Times the CUDA back end at Llama-3-8B's shape. `make gpu-check` runs this; see docs/gpu.md."""
+"""Times the CUDA back end at Llama-3-8B's shape. `make gpu-check` runs this; see docs/gpu.md.
+
+A chunk is a request's (start, length) in a step.
+"""
 
 import argparse
 import functools
@@ -12,19 +15,21 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Gpu
-from kvplane.kernels.interface import Heads, Project
+from kvplane.kernels.interface import Heads
 from support.cuda.emulator import Emulator
 from support.cuda.steps import LLAMA_3_8B, Pool, attention_alone
 
 DTYPE = torch.bfloat16
 ATTENTION = ("decode_attention", "merge_pieces", "prefill_attention")
+TINY = replace(LLAMA_3_8B, heads=Heads(2, 1, 128), hidden=64, inner=64, vocabulary=320, layers=1)
 
 
 class Tap:
     """A device that notes the attention launches that pass through it."""
 
     def __init__(self, device):
-        self._device, self.noted = device, []
+        self._device = device
+        self.noted = []
 
     def __getattr__(self, name):
         return getattr(self._device, name)
@@ -39,46 +44,82 @@ class Bench:
     """In a rehearsal, every size is divided by `shrink`, and the times mean nothing."""
 
     def __init__(self, device, model, shrink=1):
-        self.device, self.model, self._shrink = device, model, shrink
-        self.heads, self.variant = model.heads, variant_for(DTYPE, model.heads)
+        self.device = device
+        self.model = model
+        self._shrink = shrink
+        self._heads = model.heads
+        self._variant = variant_for(DTYPE, model.heads)
 
     def decode(self):
-        for rows, context in (64, 4096), (256, 1024), (16, 16384), (8, 4096), (1, 32768):
-            target = (rows, context) == (64, 4096)
-            rows, context = self._scaled(rows), self._scaled(context)
-            needed = rows * context * 2 * self.heads.kv * self.heads.size * DTYPE.itemsize
-            rate = needed / self._attention_seconds([(context - 1, 1)] * rows)
+        for case in (64, 4096), (256, 1024), (16, 16384), (8, 4096), (1, 32768):
+            rows, context = map(self._scaled, case)
+            chunks = decodes(rows, context)
+            rate = self._kv_bytes(chunks) / self._attention_seconds(chunks)
+            target = verdict(rate >= 0.9 * self.bandwidth, "90%") if case == (64, 4096) else ""
             yield (
                 f"Decode attention, batch {rows}, context {context}: {rate / 1e12:.2f} TB/s, "
-                f"{rate / self.bandwidth:.1%} of a copy's {self.bandwidth / 1e12:.2f}"
-            ) + target * verdict(rate >= 0.9 * self.bandwidth, "90%")
+                f"{rate / self.bandwidth:.1%} of a copy's {self.bandwidth / 1e12:.2f}{target}"
+            )
 
     def prefill(self):
-        for length in 4096, 1024, 16384:
-            tokens = self._scaled(length)
-            work = 2 * self.heads.query * self.heads.size * tokens * (tokens + 1) / 1e12
+        for case in 4096, 1024, 16384:
+            tokens = self._scaled(case)
+            work = self._attention_flops([(0, tokens)]) / 1e12
             rate = work / self._attention_seconds([(0, tokens)])
             default = work / self._sdpa_seconds(tokens)
             with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
                 flash = work / self._sdpa_seconds(tokens)
+            target = verdict(rate >= 300, "300 TFLOP/s") if case == 4096 else ""
             yield (
                 f"Paged prefill, {tokens} tokens: {rate:.0f} TFLOP/s; torch's SDPA without paging "
-                f"{default:.0f}, and {flash:.0f} with its FlashAttention"
-            ) + (length == 4096) * verdict(rate >= 300, "300 TFLOP/s")
+                f"{default:.0f}, and {flash:.0f} with its FlashAttention{target}"
+            )
+
+    def extend(self):
+        for case in (32, 32768), (32, 4096), (256, 32768):
+            tokens = max(2, self._scaled(case[0]))  # one would be a decode
+            context = self._scaled(case[1])
+            chunks = [(context, tokens)]
+            taken = self.model.layers * self._attention_seconds(chunks)
+            floor = self.model.layers * self._attention_floor(chunks)
+            yield (
+                f"Attention of all layers, {tokens} tokens on a context of {context}: "
+                f"{taken * 1e3:.2f} ms, {taken / floor:.2f} times the roofline's {floor * 1e3:.2f}"
+            )
 
     def step(self):
-        operations = self.model.operations(CudaKernels(self.device, self.variant), DTYPE)
-        weights = sum(op.matrix.data.nbytes for op in operations if isinstance(op, Project))
-        floor = weights / self.bandwidth
-        for case in (1, 1024, True), (1, 4096, True), (1, 1024, False), (64, 1024, True):
-            rows, context, graphs = self._scaled(case[0]), self._scaled(case[1]), case[2]
-            program = CudaKernels(self.device, self.variant, graphs).prepare(operations)
-            taken = self._step_seconds(program, rows, context)
+        floor = self._parameters * DTYPE.itemsize / self.bandwidth
+        for case in (1, 1024, "graph"), (1, 4096, "graph"), (1, 1024, "eager"), (64, 1024, "graph"):
+            rows, context = map(self._scaled, case[:2])
+            mode = case[2]
+            taken = self._step_seconds(decodes(rows, context), mode)
+            target = (
+                verdict(taken <= 1.3 * floor, "1.3 times") if case == (1, 1024, "graph") else ""
+            )
             yield (
-                f"Decode step, batch {rows}, context {context}, {'graph' if graphs else 'eager'}: "
-                f"{taken * 1e3:.2f} ms, {taken / floor:.2f} times the {floor * 1e3:.2f} ms that "
-                "reading the weights takes"
-            ) + (case == (1, 1024, True)) * verdict(taken <= 1.3 * floor, "1.3 times")
+                f"Decode step, batch {rows}, context {context}, {mode}: {taken * 1e3:.2f} ms, "
+                f"{taken / floor:.2f} times the {floor * 1e3:.2f} ms that reading the weights "
+                f"takes{target}"
+            )
+
+    def mixed(self):
+        context = self._scaled(1024)
+        for rows, tokens, mode in (
+            (16, 64, "graph"),
+            (16, 64, "eager"),
+            (64, 448, "graph"),
+            (64, 448, "eager"),
+            (64, 1984, "eager"),
+        ):
+            rows = self._scaled(rows)
+            tokens = max(2, self._scaled(tokens))
+            chunks = [*decodes(rows, context), (0, tokens)]
+            taken = self._step_seconds(chunks, mode)
+            floor = self.roofline_seconds(chunks)
+            yield (
+                f"Mixed step, batch {rows}, context {context}, and a prompt of {tokens}, {mode}: "
+                f"{taken * 1e3:.2f} ms, {taken / floor:.2f} times the roofline's {floor * 1e3:.2f}"
+            )
 
     @functools.cached_property
     def bandwidth(self):
@@ -87,11 +128,48 @@ class Bench:
         target = torch.empty_like(source)
         return 2 * source.nbytes / self._seconds(lambda: target.copy_(source))
 
+    @functools.cached_property
+    def arithmetic(self):
+        """The FLOP/s of a large matrix product."""
+        size = self._scaled(8192)
+        left = self._noise(size, size)
+        right = self._noise(size, size)
+        return 2 * size**3 / self._seconds(lambda: left @ right.T)
+
+    def roofline_seconds(self, chunks):
+        """Of a step in which every row samples. Products and attention each have a bound."""
+        tokens = sum(length for _, length in chunks)
+        head = self.model.vocabulary * self.model.hidden
+        flops = 2 * (tokens * (self._parameters - head) + len(chunks) * head)
+        products = max(self._parameters * DTYPE.itemsize / self.bandwidth, flops / self.arithmetic)
+        return products + self.model.layers * self._attention_floor(chunks)
+
+    @property
+    def _parameters(self):
+        """Those that a step reads, so not the embeddings."""
+        model = self.model
+        attention = 2 * (self._heads.query + self._heads.kv) * self._heads.size
+        return model.hidden * (model.layers * (attention + 3 * model.inner) + model.vocabulary)
+
+    def _attention_floor(self, chunks):
+        reading = self._kv_bytes(chunks) / self.bandwidth
+        return max(reading, self._attention_flops(chunks) / self.arithmetic)
+
+    def _kv_bytes(self, chunks):
+        return sum(map(sum, chunks)) * 2 * self._heads.kv * self._heads.size * DTYPE.itemsize
+
+    def _attention_flops(self, chunks):
+        """Causal work only."""
+        pairs = sum(length * start + length * (length + 1) // 2 for start, length in chunks)
+        return 4 * pairs * self._heads.query * self._heads.size
+
     def _attention_seconds(self, chunks):
-        tap, pool = Tap(self.device), Pool([sum(chunk) for chunk in chunks])
-        kernels = CudaKernels(tap, self.variant, graphs=False)
-        cache = self._noise(*self.heads.cache_shape(1, pool.blocks, pool.block_size))
-        program = kernels.prepare(attention_alone(kernels, DTYPE, self.heads))
+        """Of one layer."""
+        tap = Tap(self.device)
+        pool = Pool([sum(chunk) for chunk in chunks])
+        kernels = CudaKernels(tap, self._variant, graphs=False)
+        cache = self._noise(*self._heads.cache_shape(1, pool.blocks, pool.block_size))
+        program = kernels.prepare(attention_alone(kernels, DTYPE, self._heads))
         assert program(pool.layout(chunks), cache).isfinite().all()
 
         def attend():
@@ -102,24 +180,36 @@ class Bench:
         return self._seconds(self.device.capture(attend))
 
     def _sdpa_seconds(self, tokens):
-        counts = self.heads.query, self.heads.kv, self.heads.kv
-        qkv = [self._noise(1, count, tokens, self.heads.size) for count in counts]
+        counts = self._heads.query, self._heads.kv, self._heads.kv
+        qkv = [self._noise(1, count, tokens, self._heads.size) for count in counts]
         return self._seconds(
             lambda: scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
         )
 
-    def _step_seconds(self, program, rows, context):
-        """From block tables in lists to the chosen tokens in a list, as the engine sees it."""
-        pool = Pool([context] * rows)
-        cache = self._noise(
-            *self.heads.cache_shape(self.model.layers, pool.blocks, pool.block_size)
-        )
-        chunks = [(context - 1, 1)] * rows
-        return self._seconds(lambda: program(pool.layout(chunks), cache).argmax(dim=1).tolist())
+    @functools.cached_property
+    def _operations(self):
+        return self.model.operations(CudaKernels(self.device, self._variant), DTYPE)
 
-    def _seconds(self, run):
-        """The median of nine rounds of twenty runs, after a round that warms up."""
-        rounds, runs = (10, 20) if self._shrink == 1 else (2, 1)
+    def _step_seconds(self, chunks, mode):
+        """From block tables in lists to the chosen tokens in a list, as the engine sees it."""
+        kernels = CudaKernels(self.device, self._variant, graphs=mode == "graph")
+        program = kernels.prepare(self._operations)
+        pool = Pool([sum(chunk) for chunk in chunks])
+        shape = self._heads.cache_shape(self.model.layers, pool.blocks, pool.block_size)
+        cache = self._noise(*shape)
+        tokens = [index % 256 for index in range(sum(length for _, length in chunks))]
+
+        def step():
+            program(pool.layout(chunks, tokens), cache).argmax(dim=1).tolist()
+
+        return self._seconds(step, runs=4)
+
+    def _seconds(self, run, runs=20):
+        """The median of nine rounds, after a round that warms up."""
+        rounds = 10
+        if self._shrink > 1:
+            rounds = 2
+            runs = 1
         times = []
         for _ in range(rounds):
             began = time.perf_counter()
@@ -137,23 +227,26 @@ class Bench:
         return max(1, size // self._shrink)
 
 
+def decodes(rows, context):
+    return [(context - 1, 1)] * rows
+
+
 def verdict(met, target):
     return f" (target on an H100, {target}: {'met' if met else 'MISSED'})"
 
 
+def open_bench(rehearse):
+    if rehearse:
+        return Bench(Emulator(), TINY, shrink=128)
+    return Bench(Gpu(torch.device("cuda")), LLAMA_3_8B)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["decode", "prefill", "step"])
+    parser.add_argument("what", choices=["decode", "prefill", "extend", "step", "mixed"])
     parser.add_argument("--rehearse", action="store_true", help="run tiny sizes on the emulator")
     args = parser.parse_args()
-    if args.rehearse:
-        tiny = replace(
-            LLAMA_3_8B, heads=Heads(2, 1, 128), hidden=64, inner=64, vocabulary=256, layers=1
-        )
-        bench = Bench(Emulator(), tiny, shrink=128)
-    else:
-        bench = Bench(Gpu(torch.device("cuda")), LLAMA_3_8B)
-    for line in getattr(bench, args.what)():
+    for line in getattr(open_bench(args.rehearse), args.what)():
         print(line, flush=True)
 
 

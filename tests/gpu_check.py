@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -66,6 +67,7 @@ class Part:
     lacks: str = ""  # why it cannot run here
     environment: dict[str, str] = field(default_factory=dict)
     runs_tests: bool = False  # then one must pass, since pytest exits 0 if all skip
+    in_background: bool = False  # so only parts that time nothing may follow
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def our_kernels():
     return re.findall(r"^KERNEL\(.*\)\s+(\w+)\(", text, re.MULTILINE)
 
 
-def parts(rehearse, missing):
+def parts(rehearse, missing, report_path):
     """The most telling first, in case time runs out. `missing` names the node's absent packages."""
     flags = ("--rehearse",) if rehearse else ()
     wheels = f"{', '.join(missing)}; bring what `make gpu-wheels` collects" if missing else ""
@@ -102,21 +104,30 @@ def parts(rehearse, missing):
     def benchmark(name, limit_s):
         return Part(name, limit_s, (sys.executable, "benchmarks/gpu.py", name, *flags))
 
+    def server():
+        stem = report_path.absolute().with_suffix("")
+        files = f"--cost={stem}-cost.json", f"--log={stem}-node.log"
+        command = sys.executable, "benchmarks/gpu_server.py", *files, *flags
+        return Part("server", 200, command, lacks=wheels)
+
     def sanitized(tool):
         rehearsed = f"({SANITIZED}) and swap_space"
-        part = tests(tool, 75, ["paged_attention", "programs"], rehearsed, SANITIZED)
+        part = tests(tool, 120, ["paged_attention", "programs", "draw"], rehearsed, SANITIZED)
         return part if rehearse else under_sanitizer(part)  # the emulator checks each access itself
 
     return [
         Part("machine", 90, (sys.executable, "-c", DESCRIBE, *flags)),
-        tests("kernels", 120, ["paged_attention"], rehearsed="block_size"),
-        tests("models", 90, ["programs"], rehearsed="random_model"),
+        server(),
+        tests("kernels", 120, ["paged_attention", "draw"], rehearsed="block_size"),
         benchmark("decode", 45),
         benchmark("prefill", 45),
+        benchmark("extend", 30),
         benchmark("step", 60),
-        replace(tests("node", 90, ["serving", "sampling"], rehearsed="engine"), lacks=wheels),
+        benchmark("mixed", 45),
         sanitized("memcheck"),
         sanitized("racecheck"),
+        tests("models", 90, ["programs"], rehearsed="random_model"),
+        replace(tests("node", 90, ["serving", "sampling"], rehearsed="engine"), lacks=wheels),
     ]
 
 
@@ -131,7 +142,8 @@ def under_sanitizer(part):
     options += ["--kernel-name", f"regex={'|'.join(our_kernels())}"]
     # With torch's cache, an overrun would land in the rest of a cached block.
     exact = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    return replace(part, command=(program, *options, *part.command), environment=exact)
+    command = program, *options, *part.command
+    return replace(part, command=command, environment=exact, in_background=True)
 
 
 def environment_with(site):
@@ -213,14 +225,25 @@ def check(chosen, environment, path, title, budget_s=BUDGET_S):
     """Return the exit status. The report is whole after each part, in case this is killed."""
     results = []
     deadline = time.monotonic() + budget_s
-    for part in chosen:
-        result = run(part, environment, deadline - time.monotonic())
+
+    def record(part, result):
         results.append(result)
         path.write_text(report(results, title))
         shown = result.output if result.failed or not part.runs_tests else ""
         print(f"{part.name}: {result.outcome}\n{shown}".strip(), flush=True)
-        if NO_GPU in result.output:
-            break  # Every other part would fail for that reason.
+
+    with ThreadPoolExecutor() as threads:
+        started = []
+        for part in chosen:
+            left_s = deadline - time.monotonic()
+            if part.in_background:
+                started.append((part, threads.submit(run, part, environment, left_s)))
+                continue
+            record(part, run(part, environment, left_s))
+            if NO_GPU in results[-1].output:
+                break  # Every other part would fail for that reason.
+        for part, running in started:
+            record(part, running.result())
     print(f"\n{table(results)}\nThe report is in {path}")
     return int(any(result.failed for result in results))
 
@@ -232,14 +255,17 @@ def main(site):
     parser.add_argument("--rehearse", action="store_true", help="run a little on the emulator")
     args = parser.parse_args()
     gpu_wheels.unpack(site)
-    by_name = {part.name: part for part in parts(args.rehearse, gpu_wheels.missing(site))}
+    missing = gpu_wheels.missing(site)
+    by_name = {part.name: part for part in parts(args.rehearse, missing, args.report)}
     if unknown := [name for name in args.only if name not in by_name]:
         parser.error(f"there is no part {unknown[0]}; choose from {', '.join(by_name)}")
     try:
         args.report.write_text("")
     except OSError as error:
         parser.error(f"cannot write the report ({error}); name another file with --report")
-    chosen = [by_name[name] for name in dict.fromkeys(["machine", *(args.only or by_name)])]
+    chosen = [
+        part for name, part in by_name.items() if name in ("machine", *(args.only or by_name))
+    ]
     environment = environment_with(site)
     if not args.rehearse:
         return check(chosen, environment, args.report, "GPU check")

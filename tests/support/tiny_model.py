@@ -1,6 +1,7 @@
 """Small random models with a tokenizer, so that tests need no download."""
 
 import copy
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -100,16 +101,18 @@ def build_tiny_model(
             gain = 1.5 if "q_proj" in name or "k_proj" in name else 1.0
             parameter.data = noise * gain / parameter.shape[1] ** 0.5
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
-    _byte_tokenizer(fields["vocab_size"]).save_pretrained(folder)
+    byte_tokenizer(fields["vocab_size"]).save_pretrained(folder)
     return Path(folder)
 
 
-def _byte_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
-    """The special tokens, a token for each byte, and pairs of characters for the rest."""
+def byte_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
+    """The special tokens, a token for each byte, and two or three letters for the rest."""
     singles = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
     letters = "etaoinshrdlcumwfgypbvkjxqz"
     letters += letters.upper()
-    merges = [(a, b) for a in letters for b in letters][: vocab_size - len(singles)]
+    pairs = list(product(letters, letters))
+    triples = product(map("".join, pairs), letters)
+    merges = list(islice(chain(pairs, triples), vocab_size - len(singles)))
     tokens = singles + [a + b for a, b in merges]
     assert len(tokens) == vocab_size, f"cannot make a vocabulary of {vocab_size}"
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))

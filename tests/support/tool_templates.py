@@ -1,6 +1,6 @@
 """Tokenizers whose chat templates write tools and calls as each family's do."""
 
-from support.tiny_model import DEFAULTS, _byte_tokenizer
+from support.tiny_model import DEFAULTS, byte_tokenizer
 
 _CALL = "{% set f = call.function %}"
 _NINE = "{% if call.id | length != 9 %}{{ raise_exception('An id has 9 characters') }}{% endif %}"
@@ -39,7 +39,7 @@ FAMILIES = {
 def save_tokenizer(family, folder):
     """It suits the tiny model."""
     calls, special, plain = FAMILIES[family]
-    tokenizer = _byte_tokenizer(DEFAULTS["vocab_size"] - len(special + plain))
+    tokenizer = byte_tokenizer(DEFAULTS["vocab_size"] - len(special + plain))
     tokenizer.add_tokens(special, special_tokens=True)
     tokenizer.add_tokens(plain)
     tokenizer.chat_template = (

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from importlib import metadata
 
 import pytest
@@ -14,7 +15,9 @@ from packaging.utils import canonicalize_name
 import gpu_check
 import gpu_wheels
 from gpu_check import Part
+from kvplane.common.errors import UserError
 from kvplane.kernels.cuda.launch import KERNELS
+from kvplane.tools.simulator.cost_file import read_cost_file
 
 
 def python(name, code, limit_s=60):
@@ -59,7 +62,7 @@ def test_it_goes_on_after_any_failure_and_writes_one_report(check, tmp_path):
 def test_a_part_that_cannot_run_has_failed(check, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    parts = {part.name: part for part in gpu_check.parts(False, ["msgspec"])}
+    parts = {part.name: part for part in gpu_check.parts(False, ["msgspec"], tmp_path)}
     status, report = check(parts["node"], parts["memcheck"])
     assert status == 1
     assert "| node | FAILED: needs msgspec; bring what `make gpu-wheels` collects |" in report
@@ -95,6 +98,15 @@ def test_the_whole_run_keeps_to_its_time(check):
     status, report = check(slow, python("late", ""), budget_s=0.3)
     assert status == 1
     assert re.search(r"slow \| TIMED OUT.*\n\| late \| NOT RUN", report)
+
+
+def test_a_part_in_the_background_runs_beside_the_next_and_counts(check, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    reads = python("reads", f"raise SystemExit(open('{tmp_path}/pipe').read())")
+    writes = python("writes", f"print('a race', file=open('{tmp_path}/pipe', 'w'), flush=True)")
+    status, report = check(replace(reads, in_background=True), writes)
+    assert status == 1
+    assert re.search(r"(?s)writes \| passed.*reads \| FAILED with status 1.*a race", report)
 
 
 def test_the_sanitizers_watch_every_kernel():
@@ -160,5 +172,21 @@ def test_a_rehearsal_passes_with_every_other_package_blocked(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(hook)
     status, said = command(tmp_path, "--rehearse", PYTHONPATH=str(tmp_path))
     assert status == 0, said
-    assert said.count("| passed |") == len(gpu_check.parts(True, []))
-    assert all(target in said for target in ("90%", "300 TFLOP/s", "1.3 times"))
+    assert said.count("| passed |") == len(gpu_check.parts(True, [], tmp_path))
+    assert all(target in said for target in ("90%", "300 TFLOP/s", "1.3 times", "75%"))
+    assert re.search(r"Running .* cuda kernels \(emulated\)", said)
+    assert re.search(r"kvplane serve, batch 3, context \d+: [1-9]", said)
+    assert read_cost_file(tmp_path / "report-cost.json").pool_tokens == 64 * 16
+
+
+@pytest.mark.system
+def test_the_server_part_never_times_the_reference_kernels(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(gpu_check.REPOSITORY / "benchmarks")
+    import gpu_server
+
+    path = gpu_check.environment_with(tmp_path)["PYTHONPATH"]
+    monkeypatch.setenv("PYTHONPATH", f"{gpu_server.EMULATED_NODE}{os.pathsep}{path}")
+    bench = gpu_server.open_bench(rehearse=True)
+    load = replace(gpu_server.REHEARSAL, flags=("--dtype=float32",))
+    with pytest.raises(UserError, match=r"do not compute in float32.*choose --kernels reference"):
+        gpu_server.measure(bench, load, tmp_path, tmp_path / "cost.json", tmp_path / "log")
