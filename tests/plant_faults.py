@@ -78,8 +78,8 @@ FAULTS = [
     Fault(
         "starvation: no aging",
         POLICY + "rank.py",
-        "np.where(aged, classes.min(), classes)",
-        "classes",
+        "np.where(aged, bands.min(), bands)",
+        "bands",
     ),
     Fault(
         "starvation: tenants are not charged",

@@ -37,7 +37,8 @@ _OPEN = Access()
 
 class _Scheduler(scheduler_pb2_grpc.SchedulerServicer):
     def __init__(self, policy: TracedPolicy, database: Database) -> None:
-        self._policy, self._database = policy, database
+        self._policy = policy
+        self._database = database
         self._schema_checked = False
 
     def Decide(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvplane.contract.footprint import Count
+from kvplane.contract.footprint import Column, Count
 
 PS_PER_NS = 1000
 
@@ -24,13 +24,14 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, starts: list[int], lengths: list[int], samples: int) -> "Work":
-        context = prefill_pairs = 0
+        context = 0
+        prefill_pairs = 0
         for start, length in zip(starts, lengths, strict=True):
             if length == 1:
                 context += start + 1
             else:
                 prefill_pairs += pairs(start, length)
-        return cls(sum(lengths), samples, context, prefill_pairs)
+        return cls(tokens=sum(lengths), samples=samples, context=context, pairs=prefill_pairs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,3 +54,8 @@ class StepCost:
         products = max(self.floor_ps, self.token_ps * work.tokens) + self.sample_ps * work.samples
         attention = self.context_ps * work.context + self.pair_ps * work.pairs
         return (self.base_ps + products + attention) // PS_PER_NS
+
+    def prefill_ns(self, computed: Column, tokens: Column) -> Column:
+        """The time that these tokens add to steps that are past their floor."""
+        attention = pairs(computed, tokens) // PS_PER_NS * self.pair_ps
+        return tokens * self.token_ps // PS_PER_NS + attention

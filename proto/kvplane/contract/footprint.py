@@ -1,7 +1,7 @@
 """The one place where KV blocks are counted.
 
-Pool sizing, `max_model_len`, the door, the policy and the ledger all ask this object, so
-whatever one of them lets in, the others can hold.
+Pool sizing, `max_model_len`, the check of a request's length, the policy and the ledger all ask
+this object, so whatever one of them lets in, the others can hold.
 """
 
 from bisect import bisect_right

@@ -24,9 +24,10 @@ class Occupancy:
     @cached_property
     def still_needed(self) -> Column:
         """By row, the new blocks that it takes to compute all known tokens."""
-        snapshot, footprint = self._snapshot, self._snapshot.footprint
-        known, computed = snapshot.requests.known, snapshot.requests.computed
-        highest = footprint.blocks(known, snapshot.limits.max_num_batched_tokens)
+        snapshot = self._snapshot
+        footprint = snapshot.footprint
+        computed = snapshot.requests.computed
+        highest = footprint.blocks(snapshot.requests.known, snapshot.limits.max_num_batched_tokens)
         growth = footprint.growth(computed, snapshot.owed)
         needed: Column = np.minimum(growth, highest - footprint.held(computed))
         return needed
@@ -54,7 +55,8 @@ class Occupancy:
 
     def _shift_holders(self, row: int, change: int) -> int:
         """Return the number of blocks that get their first holder or lose their last."""
-        requests, runs = self._snapshot.requests, self._snapshot.runs
+        requests = self._snapshot.requests
+        runs = self._snapshot.runs
         blocks = requests.private_blocks[row]
         run = requests.leaf[row]
         while run != NO_RUN:

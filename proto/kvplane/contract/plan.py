@@ -27,7 +27,8 @@ class _Code(IntEnum):
         if not isinstance(value, int) or not 0 < value <= LARGEST_CODE:
             return None
         code = int.__new__(cls, value)
-        code._name_, code._value_ = f"CODE_{value}", value
+        code._name_ = f"CODE_{value}"
+        code._value_ = value
         return code
 
 

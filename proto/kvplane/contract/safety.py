@@ -1,4 +1,4 @@
-"""The part of the plan checker that a node runs on every plan: is it safe to apply?"""
+"""Is a plan safe to apply? A node asks this of every plan, and so does the checker."""
 
 import numpy as np
 
@@ -24,9 +24,8 @@ def _verdict_fault(snapshot: Snapshot, plan: Plan) -> str | None:
     has_reason = (rows.reason > 0) & (rows.reason <= LARGEST_CODE)
     deferred = (rows.verdict == Verdict.DEFERRED.value) & (rows.tokens == 0) & has_reason
     preempted = (rows.verdict == Verdict.PREEMPTED.value) & (rows.tokens == 0) & snapshot.resident
-    sound = (((granted | preempted) & (rows.reason == 0)) | deferred) & (
-        preempted | (rows.swap == 0)
-    )
+    sound = ((granted | preempted) & (rows.reason == 0)) | deferred
+    sound &= preempted | (rows.swap == 0)
     sound &= (rows.outlook >= 0) & (rows.outlook <= LARGEST_CODE)
     if not sound.all():
         return f"request {snapshot.requests.number[np.argmin(sound)]} has no sound verdict"
@@ -40,7 +39,8 @@ def _verdict_fault(snapshot: Snapshot, plan: Plan) -> str | None:
 
 
 def _resource_fault(snapshot: Snapshot, plan: Plan) -> str | None:
-    tokens, budget = plan.rows.tokens, snapshot.limits.max_num_batched_tokens
+    tokens = plan.rows.tokens
+    budget = snapshot.limits.max_num_batched_tokens
     if tokens.sum() > budget:
         return f"{tokens.sum()} tokens are granted, and the budget is {budget}"
     granted = tokens > 0

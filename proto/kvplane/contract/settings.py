@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import attrgetter
 
+import numpy as np
+
 from kvplane.common.errors import SettingsError
+from kvplane.contract.footprint import Column
 
 POLICIES = ("priority", "fcfs", "slo")
 
@@ -38,10 +42,23 @@ class ServiceClass:
             )
 
 
+@lru_cache(maxsize=8)
+def by_priority(classes: tuple[ServiceClass, ...]) -> tuple[tuple[ServiceClass, ...], Column]:
+    """The classes, best first, and the priority at which each but the first begins."""
+    ordered = tuple(sorted(classes, key=attrgetter("priority")))
+    return ordered, np.array([each.priority for each in ordered[1:]], np.int64)
+
+
+def class_indexes(priorities: Column, classes: tuple[ServiceClass, ...]) -> Column:
+    """Among the classes by priority: the last whose priority is at most this one, or the first."""
+    _, borders = by_priority(classes)
+    return borders.searchsorted(priorities, side="right")
+
+
 def class_of(priority: int, classes: Sequence[ServiceClass]) -> ServiceClass:
-    """The last class whose priority is at most this one, or else the first."""
-    ordered = sorted(classes, key=attrgetter("priority"))
-    return next((each for each in reversed(ordered) if each.priority <= priority), ordered[0])
+    classes = tuple(classes)
+    ordered, _ = by_priority(classes)
+    return ordered[int(class_indexes(np.array([priority]), classes)[0])]
 
 
 DEFAULT_CLASSES = (
@@ -89,7 +106,7 @@ class PolicySettings:
             )
 
     def level(self, priority: int) -> int:
-        """What a priority counts as. Shedding and fair shares treat one level as one class."""
+        """What a priority counts as on the node. Queues, shedding and fair shares go by it."""
         if self.scheduling_policy == "slo":
             return class_of(priority, self.classes).priority
         return 0 if self.scheduling_policy == "fcfs" else priority

@@ -57,7 +57,7 @@ CASES = [
     case("PREFILL_INTERVAL, which is not", ROOMY, ONE, defer(Reason.PREFILL_INTERVAL)),
     case("go unused", snapshot(waiting(20), kv_blocks=8), grant(16)),
     case(
-        "before a decode of its class",
+        "before a decode of its band",
         snapshot(Row(9, computed=1), decoding(3), kv_blocks=8, budget=2),
         grant(2),
         defer(Reason.NO_BUDGET),

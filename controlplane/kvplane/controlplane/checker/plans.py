@@ -1,7 +1,7 @@
 """The plan checker: does a plan keep the rules of docs/scheduling.md, and is each reason true?
 
-It never calls the policy. It walks the requests by rank, applies the plan's own verdicts, and
-judges each against the blocks, slots and budget that better-ranked requests have left.
+It walks the requests by rank, applies the plan's own verdicts, and judges each against the blocks,
+slots and budget that better-ranked requests have left.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from kvplane.contract.occupancy import Occupancy
 from kvplane.contract.plan import Plan, Reason, Verdict
 from kvplane.contract.safety import safety_fault
 from kvplane.contract.snapshot import Snapshot
-from kvplane.controlplane.checker.policy_rules import rules_for
+from kvplane.controlplane.checker.rules import rules_for
 
 
 def faults(snapshot: Snapshot, plan: Plan) -> list[str]:
@@ -24,15 +24,18 @@ def faults(snapshot: Snapshot, plan: Plan) -> list[str]:
 
 class _Walk:
     def __init__(self, snapshot: Snapshot, plan: Plan) -> None:
-        self.snapshot, self.plan, self.policy = snapshot, plan, plan.policy
+        self.snapshot = snapshot
+        self.plan = plan
+        self.settings = plan.policy
         self.tokens: list[int] = plan.rows.tokens.tolist()
         self.number: list[int] = snapshot.requests.number.tolist()
         self.rules = rules_for(snapshot, plan)
-        self.rank, self.ranked = self.rules.rank, self.rules.ranked
+        self.rank = self.rules.rank
+        self.ranked = self.rules.ranked
         self.occupancy = Occupancy(snapshot)
         self.budget = snapshot.limits.max_num_batched_tokens
-        self.cap = self.policy.long_prefill_token_threshold or self.budget
-        self.off_interval = snapshot.step % self.policy.prefill_schedule_interval != 0
+        self.cap = self.settings.long_prefill_token_threshold or self.budget
+        self.off_interval = snapshot.step % self.settings.prefill_schedule_interval != 0
         self.kinds_granted = set(snapshot.decodes[plan.rows.tokens > 0].tolist())
         self.evicted: set[int] = set()
         self.victims_of: dict[int, list[int]] = defaultdict(list)
@@ -46,22 +49,22 @@ class _Walk:
         yield from self.rules.faults()
         if self.off_interval and len(self.kinds_granted) > 1:
             yield "decodes and prefill share a step that is off the prefill interval"
-        for _, members in groupby(self.ranked, key=self.rules.budget_class):
+        for _, members in groupby(self.ranked, key=self.rules.budget_band):
             rows = list(members)
             for row in rows:
                 yield from self._about(row, self._judge(row, rows))
             for row in rows:
-                yield from self._about(row, self._judge_share(row, rows))
+                yield from self._about(row, self._judge_chunk(row, rows))
 
     def _about(self, row: int, found: Iterator[str]) -> Iterator[str]:
         return (f"request {self.number[row]} {fault}" for fault in found)
 
-    def _judge(self, row: int, classmates: list[int]) -> Iterator[str]:
+    def _judge(self, row: int, band: list[int]) -> Iterator[str]:
         verdict = self.plan.rows.verdict[row]
         if verdict == Verdict.GRANTED:
             yield from self._judge_grant(row)
             return
-        if verdict == Verdict.DEFERRED and not self._reason_holds(row, classmates):
+        if verdict == Verdict.DEFERRED and not self._reason_holds(row, band):
             yield f"is deferred as {Reason(self.plan.rows.reason[row]).name}, which is not true"
         if verdict == Verdict.PREEMPTED or not self.snapshot.resident[row]:
             self.left_out[self.number[row]] = self.rank[row]
@@ -91,9 +94,10 @@ class _Walk:
         if self._gated(row) and self.occupancy.unreserved < 0:
             yield "is admitted though its known tokens do not fit"
 
-    def _judge_share(self, row: int, classmates: list[int]) -> Iterator[str]:
-        """With its class served, did a resident prefill get all that it should?"""
-        snapshot, tokens = self.snapshot, self.tokens[row]
+    def _judge_chunk(self, row: int, band: list[int]) -> Iterator[str]:
+        """With its band served, did a resident prefill get all that it should?"""
+        snapshot = self.snapshot
+        tokens = self.tokens[row]
         holds_kv = tokens > 0 or (snapshot.resident[row] and row not in self.evicted)
         held_back = self.off_interval and True in self.kinds_granted
         if not holds_kv or snapshot.decodes[row] or held_back:
@@ -102,19 +106,20 @@ class _Walk:
         has_room = self.budget > 0 and growth <= self.occupancy.free
         if tokens < snapshot.owed[row] and has_room and not self.rules.may_hold_back_prefill():
             yield f"gets {tokens} tokens while budget and blocks for more go unused"
-        starved = [m for m in classmates if self.plan.rows.reason[m] == Reason.NO_BUDGET]
+        starved = [m for m in band if self.plan.rows.reason[m] == Reason.NO_BUDGET]
         if tokens and any(snapshot.decodes[m] for m in starved):
-            yield "gets budget before a decode of its class"
+            yield "gets budget before a decode of its band"
 
-    def _reason_holds(self, row: int, classmates: list[int]) -> bool:
-        rows, waits = self.plan.rows, not self.snapshot.resident[row]
+    def _reason_holds(self, row: int, band: list[int]) -> bool:
+        rows = self.plan.rows
+        waits = not self.snapshot.resident[row]
         match rows.reason[row]:
             case Reason.NO_BLOCKS:
                 return self._lacks_blocks(row)
             case Reason.NO_SLOT:
                 return waits and self.occupancy.slots == 0 and not self._candidates(row)
             case Reason.NO_BUDGET:
-                return self._lacks_budget(row, classmates)
+                return self._lacks_budget(row, band)
             case Reason.BEHIND:
                 other = self.left_out.get(int(rows.other[row]))
                 return waits and other is not None and other < self.rank[row]
@@ -125,19 +130,21 @@ class _Walk:
     def _left_out_ahead(self, row: int) -> list[int]:
         return [number for number, rank in self.left_out.items() if rank < self.rank[row]]
 
-    def _lacks_budget(self, row: int, classmates: list[int]) -> bool:
+    def _lacks_budget(self, row: int, band: list[int]) -> bool:
         if self.snapshot.decodes[row]:
             return self.budget == 0
-        # What better-ranked classmates got beyond the cap should have been this one's turn.
-        later = classmates.index(row)
-        beyond_cap = sum(max(0, self.tokens[m] - self.cap) for m in classmates[:later])
-        decodes = int(self.snapshot.decodes[classmates[later:]].sum())
-        return self.budget <= decodes and beyond_cap <= self.snapshot.decodes[classmates].sum()
+        # What better ranks of its band got beyond the cap should have been this one's turn.
+        later = band.index(row)
+        beyond_cap = sum(max(0, self.tokens[m] - self.cap) for m in band[:later])
+        decodes = int(self.snapshot.decodes[band[later:]].sum())
+        return self.budget <= decodes and beyond_cap <= self.snapshot.decodes[band].sum()
 
     def _lacks_blocks(self, row: int) -> bool:
         """The stated numbers must show a shortfall, and must not exaggerate it."""
-        occupancy, waits = self.occupancy, not self.snapshot.resident[row]
-        needed, available = self.plan.rows.needed[row], self.plan.rows.available[row]
+        occupancy = self.occupancy
+        waits = not self.snapshot.resident[row]
+        needed = self.plan.rows.needed[row]
+        available = self.plan.rows.available[row]
         candidates = self._candidates(row)
         if waits:
             occupancy.join(row)
@@ -145,7 +152,8 @@ class _Walk:
         for candidate in candidates:
             occupancy.leave(candidate)
         if self._gated(row):
-            could_start, spare = False, occupancy.unreserved
+            could_start = False
+            spare = occupancy.unreserved
         else:
             spare = occupancy.free - self._growth(row, min(int(self.snapshot.owed[row]), self.cap))
         for candidate in candidates:
@@ -174,7 +182,7 @@ class _Walk:
         return fits
 
     def _gated(self, row: int) -> bool:
-        return self.policy.scheduler_reserve_full_isl and not self.snapshot.resident[row]
+        return self.settings.scheduler_reserve_full_isl and not self.snapshot.resident[row]
 
     def _growth(self, row: int, tokens: int) -> int:
         return self.snapshot.footprint.growth(int(self.snapshot.requests.computed[row]), tokens)

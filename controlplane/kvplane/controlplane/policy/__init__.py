@@ -2,6 +2,9 @@
 
 `decide` is pure: no I/O, clock, randomness or memory, and integers only. The service, the
 scenario runner and a node's fallback all call it, and a replay gives the same plan anywhere.
+
+Its stages are `rank`, `grant` (which asks `hold` for blocks and slots), `swap` and `lease`. They
+are the same for every policy. `base` has what a policy chooses.
 """
 
 import numpy as np
@@ -32,8 +35,15 @@ def decide(snapshot: Snapshot, settings: PolicySettings) -> Plan:
         if verdicts.tokens.any():
             break
     choose_swaps(snapshot, ranking, verdicts)
-    if (outlook := policy.outlook()) is not None:
+    outlook = policy.outlook()
+    if outlook is not None:
         verdicts.outlook[:] = outlook
     if not ranking.by_submission:
         verdicts.rank[ranking.rows] = np.arange(1, len(snapshot) + 1)
-    return Plan(snapshot.step, lease(snapshot, settings, verdicts), settings, VERSION, verdicts)
+    return Plan(
+        step=snapshot.step,
+        lease=lease(snapshot, settings, verdicts),
+        policy=settings,
+        policy_version=VERSION,
+        rows=verdicts,
+    )

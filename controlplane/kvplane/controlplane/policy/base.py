@@ -1,6 +1,8 @@
-"""What a policy chooses. The stages that act on its choices are the same for every policy.
+"""What a policy chooses, and the two plainest policies: `priority` and `fcfs`.
 
-Only `classes` has to be written. The other defaults give the ten rules of docs/scheduling.md.
+A *band* is the first key of the ranking: the priority under `priority`, the outlook under `slo`,
+and the same for all under `fcfs`. A policy has to write `bands` only. The other defaults give the
+ten rules of docs/scheduling.md.
 """
 
 from abc import ABC, abstractmethod
@@ -15,12 +17,12 @@ from kvplane.contract.snapshot import Snapshot
 
 
 class Ranking(NamedTuple):
-    """A request's place is its index in these columns; place 0 ranks best."""
+    """A request's place is its index in these columns, which is its rank less one."""
 
     rows: Column
-    classes: Column
-    class_ends: Column  # the first place of a worse class
-    by_submission: bool  # whether submission alone orders each class
+    bands: Column
+    band_ends: Column  # the first place of a worse band
+    by_submission: bool  # whether submission alone orders each band
     # The place at which the best request beyond the window would stand, and its number.
     first_hidden: tuple[int, int] | None
 
@@ -47,22 +49,23 @@ class Policy(ABC):
     """One instance makes one decision. Like the stages, it uses integers and its inputs only."""
 
     decodes_before_all_prefill = False
-    """Whether the budget goes to the decodes of every class before any prefill."""
+    """Whether the budget goes to the decodes of every band before any prefill."""
 
     def __init__(self, snapshot: Snapshot, settings: PolicySettings) -> None:
-        self.snapshot, self.settings = snapshot, settings
+        self.snapshot = snapshot
+        self.settings = settings
 
     @abstractmethod
-    def classes(self) -> Column:
-        """Each request's class. Lower is better."""
+    def bands(self) -> Column:
+        """Each request's band. Lower is better."""
 
-    def order_in_class(self) -> Column | None:
-        """A key that orders each class, lowest first. Submission settles ties."""
+    def order_in_band(self) -> Column | None:
+        """A key that orders each band, lowest first. Submission settles ties."""
         return None
 
     def peers(self) -> Column:
         """With fair shares, waiting requests that agree in this trade places."""
-        return self.classes()
+        return self.bands()
 
     def outlook(self) -> Column | None:
         """Each request's Outlook. The node queues the late apart, out of the others' window."""
@@ -71,19 +74,19 @@ class Policy(ABC):
     def displaces_from(self, ranking: Ranking, place: int) -> int:
         """The first place whose resident a waiting request may evict.
 
-        It is judged by its own class. Aging and fair shares move it up, but let it evict no more.
+        It is judged by its own band. Aging and fair shares move it up, but let it evict no more.
         """
-        return int(ranking.classes.searchsorted(self.classes()[ranking.rows[place]], side="right"))
+        return int(ranking.bands.searchsorted(self.bands()[ranking.rows[place]], side="right"))
 
     def throttle(self, ranking: Ranking) -> Throttle:
         return Throttle()
 
 
 class FirstComeFirstServed(Policy):
-    def classes(self) -> Column:
+    def bands(self) -> Column:
         return np.zeros(len(self.snapshot), np.int64)
 
 
 class Priority(Policy):
-    def classes(self) -> Column:
+    def bands(self) -> Column:
         return self.snapshot.requests.priority

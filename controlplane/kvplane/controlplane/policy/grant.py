@@ -1,7 +1,7 @@
-"""Grant: share the token budget, and give every request its verdict.
+"""Grant: hand out the token budget, and give every request its verdict.
 
-Better classes come first. Within a class, blocks go by rank and the budget goes to decodes
-first, so a prefill leaves a token for each decode of its class that is still to come. Decodes
+Better bands come first. Within a band, blocks go by rank and the budget goes to decodes
+first, so a prefill leaves a token for each decode of its band that is still to come. Decodes
 are settled in bulk; only prefills, and decodes that find the pool empty, are taken one by one.
 """
 
@@ -27,29 +27,34 @@ class Mix(Enum):
 
 
 def grant(policy: Policy, ranking: Ranking, mix: Mix) -> Verdicts:
-    walk, everyone = _Walk(policy, ranking, mix), len(policy.snapshot)
+    walk = _Walk(policy, ranking, mix)
+    everyone = len(policy.snapshot)
     prefills = (~policy.snapshot.decodes[ranking.rows]).nonzero()[0]
     # The throttle counts on every decode running, so it has no say once they have all failed.
     if len(prefills) and mix is Mix.DECODES_FIRST:
         walk.throttle = policy.throttle(ranking)
     if policy.decodes_before_all_prefill:
-        walk.serve_class(prefills.tolist(), everyone)
+        walk.serve_band(prefills.tolist(), everyone)
     else:
-        members = zip(ranking.class_ends[prefills].tolist(), prefills.tolist(), strict=True)
-        for class_end, classmates in groupby(members, itemgetter(0)):
-            walk.serve_class([place for _, place in classmates], class_end)
+        members = zip(ranking.band_ends[prefills].tolist(), prefills.tolist(), strict=True)
+        for band_end, band in groupby(members, itemgetter(0)):
+            walk.serve_band([place for _, place in band], band_end)
     walk.serve_decodes(everyone)
     return walk.finish()
 
 
 class _Walk:
     def __init__(self, policy: Policy, ranking: Ranking, mix: Mix) -> None:
-        snapshot, settings = policy.snapshot, policy.settings
-        self.snapshot, self.settings, self.ranking, self.mix = snapshot, settings, ranking, mix
-        self.holdings, self.throttle = Holdings(policy, ranking), Throttle()
+        snapshot = policy.snapshot
+        self.snapshot = snapshot
+        self.settings = policy.settings
+        self.ranking = ranking
+        self.mix = mix
+        self.holdings = Holdings(policy, ranking)
+        self.throttle = Throttle()
         self.verdicts = Verdicts.blank(len(snapshot))
         self.budget = snapshot.limits.max_num_batched_tokens
-        self.cap = settings.long_prefill_token_threshold or self.budget
+        self.cap = self.settings.long_prefill_token_threshold or self.budget
         self.waits: list[bool] = (~snapshot.resident[ranking.rows]).tolist()
         self.decode_growth = snapshot.footprint.growth(
             snapshot.requests.computed, snapshot.decodes.astype(np.int64)
@@ -58,17 +63,17 @@ class _Walk:
         # Nobody is admitted from this place on: the request `blocker` is left without KV.
         self.closed_from, self.blocker = ranking.first_hidden or (len(snapshot), 0)
 
-    def serve_class(self, prefills: list[int], class_end: int) -> None:
-        """Give the class's prefills a capped turn each, then hand them what is left."""
+    def serve_band(self, prefills: list[int], band_end: int) -> None:
+        """Give the band's prefills a capped turn each, then hand them what is left."""
         holders = []
         for place in prefills:
             if self.waits[place] and place >= self.closed_from:
                 continue
             self.serve_decodes(place)
-            if self._take_turn(place, class_end):
+            if self._take_turn(place, band_end):
                 holders.append(int(self.ranking.rows[place]))
         if holders and self.mix is not Mix.DECODES:
-            self.serve_decodes(class_end)
+            self.serve_decodes(band_end)
             for row in holders:
                 self._extend(row, int(self.snapshot.owed[row]), self.budget)
 
@@ -80,11 +85,12 @@ class _Walk:
                 self._defer_for_interval(rows)
                 break
             if not self.budget:
-                self._defer(rows, Reason.NO_BUDGET, 1, 0)
+                self._defer(rows, Reason.NO_BUDGET, needed=1, available=0)
                 break
             taken = self.decode_growth[rows].cumsum()
-            count = int(taken.searchsorted(self.holdings.occupancy.free, side="right"))
-            if count := min(count, self.budget):
+            fitting = int(taken.searchsorted(self.holdings.occupancy.free, side="right"))
+            count = min(fitting, self.budget)
+            if count:
                 self.holdings.occupancy.grow(int(taken[count - 1]))
                 self.verdicts.tokens[rows[:count]] = 1
                 self.budget -= count
@@ -100,43 +106,52 @@ class _Walk:
         verdicts.verdict[verdicts.tokens > 0] = Verdict.GRANTED.value
         behind = (verdicts.verdict == 0).nonzero()[0]
         if len(behind):
-            self._defer(behind, Reason.BEHIND, 0, 0, self.blocker)
+            self._defer(behind, Reason.BEHIND, needed=0, available=0, other=self.blocker)
         return verdicts
 
-    def _take_turn(self, place: int, class_end: int) -> bool:
+    def _take_turn(self, place: int, band_end: int) -> bool:
         """Decide on one prefill. Return whether it holds KV afterwards."""
-        row, waits = int(self.ranking.rows[place]), self.waits[place]
+        row = int(self.ranking.rows[place])
+        waits = self.waits[place]
         if place >= self.closed_from if waits else not self.holdings.stays[row]:
             return False
         owed = int(self.snapshot.owed[row])
         if waits and not self.holdings.occupancy.slots and not self.holdings.candidates(place):
             slots = self.snapshot.limits.max_num_seqs
-            self._defer(row, Reason.NO_SLOT, slots + 1, slots)
+            self._defer(row, Reason.NO_SLOT, needed=slots + 1, available=slots)
         elif self.mix is Mix.DECODES:
             self._defer_for_interval(row)
-        elif (budget := self._prefill_budget(place, class_end)) <= 0:
-            self._defer(row, Reason.NO_BUDGET, owed, 0)
-        elif isinstance(
-            chunk := self.throttle.allows(row, 0, min(owed, self.cap, budget)), Deferral
-        ):
-            self._defer(row, *chunk)
         else:
-            victims = self._claim(place, chunk)
-            if granted := int(self.verdicts.tokens[row]):
-                self.throttle.note(row, 0, granted)
-            if victims:  # those that were decodes no longer need the tokens set aside for them
-                self._extend(row, min(owed, self.cap), self._prefill_budget(place, class_end))
+            self._offer_chunk(place, band_end, owed)
         if waits and not self.verdicts.tokens[row]:
             self._close_from(place)
             return False
         return True
+
+    def _offer_chunk(self, place: int, band_end: int, owed: int) -> None:
+        """Grant a prefill what the budget, the throttle and the pool allow, in that order."""
+        row = int(self.ranking.rows[place])
+        budget = self._prefill_budget(place, band_end)
+        if budget <= 0:
+            self._defer(row, Reason.NO_BUDGET, needed=owed, available=0)
+            return
+        chunk = self.throttle.allows(row, 0, min(owed, self.cap, budget))
+        if isinstance(chunk, Deferral):
+            self._defer(row, chunk.reason, chunk.needed, chunk.available, chunk.other)
+            return
+        victims = self._claim(place, chunk)
+        granted = int(self.verdicts.tokens[row])
+        if granted:
+            self.throttle.note(row, 0, granted)
+        if victims:  # those that were decodes do not need the tokens set aside for them
+            self._extend(row, min(owed, self.cap), self._prefill_budget(place, band_end))
 
     def _claim(self, place: int, tokens: int) -> list[int]:
         """Grant as much of a chunk as there is room for. Return the victims."""
         row = int(self.ranking.rows[place])
         room = self.holdings.claim(place, tokens)
         if isinstance(room, Shortfall):
-            self._defer(row, Reason.NO_BLOCKS, *room)
+            self._defer(row, Reason.NO_BLOCKS, room.needed, room.available)
             return []
         self.verdicts.tokens[row] = room.tokens
         self.budget -= room.tokens
@@ -148,20 +163,24 @@ class _Walk:
 
     def _extend(self, row: int, up_to: int, budget: int) -> None:
         granted = int(self.verdicts.tokens[row])
-        if (wanted := min(up_to - granted, budget)) <= 0:
+        wanted = min(up_to - granted, budget)
+        if wanted <= 0:
             return
         allowed = self.throttle.allows(row, granted, wanted)
-        if isinstance(allowed, int) and (tokens := self.holdings.extend(row, granted, allowed)):
+        if isinstance(allowed, Deferral):
+            return
+        tokens = self.holdings.extend(row, granted, allowed)
+        if tokens:
             self.throttle.note(row, granted, tokens)
             for column in self.verdicts:
                 column[row] = 0
             self.verdicts.tokens[row] = granted + tokens
             self.budget -= tokens
 
-    def _prefill_budget(self, place: int, class_end: int) -> int:
+    def _prefill_budget(self, place: int, band_end: int) -> int:
         if self.mix is not Mix.DECODES_FIRST:
             return self.budget
-        return self.budget - len(self._decodes_between(place, class_end))
+        return self.budget - len(self._decodes_between(place, band_end))
 
     def _decodes_between(self, start: int, stop: int) -> Column:
         rows = self.ranking.rows[start:stop]

@@ -21,10 +21,12 @@ class Shortfall(NamedTuple):
 
 class Holdings:
     def __init__(self, policy: Policy, ranking: Ranking) -> None:
-        snapshot, self._policy = policy.snapshot, policy
+        snapshot = policy.snapshot
+        self._policy = policy
         self.occupancy = Occupancy(snapshot)
         self.stays = snapshot.resident.copy()  # residents that have not been evicted
-        self._snapshot, self._ranking = snapshot, ranking
+        self._snapshot = snapshot
+        self._ranking = ranking
         self._reserve_full_isl = policy.settings.scheduler_reserve_full_isl
 
     def candidates(self, place: int) -> list[int]:
@@ -37,7 +39,8 @@ class Holdings:
 
     def claim(self, place: int, tokens: int) -> Room | Shortfall:
         """Take the blocks for a chunk, and for a waiting request a slot, evicting if need be."""
-        occupancy, row = self.occupancy, int(self._ranking.rows[place])
+        occupancy = self.occupancy
+        row = int(self._ranking.rows[place])
         waits = not self._snapshot.resident[row]
         gated = waits and self._reserve_full_isl
         needed = int(occupancy.still_needed[row]) if gated else self._growth(row, 0, tokens)
@@ -69,10 +72,11 @@ class Holdings:
             occupancy.grow(self._growth(row, 0, tokens))
             return Room(tokens, victims)
 
-        shortfall = Shortfall(needed, needed + spare())
+        shortfall = Shortfall(needed=needed, available=needed + spare())
         for candidate in victims:
             occupancy.join(candidate)
-        if not gated and occupancy.slots >= 0 and (shrunk := self.extend(row, 0, tokens)):
+        shrunk = self.extend(row, 0, tokens) if not gated and occupancy.slots >= 0 else 0
+        if shrunk:
             return Room(shrunk, [])
         if waits:
             occupancy.leave(row)

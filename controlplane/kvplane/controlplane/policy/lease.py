@@ -13,7 +13,7 @@ from kvplane.contract.snapshot import Snapshot
 def lease(snapshot: Snapshot, settings: PolicySettings, verdicts: Verdicts) -> int:
     """A plan holds while all that run go on to decode, the rest wait for a slot, and blocks last.
 
-    Only an arrival or an end can free a slot or bring a better class, and both end a lease.
+    Only an arrival or an end can free a slot or bring a better band, and both end a lease.
     Where rank moves with time or service, a waiting request's verdict may change in any step.
     """
     runs = verdicts.tokens == snapshot.owed

@@ -9,23 +9,31 @@ from kvplane.controlplane.policy.base import Policy, Ranking
 
 
 def rank(policy: Policy) -> Ranking:
-    """Order by class, then by the policy's key, then by submission."""
-    snapshot, settings = policy.snapshot, policy.settings
-    classes, key = policy.classes(), policy.order_in_class()
+    """Order by band, then by the policy's key, then by submission."""
+    snapshot = policy.snapshot
+    settings = policy.settings
+    bands = policy.bands()
+    key = policy.order_in_band()
     if settings.aging_ns and len(snapshot):
         aged = snapshot.now_ns - snapshot.requests.arrived_ns >= settings.aging_ns
-        classes = np.where(aged, classes.min(), classes)
-        # The aged are the oldest, so with no key they lead the best class by submission.
+        bands = np.where(aged, bands.min(), bands)
+        # The aged are the oldest, so with no key they lead the best band by submission.
         key = key if key is None else np.where(aged, np.iinfo(np.int64).min, key)
     # Both sorts are stable, and rows come in order of submission.
-    rows = classes.argsort(kind="stable") if key is None else np.lexsort((key, classes))
-    ranked_classes = classes[rows]
-    class_ends = ranked_classes.searchsorted(ranked_classes, side="right")
+    rows = bands.argsort(kind="stable") if key is None else np.lexsort((key, bands))
+    ranked_bands = bands[rows]
+    band_ends = ranked_bands.searchsorted(ranked_bands, side="right")
     if settings.fair_shares:
         rows = _share_fairly(policy, rows)
     by_submission = key is None and not settings.fair_shares
-    hidden = _first_hidden(snapshot, rows, class_ends) if by_submission else None
-    return Ranking(rows, ranked_classes, class_ends, by_submission, hidden)
+    hidden = _first_hidden(snapshot, rows, band_ends) if by_submission else None
+    return Ranking(
+        rows=rows,
+        bands=ranked_bands,
+        band_ends=band_ends,
+        by_submission=by_submission,
+        first_hidden=hidden,
+    )
 
 
 def _share_fairly(policy: Policy, rows: Column) -> Column:
@@ -34,10 +42,12 @@ def _share_fairly(policy: Policy, rows: Column) -> Column:
     A request starts from what its tenant has been served plus what the tenant's requests ahead
     of it are owed, by weight. Each tenant's own order stays.
     """
-    snapshot, requests = policy.snapshot, policy.snapshot.requests
+    snapshot = policy.snapshot
+    requests = snapshot.requests
     places = (~snapshot.resident[rows]).nonzero()[0]
     waiting = rows[places]
-    peers, tenants = policy.peers()[waiting], requests.tenant[waiting]
+    peers = policy.peers()[waiting]
+    tenants = requests.tenant[waiting]
 
     by_tenant = np.lexsort((tenants, peers))
     queued = waiting[by_tenant]
@@ -52,18 +62,20 @@ def _share_fairly(policy: Policy, rows: Column) -> Column:
     return traded
 
 
-def _first_hidden(snapshot: Snapshot, rows: Column, class_ends: Column) -> tuple[int, int] | None:
-    """A request beyond the window is of the class of the one before it in its queue."""
-    requests, backlog, found = snapshot.requests, snapshot.backlog, []
+def _first_hidden(snapshot: Snapshot, rows: Column, band_ends: Column) -> tuple[int, int] | None:
+    """A request beyond the window is in the band of the one before it in its queue."""
     if snapshot.limits.waiting_window >= snapshot.limits.max_num_seqs:
         return None  # those ahead of it take every slot, so nobody can pass it
+    requests = snapshot.requests
+    backlog = snapshot.backlog
+    found = []
     for priority, tenant, first in zip(
         backlog.priority, backlog.tenant, backlog.first, strict=True
     ):
         ahead = (requests.priority == priority) & (requests.tenant == tenant)
         before = (ahead & (requests.number < first))[rows].nonzero()[0]
         if len(before):
-            classmates = rows[before[-1] : class_ends[before[-1]]]
-            older = np.count_nonzero(requests.number[classmates] < first)
+            same_band = rows[before[-1] : band_ends[before[-1]]]
+            older = np.count_nonzero(requests.number[same_band] < first)
             found.append((int(before[-1] + older), int(first)))
     return min(found, default=None)

@@ -14,29 +14,30 @@ from kvplane.contract.occupancy import Occupancy
 from kvplane.contract.plan import Reason
 from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane.policy.base import Deferral, Ranking, Throttle
-from kvplane.controlplane.policy.deadlines import Deadlines
+from kvplane.controlplane.policy.slo.deadlines import Deadlines
 
 _SPREAD_STEPS = 12
 _SCARCE_PERCENT = 25
-# Prefill is pressed if it needs this share of the time left to some deadline.
+# Prefill is pressed if it needs this much of the time left to some deadline.
 _PRESSED_PERCENT = 55
 
 
 def decoding_ps(snapshot: Snapshot) -> int:
     """A step of all the decodes, without the matrix products."""
-    cost, decodes = snapshot.cost, snapshot.decodes
-    context = int(snapshot.requests.known @ decodes)
-    return (
-        cost.base_ps + cost.context_ps * context + cost.sample_ps * int(np.count_nonzero(decodes))
-    )
+    cost = snapshot.cost
+    context = int(snapshot.requests.known @ snapshot.decodes)
+    samples = int(np.count_nonzero(snapshot.decodes))
+    return cost.base_ps + cost.context_ps * context + cost.sample_ps * samples
 
 
 class StepSize(Throttle):
     def __init__(self, snapshot: Snapshot, deadlines: Deadlines, ranking: Ranking) -> None:
-        self._snapshot, self._deadlines = snapshot, deadlines
+        self._snapshot = snapshot
+        self._deadlines = deadlines
         self._tokens = int(np.count_nonzero(snapshot.decodes))
         self._other_ps = decoding_ps(snapshot)
-        self._due_ns, self._due_for = 0, 0  # the first token of the step to fall due, and whose
+        self._due_ns = 0  # when the first of the step's tokens falls due
+        self._due_for = 0  # the number of that token's request
         keeping_pace = (snapshot.decodes & ~deadlines.late).nonzero()[0]
         if len(keeping_pace):
             self._owe_token(int(keeping_pace[deadlines.step_limit[keeping_pace].argmin()]))
@@ -56,13 +57,16 @@ class StepSize(Throttle):
             return (products + self._other_ps + self._chunk_ps(row, granted, tokens)) // PS_PER_NS
 
         if self._tokens >= self._most_tokens:
-            return Deferral(Reason.PACED, self._tokens + 1, self._most_tokens)
+            return Deferral(Reason.PACED, needed=self._tokens + 1, available=self._most_tokens)
         wanted = min(wanted, self._most_tokens - self._tokens)
         if not self._due_for or duration_ns(wanted) <= self._due_ns:
             return wanted
-        if tokens := bisect_right(range(1, wanted), self._due_ns, key=duration_ns):
+        tokens = bisect_right(range(1, wanted), self._due_ns, key=duration_ns)
+        if tokens:
             return tokens
-        return Deferral(Reason.NO_SLACK, duration_ns(1), self._due_ns, self._due_for)
+        return Deferral(
+            Reason.NO_SLACK, needed=duration_ns(1), available=self._due_ns, other=self._due_for
+        )
 
     def note(self, row: int, granted: int, tokens: int) -> None:
         self._other_ps += self._chunk_ps(row, granted, tokens)
@@ -73,10 +77,12 @@ class StepSize(Throttle):
     def _owe_token(self, row: int) -> None:
         due_ns = int(self._deadlines.step_limit[row])
         if not self._due_for or due_ns < self._due_ns:
-            self._due_ns, self._due_for = due_ns, int(self._snapshot.requests.number[row])
+            self._due_ns = due_ns
+            self._due_for = int(self._snapshot.requests.number[row])
 
     def _chunk_ps(self, row: int, granted: int, tokens: int) -> int:
-        requests, cost = self._snapshot.requests, self._snapshot.cost
+        requests = self._snapshot.requests
+        cost = self._snapshot.cost
         start = int(requests.computed[row]) + granted
         # A chunk of one reads its whole context for one token, as a decode does.
         attention = max(
@@ -86,15 +92,17 @@ class StepSize(Throttle):
         return attention + copying + cost.sample_ps * (start + tokens == int(requests.known[row]))
 
     def _spread(self, ranking: Ranking) -> None:
-        snapshot, deadlines = self._snapshot, self._deadlines
+        snapshot = self._snapshot
+        deadlines = self._deadlines
         rows = ranking.rows[~snapshot.decodes[ranking.rows]]
-        waits, occupancy = ~snapshot.resident[rows], Occupancy(snapshot)
+        waits = ~snapshot.resident[rows]
+        occupancy = Occupancy(snapshot)
         blocks = (snapshot.requests.private_blocks + occupancy.still_needed)[rows] * waits
         rows = rows[~waits | (blocks.cumsum() <= occupancy.unreserved)]
         owed = snapshot.owed[rows].cumsum()
         rows = rows[: owed.searchsorted(self._most_tokens) + 1]
         needs = deadlines.work[rows].cumsum() * 100 > deadlines.time_left[rows] * _PRESSED_PERCENT
         if not (needs & ~deadlines.late[rows]).any():
-            share = int(owed[len(rows) - 1]) // _SPREAD_STEPS if len(rows) else 0
+            portion = int(owed[len(rows) - 1]) // _SPREAD_STEPS if len(rows) else 0
             free = snapshot.cost.floor_ps // snapshot.cost.token_ps
-            self._most_tokens = min(self._most_tokens, max(free, self._tokens + share + 1))
+            self._most_tokens = min(self._most_tokens, max(free, self._tokens + portion + 1))
