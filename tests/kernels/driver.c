@@ -38,19 +38,20 @@ static struct buffer buffer(int width) {
 
 static void run_layer(enum dtype dtype) {
     static const int32_t starts[ROWS] = {0, 90, 23}, row_offsets[] = {0, 70, 71, TOKENS};
-    int32_t tables[BLOCKS], token_ids[TOKENS], positions[TOKENS], blocks[TOKENS], tasks[ROWS + 1];
+    static const int32_t table_offsets[] = {0, 6, 12, BLOCKS};
+    int32_t tables[BLOCKS], token_ids[TOKENS], positions[TOKENS], entries[TOKENS], tasks[ROWS + 1];
     for (int i = 0; i < BLOCKS; i++) tables[i] = i * 7 % BLOCKS;
     for (int row = 0; row < ROWS; row++) {
         for (int token = row_offsets[row]; token < row_offsets[row + 1]; token++) {
             token_ids[token] = token * 5 % 64;
             positions[token] = starts[row] + token - row_offsets[row];
-            blocks[token] = tables[row * (BLOCKS / ROWS) + positions[token] / BLOCK];
+            entries[token] = table_offsets[row] + positions[token] / BLOCK;
         }
     }
     struct step step = {
-        .token_ids = token_ids, .positions = positions, .blocks = blocks,
-        .row_offsets = row_offsets, .block_tables = tables,
-        .tokens = TOKENS, .rows = ROWS, .table_width = BLOCKS / ROWS,
+        .token_ids = token_ids, .positions = positions, .entries = entries,
+        .row_offsets = row_offsets, .table_offsets = table_offsets, .block_tables = tables,
+        .tokens = TOKENS, .rows = ROWS, .groups = 1,
         .cache_dtype = dtype, .cache_blocks = BLOCKS, .block_size = BLOCK,
         .staged = zeroed((TOKENS + TILE_ROWS) * QKV * sizeof(float)), .task_offsets = tasks,
         .workspaces = zeroed(THREADS * attention_workspace_bytes()),

@@ -1,6 +1,7 @@
 """Where a step's tokens sit: index arrays that are built once and read by every layer."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -12,13 +13,19 @@ Indices = NDArray[np.int32]
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """A row is one request's chunk of consecutive tokens. Chunks lie end to end."""
+    """A row is one request's chunk of consecutive tokens. Chunks lie end to end, and so do tables.
+
+    The token at position p of row r has the keys and values of layer group g in the block
+    `block_tables[table_offsets[r] + p // block_size * groups + g]`.
+    """
 
     token_ids: Indices  # -1 - r stands for the token that the step before drew in its row r
     positions: Indices  # by token
-    blocks: Indices  # [groups, tokens]: the block that takes a token's keys and values
+    entries: Indices  # by token: where in `block_tables` its block of group 0 is
     row_offsets: Indices  # row r has tokens row_offsets[r] up to row_offsets[r + 1]
-    block_tables: Indices  # [groups, rows, position // block size]; 0 where no token looks
+    table_offsets: Indices  # and the same for its table
+    block_tables: Indices  # 0 behind a window
+    groups: int
     sampled: Indices  # the tokens whose logits are wanted
 
     @classmethod
@@ -32,35 +39,37 @@ class Layout:
         block_size: int,
         windows: Sequence[int] = (0,),
     ) -> "Layout":
-        """`windows` has each group's window, or 0. A row's table interleaves those of the groups.
-
-        Entries that lie wholly behind a window are not read.
-        """
+        """`windows` has each group's window, or 0. Entries wholly behind a window are not read."""
         assert min(lengths) > 0
         assert min(starts) >= 0
         assert sum(lengths) == len(token_ids)
-        offsets, begins = np.array([0, *accumulate(lengths)], np.int32), np.array(starts, np.int32)
-        groups, rows = len(windows), np.arange(len(starts)).repeat(lengths)
-        positions = np.arange(len(token_ids), dtype=np.int32) + (begins - offsets[:-1])[rows]
-        used = ((positions[offsets[1:] - 1] // block_size + 1) * groups).tolist()
-        interleaved = np.zeros((len(starts), max(used)), np.int32)
-        for row, (table, count) in enumerate(zip(block_tables, used, strict=True)):
-            assert len(table) >= count
-            interleaved[row, :count] = table[:count]
-        tables = np.ascontiguousarray(
-            interleaved.reshape(len(starts), -1, groups).transpose(2, 0, 1)
-        )
-        for group, window in enumerate(windows):
-            if window:
-                first = (begins - window + 1) // block_size
-                tables[group][np.arange(tables.shape[2]) < first[:, None]] = 0
+        assert len(starts) == len(lengths) == len(block_tables)
+        groups = len(windows)
+        joined = array("i")
+        for table in block_tables:
+            joined.extend(table)  # one memcpy, if the table is an array too
+        tables = np.frombuffer(joined, np.int32)
+        table_offsets = _indices(accumulate(map(len, block_tables), initial=0))
+        row_offsets = _indices(accumulate(lengths, initial=0))
+        begins = _indices(starts)
+        counts = _indices(lengths)
+        positions = (begins - row_offsets[:-1]).repeat(counts)
+        positions += np.arange(len(positions), dtype=np.int32)
+        entries = table_offsets[:-1].repeat(counts) + positions // block_size * groups
+        assert (entries[row_offsets[1:] - 1] + groups <= table_offsets[1:]).all(), "a short table"
+        for window in set(windows) - {0}:
+            behind = np.maximum(0, begins - window + 1) // block_size
+            sliding = [group for group in range(groups) if windows[group] == window]
+            _clear(tables.reshape(-1, groups), table_offsets // groups, behind, sliding)
         return cls(
-            token_ids=np.array(token_ids, np.int32),
+            token_ids=_indices(token_ids),
             positions=positions,
-            blocks=np.ascontiguousarray(tables[:, rows, positions // block_size]),
-            row_offsets=offsets,
+            entries=entries,
+            row_offsets=row_offsets,
+            table_offsets=table_offsets,
             block_tables=tables,
-            sampled=np.array(sampled, np.int32),
+            groups=groups,
+            sampled=_indices(sampled),
         )
 
     @property
@@ -76,3 +85,15 @@ def first_seen(position: int, window: int) -> int:
 
 def all_below(indices: Indices, limit: int) -> bool:
     return bool(indices.view("uint32").max(initial=0) < limit)  # A negative index reads as huge.
+
+
+def _indices(values: Iterable[int]) -> Indices:
+    return np.fromiter(values, np.int32)
+
+
+def _clear(tables: Indices, offsets: Indices, counts: Indices, groups: list[int]) -> None:
+    """Zero these groups' first `counts[r]` entries in each row's table."""
+    stretches = np.stack((counts, np.diff(offsets) - counts), axis=1).reshape(-1)
+    kept = np.tile(_indices((0, 1)), len(counts)).repeat(stretches)
+    for group in groups:
+        tables[:, group] *= kept

@@ -86,7 +86,7 @@ class _Step:
             rows = (-1 - self._token_ids).clamp(min=0)
             self._token_ids = drawn[rows].where(self._token_ids < 0, self._token_ids)
         self._positions = on_device(layout.positions)
-        self._blocks = on_device(layout.blocks)
+        self._entries = on_device(layout.entries)
         self._offsets = self._positions % self._block_size
         self._tables = on_device(layout.block_tables)
         self._sampled = on_device(layout.sampled)
@@ -132,7 +132,7 @@ class _Step:
         if operation.head_norms is not None:
             q, k = map(_normalise, (q, k), operation.head_norms)
         keys, values = self._cache[operation.layer]
-        blocks = self._blocks[operation.group]
+        blocks = self._tables[self._entries + operation.group]
         keys[blocks, :, self._offsets] = _rotate(k, rotations).to(keys.dtype)
         values[blocks, :, self._offsets] = v.to(values.dtype)
         q = _rotate(q, rotations)
@@ -144,8 +144,10 @@ class _Step:
         return torch.cat(attended).flatten(1)
 
     def _split(self, group: int, window: int) -> Iterator[_Queries]:
-        positions, rows = self._layout.positions, pairwise(self._layout.row_offsets.tolist())
-        for table, (first, end) in zip(self._tables[group], rows, strict=True):
+        layout = self._layout
+        positions = layout.positions
+        for row, (first, end) in enumerate(pairwise(layout.row_offsets.tolist())):
+            table = self._tables[int(layout.table_offsets[row]) + group :: layout.groups]
             earliest = first_seen(int(positions[first]), window)
             context = torch.arange(earliest, int(positions[end - 1]) + 1, device=table.device)
             slots = context, table[context // self._block_size], context % self._block_size

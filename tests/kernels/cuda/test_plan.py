@@ -23,7 +23,7 @@ def planned(shape, starts, lengths, bucket=0):
         shape, Capacity(bucket or sum(lengths), bucket, bucket or len(starts), entries)
     )
     words, window = np.full(planner.words(entries), -7, np.int32), shape.windows[0]
-    counts = planner.write(words, layout, BLOCK_SIZE, bucket).work[window]
+    counts = planner.write(words, layout, bucket).work[window]
     return [
         words[planner.places[f"{name} {window}"]].reshape(-1, width)[:count].tolist()
         for (name, count), width in zip(counts._asdict().items(), (5, 3, 5), strict=True)

@@ -15,6 +15,7 @@ from kvplane.kernels.interface import (
     Project,
     SumOverRanks,
 )
+from kvplane.kernels.layout import Layout
 from kvplane.kernels.reference import ReferenceKernels
 from support.cuda.emulator import Emulator
 from support.cuda.steps import LLAMA_3_8B, Decoder, Pool, never_waiting, row_error
@@ -188,13 +189,30 @@ def test_a_layer_takes_six_kernels_besides_its_products():
     assert device.launches.total() == 6 * PLAIN.layers + 3  # the embedding, and two at the end
 
 
+def test_a_long_request_adds_only_its_own_table_to_the_upload(monkeypatch):
+    def uploaded(contexts):
+        device = Emulator()
+        asked = []
+        monkeypatch.setattr(device, "staging", lambda n: asked.append(n) or torch.empty(n).int())
+        monkeypatch.setattr(device, "launch", lambda *_: None)
+        kernels = CudaKernels(device, HALF, graphs=False)
+        program = kernels.prepare(PLAIN.operations(kernels, HALF.dtype))
+        tables = [[0] * (context // 16) for context in contexts]
+        starts = [context - 1 for context in contexts]
+        layout = Layout.of([0] * 256, starts, [1] * 256, tables, [], block_size=16)
+        program(layout, torch.empty(PLAIN.heads.cache_shape(2, 1, 16), dtype=HALF.dtype))
+        return sum(asked)
+
+    assert uploaded([131072] + [1024] * 255) - uploaded([1024] * 256) == (131072 - 1024) // 16
+
+
 def test_a_block_outside_the_pool_never_reaches_a_kernel():
     pool = Pool([20])
     run, layout = (
         Run(CudaKernels(Emulator(), HALF), PLAIN, HALF.dtype, pool),
         pool.layout([(0, 20)]),
     )
-    layout.block_tables[0, 0, 1] = pool.blocks
+    layout.block_tables[1] = pool.blocks
     with pytest.raises(AssertionError, match="outside the pool"):
         run(layout)
 

@@ -62,8 +62,9 @@ class Operation(Structure):
 
 class Step(Structure):
     _fields_ = (
-        *_fields(c_void_p, "token_ids positions blocks row_offsets block_tables sampled"),
-        *_fields(c_int32, "tokens rows table_width samples"),
+        *_fields(c_void_p, "token_ids positions entries row_offsets table_offsets"),
+        *_fields(c_void_p, "block_tables sampled"),
+        *_fields(c_int32, "tokens rows groups samples"),
         *_fields(c_void_p, "cache"),
         *_fields(c_int32, "cache_dtype cache_blocks block_size"),
         *_fields(c_void_p, "staged task_offsets workspaces"),

@@ -92,7 +92,8 @@ INLINE void widen_slots(enum dtype dtype, float *to, const char *from, int slots
 /* The slots that follow one another in memory from a position on, and before `end`. */
 INLINE int run_at(const struct task *task, int values, int at, int end, const char **run) {
     int block_size = task->job->step->block_size, slot = at % block_size;
-    *run = cached(task->job, values, task->block_table[at / block_size], task->kv_head, slot);
+    int block = task->block_table[at / block_size * task->job->step->groups];
+    *run = cached(task->job, values, block, task->kv_head, slot);
     return min_int(block_size - slot, end - at);
 }
 
@@ -348,11 +349,10 @@ static void attend_some(const void *argument, int index, int thread) {
     int per_task = queries_per_task(job, row), parts = divide_up(queries, per_task);
     /* Later queries see more keys. They go first, so that the last tasks are short. */
     int first_query = (parts - 1 - within_row % parts) * per_task;
-    size_t table = (size_t)job->operation->group * step->rows + row;
     struct task task = {
         .job = job,
         .space = (struct workspace *)step->workspaces + thread,
-        .block_table = step->block_tables + table * step->table_width,
+        .block_table = step->block_tables + step->table_offsets[row] + job->operation->group,
         .first_token = step->row_offsets[row],
         .kv_head = within_row / parts,
         .group = group,

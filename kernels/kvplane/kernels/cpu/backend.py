@@ -80,7 +80,8 @@ class _Program(Program):
         self._check_bounds(layout, cache)
         step = self._step
         step.tokens, step.samples = len(layout.token_ids), len(layout.sampled)
-        _, step.rows, step.table_width = layout.block_tables.shape
+        step.rows = len(layout.row_offsets) - 1
+        step.groups = layout.groups
         if step.tokens > self._token_capacity or step.samples > self._sample_capacity:
             self._grow(step.tokens, step.samples)
         token_ids = layout.token_ids
@@ -90,8 +91,9 @@ class _Program(Program):
             token_ids[pending] = drawn.numpy()[-1 - token_ids[pending]]
         step.token_ids = token_ids.ctypes.data
         step.positions = layout.positions.ctypes.data
-        step.blocks = layout.blocks.ctypes.data
+        step.entries = layout.entries.ctypes.data
         step.row_offsets = layout.row_offsets.ctypes.data
+        step.table_offsets = layout.table_offsets.ctypes.data
         step.block_tables = layout.block_tables.ctypes.data
         step.sampled = layout.sampled.ctypes.data
         step.cache, step.cache_dtype = cache.data_ptr(), abi.DTYPES[cache.dtype]
@@ -114,7 +116,7 @@ class _Program(Program):
         assert cache.is_contiguous()
         assert layers >= self._layers
         assert self._head_shapes <= {(kv_heads, head_size)}
-        assert len(layout.block_tables) >= self._groups
+        assert layout.groups >= self._groups
         assert all_below(layout.block_tables, blocks), "a block outside the pool"
         assert all_below(layout.sampled, len(layout.token_ids)), "a sample outside the step"
 

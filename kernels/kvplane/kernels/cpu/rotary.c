@@ -48,7 +48,7 @@ static void rotate_and_cache_token(const void *argument, int token, int thread) 
         if (norm->weight) normalise(qkv + head * heads.size, heads.size, norm);
         rotate(qkv + head * heads.size, row_of(operation->rotations, token), heads.size / 2);
     }
-    int block = step->blocks[(size_t)operation->group * step->tokens + token];
+    int block = step->block_tables[step->entries[token] + operation->group];
     int slot = step->positions[token] % step->block_size;
     for (int values = 0; values < 2; values++) {
         for (int head = 0; head < heads.kv; head++) {

@@ -53,8 +53,9 @@ struct operation {
 };
 
 struct step {
-    const int32_t *token_ids, *positions, *blocks, *row_offsets, *block_tables, *sampled;
-    int32_t tokens, rows, table_width, samples;
+    const int32_t *token_ids, *positions, *entries, *row_offsets, *table_offsets;
+    const int32_t *block_tables, *sampled;
+    int32_t tokens, rows, groups, samples;
     void *cache; /* [layer of a group][keys, values][block][KV head][slot][head size] */
     int32_t cache_dtype, cache_blocks, block_size;
     float *staged;         /* room for any product's input, padded to whole tiles and chunks */

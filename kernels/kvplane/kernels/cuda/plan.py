@@ -91,7 +91,7 @@ class Planner:
         start: int = self.places["tables"].start
         return start + entries
 
-    def write(self, out: Indices, layout: Layout, block_size: int, bucket: int = 0) -> Sizes:
+    def write(self, out: Indices, layout: Layout, bucket: int = 0) -> Sizes:
         """With a `bucket`, pad a step of decodes to the sizes that the bucket's graph has."""
 
         def put(name: str, values: Indices, length: int = 0, padding: int = 0) -> None:
@@ -99,16 +99,13 @@ class Planner:
             place[: values.size] = values.reshape(-1)
             place[values.size : length] = padding
 
-        groups, rows, width = layout.block_tables.shape
-        # With the groups interleaved, one work list serves all groups of a window.
-        out[self.places["tables"]].reshape(rows, width, groups)[:] = layout.block_tables.transpose(
-            1, 2, 0
-        )
-        tokens, lengths = layout.row_offsets[:-1], np.diff(layout.row_offsets)
-        tables = np.arange(rows, dtype=np.int32) * (width * groups)
+        tokens = layout.row_offsets[:-1]
+        lengths = np.diff(layout.row_offsets)
+        tables = layout.table_offsets[:-1]
+        put("tables", layout.block_tables)
         put("token_ids", layout.token_ids, bucket)
         put("positions", layout.positions, bucket)
-        put("entries", tables.repeat(lengths) + layout.positions // block_size * groups, bucket, -1)
+        put("entries", layout.entries, bucket, -1)
         put("sampled", layout.sampled, bucket)
 
         chunks = np.array([tokens, tables, layout.positions[tokens], lengths])

@@ -69,14 +69,12 @@ class CudaProgram(Program):
                 self._graph(bucket)
 
     def __call__(self, layout: Layout, cache: Tensor, drawn: Tensor | None = None) -> Tensor:
-        groups, rows, _ = layout.block_tables.shape
-        tokens, samples, entries = (
-            len(layout.token_ids),
-            len(layout.sampled),
-            layout.block_tables.size,
-        )
+        tokens = len(layout.token_ids)
+        samples = len(layout.sampled)
+        rows = len(layout.row_offsets) - 1
+        entries = len(layout.block_tables)
         # The kernels check nothing, so a caller's bug must stop here and not corrupt memory.
-        assert groups == len(self.windows)
+        assert layout.groups == len(self.windows)
         assert all_below(layout.block_tables, cache.shape[2]), "a block outside the pool"
         assert all_below(layout.sampled, tokens), "a sample outside the step"
         bucket = self._bucket(rows) if samples <= tokens == rows else 0
@@ -86,7 +84,7 @@ class CudaProgram(Program):
         )
         memory = self._bind(needed, cache)
         staging = self._device.staging(memory.planner.words(entries))
-        sizes = memory.planner.write(staging.numpy(), layout, cache.shape[4], bucket)
+        sizes = memory.planner.write(staging.numpy(), layout, bucket)
         memory.plan[: len(staging)].copy_(staging, non_blocking=True)
         if drawn_rows:
             assert drawn is not None
