@@ -7,6 +7,7 @@ import argparse
 import functools
 import statistics
 import time
+from array import array
 from dataclasses import replace
 
 import torch
@@ -22,6 +23,19 @@ from support.cuda.steps import LLAMA_3_8B, Pool, attention_alone
 DTYPE = torch.bfloat16
 ATTENTION = ("decode_attention", "merge_pieces", "prefill_attention")
 TINY = replace(LLAMA_3_8B, heads=Heads(2, 1, 128), hidden=64, inner=64, vocabulary=320, layers=1)
+
+SAMPLING_DEFAULTS = (
+    ("Llama 3", 128_256, {"temperature": 0.6, "top_p": 0.9}),
+    ("Qwen3", 151_936, {"temperature": 0.6, "top_k": 20, "top_p": 0.95}),
+    (
+        "Qwen2.5",
+        152_064,
+        {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05},
+    ),
+)
+"""Each model's vocabulary, and its generation_config.json."""
+
+LOGIT_SPREAD = 3
 
 
 class Tap:
@@ -119,6 +133,40 @@ class Bench:
             yield (
                 f"Mixed step, batch {rows}, context {context}, and a prompt of {tokens}, {mode}: "
                 f"{taken * 1e3:.2f} ms, {taken / floor:.2f} times the roofline's {floor * 1e3:.2f}"
+            )
+
+    def sampler(self):
+        # These import msgspec, which the other parts do without.
+        from kvplane.dataplane.protocol.sampling import SamplingParams
+        from kvplane.dataplane.runner.interface import Batch, SamplerState
+        from kvplane.dataplane.sampling.sampler import Sampler
+
+        rows = self._scaled(256)
+        tokens = array("i", range(self._scaled(1024)))
+        for name, full_vocabulary, settings in SAMPLING_DEFAULTS:
+            vocabulary = self._scaled(full_vocabulary)
+            batch = Batch()
+            for row in range(rows):
+                how = SamplingParams(seed=row, **settings)
+                batch.add([tokens[-1]], len(tokens) - 1, [0], how)
+                if "repetition_penalty" in settings:
+                    batch.states[row] = SamplerState(
+                        sampling=how,
+                        tokens=tokens,
+                        prompt_tokens=len(tokens),
+                        stop_token_ids=frozenset(),
+                    )
+            sampler = Sampler(CudaKernels(self.device, self._variant), vocabulary)
+            sampler.reserve(rows)
+            logits = LOGIT_SPREAD * torch.randn(rows, vocabulary, device=self.device.where)
+            draw = functools.partial(sampler.draw, logits, batch)
+            assert len(draw().wait().tokens) == rows
+            queued = self._seconds(draw)
+            alone = self._seconds(lambda draw=draw: draw().wait())
+            yield (
+                f"Sampling, {rows} rows of {vocabulary} with the defaults of {name}: "
+                f"{queued * 1e3:.2f} ms back to back, and {alone * 1e3:.2f} ms from the call to "
+                f"the tokens on the host{verdict(alone <= 0.6e-3, '0.6 ms')}"
             )
 
     @functools.cached_property
@@ -243,7 +291,7 @@ def open_bench(rehearse):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["decode", "prefill", "extend", "step", "mixed"])
+    parser.add_argument("what", choices=["decode", "prefill", "extend", "step", "mixed", "sampler"])
     parser.add_argument("--rehearse", action="store_true", help="run tiny sizes on the emulator")
     args = parser.parse_args()
     for line in getattr(open_bench(args.rehearse), args.what)():

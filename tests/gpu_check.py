@@ -55,7 +55,15 @@ if "--rehearse" not in sys.argv:
     print("All variants compile and load.")
 """
 
-SANITIZED = "(mixed_batch and (bfloat16-128 or float16-64)) or several_warps or swap_space"
+SANITIZED = " or ".join(
+    [
+        "(mixed_batch and (bfloat16-128 or float16-64))",
+        "several_warps",
+        "swap_space",
+        "(any_size and 8451)",
+        "penalties_are",
+    ]
+)
 """Small cases that reach every kernel without a graph."""
 
 
@@ -124,6 +132,7 @@ def parts(rehearse, missing, report_path):
         benchmark("extend", 30),
         benchmark("step", 60),
         benchmark("mixed", 45),
+        replace(benchmark("sampler", 30), lacks=wheels),
         sanitized("memcheck"),
         sanitized("racecheck"),
         tests("models", 90, ["programs"], rehearsed="random_model"),

@@ -173,7 +173,7 @@ def test_a_rehearsal_passes_with_every_other_package_blocked(tmp_path):
     status, said = command(tmp_path, "--rehearse", PYTHONPATH=str(tmp_path))
     assert status == 0, said
     assert said.count("| passed |") == len(gpu_check.parts(True, [], tmp_path))
-    assert all(target in said for target in ("90%", "300 TFLOP/s", "1.3 times", "75%"))
+    assert all(target in said for target in ("90%", "300 TFLOP/s", "1.3 times", "75%", "0.6 ms"))
     assert re.search(r"Running .* cuda kernels \(emulated\)", said)
     assert re.search(r"kvplane serve, batch 3, context \d+: [1-9]", said)
     assert read_cost_file(tmp_path / "report-cost.json").pool_tokens == 64 * 16
