@@ -43,6 +43,7 @@ class Traits(msgspec.Struct, frozen=True):
     mlp_bias: bool = False
     head_norms: bool = False  # of queries and keys
     output_norms: bool = False  # of what attention and the MLP add to the hidden state
+    overflows_float16: bool = False
     norm_offset: float = 0.0  # added to the stored weight of every norm
     embedding_scale: Positive = 1.0
     attention_scale: Positive | None = None  # in place of 1 / sqrt(head size)

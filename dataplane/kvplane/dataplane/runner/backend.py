@@ -1,7 +1,9 @@
 """Settles the device, the dtype and the kernel back end from the user's settings."""
 
 import logging
+import os
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -9,7 +11,7 @@ from kvplane.common.errors import SettingsError, UserError
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.layers import heads_of
 from kvplane.dataplane.models.weights.checkpoint import DTYPES
-from kvplane.dataplane.runner.options import DTYPE_ALIASES
+from kvplane.dataplane.runner.options import settle_dtype
 from kvplane.dataplane.runner.self_check import check_cpu, check_cuda_in_child
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
@@ -21,33 +23,69 @@ log = logging.getLogger(__name__)
 
 BACK_ENDS = ("auto", "reference", "cpu", "cuda")
 
+DEVICE_FILES = Path("/dev")
+DRIVER_GPUS = Path("/proc/driver/nvidia/gpus")
+"""The host's GPUs, which show even in a container that was given none."""
+
 
 def choose_dtype(name: str, config: ModelConfig) -> torch.dtype:
-    if name == "auto":
-        return DTYPES.get(config.dtype, torch.float32)
-    if (dtype := DTYPES.get(DTYPE_ALIASES.get(name, name))) is None:
-        raise SettingsError(f"--dtype {name} is not known. Choose auto, {', '.join(DTYPES)}.")
-    return dtype
+    return DTYPES[settle_dtype(name, config)]
 
 
 def choose_device(name: str, kernels: str) -> torch.device:
-    if name == "auto" and kernels == "cuda" and not torch.cuda.is_available():
-        raise SettingsError(
-            f"--kernels cuda needs a GPU, and torch {torch.__version__} sees none. Leave it out, "
-            "or check the driver and that torch is a CUDA build."
-        )
     if name == "auto":
-        return torch.device("cuda" if kernels != "cpu" and torch.cuda.is_available() else "cpu")
+        return torch.device("cpu") if kernels == "cpu" else _gpu_if_usable(kernels)
     kind, colon, index = name.partition(":")
     if name != "cpu" and (kind != "cuda" or (colon and not index.isdecimal())):
         raise SettingsError(f"--device {name} is not known. Choose auto, cpu, cuda or cuda:N.")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+    usable = torch.cuda.device_count() if kind == "cuda" and torch.cuda.is_available() else 0
+    if kind == "cuda" and int(index or 0) >= usable:
         raise SettingsError(
-            f"--device {name} is not there: torch {torch.__version__} sees "
-            f"{torch.cuda.device_count()} GPUs. Choose --device cpu, or check the driver and "
-            "that torch is a CUDA build."
+            f"--device {name} is not there: torch {torch.__version__} sees {usable} GPUs. "
+            f"{gpu_problem() or 'Choose another --device, or check the driver.'}"
         )
     return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+def _gpu_if_usable(kernels: str) -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    problem = gpu_problem()
+    if kernels == "cuda":
+        raise SettingsError(
+            f"--kernels cuda needs a GPU, and torch {torch.__version__} sees none. "
+            f"{problem or 'Leave it out, or check the driver.'}"
+        )
+    if problem:
+        log.warning("%s RUNNING ON THE CPU. If that is meant, say so with --device cpu.", problem)
+    return torch.device("cpu")
+
+
+def gpu_problem() -> str:
+    """If the machine has a GPU and torch can use none, the cause and the cure."""
+    reachable = any(DEVICE_FILES.glob("nvidia[0-9]*"))
+    present = reachable or any(DRIVER_GPUS.glob("*"))
+    if not present or torch.cuda.is_available():
+        return ""
+    problem = f"This machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if torch.version.cuda is None:
+        return f"{problem}: it is built without CUDA. Install a build of torch for CUDA 13."
+    if visible in ("", "-1"):
+        return f"{problem}: CUDA_VISIBLE_DEVICES={visible} hides it. Unset that variable."
+    if not reachable:
+        return (
+            f"{problem}: {DEVICE_FILES} has no file for it. Start the container with --gpus all, "
+            "or have the pod ask for nvidia.com/gpu."
+        )
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        problem += f" ({str(error).splitlines()[0]})"
+    return (
+        f"{problem}. Check that nvidia-smi works and shows CUDA {torch.version.cuda} or later, "
+        "and that CUDA_VISIBLE_DEVICES is unset or right."
+    )
 
 
 def choose_kernels(
@@ -86,6 +124,7 @@ def tuned_kernels(
         kernels = CpuKernels()
         check_cpu(kernels, config, dtype, block_size)
         return kernels
-    variant, graphs = variant_for(dtype, heads_of(config)), not enforce_eager
+    variant = variant_for(dtype, heads_of(config))
+    graphs = not enforce_eager
     check_cuda_in_child(partial(Gpu, device), config, dtype, block_size, graphs)
     return CudaKernels(Gpu(device), variant, graphs)

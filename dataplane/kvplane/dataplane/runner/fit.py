@@ -8,7 +8,7 @@ from kvplane.contract.footprint import FULL_ATTENTION
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.weights.shard import split
 from kvplane.dataplane.runner import memory
-from kvplane.dataplane.runner.options import DTYPE_ALIASES, DTYPE_BYTES, ModelOptions
+from kvplane.dataplane.runner.options import DTYPE_BYTES, ModelOptions, settle_dtype
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,7 @@ class Gpus:
     max_num_seqs: int
 
     def budget(self, config: ModelConfig) -> Budget:
-        asked = DTYPE_ALIASES.get(self.options.dtype, self.options.dtype)
-        dtype = next(name for name in (asked, config.dtype, "float32") if name in DTYPE_BYTES)
+        dtype = settle_dtype(self.options.dtype, config)
         size, step = DTYPE_BYTES[dtype], (self.max_num_batched_tokens, self.max_num_seqs)
         budgets = (
             Budget(

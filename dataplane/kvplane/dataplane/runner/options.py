@@ -1,7 +1,12 @@
 """How to run a model. The names are those of the flags."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from kvplane.common.errors import SettingsError
+
+if TYPE_CHECKING:
+    from kvplane.dataplane.models.config import ModelConfig
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -19,3 +24,20 @@ class ModelOptions:
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
     hf_overrides: dict[str, Any] | None = None
+
+
+def settle_dtype(asked: str, config: "ModelConfig") -> str:
+    """The key of DTYPE_BYTES that `--dtype` means for this model."""
+    overflows = config.traits.overflows_float16
+    if asked == "auto":
+        stored = config.dtype if config.dtype in DTYPE_BYTES else "float32"
+        return "bfloat16" if stored == "float16" and overflows else stored
+    dtype = DTYPE_ALIASES.get(asked, asked)
+    if dtype not in DTYPE_BYTES:
+        raise SettingsError(f"--dtype {asked} is not known. Choose auto, {', '.join(DTYPE_BYTES)}.")
+    if dtype == "float16" and overflows:
+        raise SettingsError(
+            f"--dtype is {asked}, but this model's activations overflow float16. "
+            "Choose --dtype bfloat16 or float32."
+        )
+    return dtype

@@ -50,6 +50,7 @@ def gemma3(given: Fields) -> Fields:
             "output_bias": bias,
             "head_norms": True,
             "output_norms": True,
+            "overflows_float16": True,
             "norm_offset": 1.0,
             "embedding_scale": fields["hidden_size"] ** 0.5,
             "attention_scale": fields["query_pre_attn_scalar"] ** -0.5,

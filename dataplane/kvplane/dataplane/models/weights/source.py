@@ -19,7 +19,7 @@ from kvplane.common.errors import UserError
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.files import INDEX_FILE, locate_tensors, shard_names
 from kvplane.dataplane.models.weights.shard import split
-from kvplane.dataplane.runner.options import ModelOptions
+from kvplane.dataplane.runner.options import ModelOptions, settle_dtype
 
 CONFIG_FILES = ["config.json", "generation_config.json"]
 TOKENIZER_FILES = [
@@ -90,6 +90,7 @@ def fetch_model(
     folder = hub.find(model, revision, small_files)
     config = read_config(folder, options.hf_overrides)
     split(config, options.tensor_parallel_size)
+    settle_dtype(options.dtype, config)
     config.require_context("--max-model-len", max_model_len)
     if options.load_format == "dummy":
         return ModelSource(folder, "dummy", tokenizer_folder or folder)
