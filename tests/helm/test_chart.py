@@ -41,6 +41,13 @@ def test_the_chart_passes_lint(tmp_path, profile):
     assert run.returncode == 0, run.stdout
 
 
+def test_the_workers_of_a_node_share_memory(tmp_path):
+    node = render(tmp_path, {"node": {"gpus": 2}})["StatefulSet/kvplane-node"]
+    mounts = {mount["mountPath"]: mount["name"] for mount in container(node)["volumeMounts"]}
+    volumes = {volume["name"]: volume for volume in node["spec"]["template"]["spec"]["volumes"]}
+    assert volumes[mounts["/dev/shm"]]["emptyDir"] == {"medium": "Memory", "sizeLimit": "2Gi"}
+
+
 def test_a_node_names_its_back_end_and_gets_its_flags_whole(tmp_path):
     flags = {"kv-blocks": 2_000_000, "enable-prefix-caching": False, "queue-timeout": 0.5}
     flags |= {"served-model-name": ["a", "b"], "hf-overrides": {"rope_theta": 5}}
