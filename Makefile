@@ -1,6 +1,9 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt
+# What `make run` installs.
+EXTRA := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo cuda || echo node)
 STUBS_OUT ?= proto
 # A file's tests share their servers, so each file stays with one worker.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
@@ -9,13 +12,22 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
-	$(BIN)/pip install --constraint constraints.txt --no-deps nvidia-cutlass  # tests read its headers
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# `dev` includes the other extras, so `make run` then has nothing to install.
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-deps nvidia-cutlass  # tests read its headers
+	touch $@ $@-node $@-cuda
+
+# pip prefers torch's CPU build wherever one of its indexes has it, so on a machine without a GPU
+# name such an index in PIP_EXTRA_INDEX_URL. The usual build for Linux brings gigabytes of CUDA.
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable ".[$*]"
 	touch $@
 
-run: install
+run: .venv/installed-$(EXTRA)
 	$(BIN)/kvplane serve $(MODEL) $(ARGS)
 
 test: install
