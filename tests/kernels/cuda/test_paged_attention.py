@@ -1,10 +1,12 @@
 """The attention kernels against the reference, with NaN in every slot that they must not read."""
 
 import mmap
+from math import prod
 
 import pytest
 import torch
 
+from kvplane.kernels.cuda import plan
 from kvplane.kernels.cuda.backend import CudaKernels
 from kvplane.kernels.cuda.launch import VARIANTS, Variant
 from kvplane.kernels.interface import Heads
@@ -84,12 +86,36 @@ def test_a_context_in_more_pieces_than_the_merge_loads_at_once(device):
     Case([(2400, 1), (20, 1), (300, 1)], QUICK[1], 2, 1).check(device, graphs=True)
 
 
+@pytest.mark.parametrize("variant", EVERY_VARIANT)
+@pytest.mark.parametrize("window", [0, 520])
+def test_short_chunks_on_long_contexts_match_the_reference(device, variant, window):
+    """With 7 heads, a token's rows straddle two runs. There are more merges than blocks."""
+    Case([(600, 20), (700, 1), (9, 3)], variant, query=7, kv=1, window=window).check(device)
+
+
+@pytest.mark.parametrize("window", [0, 400])
+def test_a_row_may_see_nothing_of_a_piece(device, window, monkeypatch):
+    monkeypatch.setattr(plan, "SHORTEST_PREFILL_PIECE", 64)
+    if isinstance(device, Emulator):
+        device.multiprocessors = 132
+    Case([(450, 128)], QUICK[1], query=1, kv=1, window=window).check(device)
+
+
+def test_a_short_chunk_on_a_long_context_is_spread_over_the_multiprocessors(monkeypatch):
+    device = Emulator(multiprocessors=132)
+    blocks = {}
+    monkeypatch.setattr(device, "launch", lambda it, grid: blocks.update({it.kernel: prod(grid)}))
+    Case([(16384, 32)], QUICK[1], query=8, kv=2).on(device)
+    assert blocks["prefill_attention"] == 128  # and 2 with the context whole
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", QUICK, ids=str)
 @pytest.mark.parametrize("window", [0, 1024])
 def test_full_size_batches_that_fill_every_multiprocessor(gpu, variant, window):
     chunks = [(1000, 1500), (0, 600), (9000, 1), *((n * 37, 1) for n in range(40))]
     Case(chunks, variant, query=32, kv=8, window=window).check(gpu)
+    Case([(32768, 32), (5000, 3)], variant, query=32, kv=8, window=window).check(gpu, graphs=True)
 
 
 def test_blocks_beyond_32_bits_of_elements(device):
@@ -109,8 +135,11 @@ def test_blocks_beyond_32_bits_of_elements(device):
     assert torch.equal(cache[:, :, skipped:].nan_to_num(), case.filled.nan_to_num())
 
 
-def test_every_thread_order_gives_the_same_bits():
-    case = Case(MIXED, query=4, kv=1, window=300)
+@pytest.mark.parametrize(
+    ("chunks", "window"), [(MIXED, 300), ([(800, 9)], 0)], ids=["mixed", "split"]
+)
+def test_every_thread_order_gives_the_same_bits(chunks, window):
+    case = Case(chunks, query=4, kv=1, window=window)
     first, *others = (case.on(Emulator(order)) for order in (*ORDERS, 17))
     assert first.isfinite().all()
     assert all(torch.equal(first, other) for other in others)

@@ -1,46 +1,57 @@
 """Work lists for random steps at real sizes, which would take the emulator too long."""
 
 import random
+from collections import defaultdict
 
 import numpy as np
 import pytest
 
-from kvplane.kernels.cuda.plan import Capacity, Planner, Shape
+from kvplane.kernels.cuda.plan import WORDS, Capacity, Planner, Shape, Sizes
 from kvplane.kernels.interface import Heads
 from kvplane.kernels.layout import Layout, first_seen
 
 BLOCK_SIZE = 256
 
 
-def planned(shape, starts, lengths, bucket=0):
-    """The lists of the first window, from buffers with no room to spare."""
+def shape_of(heads, window=0, decode_wave=66, prefill_wave=33):
+    """The waves are an H100's for 8 KV heads."""
+    return Shape(heads, (window,), 128, 64, decode_wave, prefill_wave)
+
+
+def planned(shape, starts, lengths, padded=None):
+    """The items that the grids reach, from buffers with no room to spare."""
     tables = [
         [0] * (1 + (start + n) // BLOCK_SIZE) for start, n in zip(starts, lengths, strict=True)
     ]
     layout = Layout.of([0] * sum(lengths), starts, lengths, tables, [], BLOCK_SIZE)
     entries = layout.block_tables.size
-    planner = Planner(
-        shape, Capacity(bucket or sum(lengths), bucket, bucket or len(starts), entries)
+    tokens = padded.tokens if padded else sum(lengths)
+    planner = Planner(shape, Capacity(tokens, tokens, tokens if padded else len(starts), entries))
+    words = np.full(planner.words(entries), -7, np.int32)
+    [(window, grids)] = planner.write(words, layout, padded).work.items()
+    decodes, merges, prefills = (
+        words[planner.places[f"{name} {window}"]].reshape(-1, WORDS[name]).tolist()
+        for name in grids._fields
     )
-    words, window = np.full(planner.words(entries), -7, np.int32), shape.windows[0]
-    counts = planner.write(words, layout, bucket).work[window]
-    return [
-        words[planner.places[f"{name} {window}"]].reshape(-1, width)[:count].tolist()
-        for (name, count), width in zip(counts._asdict().items(), (5, 3, 5), strict=True)
-    ]
+    reached = merges[: grids.merges]
+    for *_, following in reached:
+        reached += [merges[following]] if following else []
+    merged = {token: list(range(first, first + n)) for token, first, n, _ in reached if n}
+    partials = [partial for pieces in merged.values() for partial in pieces]
+    assert len(set(partials)) == len(partials)
+    assert set(partials) <= set(range(shape.partials))
+    return decodes[: grids.decodes], merged, prefills[: grids.prefills]
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_pieces_cover_each_context_once_and_fit_a_graphs_grid(seed):
     chance = random.Random(seed)
-    window, wave = chance.choice([0, 100, 4096]), chance.choice([1, 7, 66, 528])
-    shape = Shape(Heads(chance.choice([1, 4, 16]), 1, 128), (window,), 128, wave)
+    window = chance.choice([0, 100, 4096])
+    wave = chance.choice([1, 7, 66, 528])
+    shape = shape_of(Heads(chance.choice([1, 4, 16]), 1, 128), window, wave)
     starts = [int(2 ** chance.uniform(0, 17)) - 1 for _ in range(chance.choice([1, 3, 8, 250]))]
-    decodes, merges, _ = planned(shape, starts, [1] * len(starts), len(starts) + seed % 3)
-    merged = {token: list(range(first, first + n)) for token, first, n in merges if n}
-    partials = [partial for pieces in merged.values() for partial in pieces]
-    assert sorted(partials) == list(range(len(partials)))
-    assert len(partials) <= wave
+    padded = shape.decode_sizes(len(starts) + seed % 3)
+    decodes, merged, _ = planned(shape, starts, [1] * len(starts), padded)
     for token, start in enumerate(starts):
         pieces = sorted(work[2:] for work in decodes if work[0] == token and work[3])
         firsts, ends, places = map(list, zip(*pieces, strict=True))
@@ -48,19 +59,39 @@ def test_pieces_cover_each_context_once_and_fit_a_graphs_grid(seed):
         assert places == merged.get(token, [-1])
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_runs_cover_each_query_row_once(seed):
+@pytest.mark.parametrize("seed", range(40))
+def test_each_query_row_meets_each_key_that_it_sees_once(seed):
     chance = random.Random(seed)
-    shape = Shape(Heads(chance.choice([1, 3, 7]), 1, 128), (0,), 64, 66)
-    lengths = [chance.choice([2, 9, 65, 2048]) for _ in range(20)]
-    _, _, prefills = planned(shape, chance.sample(range(9000), 20), lengths)
-    rows = [
-        token * shape.group + row for token, *_, first, end in prefills for row in range(first, end)
-    ]
-    assert sorted(rows) == list(range(sum(lengths) * shape.group))
+    window = chance.choice([0, 100, 4096])
+    waves = chance.choices([1, 7, 33, 264], k=2)
+    shape = shape_of(Heads(chance.choice([1, 3, 7]), 1, 128), window, *waves)
+    lengths = chance.choices([1, 2, 9, 65, 300], k=chance.choice([1, 3, 12]))
+    starts = [int(2 ** chance.uniform(6, 17)) - 64 for _ in lengths]
+    tokens = sum(lengths)
+    padded = Sizes(tokens, 0, {window: shape.most_work(tokens, len(lengths))}) if seed % 2 else None
+    _, merged, prefills = planned(shape, starts, lengths, padded)
+    met = defaultdict(list)
+    for token, _, position, first_row, end_row, first_key, end_key, partial, pieces in prefills:
+        for row in range(first_row, end_row):
+            offset, head = divmod(row, shape.group)
+            place = partial + offset * pieces if pieces > 1 else -1
+            met[token + offset, head, position + offset].append((first_key, end_key, place))
+    assert len(met) == sum(length for length in lengths if length > 1) * shape.group
+    for (token, _, position), pieces in met.items():
+        firsts, ends, places = map(list, zip(*sorted(pieces), strict=True))
+        assert firsts[0] <= first_seen(position, window) <= position < ends[-1]
+        assert firsts[1:] == ends[:-1]
+        assert all((end - firsts[0]) % shape.prefill_keys == 0 for end in ends[:-1])
+        assert places == merged.get(token, [-1])
 
 
 @pytest.mark.parametrize(("rows", "pieces"), [(1, 32), (8, 64), (64, 64)])
 def test_contexts_of_4096_tokens_run_in_one_wave_on_an_h100(rows, pieces):
-    shape = Shape(Heads(32, 8, 128), (0,), 128, wave=132 * 4 // 8)
-    assert len(planned(shape, [4095] * rows, [1] * rows)[0]) == pieces
+    decodes, _, _ = planned(shape_of(Heads(32, 8, 128)), [4095] * rows, [1] * rows)
+    assert len(decodes) == pieces
+
+
+@pytest.mark.parametrize(("length", "pieces"), [(32, 32), (512, 32), (2048, 64)])
+def test_a_chunk_on_32768_tokens_is_split_only_to_fill_an_h100(length, pieces):
+    _, _, prefills = planned(shape_of(Heads(32, 8, 128)), [32768], [length])
+    assert len(prefills) == pieces

@@ -10,6 +10,7 @@ struct DecodeWork {
 
 struct MergeWork {
     int token, first_partial, pieces;
+    int next;  // the item that the block takes after this one, or 0
 };
 
 constexpr int DECODE_KEYS = 16;
@@ -133,11 +134,8 @@ KERNEL(DECODE_WARPS * WARP, 1) decode_attention(const Attention p) {
     join_warps(p, work);
 }
 
-// Joins a context's pieces in a fixed order. Grid: query heads, contexts that were split.
-KERNEL(HEAD_SIZE / 2, 1) merge_pieces(const Attention p) {
-    const MergeWork work = p.work.own<MergeWork>();
-    if (work.pieces == 0) return;  // padding
-    constexpr int AT_ONCE = 16;    // loads in flight: at batch 1 this kernel is all latency
+INLINE void merge(const Attention &p, const MergeWork &work) {
+    constexpr int AT_ONCE = 16;  // loads in flight: at batch 1 this kernel is all latency
     const int heads = p.kv_heads * p.group, column = threadIdx.x * 2;
     Blend blend;
     for (int first = 0; first < work.pieces; first += AT_ONCE) {
@@ -157,4 +155,15 @@ KERNEL(HEAD_SIZE / 2, 1) merge_pieces(const Attention p) {
     const Pair mean = blend.mean();
     const Index out = (Index(work.token) * heads + blockIdx.x) * HEAD_SIZE + column;
     p.out.store(out, pack(mean.low, mean.high));
+}
+
+// Joins a token's partials, from decode or prefill, in a fixed order.
+// Grid: query heads, tokens whose contexts were split.
+KERNEL(HEAD_SIZE / 2, 1) merge_pieces(const Attention p) {
+    MergeWork work = p.work.own<MergeWork>();
+    while (work.pieces > 0) {  // 0 in padding
+        merge(p, work);
+        if (work.next == 0) return;
+        work = p.work.load<MergeWork>(work.next * sizeof(MergeWork) / sizeof(int));
+    }
 }

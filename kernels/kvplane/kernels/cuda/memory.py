@@ -42,8 +42,8 @@ class Memory:
         self._tensors: dict[object, Tensor] = {}
         self.plan = self._zeros(self.planner.words(capacity.entries), dtype=torch.int32)
         self.drawn = self._zeros(capacity.samples, dtype=torch.int32)
-        self.partials = self._zeros(shape.wave, shape.heads.query, shape.heads.size)
-        self.levels = self._zeros(shape.wave, shape.heads.query)
+        self.partials = self._zeros(shape.partials, shape.heads.query, shape.heads.size)
+        self.levels = self._zeros(shape.partials, shape.heads.query)
 
     def listed(self, name: str) -> Tensor:
         return self.plan[self.planner.places[name]]

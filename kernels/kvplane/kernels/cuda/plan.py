@@ -2,8 +2,12 @@
 
 Each list has a fixed place in one buffer, so a step costs one copy to the device, and a captured
 graph finds the next step's lists where it found the last.
+
+When a step has too few queries to fill the GPU, their contexts are cut into pieces. A piece leaves
+a partial result for each of its tokens, and a merge joins a token's partials in a fixed order.
 """
 
+import math
 from dataclasses import dataclass, fields
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -13,16 +17,19 @@ import numpy as np
 from kvplane.kernels.interface import Heads
 from kvplane.kernels.layout import Indices, Layout
 
-SHORTEST_PIECE, KEYS_PER_QUERY = 128, 32
-"""In a shorter piece, the start, the queries and the merge cost more than the split gains."""
+# In a shorter piece, the start, the queries and the merge cost more than the split gains.
+SHORTEST_DECODE_PIECE = 128
+KEYS_PER_QUERY = 32
+SHORTEST_PREFILL_PIECE = 256
 
 DECODE_KEYS = 16
-DECODE_WORDS, MERGE_WORDS, PREFILL_WORDS = 5, 3, 5
+
+WORDS = {"decodes": 5, "merges": 4, "prefills": 9}
 """The sizes of DecodeWork, MergeWork and PrefillWork."""
 
 
 class Work(NamedTuple):
-    """The lengths of one window's lists."""
+    """The rows of the grids that work through one window's lists."""
 
     decodes: int
     merges: int
@@ -56,21 +63,49 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Shape:
-    """What a plan depends on, besides the step."""
+    """What a plan depends on, besides the step.
+
+    A wave is as many items of a list as the GPU runs at once, with a block for each KV head.
+    """
 
     heads: Heads
     windows: tuple[int, ...]  # each once
-    prefill_rows: int  # query rows that one block takes
-    wave: int  # pieces whose blocks, for all KV heads, the GPU runs at once
+    prefill_rows: int  # in a run: the query rows that one block takes
+    prefill_keys: int  # in a tile
+    decode_wave: int
+    prefill_wave: int
 
     @property
     def group(self) -> int:
         return self.heads.query // self.heads.kv
 
+    @property
+    def partials(self) -> int:
+        """The pieces of split contexts fit one wave. Those of decodes come first."""
+        return self.decode_wave + self.prefill_wave * self.prefill_rows // self.group
+
+    def most_work(self, tokens: int, rows: int) -> Work:
+        """Enough for any step of up to so many tokens and rows."""
+        chunks = min(rows, tokens // 2)
+        runs = tokens * self.group // self.prefill_rows + chunks
+        return Work(
+            decodes=min(rows, tokens) + self.decode_wave,
+            merges=min(tokens, self.decode_wave),
+            prefills=runs + self.prefill_wave,
+        )
+
     def decode_sizes(self, rows: int) -> Sizes:
-        """Enough for any step of up to `rows` decodes. A split context has two pieces or more."""
-        work = Work(rows + self.wave, min(rows, self.wave // 2), 0)
-        return Sizes(rows, rows, dict.fromkeys(self.windows, work))
+        work = self.most_work(rows, rows)._replace(prefills=0)
+        return Sizes(tokens=rows, samples=rows, work=dict.fromkeys(self.windows, work))
+
+
+class _Chunks(NamedTuple):
+    """Columns, with an item for each of some rows."""
+
+    tokens: Indices  # the first
+    positions: Indices  # of the first token
+    lengths: Indices
+    tables: Indices
 
 
 class Planner:
@@ -78,11 +113,10 @@ class Planner:
         self._shape = shape
         lengths = dict.fromkeys(("token_ids", "positions", "entries"), capacity.tokens)
         lengths["sampled"] = capacity.samples
-        runs = capacity.tokens * shape.group // shape.prefill_rows + capacity.rows
+        most = shape.most_work(capacity.tokens, capacity.rows)._replace(merges=shape.partials)
         for window in shape.windows:
-            lengths[f"decodes {window}"] = (capacity.rows + shape.wave) * DECODE_WORDS
-            lengths[f"merges {window}"] = shape.wave * MERGE_WORDS
-            lengths[f"prefills {window}"] = runs * PREFILL_WORDS
+            for name, count in most._asdict().items():
+                lengths[f"{name} {window}"] = count * WORDS[name]
         lengths["tables"] = capacity.entries  # last, so that only the used part is copied
         spans = pairwise(accumulate(lengths.values(), initial=0))
         self.places = {name: slice(*span) for name, span in zip(lengths, spans, strict=True)}
@@ -91,71 +125,137 @@ class Planner:
         start: int = self.places["tables"].start
         return start + entries
 
-    def write(self, out: Indices, layout: Layout, bucket: int = 0) -> Sizes:
-        """With a `bucket`, pad a step of decodes to the sizes that the bucket's graph has."""
+    def write(self, out: Indices, layout: Layout, padded: Sizes | None = None) -> Sizes:
+        """Return the step's sizes. For a graph, pad the step to the sizes that the graph has."""
 
         def put(name: str, values: Indices, length: int = 0, padding: int = 0) -> None:
             place = out[self.places[name]]
             place[: values.size] = values.reshape(-1)
             place[values.size : length] = padding
 
-        tokens = layout.row_offsets[:-1]
-        lengths = np.diff(layout.row_offsets)
-        tables = layout.table_offsets[:-1]
+        shape = self._shape
+        sizes = padded or Sizes(len(layout.token_ids), len(layout.sampled), work={})
         put("tables", layout.block_tables)
-        put("token_ids", layout.token_ids, bucket)
-        put("positions", layout.positions, bucket)
-        put("entries", layout.entries, bucket, -1)
-        put("sampled", layout.sampled, bucket)
+        put("token_ids", layout.token_ids, sizes.tokens)
+        put("positions", layout.positions, sizes.tokens)
+        put("entries", layout.entries, sizes.tokens, padding=-1)
+        put("sampled", layout.sampled, sizes.samples)
 
-        chunks = np.array([tokens, tables, layout.positions[tokens], lengths])
-        prefills = _prefill_work(chunks[:, lengths > 1], self._shape)
-        padded, work = self._shape.decode_sizes(bucket), {}
-        for window in self._shape.windows:
-            decodes, merges = _decode_work(chunks[:, lengths == 1], window, self._shape)
-            counts = padded.work[window] if bucket else Work(*map(len, (decodes, merges, prefills)))
-            put(f"decodes {window}", decodes, counts.decodes * DECODE_WORDS)
-            put(f"merges {window}", merges, counts.merges * MERGE_WORDS)
-            put(f"prefills {window}", prefills)
-            work[window] = counts
-        return padded if bucket else Sizes(len(layout.token_ids), len(layout.sampled), work)
+        firsts = layout.row_offsets[:-1]
+        lengths = layout.row_offsets[1:] - firsts
+        columns = np.array([firsts, layout.positions[firsts], lengths, layout.table_offsets[:-1]])
+        single = _Chunks(*columns[:, lengths == 1])
+        several = _Chunks(*columns[:, lengths > 1])
+        for window in shape.windows:  # One list serves all the groups of a window.
+            decodes, decode_merges = _decode_work(single, window, shape)
+            prefills, prefill_merges = _prefill_work(several, window, shape)
+            merges = _chained(np.concatenate((decode_merges, prefill_merges)), shape.decode_wave)
+            if padded is None:
+                merge_rows = min(len(merges), shape.decode_wave)
+                sizes.work[window] = Work(len(decodes), merge_rows, len(prefills))
+            lists = zip(Work._fields, (decodes, merges, prefills), sizes.work[window], strict=True)
+            for name, items, count in lists:
+                put(f"{name} {window}", items, count * WORDS[name])
+        return sizes
 
 
-def _decode_work(chunks: Indices, window: int, shape: Shape) -> tuple[Indices, Indices]:
+_NO_MERGES: Indices = np.empty((0, 3), np.int32)
+"""A merge is a token, its first partial and its number of pieces."""
+
+
+def _decode_work(chunks: _Chunks, window: int, shape: Shape) -> tuple[Indices, Indices]:
     """Cut the contexts into about one wave of pieces, so that few or uneven ones fill the GPU."""
-    tokens, tables, positions, _ = chunks
-    ends = positions + 1
+    ends = chunks.positions + 1
     keys = np.minimum(ends, window) if window else ends
-    least = max(SHORTEST_PIECE, KEYS_PER_QUERY * shape.group, -(-int(keys.sum()) // shape.wave))
-    pieces = np.maximum(1, keys // least)  # rounded down: a few beyond the wave would run alone
-    row, index = _spread(pieces)
-    tiles, parts, split = -(-keys[row] // DECODE_KEYS), pieces[row], pieces > 1
-    first, end = ((ends - keys)[row] + tiles * i // parts * DECODE_KEYS for i in (index, index + 1))
-    first_partial = (pieces * split).cumsum() - pieces
-    partial = np.where(parts > 1, first_partial[row] + index, -1)
-    decodes = np.array([tokens[row], tables[row], first, np.minimum(end, ends[row]), partial]).T
-    merges = np.array([tokens, first_partial, pieces]).T[split]
+    shortest = max(SHORTEST_DECODE_PIECE, KEYS_PER_QUERY * shape.group)
+    pieces = _pieces(keys, shortest, even=int(keys.sum()) / shape.decode_wave)
+    first_partials = _first_partials(pieces, pieces)
+    row, piece = _spread(pieces)
+    first, end = _cut((ends - keys)[row], ends[row], piece, pieces[row], DECODE_KEYS)
+    partials = np.where(pieces[row] > 1, first_partials[row] + piece, -1)
+    decodes = np.array([chunks.tokens[row], chunks.tables[row], first, end, partials]).T
+    merges = np.array([chunks.tokens, first_partials, pieces]).T[pieces > 1]
     return _longest_first(decodes, end - first), merges
 
 
-def _prefill_work(chunks: Indices, shape: Shape) -> Indices:
-    if not chunks.size:
-        return chunks.T
-    tokens, tables, positions, lengths = chunks
-    row, index = _spread(-(-lengths * shape.group // shape.prefill_rows))
-    first = index * shape.prefill_rows
-    end = np.minimum(first + shape.prefill_rows, lengths[row] * shape.group)
-    work = np.array([tokens[row], tables[row], positions[row], first, end]).T
-    return _longest_first(work, positions[row] + end // shape.group)
+def _prefill_work(chunks: _Chunks, window: int, shape: Shape) -> tuple[Indices, Indices]:
+    """Cut the chunks into runs of query rows, and the contexts of too few runs into pieces."""
+    if not len(chunks.tokens):
+        return chunks.tokens, _NO_MERGES
+    query_rows = chunks.lengths * shape.group
+    chunk, index = _spread(-(-query_rows // shape.prefill_rows))
+    first_rows = index * shape.prefill_rows
+    end_rows = np.minimum(first_rows + shape.prefill_rows, query_rows[chunk])
+    first_positions = chunks.positions[chunk] + first_rows // shape.group
+    first_keys = np.maximum(0, first_positions + 1 - window) if window else 0 * first_positions
+    end_keys = chunks.positions[chunk] + (end_rows - 1) // shape.group + 1
+
+    # A token's heads may lie in two runs, so all runs of a chunk have equally many pieces.
+    keys = end_keys - first_keys
+    fewest = np.minimum.reduceat(keys, np.flatnonzero(index == 0))
+    pieces = _pieces(fewest, SHORTEST_PREFILL_PIECE, even=int(keys.sum()) / shape.prefill_wave)
+    first_partials = shape.decode_wave + _first_partials(pieces, pieces * chunks.lengths)
+    run, piece = _spread(pieces[chunk])
+    own = chunk[run]
+    first, end = _cut(first_keys[run], end_keys[run], piece, pieces[own], shape.prefill_keys)
+    prefills = np.array(
+        [
+            chunks.tokens[own],
+            chunks.tables[own],
+            chunks.positions[own],
+            first_rows[run],
+            end_rows[run],
+            first,
+            end,
+            first_partials[own] + piece,
+            pieces[own],
+        ]
+    ).T
+    split, token = _spread(chunks.lengths * (pieces > 1))
+    partials = first_partials[split] + token * pieces[split]
+    merges = np.array([chunks.tokens[split] + token, partials, pieces[split]]).T
+    return _longest_first(prefills, end - first), merges
+
+
+def _pieces(keys: Indices, shortest: int, even: float) -> Indices:
+    """`even` keys in each would fill one wave. Rounded down: a few beyond it would run alone."""
+    return np.maximum(1, keys // max(shortest, math.ceil(even)))
+
+
+def _first_partials(pieces: Indices, counts: Indices) -> Indices:
+    """Only a context in several pieces takes its count of partials."""
+    taken = counts * (pieces > 1)
+    firsts: Indices = taken.cumsum() - taken
+    return firsts
+
+
+def _cut(
+    first: Indices, end: Indices, piece: Indices, pieces: Indices, tile: int
+) -> tuple[Indices, Indices]:
+    """The keys of a piece. All but a context's last piece are whole tiles."""
+    tiles = (end - first + tile - 1) // tile
+    own_first = first + tiles * piece // pieces * tile
+    own_end = first + tiles * (piece + 1) // pieces * tile
+    return own_first, np.minimum(own_end, end)
+
+
+def _chained(merges: Indices, grid_rows: int) -> Indices:
+    """Give each merge the number of the next for the same block, or 0.
+
+    A graph's grid then need not have a row for every token that might be split.
+    """
+    following = np.arange(grid_rows, grid_rows + len(merges))
+    following[-grid_rows:] = 0
+    return np.concatenate((merges, following[:, None]), axis=1)
 
 
 def _spread(counts: Indices) -> tuple[Indices, Indices]:
     """For `counts[r]` items of each row r: every item's row, and its number in the row."""
-    row = np.arange(len(counts), dtype=np.int32).repeat(counts)
-    index = np.arange(len(row), dtype=np.int32) - (counts.cumsum() - counts)[row]
+    row = np.arange(len(counts)).repeat(counts)
+    index = np.arange(len(row)) - (counts.cumsum() - counts)[row]
     return row, index
 
 
 def _longest_first(work: Indices, cost: Indices) -> Indices:
     """Blocks start in the order of the list, and a long one that starts late ends alone."""
-    return work[np.argsort(-cost, kind="stable")]
+    return work[(-cost).argsort(kind="stable")]

@@ -1,11 +1,13 @@
 // Causal attention for chunks of several tokens, which costs its products on the tensor cores.
 //
-// A block takes one KV head and PREFILL_ROWS query rows, a share for each warp. The warps copy the
-// next tile of keys and values together while they compute with this one.
+// A block takes one KV head and PREFILL_ROWS query rows, some for each warp, over a piece of their
+// context. The warps copy the next tile of keys and values while they compute with this one.
 
 struct PrefillWork {
     int token, table, position;  // of the chunk's first token
     int first_row, end_row;      // counted from the chunk's first
+    int first_key, end_key;
+    int partial, pieces;  // with several pieces, token t's result goes to partial + t * pieces
 };
 
 constexpr int WARP_ROWS = PREFILL_ROWS / PREFILL_WARPS;
@@ -19,7 +21,7 @@ INLINE int position_of(const Attention &p, const PrefillWork &work, unsigned row
     return work.position + row / p.group;
 }
 
-// This and the next find their work again, since the main loop has no register to spare for it.
+// This finds its work again, since the main loop has no register to spare for it.
 INLINE void mask_unseen(const Attention &p, int key, PrefillSoftmax &softmax) {
     const PrefillWork work = p.work.own<PrefillWork>();
     const int first_row = work.first_row + warp_id() * WARP_ROWS;
@@ -27,20 +29,18 @@ INLINE void mask_unseen(const Attention &p, int key, PrefillSoftmax &softmax) {
 }
 
 // The rows pass through the place of the warp's queries, to leave as whole vectors.
-INLINE void store_rows(const Attention &p, PrefillSoftmax &softmax) {
+INLINE void store_rows(const Attention &p, const PrefillWork &work, PrefillSoftmax &softmax) {
     const int warp = warp_id();
-    const PrefillWork work = p.work.own<PrefillWork>();
     const unsigned tile = shared_start() + warp * WARP_ROWS * ROW_BYTES;
-    softmax.finish();
     __syncwarp();
     softmax.each_row([&](int m, int half) {
-        const float share = __fdividef(1, softmax.total[m][half]);
+        const float inverse = __fdividef(1, softmax.total[m][half]);
         const unsigned row = tile + tile_offset(fragment_row(half), 0) + lane_id() % 4 * 4;
 #pragma unroll
         for (int vector = 0; vector < ROW_VECTORS; vector++) {
             const float(&out)[4] = softmax.out[m][vector];
             shared<unsigned>(moved(row, m * FRAGMENT, vector)) =
-                pack(out[half * 2] * share, out[half * 2 + 1] * share);
+                pack(out[half * 2] * inverse, out[half * 2 + 1] * inverse);
         }
     });
     __syncwarp();  // the rows are whole
@@ -53,12 +53,42 @@ INLINE void store_rows(const Attention &p, PrefillSoftmax &softmax) {
     }
 }
 
-// Grid: KV heads, runs of rows.
+INLINE void store_partials(const Attention &p, const PrefillWork &work, PrefillSoftmax &softmax) {
+    const int first_row = work.first_row + warp_id() * WARP_ROWS;
+    softmax.each_row([&](int m, int half) {
+        const unsigned row = first_row + m * FRAGMENT + fragment_row(half);
+        if (row >= work.end_row) return;
+        const int head = blockIdx.x * p.group + row % p.group;
+        const int of_token = work.partial + row / p.group * work.pieces;
+        const int partial = of_token * p.kv_heads * p.group + head;
+        // A row may see none of the piece. Its level is then -inf, which weighs nothing.
+        const float total = softmax.total[m][half];
+        const float inverse = total > 0 ? __fdividef(1, total) : 0;
+        const Global<float> means = p.partials + Index(partial) * HEAD_SIZE + lane_id() % 4 * 2;
+#pragma unroll
+        for (int vector = 0; vector < ROW_VECTORS; vector++) {
+            const float(&out)[4] = softmax.out[m][vector];
+            const Pair mean = {out[half * 2] * inverse, out[half * 2 + 1] * inverse};
+            means.store(vector * VECTOR, mean);
+        }
+        if (lane_id() % 4 == 0) p.levels.store(partial, softmax.level[m][half] + log2f(total));
+    });
+}
+
+INLINE void store_result(const Attention &p, PrefillSoftmax &softmax) {
+    const PrefillWork work = p.work.own<PrefillWork>();  // again, as in mask_unseen
+    softmax.finish();
+    if (work.pieces == 1) store_rows(p, work, softmax);
+    else store_partials(p, work, softmax);
+}
+
+// Grid: KV heads, pieces of runs of rows.
 KERNEL(PREFILL_WARPS * WARP, 2) prefill_attention(const Attention p) {
     const PrefillWork work = p.work.own<PrefillWork>();
+    if (work.pieces == 0) return;  // padding
     const int warp = warp_id();
-    const int first_key = max(0, position_of(p, work, work.first_row) - p.window + 1);
-    const int end_key = position_of(p, work, work.end_row - 1) + 1;
+    const int first_key = work.first_key;
+    const int end_key = work.end_key;
     const int first_row = work.first_row + warp * WARP_ROWS;
     const int first_position = first_row < work.end_row ? position_of(p, work, first_row) : -1;
     const unsigned queries = shared_start() + warp * WARP_ROWS * ROW_BYTES;
@@ -84,9 +114,10 @@ KERNEL(PREFILL_WARPS * WARP, 2) prefill_attention(const Attention p) {
         if (key + PREFILL_KEYS < end_key) fetch(key + PREFILL_KEYS);
         if (first_position < 0) continue;  // the warp has no rows, and only copies
         softmax.score(queries, tile_of(key));
-        const bool all_seen = key + PREFILL_KEYS - 1 <= first_position && end_key - key <= p.window;
+        const int ahead = first_position - key;  // The warp's last row is under WARP_ROWS further.
+        const bool all_seen = PREFILL_KEYS - 1 <= ahead && ahead + WARP_ROWS <= p.window;
         if (!all_seen) mask_unseen(p, key, softmax);
         softmax.add_values(tile_of(key) + PREFILL_VALUES, p.scale);
     }
-    store_rows(p, softmax);
+    store_result(p, softmax);
 }

@@ -40,10 +40,19 @@ class CudaProgram(Program):
         (heads,) = {op.heads for op in attends}
         by_group = {op.group: op.window for op in attends}
         self.windows = tuple(by_group.get(group, 0) for group in range(max(by_group) + 1))
-        each = variant.shared_bytes("decode_attention") + RESERVED_SHARED_BYTES
-        wave = max(1, device.multiprocessors * (device.shared_bytes // each) // heads.kv)
-        rows = variant.constants["PREFILL_ROWS"]
-        self._shape = Shape(heads, tuple(sorted(set(self.windows))), rows, wave)
+
+        def wave(kernel: str, most_blocks: int = 32) -> int:
+            fitting = device.shared_bytes // (variant.shared_bytes(kernel) + RESERVED_SHARED_BYTES)
+            return max(1, device.multiprocessors * min(fitting, most_blocks) // heads.kv)
+
+        self._shape = Shape(
+            heads=heads,
+            windows=tuple(sorted(set(self.windows))),
+            prefill_rows=variant.constants["PREFILL_ROWS"],
+            prefill_keys=variant.constants["PREFILL_KEYS"],
+            decode_wave=wave("decode_attention"),
+            prefill_wave=wave("prefill_attention", most_blocks=2),  # for its registers
+        )
         self._least = Capacity()
         self._memory: Memory | None = None
         self._cache: Tensor | None = None
@@ -84,7 +93,8 @@ class CudaProgram(Program):
         )
         memory = self._bind(needed, cache)
         staging = self._device.staging(memory.planner.words(entries))
-        sizes = memory.planner.write(staging.numpy(), layout, bucket)
+        padded = self._shape.decode_sizes(bucket) if bucket else None
+        sizes = memory.planner.write(staging.numpy(), layout, padded)
         memory.plan[: len(staging)].copy_(staging, non_blocking=True)
         if drawn_rows:
             assert drawn is not None
