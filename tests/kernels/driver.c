@@ -76,7 +76,7 @@ static void run_layer(enum dtype dtype) {
         {ATTEND, &qkv, &attended, &rotations, .heads = {QUERY, KV, SIZE}, .scale = 0.05f,
          .norm = norm, .key_norm = norm, .window = 20},
         {PROJECT, &attended, &branch, .matrix = gated, .activation = GELU},
-        {ADD_NORMED, &branch, &hidden, .norm = norm},
+        {ADD, &branch, &hidden, .norm = norm},
     };
     run_step(operations, sizeof operations / sizeof *operations, &step);
     fwrite(hidden.data, sizeof(float), TOKENS * HIDDEN, stdout);

@@ -5,7 +5,7 @@ import torch
 
 from kvplane.kernels.interface import (
     Activation,
-    AddNormed,
+    Add,
     Buffer,
     Embed,
     KeepSampled,
@@ -91,13 +91,15 @@ def test_the_gate_holds_at_extreme_inputs(kernels, activation):
 
 
 @pytest.mark.parametrize("width", [1, 37, 640])
-def test_a_normed_row_is_added(kernels, width):
+def test_a_row_is_added_with_or_without_a_norm(kernels, width):
     branch, hidden, weight = torch.randn(3, 9, width, generator=torch.Generator().manual_seed(0))
     x, out = Buffer(width), Buffer(width)
     embeds = Embed(kernels.pack(branch), x), Embed(kernels.pack(hidden), out)
-    ours = kernels.prepare([*embeds, AddNormed(x, Norm(weight[0], 0.1), out)])
+    ours = kernels.prepare([*embeds, Add(x, out, Norm(weight[0], 0.1))])
     expected = hidden + torch.nn.functional.rms_norm(branch, [width], weight[0], eps=0.1)
     torch.testing.assert_close(ours(layout_of(range(9)), NO_CACHE), expected)
+    ours = kernels.prepare([*embeds, Add(x, out)])
+    assert torch.equal(ours(layout_of(range(9)), NO_CACHE), hidden + branch)
 
 
 def test_only_sampled_rows_are_kept(kernels):

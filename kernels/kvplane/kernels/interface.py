@@ -3,7 +3,8 @@
 A model describes its forward pass once, as a list of operations over buffers. A back end turns
 that list into a program, which runs a whole step in one call.
 
-Buffers hold float32. The KV cache has the model's dtype and the same shape on every back end.
+Buffers hold float32, though a back end may keep a product's inputs and outputs in the model's
+dtype. The KV cache has the model's dtype and the same shape on every back end.
 A slot of the cache that no token has filled, or that lies behind a window, may hold anything,
 so it is never read.
 
@@ -117,12 +118,12 @@ class Project:
 
 
 @dataclass(frozen=True, eq=False)
-class AddNormed:
-    """out += norm(x)."""
+class Add:
+    """out += norm(x), or x itself."""
 
     x: Buffer
-    norm: Norm
     out: Buffer
+    norm: Norm | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,18 +153,19 @@ class KeepSampled:
 
 
 @dataclass(frozen=True, eq=False)
-class SumOverRanks:
-    """out = the sum of every rank's out.
+class AllReduce:
+    """out = the sum of every worker's out.
 
     `all_reduce` does that in place, on torch's current stream, to a contiguous tensor. The tensor
-    may have padding, or be empty, so long as it has the same shape on every rank.
+    may have 16 bits or padding, or be empty, so long as it is alike on every worker. The call may
+    be captured in a graph, which all workers then capture and replay in the same steps.
     """
 
     out: Buffer
     all_reduce: Callable[[Tensor], None]
 
 
-Operation = Embed | Rotations | Project | AddNormed | Attend | KeepSampled | SumOverRanks
+Operation = Embed | Rotations | Project | Add | Attend | KeepSampled | AllReduce
 
 
 class Program(ABC):

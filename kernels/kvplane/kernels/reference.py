@@ -12,7 +12,8 @@ from torch.nn import functional
 from kvplane.kernels.host import usable_threads
 from kvplane.kernels.interface import (
     Activation,
-    AddNormed,
+    Add,
+    AllReduce,
     Attend,
     Buffer,
     Embed,
@@ -23,7 +24,6 @@ from kvplane.kernels.interface import (
     Program,
     Project,
     Rotations,
-    SumOverRanks,
 )
 from kvplane.kernels.layout import Indices, Layout, first_seen
 
@@ -103,13 +103,14 @@ class _Step:
                 return torch.cat((angles.cos(), angles.sin()), dim=-1) * operation.scale
             case Project():
                 return self._project(operation)
-            case AddNormed(x, norm, out):
-                return self.buffers[out] + _normalise(self.buffers[x], norm)
+            case Add(x, out, norm):
+                addend = self.buffers[x] if norm is None else _normalise(self.buffers[x], norm)
+                return self.buffers[out] + addend
             case Attend():
                 return self._attend(operation)
             case KeepSampled():
                 return self.buffers[operation.x][self._sampled]
-            case SumOverRanks(out, all_reduce):
+            case AllReduce(out, all_reduce):
                 all_reduce(self.buffers[out])
                 return self.buffers[out]
             case _:

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from kvplane.kernels.cuda.plan import WORDS, Capacity, Planner, Shape, Sizes
+from kvplane.kernels.cuda.plan import WORDS, Bucket, Capacity, Planner, Shape
 from kvplane.kernels.interface import Heads
 from kvplane.kernels.layout import Layout, first_seen
 
@@ -26,7 +26,7 @@ def planned(shape, starts, lengths, padded=None):
     layout = Layout.of([0] * sum(lengths), starts, lengths, tables, [], BLOCK_SIZE)
     entries = layout.block_tables.size
     tokens = padded.tokens if padded else sum(lengths)
-    planner = Planner(shape, Capacity(tokens, tokens, tokens if padded else len(starts), entries))
+    planner = Planner(shape, Capacity(tokens, tokens, len(starts), entries))
     words = np.full(planner.words(entries), -7, np.int32)
     [(window, grids)] = planner.write(words, layout, padded).work.items()
     decodes, merges, prefills = (
@@ -50,7 +50,8 @@ def test_pieces_cover_each_context_once_and_fit_a_graphs_grid(seed):
     wave = chance.choice([1, 7, 66, 528])
     shape = shape_of(Heads(chance.choice([1, 4, 16]), 1, 128), window, wave)
     starts = [int(2 ** chance.uniform(0, 17)) - 1 for _ in range(chance.choice([1, 3, 8, 250]))]
-    padded = shape.decode_sizes(len(starts) + seed % 3)
+    rows = len(starts) + seed % 3
+    padded = shape.graph_sizes(Bucket(rows, mixed=False), Capacity(rows=len(starts)))
     decodes, merged, _ = planned(shape, starts, [1] * len(starts), padded)
     for token, start in enumerate(starts):
         pieces = sorted(work[2:] for work in decodes if work[0] == token and work[3])
@@ -67,8 +68,8 @@ def test_each_query_row_meets_each_key_that_it_sees_once(seed):
     shape = shape_of(Heads(chance.choice([1, 3, 7]), 1, 128), window, *waves)
     lengths = chance.choices([1, 2, 9, 65, 300], k=chance.choice([1, 3, 12]))
     starts = [int(2 ** chance.uniform(6, 17)) - 64 for _ in lengths]
-    tokens = sum(lengths)
-    padded = Sizes(tokens, 0, {window: shape.most_work(tokens, len(lengths))}) if seed % 2 else None
+    bucket = Bucket(sum(lengths), mixed=True)
+    padded = shape.graph_sizes(bucket, Capacity(rows=len(lengths))) if seed % 2 else None
     _, merged, prefills = planned(shape, starts, lengths, padded)
     met = defaultdict(list)
     for token, _, position, first_row, end_row, first_key, end_key, partial, pieces in prefills:

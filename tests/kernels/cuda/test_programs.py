@@ -7,13 +7,13 @@ import torch
 
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.launch import Variant
+from kvplane.kernels.cuda.plan import Bucket
 from kvplane.kernels.interface import (
-    AddNormed,
+    Add,
+    AllReduce,
     Embed,
     Heads,
     KernelError,
-    Project,
-    SumOverRanks,
 )
 from kvplane.kernels.layout import Layout
 from kvplane.kernels.reference import ReferenceKernels
@@ -84,22 +84,25 @@ def test_four_layers_of_llama_3_8b_match_the_reference(gpu):
     check(gpu, replace(LLAMA_3_8B, layers=4), torch.bfloat16, steps)
 
 
-def test_a_rank_sums_float32_and_embeds_only_its_own_tokens(device):
-    def as_one_of_two_ranks(operations):
-        def all_reduce(tensor):
-            assert (tensor.dtype, tensor.is_contiguous()) == (torch.float32, True)
-            tensor.mul_(0.5).add_(0.25)
-
+def test_graphs_hold_a_workers_sums_which_have_16_bits_but_for_the_embeddings(device):
+    def as_one_of_two_workers(operations):
         for op in operations:
-            if isinstance(op, AddNormed):
-                yield SumOverRanks(op.x, all_reduce)
+            if isinstance(op, Add):
+                yield AllReduce(op.x, all_reduce)
             yield replace(op, first_id=100) if isinstance(op, Embed) else op
-            if isinstance(op, Embed) or (isinstance(op, Project) and op.accumulate):
-                yield SumOverRanks(op.out, all_reduce)
+            if isinstance(op, Embed):
+                yield AllReduce(op.out, all_reduce)
 
-    for model in PLAIN, EVERYTHING:
-        program = check(device, model, steps=STEPS[:3], edit=lambda o: list(as_one_of_two_ranks(o)))
-        assert not program.graphs
+    def all_reduce(tensor):
+        assert tensor.is_contiguous()
+        summed.append(tensor.dtype)
+        tensor.mul_(0.5).add_(0.25)
+
+    summed = []
+    model = replace(EVERYTHING, windows=(0,))
+    program = check(device, model, edit=lambda ops: list(as_one_of_two_workers(ops)))
+    assert summed[:3] == [torch.float32, HALF.dtype, HALF.dtype]
+    assert {bucket.mixed for bucket in program.graphs} == {True, False}
 
 
 def test_one_graph_serves_other_lengths_tables_and_splits(device):
@@ -110,16 +113,38 @@ def test_one_graph_serves_other_lengths_tables_and_splits(device):
     third = [decodes[1][0], None, *decodes[2][2:6], *decodes[1][6:]]
     model = replace(PLAIN, layers=1, windows=(0, 280))
     program = check(device, model, steps=[decodes[0], second, third], starts=starts)
-    assert list(program.graphs) == [8]
+    assert list(program.graphs) == [Bucket(8, mixed=False)]
+
+
+def test_one_graph_serves_mixed_steps_of_other_chunks_splits_and_samples(device):
+    """Each has 17 to 32 tokens. The first has the most rows, so that no buffer grows."""
+    steps = [
+        [(600, 1), (0, 27), (300, 1), (7, 3)],
+        [(601, 17), None, (301, 1), None],
+        [None, (27, 2), (302, 2), (10, 13)],
+    ]
+    model = replace(PLAIN, layers=1, windows=(0, 280))
+    program = check(device, model, steps=steps, starts=[600, 0, 300, 7])
+    assert list(program.graphs) == [Bucket(32, mixed=True)]
+
+
+@pytest.mark.parametrize(("tokens", "graphs"), [(512, 1), (513, 0)])
+def test_a_step_of_over_512_tokens_runs_eagerly(monkeypatch, tokens, graphs):
+    device, pool = Emulator(), Pool([tokens])
+    monkeypatch.setattr(device, "launch", lambda *_: None)
+    run = Run(CudaKernels(device, HALF), PLAIN, HALF.dtype, pool)
+    run(pool.layout([(0, tokens)]))
+    assert len(run.program.graphs) == graphs
 
 
 def test_graphs_captured_at_start_up_touch_no_block_and_are_kept(device):
     pool = Pool([41, 23, 5])
     graphs, eager = (Run(CudaKernels(device, HALF, on), PLAIN, HALF.dtype, pool) for on in (1, 0))
-    graphs.program.reserve(tokens=64, rows=3, table_width=3, samples=41)
+    graphs.program.reserve(tokens=41, rows=3, table_width=3, samples=41)
     graphs.program.capture_graphs(graphs.cache)
     captured = dict(graphs.program.graphs)
-    assert sorted(captured) == [1, 2, 4]
+    assert sorted(bucket.tokens for bucket in captured if not bucket.mixed) == [1, 2, 4]
+    assert sorted(bucket.tokens for bucket in captured if bucket.mixed) == [16, 32, 64]
     assert graphs.cache.isnan().all()
     for layout in (pool.layout(chunks, every_token=True) for chunks in STEPS):
         assert row_error(graphs(layout), eager(layout)) < 2e-3

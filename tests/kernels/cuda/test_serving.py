@@ -122,6 +122,8 @@ def test_the_collectives_run_in_a_group_of_one(device, tmp_path, monkeypatch):
         part = torch.arange(6.0, device=device.where).view(2, 3)
         collectives.all_reduce(part)
         collectives.broadcast(part)
+        if device.where.type == "cuda":  # The graph is gone again before the group is destroyed.
+            device.capture(lambda: collectives.all_reduce(part))()
         assert collectives.gather_columns(part, [3]).tolist() == [[0, 1, 2], [3, 4, 5]]
     finally:
         torch.distributed.destroy_process_group()

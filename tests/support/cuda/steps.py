@@ -12,7 +12,7 @@ import torch
 
 from kvplane.kernels.interface import (
     Activation,
-    AddNormed,
+    Add,
     Attend,
     Buffer,
     Embed,
@@ -128,9 +128,7 @@ class Decoder:
         def to_hidden(x):
             matrix = weights.matrix(self.hidden, x.width, bias=extras)
             if extras:
-                return Project(x, matrix, branch), AddNormed(
-                    branch, weights.norm(self.hidden), hidden
-                )
+                return Project(x, matrix, branch), Add(branch, hidden, weights.norm(self.hidden))
             return (Project(x, matrix, hidden, accumulate=True),)
 
         table = weights.matrix(self.vocabulary, self.hidden, spread=1)

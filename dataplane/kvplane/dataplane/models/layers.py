@@ -11,7 +11,8 @@ from kvplane.dataplane.models.config import ModelConfig, Rope
 from kvplane.dataplane.models.weights.checkpoint import ReadTensor
 from kvplane.kernels.interface import (
     Activation,
-    AddNormed,
+    Add,
+    AllReduce,
     Attend,
     Buffer,
     Embed,
@@ -23,7 +24,6 @@ from kvplane.kernels.interface import (
     Operation,
     Project,
     Rotations,
-    SumOverRanks,
 )
 
 
@@ -31,7 +31,7 @@ from kvplane.kernels.interface import (
 class AmongRanks:
     """What a rank must know to compute its part of a model."""
 
-    leads: bool  # a sum over ranks must count the bias and the residual once, so only it adds them
+    leads: bool  # a sum over ranks must count a bias once, so only the leader adds it
     first_token_id: int
     all_reduce: Callable[[Tensor], None]
 
@@ -147,17 +147,17 @@ class _Layers:
     def _add_to_hidden(self, name: str, x: Buffer, bias: bool, norm: Norm | None) -> None:
         leads = self._among is None or self._among.leads
         matrix = self._matrix({name: self._hidden.width}, x, bias and leads)
-        if norm is None:
-            self.operations.append(Project(x, matrix, self._hidden, accumulate=leads))
-            self._sum_over_ranks(self._hidden)
-        else:
-            self.operations.append(Project(x, matrix, self._branch))
-            self._sum_over_ranks(self._branch)
-            self.operations.append(AddNormed(self._branch, norm, self._hidden))
+        if norm is None and self._among is None:
+            self.operations.append(Project(x, matrix, self._hidden, accumulate=True))
+            return
+        # Workers sum the branch, which a GPU keeps in 16 bits, and not the residual stream.
+        self.operations.append(Project(x, matrix, self._branch))
+        self._sum_over_ranks(self._branch)
+        self.operations.append(Add(self._branch, self._hidden, norm))
 
     def _sum_over_ranks(self, buffer: Buffer) -> None:
         if self._among is not None:
-            self.operations.append(SumOverRanks(buffer, self._among.all_reduce))
+            self.operations.append(AllReduce(buffer, self._among.all_reduce))
 
     def _norm(self, name: str, width: int | None = None) -> Norm:
         weight = self._read(f"{name}.weight", (width or self._config.hidden_size,))

@@ -27,8 +27,9 @@ Steps = Sequence[Sequence[int]]
 CPU_STEPS = ((70, 5, 1), (1, 19, 1), (1,))
 """Ragged prefills, a mixed batch, and a lone decode."""
 
-CUDA_STEPS = ((520, 5, 1), (1, 19, 1), (1, 1, 1), (1, 1, 1), (1,))
-"""Also a context that is split, and a padded graph that is replayed on other inputs."""
+CUDA_STEPS = ((520, 5, 1), (1, 19, 1), (17, 1, 1), (1, 1, 1), (1, 1, 1), (1,))
+"""Also a chunk and a decode whose contexts are split, and padded graphs of both kinds, each of
+which is replayed on other inputs."""
 
 VOCABULARY = 1000
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-3, torch.float16: 1e-3}

@@ -3,6 +3,7 @@
 Every rank gets the same calls in the same order, with the same block ids.
 """
 
+import atexit
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -70,6 +71,8 @@ class Worker:
         # Later than the watch on heartbeats, which can say which rank is at fault.
         timeout_s = 2 * self._options.distributed_timeout_seconds
         collectives.join(rendezvous, self._share.rank, len(self._shares), self.device, timeout_s)
+        # NCCL cannot shut down while a graph holds one of its operations.
+        atexit.register(self._program.release)
 
     def affordable_blocks(self, tokens: int, rows: int) -> int:
         """The pool that leaves room for a step of so many tokens and rows."""

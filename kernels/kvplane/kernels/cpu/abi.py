@@ -12,7 +12,7 @@ class Kind(IntEnum):
     EMBED = 0
     ROTATIONS = 1
     PROJECT = 2
-    ADD_NORMED = 3
+    ADD = 3
     ATTEND = 4
     KEEP_SAMPLED = 5
 

@@ -12,7 +12,8 @@ from kvplane.kernels.cpu.compiler import load_library
 from kvplane.kernels.cpu.packing import Packer
 from kvplane.kernels.host import usable_threads
 from kvplane.kernels.interface import (
-    AddNormed,
+    Add,
+    AllReduce,
     Attend,
     Buffer,
     Embed,
@@ -25,7 +26,6 @@ from kvplane.kernels.interface import (
     Program,
     Project,
     Rotations,
-    SumOverRanks,
 )
 from kvplane.kernels.layout import Layout, all_below
 
@@ -139,18 +139,18 @@ class _Program(Program):
 
     def _split_at_sums(
         self, operations: Sequence[Operation]
-    ) -> Iterator[tuple["ctypes.Array[abi.Operation]", SumOverRanks | None]]:
+    ) -> Iterator[tuple["ctypes.Array[abi.Operation]", AllReduce | None]]:
         """The library runs all that lies between two sums in one call."""
         stretch: list[abi.Operation] = []
         for operation in (*operations, None):
-            if operation is None or isinstance(operation, SumOverRanks):
+            if operation is None or isinstance(operation, AllReduce):
                 yield (abi.Operation * len(stretch))(*stretch), operation
                 stretch = []
             else:
                 stretch.append(self._describe(operation))
 
     def _describe(
-        self, operation: Embed | Rotations | Project | AddNormed | Attend | KeepSampled
+        self, operation: Embed | Rotations | Project | Add | Attend | KeepSampled
     ) -> abi.Operation:
         described = abi.Operation(out=ctypes.pointer(self._buffers[operation.out]))
         match operation:
@@ -169,9 +169,11 @@ class _Program(Program):
                 described.activation = activation
                 if norm is not None:
                     described.norm = _describe_norm(norm, x.width)
-            case AddNormed(x, norm, out):
+            case Add(x, out, norm):
                 assert (x.width, x.sampled_only) == (out.width, out.sampled_only)
-                described.kind, described.norm = abi.Kind.ADD_NORMED, _describe_norm(norm, x.width)
+                described.kind = abi.Kind.ADD
+                if norm is not None:
+                    described.norm = _describe_norm(norm, x.width)
                 described.x = ctypes.pointer(self._buffers[x])
             case Attend():
                 self._describe_attention(operation, described)

@@ -18,15 +18,19 @@ void normalise(float *restrict row, int width, const struct norm *norm) {
     for (int i = 0; i < width; i++) row[i] = row[i] * scale * norm->weight[i];
 }
 
-static void add_normed_row(const void *argument, int row, int thread) {
+static void add_row(const void *argument, int row, int thread) {
     const struct operation *operation = ((const struct job *)argument)->operation;
     const float *x = row_of(operation->x, row), *weight = operation->norm.weight;
     float *restrict out = row_of(operation->out, row);
     int width = operation->x->width;
+    if (!weight) {
+        for (int i = 0; i < width; i++) out[i] += x[i];
+        return;
+    }
     float scale = inverse_rms(x, width, operation->norm.epsilon);
     for (int i = 0; i < width; i++) out[i] += x[i] * scale * weight[i];
 }
 
-void add_normed(const struct job *job) {
-    parallel_for(add_normed_row, job, rows_in(job->step, job->operation->x));
+void add(const struct job *job) {
+    parallel_for(add_row, job, rows_in(job->step, job->operation->x));
 }

@@ -27,7 +27,7 @@ void run_step(const struct operation *operations, int count, const struct step *
         case EMBED: embed(&job); break;
         case ROTATIONS: compute_rotations(&job); break;
         case PROJECT: project(&job); break;
-        case ADD_NORMED: add_normed(&job); break;
+        case ADD: add(&job); break;
         case ATTEND:
             rotate_and_cache(&job);
             attend(&job);

@@ -37,7 +37,7 @@ struct norm {
     float epsilon;
 };
 
-enum kind { EMBED, ROTATIONS, PROJECT, ADD_NORMED, ATTEND, KEEP_SAMPLED };
+enum kind { EMBED, ROTATIONS, PROJECT, ADD, ATTEND, KEEP_SAMPLED };
 enum activation { SILU, GELU };
 
 /* interface.py says what each kind computes, and from which of these fields. */
@@ -91,7 +91,7 @@ void normalise(float *row, int width, const struct norm *norm);
 
 void embed(const struct job *job);
 void project(const struct job *job);
-void add_normed(const struct job *job);
+void add(const struct job *job);
 void compute_rotations(const struct job *job);
 void rotate_and_cache(const struct job *job);
 void attend(const struct job *job);

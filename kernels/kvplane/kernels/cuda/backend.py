@@ -22,7 +22,7 @@ from kvplane.kernels.cuda.lowering import start
 from kvplane.kernels.cuda.program import CudaProgram
 from kvplane.kernels.cuda.sampling import LARGEST_VOCABULARY, draw_rows, penalty_rows, threads_for
 from kvplane.kernels.interface import (
-    AddNormed,
+    Add,
     BlockCopies,
     Embed,
     Heads,
@@ -30,7 +30,6 @@ from kvplane.kernels.interface import (
     Kernels,
     Operation,
     Project,
-    SumOverRanks,
 )
 from kvplane.kernels.layout import all_below
 from kvplane.kernels.sampling import DrawSettings, Penalty
@@ -63,9 +62,7 @@ class CudaKernels(Kernels):
 
     def prepare(self, operations: Sequence[Operation]) -> "CudaProgram":
         _check_widths(operations)
-        # A graph with a sum over ranks would need all ranks to capture in step.
-        graphs = self._graphs and not any(isinstance(op, SumOverRanks) for op in operations)
-        return CudaProgram(self._device, self._variant, operations, graphs)
+        return CudaProgram(self._device, self._variant, operations, self._graphs)
 
     def swap_space(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if not all(shape):
@@ -145,7 +142,7 @@ def _check_widths(operations: Sequence[Operation]) -> None:
         )
     widest_norm = NORM_THREADS * NORM_VECTORS * VECTOR
     for op in operations:
-        residual = isinstance(op, Embed | AddNormed) or (isinstance(op, Project) and op.accumulate)
+        residual = isinstance(op, Embed | Add) or (isinstance(op, Project) and op.accumulate)
         gated = isinstance(op, Project) and op.matrix.gated
         if (residual or gated) and op.out.width % VECTOR:
             raise KernelError(

@@ -24,7 +24,8 @@ from kvplane.kernels.cuda.memory import Memory
 from kvplane.kernels.cuda.plan import Sizes
 from kvplane.kernels.interface import (
     Activation,
-    AddNormed,
+    Add,
+    AllReduce,
     Attend,
     Buffer,
     Embed,
@@ -34,7 +35,6 @@ from kvplane.kernels.interface import (
     Operation,
     Project,
     Rotations,
-    SumOverRanks,
 )
 
 Call = Callable[[Sizes], object]
@@ -76,7 +76,7 @@ class Lowering:
                 self._rotations(op)
             case Project():
                 self._project(op)
-            case AddNormed(x, norm, out):
+            case Add(x, out, norm):
                 self._waiting = _Addition(out, self._narrow(x), norm)
             case Attend():
                 self._rotate_and_cache(op)
@@ -89,7 +89,7 @@ class Lowering:
                     sampled,
                     self._memory[out],
                 )
-            case SumOverRanks(out, all_reduce):
+            case AllReduce(out, all_reduce):
                 self._torch(out, all_reduce, self._memory[out])
             case _:
                 assert_never(op)

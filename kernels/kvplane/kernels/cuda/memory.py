@@ -1,7 +1,7 @@
 """The buffers of a program. They never move, so that a graph can point at them.
 
 The residual stream, the rotations and the result are float32. What passes between products is
-16 bits wide, as in transformers.
+16 bits wide, as in transformers, and so are the branches that workers sum.
 """
 
 from collections.abc import Sequence
@@ -13,14 +13,13 @@ from kvplane.kernels.cuda.device import Device
 from kvplane.kernels.cuda.launch import Variant
 from kvplane.kernels.cuda.plan import Capacity, Planner, Shape
 from kvplane.kernels.interface import (
-    AddNormed,
+    Add,
     Buffer,
     Embed,
     KeepSampled,
     Operation,
     Project,
     Rotations,
-    SumOverRanks,
 )
 
 
@@ -70,7 +69,7 @@ class Memory:
 def _wide_buffers(operations: Sequence[Operation]) -> set[Buffer]:
     wide = {operations[-1].out}
     for op in operations:
-        if isinstance(op, Embed | Rotations | AddNormed | SumOverRanks):
+        if isinstance(op, Embed | Rotations | Add):
             wide.add(op.out)
         if isinstance(op, Project) and op.accumulate:
             wide.add(op.out)

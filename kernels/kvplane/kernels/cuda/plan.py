@@ -44,6 +44,13 @@ class Sizes(NamedTuple):
     work: dict[int, Work]  # by window
 
 
+class Bucket(NamedTuple):
+    """The steps that one graph serves."""
+
+    tokens: int  # to which they are padded
+    mixed: bool  # whether a chunk may have several tokens
+
+
 @dataclass(frozen=True)
 class Capacity:
     """The largest step that the buffers hold."""
@@ -94,9 +101,15 @@ class Shape:
             prefills=runs + self.prefill_wave,
         )
 
-    def decode_sizes(self, rows: int) -> Sizes:
-        work = self.most_work(rows, rows)._replace(prefills=0)
-        return Sizes(tokens=rows, samples=rows, work=dict.fromkeys(self.windows, work))
+    def graph_sizes(self, bucket: Bucket, capacity: Capacity) -> Sizes:
+        work = self.most_work(bucket.tokens, capacity.rows)
+        if not bucket.mixed:
+            work = work._replace(prefills=0)
+        return Sizes(
+            tokens=bucket.tokens,
+            samples=min(bucket.tokens, capacity.samples),
+            work=dict.fromkeys(self.windows, work),
+        )
 
 
 class _Chunks(NamedTuple):
@@ -251,7 +264,7 @@ def _chained(merges: Indices, grid_rows: int) -> Indices:
 
 def _spread(counts: Indices) -> tuple[Indices, Indices]:
     """For `counts[r]` items of each row r: every item's row, and its number in the row."""
-    row = np.arange(len(counts)).repeat(counts)
+    row = np.arange(len(counts), dtype=np.int32).repeat(counts)
     index = np.arange(len(row)) - (counts.cumsum() - counts)[row]
     return row, index
 

@@ -6,36 +6,37 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from kvplane.kernels.cuda.device import Device
-from kvplane.kernels.cuda.launch import (
-    Variant,
-)
+from kvplane.kernels.cuda.launch import Variant
 from kvplane.kernels.cuda.lowering import Call, Lowering
 from kvplane.kernels.cuda.memory import Memory
-from kvplane.kernels.cuda.plan import Capacity, Shape, Sizes
-from kvplane.kernels.interface import (
-    Attend,
-    Operation,
-    Program,
-)
+from kvplane.kernels.cuda.plan import Bucket, Capacity, Shape, Sizes
+from kvplane.kernels.interface import Attend, Operation, Program
 from kvplane.kernels.layout import Layout, all_below
 
-BUCKETS = (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32))
-"""The batch sizes that get a graph. A step of decodes is padded to the next one."""
+DECODE_TOKENS = (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32))
+MIXED_TOKENS = (16, *range(32, 513, 32))
+"""The sizes that get a graph. A step is padded to the next one, and a larger one runs eagerly."""
 
 RESERVED_SHARED_BYTES = 1024
 """What the driver takes from a multiprocessor's shared memory for each block."""
 
 
 class CudaProgram(Program):
-    """Runs a step without waiting for the device. A step of decodes replays a graph."""
+    """Runs a step without waiting for the device. A small step replays a graph.
+
+    What is captured and replayed follows from the calls and their layouts alone, never from the
+    device or the shard. NCCL needs that: all workers must capture a sum together, and replay it so.
+    """
 
     preallocates = True
 
     def __init__(
         self, device: Device, variant: Variant, operations: Sequence[Operation], graphs: bool
     ) -> None:
-        self._device, self._variant, self._operations = device, variant, tuple(operations)
-        self.buckets = BUCKETS if graphs else ()
+        self._device = device
+        self._variant = variant
+        self._operations = tuple(operations)
+        self._eager = not graphs
         attends = [op for op in operations if isinstance(op, Attend)]
         (heads,) = {op.heads for op in attends}
         by_group = {op.group: op.window for op in attends}
@@ -57,43 +58,56 @@ class CudaProgram(Program):
         self._memory: Memory | None = None
         self._cache: Tensor | None = None
         self._calls: list[Call] = []
-        self.graphs: dict[int, Callable[[], None]] = {}
+        self.graphs: dict[Bucket, Callable[[], None]] = {}
 
     def reserve(self, tokens: int, rows: int, table_width: int, samples: int = 0) -> None:
-        rows = self._bucket(min(rows, tokens)) or min(rows, tokens)
-        entries = rows * table_width * len(self.windows)
-        self._least = Capacity(max(tokens, rows), max(samples, rows), rows, entries)
+        rows = self._padded(min(rows, tokens), mixed=False)
+        self._least = Capacity(
+            tokens=max(self._padded(tokens, mixed=True), rows),
+            samples=max(samples, rows),
+            rows=rows,
+            entries=rows * table_width * len(self.windows),
+        )
         self.release()
 
     def release(self) -> None:
         # Graphs must go all at once: with any of them, torch frees the cuBLAS workspace they share.
-        self._memory, self._cache, self._calls, self.graphs = None, None, [], {}
+        self.graphs = {}
+        self._calls = []
+        self._memory = None
+        self._cache = None
 
     def capture_graphs(self, cache: Tensor) -> None:
         memory = self._bind(self._least, cache)
+        if self._eager:
+            return
         memory.plan.zero_()
         memory.listed("entries").fill_(-1)
-        for bucket in reversed(self.buckets):
-            if bucket <= self._least.rows:
-                self._graph(bucket)
+        buckets = [Bucket(n, mixed=False) for n in DECODE_TOKENS if n <= self._least.rows]
+        buckets += [Bucket(n, mixed=True) for n in MIXED_TOKENS if n <= self._least.tokens]
+        for bucket in sorted(buckets, reverse=True):
+            self._graph(bucket, memory)
 
     def __call__(self, layout: Layout, cache: Tensor, drawn: Tensor | None = None) -> Tensor:
         tokens = len(layout.token_ids)
         samples = len(layout.sampled)
         rows = len(layout.row_offsets) - 1
-        entries = len(layout.block_tables)
+        drawn_rows = layout.drawn_rows
         # The kernels check nothing, so a caller's bug must stop here and not corrupt memory.
         assert layout.groups == len(self.windows)
+        assert samples <= tokens
         assert all_below(layout.block_tables, cache.shape[2]), "a block outside the pool"
         assert all_below(layout.sampled, tokens), "a sample outside the step"
-        bucket = self._bucket(rows) if samples <= tokens == rows else 0
-        drawn_rows = layout.drawn_rows
+        bucket = self._bucket(tokens, mixed=tokens > rows)
         needed = Capacity(
-            bucket or tokens, max(bucket or samples, drawn_rows), bucket or rows, entries
+            tokens=bucket.tokens if bucket else tokens,
+            samples=max(samples, drawn_rows),
+            rows=rows,
+            entries=len(layout.block_tables),
         )
         memory = self._bind(needed, cache)
-        staging = self._device.staging(memory.planner.words(entries))
-        padded = self._shape.decode_sizes(bucket) if bucket else None
+        padded = self._shape.graph_sizes(bucket, memory.capacity) if bucket else None
+        staging = self._device.staging(memory.planner.words(needed.entries))
         sizes = memory.planner.write(staging.numpy(), layout, padded)
         memory.plan[: len(staging)].copy_(staging, non_blocking=True)
         if drawn_rows:
@@ -101,15 +115,21 @@ class CudaProgram(Program):
             assert drawn_rows <= len(drawn), "a token that was not drawn"
             memory.drawn[:drawn_rows].copy_(drawn[:drawn_rows])
         if bucket:
-            self._graph(bucket)()
+            self._graph(bucket, memory)()
         else:
             self._run(sizes)
         out = self._operations[-1].out
         return memory[out][: samples if out.sampled_only else tokens]
 
-    def _bucket(self, rows: int) -> int:
-        index = bisect_left(self.buckets, rows)
-        return self.buckets[index] if index < len(self.buckets) else 0
+    def _bucket(self, tokens: int, mixed: bool) -> Bucket | None:
+        sizes = MIXED_TOKENS if mixed else DECODE_TOKENS
+        if self._eager or tokens > sizes[-1]:
+            return None
+        return Bucket(sizes[bisect_left(sizes, tokens)], mixed)
+
+    def _padded(self, tokens: int, mixed: bool) -> int:
+        bucket = self._bucket(tokens, mixed)
+        return bucket.tokens if bucket else tokens
 
     def _bind(self, needed: Capacity, cache: Tensor) -> Memory:
         capacity = (self._memory.capacity if self._memory else self._least).holding(needed)
@@ -119,15 +139,16 @@ class CudaProgram(Program):
             assert cache.device == self._device.where
             assert cache.shape[2:5].numel() < 2**32, "more slots than the kernels count"
             self.release()
-            device, variant = self._device, self._variant
-            memory = Memory(device, variant, self._operations, self._shape, capacity)
-            self._calls = Lowering(device, variant, memory, cache).lower(self._operations)
-            self._memory, self._cache = memory, cache
+            memory = Memory(self._device, self._variant, self._operations, self._shape, capacity)
+            lowering = Lowering(self._device, self._variant, memory, cache)
+            self._calls = lowering.lower(self._operations)
+            self._memory = memory
+            self._cache = cache
         return self._memory
 
-    def _graph(self, bucket: int) -> Callable[[], None]:
+    def _graph(self, bucket: Bucket, memory: Memory) -> Callable[[], None]:
         if bucket not in self.graphs:
-            sizes = self._shape.decode_sizes(bucket)
+            sizes = self._shape.graph_sizes(bucket, memory.capacity)
             self.graphs[bucket] = self._device.capture(lambda: self._run(sizes))
         return self.graphs[bucket]
 
