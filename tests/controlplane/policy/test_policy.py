@@ -102,3 +102,9 @@ def test_a_lease_may_begin_with_a_prefill_but_only_with_a_whole_one():
     assert decide(snapshot(waiting(4), kv_blocks=4), PolicySettings()).lease == 13
     chunked = PolicySettings(long_prefill_token_threshold=1, prefill_schedule_interval=2)
     assert decide(snapshot(waiting(40), kv_blocks=40, budget=8), chunked).lease == 1
+
+
+def test_the_aged_join_the_best_band_by_submission_though_they_arrived_in_another_order():
+    slow_to_tokenise = waiting(4, priority=1, arrived_ns=0)
+    state = snapshot(waiting(4, arrived_ns=9), slow_to_tokenise, kv_blocks=8, slots=1, now_ns=10)
+    assert verdicts(state, aging_ns=5) == [4, "no_slot 2/1"]

@@ -101,9 +101,9 @@ class Rules:
                 owed_ahead[line] += snapshot.owed[row] * SHARE_SCALE // requests.weight[row]
             elif self.rank[row].band != self.bands[row]:
                 yield f"request {requests.number[row]} is ranked outside its band"
-            key = (row,) if self.aged[row] else self._own_key(row)
+            key = self._own_key(row)
             if key is not None:
-                lines[line].append((self.bands[row], not self.aged[row], *key))
+                lines[line].append((self.bands[row], *key))
         for name, keys in lines.items():
             if any(earlier > later for earlier, later in pairwise(keys)):
                 yield f"the ranks are out of order in {name}"
@@ -204,10 +204,12 @@ class SloRules(Rules):
 
     def _own_key(self, row: int) -> tuple[int, ...] | None:
         snapshot = self.snapshot
+        if self.aged[row]:
+            return 0, row
         if self.timings[row].late:
-            return int(not (snapshot.resident[row] or snapshot.has_output[row])), row
+            return 1, int(not (snapshot.resident[row] or snapshot.has_output[row])), row
         # A decode's place also depends on what evicting it would cost.
-        return None if snapshot.decodes[row] else (self.timings[row].time_left_ns, row)
+        return None if snapshot.decodes[row] else (1, self.timings[row].time_left_ns, row)
 
     def _peers(self, row: int) -> int:
         return self.timings[row].class_priority
