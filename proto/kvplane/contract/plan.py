@@ -1,6 +1,6 @@
 """A scheduler's answer: one verdict for each row of a snapshot."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from kvplane.contract.footprint import Column
 from kvplane.contract.settings import PolicySettings
+from kvplane.contract.snapshot import Table
 
 
 class Verdict(IntEnum):
@@ -77,3 +78,7 @@ class Plan:
     policy: PolicySettings
     policy_version: int
     rows: Verdicts
+    unknown: Table = field(default_factory=dict)  # a later release's columns
+
+    def table(self) -> Table:
+        return self.rows._asdict() | self.unknown

@@ -1,7 +1,7 @@
 """A node's state before a step, as columns. decision.proto says what each one holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -14,8 +14,10 @@ from kvplane.contract.footprint import Column, Footprint
 from kvplane.contract.settings import Limits
 
 Mask = NDArray[np.bool_]
+Table = dict[str, Column]  # columns by name
 
 NO_RUN = -1
+TABLES = ("requests", "runs", "backlog")
 
 
 class Requests(NamedTuple):
@@ -65,9 +67,15 @@ class Snapshot:
     backlog: Backlog
     free_swap_blocks: int
     cost: StepCost
+    unknown: dict[str, Table] = field(default_factory=dict)  # a later release's columns, by table
 
     def __len__(self) -> int:
         return len(self.requests.number)
+
+    def table(self, name: str) -> Table:
+        """All columns of `requests`, `runs` or `backlog`."""
+        known: Table = getattr(self, name)._asdict()
+        return known | self.unknown.get(name, {})
 
     @cached_property
     def resident(self) -> Mask:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from kvplane.common.errors import MalformedError, SettingsError
+from kvplane.contract import schema
 from kvplane.contract.cost import StepCost
-from kvplane.contract.footprint import Column, Footprint
+from kvplane.contract.footprint import Footprint
 from kvplane.contract.plan import Plan, Verdicts
 from kvplane.contract.settings import (
     LARGEST_SETTING,
@@ -19,7 +20,7 @@ from kvplane.contract.settings import (
     TenantWeight,
     require_range,
 )
-from kvplane.contract.snapshot import NO_RUN, Backlog, Requests, Runs, Snapshot
+from kvplane.contract.snapshot import NO_RUN, TABLES, Backlog, Requests, Runs, Snapshot, Table
 from kvplane.v1 import decision_pb2 as pb
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -30,22 +31,25 @@ MAX_ROWS = 1 << 16
 _MOST_LAYER_GROUPS = 1024
 _DEAREST_PS = 1 << 56  # 20 hours, and sums of it fit an int64
 _CELL = np.dtype("<i8")
+_TableMessage = pb.Requests | pb.Runs | pb.Backlog | pb.Plan
 
 
-def pack(table: Requests | Runs | Backlog | Verdicts) -> dict[str, Any]:
-    return {
-        name: column.astype(_CELL, copy=False).tobytes()
-        for name, column in zip(table._fields, table, strict=True)
-    }
+def pack(table: str, columns: Table) -> dict[str, Any]:
+    """The fields of the table's message."""
+    added = {name: cells.astype(_CELL, copy=False).tobytes() for name, cells in columns.items()}
+    fields = {name: added.pop(name) for name in schema.FROZEN[table] if name in added}
+    return {**fields, "added": added} if added else fields
 
 
-def unpack(message: object, names: tuple[str, ...]) -> list[Column]:
-    """A column that is left out is all 0, since a sender of an earlier release lacks new ones."""
-    first, *others = (getattr(message, name) for name in names)
-    packed = [first, *(column or bytes(len(first)) for column in others)]
-    if len(set(map(len, packed))) != 1 or len(packed[0]) % _CELL.itemsize:
-        raise MalformedError(f"the columns {', '.join(names)} do not have one whole length")
-    return [np.frombuffer(column, _CELL) for column in packed]
+def unpack(table: str, message: _TableMessage) -> Table:
+    """The columns that the message holds."""
+    packed = {name: getattr(message, name) for name in schema.FROZEN[table]}
+    if message.added:
+        packed = dict(message.added) | packed
+    try:
+        return {name: np.frombuffer(cells, _CELL) for name, cells in packed.items() if cells}
+    except ValueError:
+        raise MalformedError(f"the columns of the {table} do not have one whole length") from None
 
 
 def encode_snapshot(snapshot: Snapshot) -> pb.Snapshot:
@@ -54,9 +58,9 @@ def encode_snapshot(snapshot: Snapshot) -> pb.Snapshot:
         now_ns=snapshot.now_ns,
         limits=_encode_limits(snapshot.limits, snapshot.footprint),
         free_blocks=snapshot.free_blocks,
-        requests=pb.Requests(**pack(snapshot.requests)),
-        runs=pb.Runs(**pack(snapshot.runs)),
-        backlog=pb.Backlog(**pack(snapshot.backlog)),
+        requests=pb.Requests(**pack("requests", snapshot.table("requests"))),
+        runs=pb.Runs(**pack("runs", snapshot.table("runs"))),
+        backlog=pb.Backlog(**pack("backlog", snapshot.table("backlog"))),
         free_swap_blocks=snapshot.free_swap_blocks,
         cost=_encode_cost(snapshot.cost),
     )
@@ -65,31 +69,37 @@ def encode_snapshot(snapshot: Snapshot) -> pb.Snapshot:
 def require_size(message: pb.Snapshot) -> None:
     """Apart from decoding, since the audit must keep whatever a node decided on by itself."""
     firsts = message.requests.number, message.runs.parent, message.backlog.priority
-    if (rows := max(map(len, firsts)) // _CELL.itemsize) > MAX_ROWS:
+    rows = max(map(len, firsts)) // _CELL.itemsize
+    if rows > MAX_ROWS:
         raise MalformedError(
             f"the snapshot has {rows} rows, and a scheduler takes {MAX_ROWS}. "
             "Lower the node's --waiting-window or --max-num-queued-reqs"
         )
 
 
-def decode_snapshot(message: pb.Snapshot) -> Snapshot:
+def decode_snapshot(message: pb.Snapshot, requests: Table | None = None) -> Snapshot:
+    """`requests` stands in for the message's own, which a record stores apart."""
     stated = message.limits
     try:
         limits = Limits(**_values(stated, Limits))
         require_range("block_size", stated.block_size, 1)
     except SettingsError as error:
         raise MalformedError(f"the snapshot's limits are unsound: {error}") from None
+    tables = {name: unpack(name, getattr(message, name)) for name in TABLES}
+    if requests is not None:
+        tables["requests"] = requests
     snapshot = Snapshot(
         step=message.step,
         now_ns=message.now_ns,
         limits=limits,
         footprint=Footprint(stated.block_size, tuple(stated.layer_windows)),
         free_blocks=message.free_blocks,
-        requests=Requests(*unpack(message.requests, Requests._fields)),
-        runs=Runs(*unpack(message.runs, Runs._fields)),
-        backlog=Backlog(*unpack(message.backlog, Backlog._fields)),
+        requests=Requests(*schema.select("requests", tables["requests"], Requests._fields)),
+        runs=Runs(*schema.select("runs", tables["runs"], Runs._fields)),
+        backlog=Backlog(*schema.select("backlog", tables["backlog"], Backlog._fields)),
         free_swap_blocks=message.free_swap_blocks,
         cost=StepCost(**_values(message.cost, StepCost)),
+        unknown={name: schema.unknown(name, table) for name, table in tables.items()},
     )
     if fault := _snapshot_fault(snapshot):
         raise MalformedError(f"the snapshot is unsound: {fault}")
@@ -98,16 +108,26 @@ def decode_snapshot(message: pb.Snapshot) -> Snapshot:
 
 def encode_plan(plan: Plan) -> pb.Plan:
     policy = _encode_policy(plan.policy, plan.policy_version)
-    return pb.Plan(step=plan.step, lease=plan.lease, policy=policy, **pack(plan.rows))
+    return pb.Plan(
+        step=plan.step, lease=plan.lease, policy=policy, **pack("verdicts", plan.table())
+    )
 
 
-def decode_plan(message: pb.Plan) -> Plan:
+def decode_plan(message: pb.Plan, verdicts: Table | None = None) -> Plan:
+    """`verdicts` are further columns, which a record stores apart."""
     try:
         policy = _decode_policy(message.policy.SerializeToString())
     except SettingsError as error:
         raise MalformedError(f"the plan's policy is unsound: {error}") from None
-    rows = Verdicts(*unpack(message, Verdicts._fields))
-    return Plan(message.step, message.lease, policy, message.policy.version, rows)
+    table = unpack("verdicts", message) | (verdicts or {})
+    return Plan(
+        step=message.step,
+        lease=message.lease,
+        policy=policy,
+        policy_version=message.policy.version,
+        rows=Verdicts(*schema.select("verdicts", table, Verdicts._fields)),
+        unknown=schema.unknown("verdicts", table),
+    )
 
 
 @lru_cache(maxsize=8)
@@ -141,7 +161,9 @@ def _values(message: object, kind: Any) -> dict[str, Any]:
 
 
 def _snapshot_fault(snapshot: Snapshot) -> str | None:
-    requests, runs, windows = snapshot.requests, snapshot.runs, snapshot.footprint.windows
+    requests = snapshot.requests
+    runs = snapshot.runs
+    windows = snapshot.footprint.windows
     if not 0 < len(windows) <= _MOST_LAYER_GROUPS or not _within(windows, LARGEST_SETTING):
         return f"it needs 1 to {_MOST_LAYER_GROUPS} layer groups, each with a window of 0 or more"
     counts = requests.prompt, requests.known, requests.computed, requests.private_blocks

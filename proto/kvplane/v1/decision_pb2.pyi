@@ -5,6 +5,9 @@ What a scheduler is asked, and what it answers.
 
 Every `bytes` field is a column: little-endian int64 values, one per row of its table.
 A column costs the same to send for 1,000 rows as a few messages would.
+
+A new column goes in its table's `added`, by name, so that an earlier release can keep it. A
+column that is left out is all 0.
 """
 
 from collections import abc as _abc
@@ -237,6 +240,26 @@ class Requests(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AddedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NUMBER_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
@@ -251,6 +274,7 @@ class Requests(_message.Message):
     FIRST_TOKEN_NS_FIELD_NUMBER: _builtins.int
     SERVED_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
     number: _builtins.bytes
     """order of submission, from 1; rows are sorted by it"""
     priority: _builtins.bytes
@@ -277,6 +301,8 @@ class Requests(_message.Message):
     """with fair shares: its tenant's tokens in its class, times 2^20 / weight"""
     weight: _builtins.bytes
     """with fair shares: its tenant's weight"""
+    @_builtins.property
+    def added(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -294,10 +320,11 @@ class Requests(_message.Message):
         first_token_ns: _builtins.bytes = ...,
         served: _builtins.bytes = ...,
         weight: _builtins.bytes = ...,
+        added: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrived_ns", b"arrived_ns", "computed", b"computed", "first_token_ns", b"first_token_ns", "known", b"known", "leaf", b"leaf", "number", b"number", "priority", b"priority", "private_blocks", b"private_blocks", "prompt", b"prompt", "resident", b"resident", "served", b"served", "swapped", b"swapped", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "arrived_ns", b"arrived_ns", "computed", b"computed", "first_token_ns", b"first_token_ns", "known", b"known", "leaf", b"leaf", "number", b"number", "priority", b"priority", "private_blocks", b"private_blocks", "prompt", b"prompt", "resident", b"resident", "served", b"served", "swapped", b"swapped", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -309,24 +336,48 @@ class Runs(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AddedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PARENT_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     HOLDERS_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
     parent: _builtins.bytes
     """-1 at the start of a prefix"""
     blocks: _builtins.bytes
     holders: _builtins.bytes
     """residents that hold the run"""
+    @_builtins.property
+    def added(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
     def __init__(
         self,
         *,
         parent: _builtins.bytes = ...,
         blocks: _builtins.bytes = ...,
         holders: _builtins.bytes = ...,
+        added: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "holders", b"holders", "parent", b"parent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "blocks", b"blocks", "holders", b"holders", "parent", b"parent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -338,16 +389,39 @@ class Backlog(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AddedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PRIORITY_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     HIDDEN_FIELD_NUMBER: _builtins.int
     FIRST_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
     priority: _builtins.bytes
     tenant: _builtins.bytes
     hidden: _builtins.bytes
     """requests beyond the window"""
     first: _builtins.bytes
     """the number of the oldest of them"""
+    @_builtins.property
+    def added(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -355,10 +429,11 @@ class Backlog(_message.Message):
         tenant: _builtins.bytes = ...,
         hidden: _builtins.bytes = ...,
         first: _builtins.bytes = ...,
+        added: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "hidden", b"hidden", "priority", b"priority", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "first", b"first", "hidden", b"hidden", "priority", b"priority", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -369,6 +444,26 @@ class Plan(_message.Message):
     """One verdict for each row of the snapshot's requests."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AddedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     STEP_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
@@ -382,6 +477,7 @@ class Plan(_message.Message):
     SWAP_FIELD_NUMBER: _builtins.int
     OUTLOOK_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     lease: _builtins.int
     """Steps that the plan covers. In each after the first, every granted request decodes. The node
@@ -403,9 +499,11 @@ class Plan(_message.Message):
     outlook: _builtins.bytes
     """Outlook"""
     rank: _builtins.bytes
-    """from 1; all 0 if the order is by class and then by submission"""
+    """from 1; all 0 if the order is by band and then by submission"""
     @_builtins.property
     def policy(self) -> Global___Policy: ...
+    @_builtins.property
+    def added(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -421,10 +519,11 @@ class Plan(_message.Message):
         swap: _builtins.bytes = ...,
         outlook: _builtins.bytes = ...,
         rank: _builtins.bytes = ...,
+        added: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available", b"available", "lease", b"lease", "needed", b"needed", "other", b"other", "outlook", b"outlook", "policy", b"policy", "rank", b"rank", "reason", b"reason", "step", b"step", "swap", b"swap", "tokens", b"tokens", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "available", b"available", "lease", b"lease", "needed", b"needed", "other", b"other", "outlook", b"outlook", "policy", b"policy", "rank", b"rank", "reason", b"reason", "step", b"step", "swap", b"swap", "tokens", b"tokens", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

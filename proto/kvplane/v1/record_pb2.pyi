@@ -38,7 +38,11 @@ class Header(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     SETTINGS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
+    """The oldest format whose readers can read the segment. Format 3 only adds fields to format 2,
+    so it states 2, and is told by its `columns`.
+    """
     node: _builtins.str
     epoch: _builtins.str
     """one run of the node"""
@@ -56,6 +60,12 @@ class Header(_message.Message):
     def settings(self) -> Global___NodeSettings:
         """since format 2"""
 
+    @_builtins.property
+    def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Since format 3: the node's columns as TABLE.COLUMN, for the tables verdicts, requests, runs and
+        backlog. If there are none, they are those that have fields of their own in decision.proto.
+        """
+
     def __init__(
         self,
         *,
@@ -69,10 +79,11 @@ class Header(_message.Message):
         model: _builtins.str = ...,
         revision: _builtins.str = ...,
         settings: Global___NodeSettings | None = ...,
+        columns: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "format", b"format", "model", b"model", "node", b"node", "opened_ns", b"opened_ns", "previous_hash", b"previous_hash", "revision", b"revision", "sequence", b"sequence", "settings", b"settings", "utc_offset_ns", b"utc_offset_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "epoch", b"epoch", "format", b"format", "model", b"model", "node", b"node", "opened_ns", b"opened_ns", "previous_hash", b"previous_hash", "revision", b"revision", "sequence", b"sequence", "settings", b"settings", "utc_offset_ns", b"utc_offset_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -252,6 +263,7 @@ class Decision(_message.Message):
     @_builtins.property
     def snapshot(self) -> _decision_pb2.Snapshot:
         """Since format 2, `rows` stands in for the snapshot's requests and the plan's columns.
+        A column of the plan that the node did not know is whole in the plan's `added`.
         In format 1, each request column but `number` holds differences from the same request's row
         in the segment's previous snapshot. A request that had no row there holds plain values.
         """
@@ -280,8 +292,9 @@ Global___Decision: _TypeAlias = Decision  # noqa: Y015
 
 @_typing.final
 class Rows(_message.Message):
-    """A table with a row for each request. Its columns are the plan's, and then the snapshot's but for
-    `number`. It is told as the changes to the segment's previous table, in the order below.
+    """A table with a row for each request. Its columns are the header's verdicts.* and requests.*, in
+    the header's order, but for requests.number. In format 2 they are the plan's 9 and then the
+    snapshot's 13. It is told as the changes to the segment's previous table, in the order below.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -291,6 +304,9 @@ class Rows(_message.Message):
     ADDED_FIELD_NUMBER: _builtins.int
     GAPS_FIELD_NUMBER: _builtins.int
     VALUES_FIELD_NUMBER: _builtins.int
+    MORE_SHIFTS_FIELD_NUMBER: _builtins.int
+    MORE_GAPS_FIELD_NUMBER: _builtins.int
+    MORE_VALUES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def shifts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """one for each column, to add to all its cells"""
@@ -311,6 +327,14 @@ class Rows(_message.Message):
     def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """to add to those cells"""
 
+    @_builtins.property
+    def more_shifts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Since format 3, three of those lists go on here after the 22nd column."""
+
+    @_builtins.property
+    def more_gaps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def more_values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -319,10 +343,13 @@ class Rows(_message.Message):
         added: _abc.Iterable[_builtins.int] | None = ...,
         gaps: _abc.Iterable[_builtins.int] | None = ...,
         values: _abc.Iterable[_builtins.int] | None = ...,
+        more_shifts: _abc.Iterable[_builtins.int] | None = ...,
+        more_gaps: _abc.Iterable[_builtins.int] | None = ...,
+        more_values: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "gaps", b"gaps", "gone", b"gone", "shifts", b"shifts", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "gaps", b"gaps", "gone", b"gone", "more_gaps", b"more_gaps", "more_shifts", b"more_shifts", "more_values", b"more_values", "shifts", b"shifts", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

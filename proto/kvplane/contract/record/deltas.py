@@ -3,126 +3,176 @@
 Encoding runs between a step and its tokens, so it works on whole columns.
 """
 
-from dataclasses import replace
-from operator import sub
+from collections.abc import Sequence
+from operator import itemgetter, sub
 
 import numpy as np
 
 from kvplane.common.errors import MalformedError
-from kvplane.contract import wire
+from kvplane.contract import schema, wire
 from kvplane.contract.footprint import Column
-from kvplane.contract.plan import Plan, Verdicts
-from kvplane.contract.snapshot import Mask, Requests, Snapshot
+from kvplane.contract.plan import Plan
+from kvplane.contract.snapshot import Mask, Snapshot, Table
 from kvplane.v1 import decision_pb2, record_pb2
 
-_PLAN_WIDTH = len(Verdicts._fields)
-_WIDTH = _PLAN_WIDTH + len(Requests._fields) - 1
+
+def _full_names(tables: dict[str, tuple[str, ...]]) -> list[str]:
+    return [f"{table}.{column}" for table, columns in tables.items() for column in columns]
+
+
+def _in_rows(columns: Sequence[str]) -> list[str]:
+    """Those that `Rows` holds: the ones with a cell for each request, but for its number."""
+    by_request = (name for name in columns if name.startswith(("verdicts.", "requests.")))
+    return [name for name in by_request if name != "requests.number"]
+
+
+FORMAT_2_COLUMNS = _full_names(schema.FROZEN)
+_KNOWN = _full_names(schema.KNOWN)
+COLUMNS = FORMAT_2_COLUMNS + [name for name in _KNOWN if name not in FORMAT_2_COLUMNS]
+"""What this release writes. Format 2's come first, so that its readers can stop after them."""
+
+_FORMAT_2_WIDTH = len(_in_rows(FORMAT_2_COLUMNS))
+_in_stored_order = itemgetter(*map(_KNOWN.index, _in_rows(COLUMNS)))
 _NONE = np.zeros(0, np.int64)
-_NO_REQUESTS = Requests(*[_NONE] * len(Requests._fields))
 
 
 class Deltas:
-    """The `Rows` of record.proto."""
+    """The `Rows` of record.proto. It encodes COLUMNS, and decodes those that a header lists."""
 
-    def __init__(self) -> None:
-        self._numbers, self._table = _NONE, np.zeros((_WIDTH, 0), np.int64)
+    def __init__(self, columns: Sequence[str] = COLUMNS) -> None:
+        self._columns = _in_rows(columns)
+        self._numbers = _NONE
+        self._table = np.zeros((len(self._columns), 0), np.int64)
         self._settings: tuple[object, ...] = ()
         self._encoded_settings = b""
 
     def encode(self, snapshot: Snapshot, plan: Plan, into: record_pb2.Decision) -> None:
         self._encode_rest(snapshot, plan, into)
-        numbers, rows, before = snapshot.requests.number, into.rows, self._numbers
-        table = np.concatenate((*plan.rows, *snapshot.requests[1:])).reshape(_WIDTH, -1)
-        expected, new, oldest = self._table, _NONE, 0
-        if numbers.tobytes() != before.tobytes():
+        numbers = snapshot.requests.number
+        columns = _in_stored_order((*plan.rows, *snapshot.requests))
+        table = np.concatenate(columns).reshape(len(columns), -1)
+        expected = self._table
+        new = _NONE
+        oldest = 0
+        if numbers.tobytes() != self._numbers.tobytes():
             expected, places, is_new = self._aligned(numbers)
-            new, oldest = is_new.nonzero()[0], int(is_new.argmin())
-            left = np.ones(len(before), np.bool_)
+            new = is_new.nonzero()[0]
+            oldest = int(is_new.argmin())
+            left = np.ones(len(self._numbers), np.bool_)
             left[places[~is_new]] = False
-            rows.gone.extend(before[left].tolist())
-            rows.added.extend(_gaps(numbers[new]))
+            into.rows.gone.extend(self._numbers[left].tolist())
+            into.rows.added.extend(_gaps(numbers[new]))
         # Most requests move on as the oldest one does.
         changes = table - expected
         shifts = changes[:, oldest : oldest + 1].copy()
         changes -= shifts
         if len(new):
             changes[:, new] = table[:, new]
-        cells = (changes.ravel() != 0).nonzero()[0]
-        rows.shifts.extend(shifts.ravel().tolist())
-        rows.gaps.extend(_gaps(cells))
-        rows.values.extend(changes.take(cells).tolist())
-        self._numbers, self._table = numbers, table
+        _write_changes(shifts.ravel().tolist(), changes, into.rows)
+        self._numbers = numbers
+        self._table = table
 
     def decode(self, decision: record_pb2.Decision) -> tuple[Snapshot, Plan]:
-        rows, numbers, table, is_new = decision.rows, self._numbers, self._table, _NONE != 0
         try:
-            if rows.gone or rows.added:
-                added = np.cumsum(rows.added[:], dtype=np.int64)
-                numbers = np.union1d(np.setdiff1d(numbers, rows.gone[:]), added)
-                table, _, is_new = self._aligned(numbers)
-            table = table + np.array(rows.shifts[:], np.int64)[:, None]
-            table[:, is_new.nonzero()[0]] = 0
-            cells = np.cumsum(rows.gaps[:], dtype=np.int64)
-            table.flat[cells] += np.array(rows.values[:], np.int64)
+            self._apply(decision.rows)
         except (ValueError, IndexError) as error:
             raise MalformedError(f"a decision's rows do not fit together: {error}") from None
-        self._numbers, self._table = numbers, table
-        snapshot = _whole(decision.snapshot, Requests(numbers, *table[_PLAN_WIDTH:]))
-        plan = replace(wire.decode_plan(decision.plan), rows=Verdicts(*table[:_PLAN_WIDTH]))
-        return snapshot, plan
+        tables: dict[str, Table] = {"requests": {"number": self._numbers}, "verdicts": {}}
+        for name, cells in zip(self._columns, self._table, strict=True):
+            table, _, column = name.partition(".")
+            tables[table][column] = cells
+        snapshot = wire.decode_snapshot(decision.snapshot, tables["requests"])
+        return snapshot, wire.decode_plan(decision.plan, tables["verdicts"])
+
+    def _apply(self, rows: record_pb2.Rows) -> None:
+        numbers = self._numbers
+        table = self._table
+        new = _NONE
+        if rows.gone or rows.added:
+            added = np.cumsum(rows.added[:], dtype=np.int64)
+            numbers = np.union1d(np.setdiff1d(numbers, rows.gone[:]), added)
+            table, _, is_new = self._aligned(numbers)
+            new = is_new.nonzero()[0]
+        shifts = np.array(rows.shifts[:] + rows.more_shifts[:], np.int64)
+        table = table + shifts.reshape(len(table), 1)
+        table[:, new] = 0
+        cells = np.cumsum(rows.gaps[:] + rows.more_gaps[:], dtype=np.int64)
+        table.flat[cells] += np.array(rows.values[:] + rows.more_values[:], np.int64)
+        self._numbers = numbers
+        self._table = table
 
     def _aligned(self, numbers: Column) -> tuple[Column, Column, Mask]:
         """For each number: its row of the last table, that row's index, and whether it is new."""
         places = self._numbers[:-1].searchsorted(numbers)
         if not len(self._numbers):
-            return np.zeros((_WIDTH, len(numbers)), np.int64), places, np.ones(len(numbers), bool)
+            zeros = np.zeros((len(self._table), len(numbers)), np.int64)
+            return zeros, places, np.ones(len(numbers), bool)
         return self._table.take(places, axis=1), places, self._numbers[places] != numbers
 
     def _encode_rest(self, snapshot: Snapshot, plan: Plan, into: record_pb2.Decision) -> None:
-        """All but the table. What seldom changes is encoded only when it does."""
+        """All but `Rows`. What seldom changes is encoded only when it does."""
         node = snapshot.limits, snapshot.footprint, snapshot.cost
-        if (settings := (*node, plan.policy, plan.policy_version)) != self._settings:
-            full, policy = wire.encode_snapshot(snapshot), wire.encode_plan(plan).policy
+        settings = (*node, plan.policy, plan.policy_version)
+        if settings != self._settings:
+            full = wire.encode_snapshot(snapshot)
             self._settings = settings
             self._encoded_settings = record_pb2.Decision(
                 snapshot=decision_pb2.Snapshot(limits=full.limits, cost=full.cost),
-                plan=decision_pb2.Plan(policy=policy),
+                plan=decision_pb2.Plan(policy=wire.encode_plan(plan).policy),
             ).SerializeToString()
         into.MergeFromString(self._encoded_settings)
-        stated, answered = into.snapshot, into.plan
-        stated.step, stated.now_ns = snapshot.step, snapshot.now_ns
-        stated.free_blocks, stated.free_swap_blocks = (
-            snapshot.free_blocks,
-            snapshot.free_swap_blocks,
-        )
-        answered.step, answered.lease = plan.step, plan.lease
-        for message, table in ((stated.runs, snapshot.runs), (stated.backlog, snapshot.backlog)):
-            for name, column in wire.pack(table).items() if len(table[0]) else ():
-                setattr(message, name, column)
+        stated = into.snapshot
+        stated.step = snapshot.step
+        stated.now_ns = snapshot.now_ns
+        stated.free_blocks = snapshot.free_blocks
+        stated.free_swap_blocks = snapshot.free_swap_blocks
+        if len(snapshot.runs.parent):
+            stated.runs.MergeFrom(decision_pb2.Runs(**wire.pack("runs", snapshot.table("runs"))))
+        if len(snapshot.backlog.first):
+            backlog = wire.pack("backlog", snapshot.table("backlog"))
+            stated.backlog.MergeFrom(decision_pb2.Backlog(**backlog))
+        answered = into.plan
+        answered.step = plan.step
+        answered.lease = plan.lease
+        if plan.unknown:  # the header cannot list them: a scheduler may be upgraded at any step
+            answered.MergeFrom(decision_pb2.Plan(**wire.pack("verdicts", plan.unknown)))
 
 
 class Format1Deltas:
     def __init__(self) -> None:
-        self._previous = _NO_REQUESTS
+        self._numbers = _NONE
+        self._table = _NONE
 
     def decode(self, decision: record_pb2.Decision) -> tuple[Snapshot, Plan]:
-        previous = self._previous
-        requests = Requests(*wire.unpack(decision.snapshot.requests, Requests._fields))
-        if len(previous.number):
-            rows = previous.number[:-1].searchsorted(requests.number)
-            carried = np.array(previous[1:])[:, rows] * (previous.number[rows] == requests.number)
-            requests = Requests(requests.number, *(np.array(requests[1:]) + carried))
-        self._previous = requests
-        return _whole(decision.snapshot, requests), wire.decode_plan(decision.plan)
+        names = schema.FROZEN["requests"]
+        stored = wire.unpack("requests", decision.snapshot.requests)
+        numbers, *differences = schema.select("requests", stored, names)
+        table = np.array(differences)
+        if len(self._numbers):
+            places = self._numbers[:-1].searchsorted(numbers)
+            table += self._table[:, places] * (self._numbers[places] == numbers)
+        self._numbers = numbers
+        self._table = table
+        requests = dict(zip(names, (numbers, *table), strict=True))
+        return wire.decode_snapshot(decision.snapshot, requests), wire.decode_plan(decision.plan)
+
+
+def _write_changes(shifts: list[int], changes: Column, into: record_pb2.Rows) -> None:
+    """Each list is cut where format 2's columns end, and goes on in a field of its own."""
+    cells = (changes.ravel() != 0).nonzero()[0]
+    gaps = _gaps(cells)
+    values = changes.take(cells).tolist()
+    if len(shifts) > _FORMAT_2_WIDTH:
+        cut = np.count_nonzero(changes[:_FORMAT_2_WIDTH])
+        into.more_shifts.extend(shifts[_FORMAT_2_WIDTH:])
+        into.more_gaps.extend(gaps[cut:])
+        into.more_values.extend(values[cut:])
+        del shifts[_FORMAT_2_WIDTH:], gaps[cut:], values[cut:]
+    into.shifts.extend(shifts)
+    into.gaps.extend(gaps)
+    into.values.extend(values)
 
 
 def _gaps(rising: Column) -> list[int]:
     values: list[int] = rising.tolist()
     return list(map(sub, values, [0, *values]))
-
-
-def _whole(message: decision_pb2.Snapshot, requests: Requests) -> Snapshot:
-    whole = decision_pb2.Snapshot()
-    whole.CopyFrom(message)
-    whole.requests.CopyFrom(decision_pb2.Requests(**wire.pack(requests)))
-    return wire.decode_snapshot(whole)

@@ -6,7 +6,7 @@ Nodes write this to their spools and databases keep it, so every later release m
 import hashlib
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import zstandard
@@ -15,11 +15,17 @@ from google.protobuf.message import DecodeError, Message
 from kvplane.common.errors import MalformedError
 from kvplane.contract import wire
 from kvplane.contract.plan import Plan
-from kvplane.contract.record.deltas import Deltas, Format1Deltas
+from kvplane.contract.record.deltas import COLUMNS, FORMAT_2_COLUMNS, Deltas, Format1Deltas
 from kvplane.contract.snapshot import Snapshot
 from kvplane.v1 import record_pb2
 
 FORMAT = 2
+"""What a header states: the oldest format whose readers can read the segment.
+
+Nodes write format 3, which only adds to format 2. So a scheduler of format 2 takes their audit.
+"""
+
+_NEWEST_FORMAT = 3
 PREFIX_HASH_BYTES = 4
 
 _FRAME = struct.Struct("<II")
@@ -29,6 +35,13 @@ class NewerFormatError(Exception):
     """The segment is sound, but a later release wrote it."""
 
 
+def new_header(node: str, epoch: str, model: str, revision: str) -> record_pb2.Header:
+    """For segments whose decisions `Deltas` encodes."""
+    return record_pb2.Header(
+        format=FORMAT, columns=COLUMNS, node=node, epoch=epoch, model=model, revision=revision
+    )
+
+
 def frame(message: Message) -> bytes:
     body = message.SerializeToString()
     return _FRAME.pack(len(body), zlib.crc32(body)) + body
@@ -36,7 +49,8 @@ def frame(message: Message) -> bytes:
 
 def split_frames(data: bytes) -> tuple[list[bytes], int]:
     """Return the bodies of the whole frames, and where they end. A crash may tear the last."""
-    bodies, end = [], 0
+    bodies = []
+    end = 0
     while end + _FRAME.size <= len(data):
         length, checksum = _FRAME.unpack_from(data, end)
         body = data[end + _FRAME.size : end + _FRAME.size + length]
@@ -69,19 +83,24 @@ class Segment:
             if not bodies or end != size:
                 raise MalformedError(f"the segment is damaged at byte {end}")
             header = record_pb2.Header.FromString(bodies[0])
-            if header.format > FORMAT:
+            if header.format > _NEWEST_FORMAT:
                 raise NewerFormatError(
                     f"the segment has format {header.format}, and this release reads up to "
-                    f"{FORMAT}. Upgrade kvplane here."
+                    f"{_NEWEST_FORMAT}. Upgrade kvplane here."
                 )
             entries = [record_pb2.Entry.FromString(body) for body in bodies[1:]]
         except (zstandard.ZstdError, DecodeError) as error:
             raise MalformedError(f"the segment cannot be read: {error}") from None
-        return cls(header, entries, hashlib.sha256(data).digest())
+        return cls(header=header, entries=entries, hash=hashlib.sha256(data).digest())
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """As TABLE.COLUMN."""
+        return self.header.columns or FORMAT_2_COLUMNS
 
     def turns(self) -> Iterator[tuple[record_pb2.Entry, tuple[Snapshot, Plan] | None]]:
         """Each entry, with its decision decoded."""
-        deltas = Format1Deltas() if self.header.format == 1 else Deltas()
+        deltas = Format1Deltas() if self.header.format == 1 else Deltas(self.columns)
         for entry in self.entries:
             yield entry, deltas.decode(entry.decision) if entry.HasField("decision") else None
 

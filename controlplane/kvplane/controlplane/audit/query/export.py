@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
 import sqlalchemy as sa
 
 from kvplane.contract.plan import Outlook, Plan, Reason, Verdict
 from kvplane.contract.record.segment import Segment
-from kvplane.contract.snapshot import Backlog, Requests, Runs, Snapshot
+from kvplane.contract.snapshot import TABLES, Snapshot, Table
 from kvplane.controlplane.audit.query.selection import Selection
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.audit.store.projection import Row, utc
@@ -56,8 +55,9 @@ def _record(segment: Segment) -> Iterator[Row]:
             line |= {"at": utc(header, step.started_ns), "duration_ns": step.duration_ns}
             line |= {"bridge": step.bridge} if step.bridge else {}
             if decided:
+                snapshot, plan = decided
                 line |= {"fallback": entry.decision.fallback, "waited_ns": entry.decision.waited_ns}
-                line |= {"snapshot": _snapshot(decided[0]), "plan": _plan(decided[1])}
+                line |= {"snapshot": _snapshot(snapshot), "plan": _plan(plan)}
             yield line
         yield from (_end(end, source) for end in entry.ends if end.ended_ns >= step.started_ns)
 
@@ -73,17 +73,17 @@ def _snapshot(snapshot: Snapshot) -> Row:
         "free_blocks": snapshot.free_blocks,
         "free_swap_blocks": snapshot.free_swap_blocks,
         "cost": asdict(snapshot.cost),
-        **{name: _columns(getattr(snapshot, name)) for name in ("requests", "runs", "backlog")},
+        **{name: _columns(snapshot.table(name)) for name in TABLES},
     }
 
 
 def _plan(plan: Plan) -> Row:
-    rows: dict[str, Any] = {name: column.tolist() for name, column in plan.rows._asdict().items()}
+    rows = _columns(plan.table())
     for name, kind in _CODES.items():
         rows[name] = [kind(code).name.lower() if code else None for code in rows[name]]
     policy = asdict(plan.policy) | {"version": plan.policy_version}
     return {"lease": plan.lease, "policy": policy, **rows}
 
 
-def _columns(table: Requests | Runs | Backlog) -> Row:
-    return {name: column.tolist() for name, column in zip(table._fields, table, strict=True)}
+def _columns(table: Table) -> Row:
+    return {name: column.tolist() for name, column in table.items()}

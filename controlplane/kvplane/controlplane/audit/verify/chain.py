@@ -37,6 +37,7 @@ class Findings:
     unsealed: list[Row] = field(default_factory=list)
     checked: Counter[str] = field(default_factory=Counter)
     not_replayed: Counter[int] = field(default_factory=Counter)  # decisions, by policy version
+    unknown_columns: Counter[str] = field(default_factory=Counter)  # decisions, by TABLE.COLUMN
 
 
 def verify(
@@ -81,6 +82,7 @@ class _Epoch:
         findings.checked["epochs"] += 1
         findings.checked["replayed"] += self._steps.by_version.pop(policy.VERSION, 0)
         findings.not_replayed += self._steps.by_version
+        findings.unknown_columns += self._steps.unknown_columns
         if not row["sealed"]:
             findings.unsealed.append({name: row[name] for name in ("node", "epoch", "last_at")})
 
