@@ -3,7 +3,8 @@
 import json
 import shutil
 import subprocess
-from contextlib import closing
+import sys
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.policy import VERSION, decide
 from support import needs
-from support.processes import events, eventually, kvplane, story
+from support.processes import events, eventually, free_port, kvplane, story
 from support.released import Release
 from support.schedulers import POLICY, Moody
 from support.snapshots import decoding, snapshot, waiting
@@ -68,6 +69,7 @@ def as_a_later_release(plan):
         part.MergeFromString(UNKNOWN_FIELD)
     deferred = np.frombuffer(plan.verdict, "<i8") == Verdict.DEFERRED
     plan.reason = plan.outlook = (deferred * 77).astype("<i8").tobytes()
+    plan.added["lookahead"] = plan.verdict
 
 
 @pytest.mark.system
@@ -101,3 +103,74 @@ def test_a_node_follows_and_records_the_plans_of_another_release(
     assert story(processes.db, last["id"])["events"][0]["reason"] == reason
     told = kvplane("explain", last["id"], "--db", processes.db)
     assert told.returncode == 0, told.stderr
+    lines = map(json.loads, kvplane("audit", "export", "--db", processes.db).stdout.splitlines())
+    first = next(line["plan"] for line in lines if "plan" in line)
+    assert first.get("lookahead") == ([Verdict.GRANTED] if release is as_a_later_release else None)
+
+
+@pytest.mark.system
+def test_the_release_runs_with_nothing_of_this_tree(released):
+    probe = "import kvplane.tools.cli, importlib.util as u; print(u.find_spec('kvplane.app'))"
+    environment = {"PYTHONPATH": released.search_path}
+    run = subprocess.run([sys.executable, "-Pc", probe], env=environment, capture_output=True)
+    assert run.stdout == b"None\n", run.stderr
+
+
+def contend(node):
+    """One request waits for another's slot. Return the id of the one that waited."""
+    before = node.metric("kvplane:decisions_total")
+    running = node.stream(priority=2)  # a class so patient that `slo` evicts for nobody
+    with closing(running), closing(node.stream(priority=2, max_tokens=2)) as queued:
+        eventually(lambda: node.metric("vllm:num_requests_waiting") == 1)
+        running.close()
+        *_, last = events(queued)
+    assert last["choices"][0]["finish_reason"] == "length"
+    assert node.metric("kvplane:decisions_total") > before
+    return last["id"]
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("node_is_released", [True, False], ids=["released node", "new node"])
+def test_a_scheduler_is_upgraded_and_rolled_back_under_a_node_of_either_release(
+    released, tiny_model, processes, node_is_released
+):
+    releases = {"released": released.installed, "new": nullcontext}
+    port = free_port()
+    flags = ["--scheduler", f"127.0.0.1:{port}", "--fake-step-ms", 1, "--max-num-seqs", 1]
+    node = None
+    waited = []
+    turns = [("released", "priority"), ("new", "slo"), ("released", "fcfs")]
+    for release, policy in turns:
+        with releases[release]():
+            scheduler = processes.scheduler("--port", port, "--scheduling-policy", policy)
+        with releases["released" if node_is_released else "new"]():
+            node = node or processes.node(tiny_model, *flags)
+        node.wait_for(f"decides, by {policy}")
+        waited.append(contend(node))
+        story(processes.db, waited[-1])  # so this scheduler has stored it
+        assert node.metric("kvplane:fallback_decisions_total") == 0
+        if len(waited) == len(turns):
+            assert node.stop() == 0
+        assert scheduler.stop() == 0
+    assert [path.name for path in processes.spool.iterdir()] == ["policy.json"]
+
+    exports = []
+    for installed in releases.values():
+        with installed():
+            verify = kvplane("audit", "verify", "--json", "--db", processes.db, check=True)
+            explain = kvplane("explain", waited[1], "--json", "--db", processes.db, check=True)
+            exports.append(kvplane("audit", "export", "--db", processes.db, check=True).stdout)
+        findings = json.loads(verify.stdout)
+        assert (findings["faults"], findings["gaps"], findings["unsealed"]) == ([], [], [])
+        assert findings["checked"]["requests"] == 2 * len(turns)
+        assert findings["checked"]["decisions"] > 2 * len(turns)
+        assert json.loads(explain.stdout)["events"][0]["reason"] == "no_slot"
+    # Columns that this release has added are the only difference allowed.
+    for old, new in zip(*map(str.splitlines, exports), strict=True):
+        assert is_within(json.loads(old), json.loads(new))
+
+
+def is_within(old, new):
+    if isinstance(old, dict):
+        return all(name in new and is_within(value, new[name]) for name, value in old.items())
+    return old == new

@@ -150,6 +150,10 @@ def wrong_reason(plan):
     return replace(plan, rows=plan.rows._replace(reason=(plan.rows.reason > 0) * Reason.NO_BUDGET))
 
 
+def wrong_reason_and_a_new_column(cell):
+    return lambda plan: replace(wrong_reason(plan), unknown={"new": plan.rows.rank * 0 + cell})
+
+
 @pytest.mark.parametrize(
     ("version", "spoil", "status", "told"),
     [
@@ -158,6 +162,9 @@ def wrong_reason(plan):
         (99, wrong_reason, 1, "which is not true"),
         (99, lambda plan: replace(plan, lease=1), 0, "policy version 99: checked, not replayed"),
         (99, lambda p: replace(p, policy=replace(p.policy, scheduling_policy="new")), 0, "99"),
+        (99, wrong_reason_and_a_new_column(1), 0, "policy version 99"),
+        (99, wrong_reason_and_a_new_column(0), 1, "which is not true"),
+        (policy.VERSION, wrong_reason_and_a_new_column(1), 1, "which is not true"),
     ],
 )
 def test_plans_are_checked_and_decided_again(spool, db_url, command, version, spoil, status, told):
