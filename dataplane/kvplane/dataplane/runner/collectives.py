@@ -1,4 +1,4 @@
-"""What the ranks compute together, on torch.distributed: NCCL on GPUs and gloo on CPUs."""
+"""What the workers compute together, on torch.distributed: NCCL on GPUs and gloo on CPUs."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,25 +13,27 @@ from torch.nn import functional
 
 @contextmanager
 def _or_exit() -> Iterator[None]:
-    """When a rank is lost, the others can only stop. A traceback would point at the wrong one."""
+    """When a worker is lost, the others can only stop. A traceback would point at the wrong one."""
     try:
         yield
     except RuntimeError as error:
-        raise SystemExit(f"The ranks have lost touch: {error}") from None
+        if "out of memory" in str(error):  # NCCL has no error type for it
+            raise torch.OutOfMemoryError(str(error)) from error
+        raise SystemExit(f"The workers have lost touch: {error}") from None
 
 
 @_or_exit()
-def join(rendezvous: str, rank: int, ranks: int, device: torch.device, timeout_s: float) -> None:
-    """Meet the other ranks through a file. All are on this host, so they listen on loopback."""
+def join(rendezvous: str, index: int, workers: int, device: torch.device, timeout_s: float) -> None:
+    """Meet the other workers through a file. All are on this host, so they listen on loopback."""
     interfaces = psutil.net_if_addrs().items()
     loopback = next(name for name, own in interfaces if any(a.address == "127.0.0.1" for a in own))
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
     on_gpu = device.type == "cuda"
     distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=distributed.FileStore(rendezvous, ranks),  # type: ignore[attr-defined]
-        rank=rank,
-        world_size=ranks,
+        store=distributed.FileStore(rendezvous, workers),  # type: ignore[attr-defined]
+        rank=index,
+        world_size=workers,
         timeout=timedelta(seconds=timeout_s),
         device_id=device if on_gpu else None,
     )
@@ -49,15 +51,14 @@ def broadcast(tensor: Tensor) -> None:
     distributed.broadcast(tensor, src=0)
 
 
-@_or_exit()
 def gather_columns(part: Tensor, widths: Sequence[int]) -> Tensor:
-    """On rank 0, every rank's columns side by side. The others get their own part back."""
+    """On worker 0, every worker's columns side by side. The others get their own part back."""
     if not len(part):
         return part.new_empty(0, sum(widths))
     padded = functional.pad(part, (0, max(widths) - part.shape[1])).contiguous()
-    if distributed.get_rank() > 0:
-        distributed.gather(padded, dst=0)
+    parts = [torch.empty_like(padded) for _ in widths] if distributed.get_rank() == 0 else None
+    with _or_exit():
+        distributed.gather(padded, parts, dst=0)
+    if parts is None:
         return part
-    parts = [torch.empty_like(padded) for _ in widths]
-    distributed.gather(padded, parts, dst=0)
     return torch.cat([each[:, :width] for each, width in zip(parts, widths, strict=True)], dim=1)

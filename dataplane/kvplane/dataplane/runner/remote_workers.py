@@ -1,7 +1,7 @@
-"""Ranks in other processes, as rank 0 sees them, and the loop that they run.
+"""Workers in other processes, as worker 0 sees them, and the loop that they run.
 
-Rank 0 sends each call down a socket. A peer sends back the answers that are asked for, and a
-heartbeat all the while, so that rank 0 can tell a frozen peer from a busy one.
+Worker 0 sends each call down a socket. A remote worker sends back the answers that are asked for,
+and a heartbeat all the while, so that worker 0 can tell a frozen one from a busy one.
 """
 
 import os
@@ -12,76 +12,91 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from kvplane.common.errors import UserError
+from kvplane.common.errors import SettingsError, UserError
 
 HEARTBEAT_S = 0.25
 LOADING_SILENCE_S = 600
 """Loading libraries from a slow disk holds up every thread, the heartbeat's too."""
 
-_HEARTBEAT, _ANSWER, _REFUSAL = range(3)
+
+class StepTooLargeError(SettingsError):
+    """Raised in the middle of a step, so the other workers may be waiting for this one's sum."""
+
+
+class _Message(Enum):
+    HEARTBEAT = auto()
+    ANSWER = auto()
+    REFUSAL = auto()  # in place of an answer
+    FAILURE = auto()  # the last message, which worker 0 must heed whatever it is waiting for
 
 
 class RemoteWorker:
     def __init__(
         self, connection: Connection, rendezvous: str, on_loss: Callable[[str], NoReturn]
     ) -> None:
-        """`on_loss` learns, on another thread, how the peer was lost. It must end this process."""
-        self.rendezvous = rendezvous  # the file through which the ranks meet
+        """`on_loss` learns, on another thread, how it was lost. It must end this process."""
+        self.rendezvous = rendezvous  # the file through which the workers meet
         self.patience_s: float = LOADING_SILENCE_S
         self._connection = connection
-        self._answers: SimpleQueue[tuple[int, Any]] = SimpleQueue()
-        threading.Thread(target=self._watch, args=(on_loss,), daemon=True).start()
+        self._answers: SimpleQueue[tuple[_Message, Any]] = SimpleQueue()
+        threading.Thread(target=lambda: on_loss(self._listen()), daemon=True).start()
 
     def send(self, message: bytes) -> None:
-        with suppress(ConnectionError):  # The watch sees to a lost peer.
+        with suppress(ConnectionError):  # The listening thread sees to a lost worker.
             self._connection.send_bytes(message)
 
     def answer(self) -> Any:
         kind, value = self._answers.get()
-        if kind == _ANSWER:
+        if kind is _Message.ANSWER:
             return value
         raise UserError(value)
 
-    def _watch(self, on_loss: Callable[[str], NoReturn]) -> None:
-        how = "has ended"
-        with suppress(EOFError, OSError):
-            # Counted in turns, not by the clock: a pause of the whole host is no peer's fault.
+    def _listen(self) -> str:
+        """Queue the answers until the worker is lost, and return how."""
+        # Counted in turns, not by the clock: a pause of the whole host is no worker's fault.
+        silent_s = 0.0
+        while silent_s < self.patience_s:
+            try:
+                if not self._connection.poll(HEARTBEAT_S):
+                    silent_s += HEARTBEAT_S
+                    continue
+                kind, value = self._connection.recv()
+            except (EOFError, OSError):
+                return "has ended"
             silent_s = 0.0
-            while silent_s < self.patience_s:
-                silent_s += HEARTBEAT_S
-                if self._connection.poll(HEARTBEAT_S):
-                    silent_s, message = 0.0, self._connection.recv()
-                    if message[0] != _HEARTBEAT:
-                        self._answers.put(message)
-            how = f"has been silent for {silent_s:g} s"
-        on_loss(how)
+            if kind is _Message.FAILURE:
+                return f"has failed ({value})"
+            if kind is not _Message.HEARTBEAT:
+                self._answers.put((kind, value))
+        return f"has been silent for {silent_s:g} s"
 
 
 def call(
-    peers: Sequence[RemoteWorker], method: str, *arguments: Any, answered: bool = False
+    remotes: Sequence[RemoteWorker], method: str, *arguments: Any, answered: bool = False
 ) -> None:
-    """Have every peer call a method of its rank."""
-    if peers:
+    """Have each of them call a method of its Worker."""
+    if remotes:
         message = pickle.dumps((method, arguments, answered))
-        for peer in peers:
-            peer.send(message)
+        for remote in remotes:
+            remote.send(message)
 
 
 def follow(
-    connection: Connection, make_rank: Callable[[], object], clean_up: Callable[[], None]
+    connection: Connection, make_worker: Callable[[], object], clean_up: Callable[[], None]
 ) -> NoReturn:
-    """Do as rank 0 says. The process ends when the socket closes, even in the middle of a call."""
+    """Do as worker 0 says. The process ends when the socket closes, even within a call."""
     sending = threading.Lock()
 
     def leave() -> NoReturn:
         clean_up()
-        os._exit(0)  # An orderly exit could wait for ever on the other ranks.
+        os._exit(0)  # An orderly exit could wait for ever on the other workers.
 
-    def send(kind: int, value: Any = None) -> None:
+    def send(kind: _Message, value: Any = None) -> None:
         try:
             with sending:
                 connection.send((kind, value))
@@ -90,24 +105,29 @@ def follow(
 
     def beat() -> None:
         while True:
-            send(_HEARTBEAT)
+            send(_Message.HEARTBEAT)
             time.sleep(HEARTBEAT_S)
 
     threading.Thread(target=beat, daemon=True).start()
     try:
-        rank = None
+        worker = None
         for method, arguments, answered in _calls(connection):
             try:
-                rank = rank or make_rank()
-                result = getattr(rank, method)(*arguments)
+                worker = worker or make_worker()
+                result = getattr(worker, method)(*arguments)
                 if answered:
-                    send(_ANSWER, result)
+                    send(_Message.ANSWER, result)
             except UserError as error:
-                if not answered:
+                if not answered or isinstance(error, StepTooLargeError):
                     raise
-                send(_REFUSAL, str(error))
-    except Exception:
-        traceback.print_exc()
+                send(_Message.REFUSAL, str(error))
+    except Exception as error:
+        if not isinstance(error, UserError):
+            traceback.print_exc()
+        send(_Message.FAILURE, f"{type(error).__name__}: {error}")
+        # To leave at once would break worker 0's sum, and it would report that and not the cause.
+        for _ in _calls(connection):
+            pass
     except SystemExit as reason:
         print(reason, file=sys.stderr)
     finally:

@@ -21,6 +21,7 @@ from kvplane.dataplane.runner import collectives, memory, profiling
 from kvplane.dataplane.runner.backend import choose_device, choose_dtype, choose_kernels
 from kvplane.dataplane.runner.interface import Batch, Copies
 from kvplane.dataplane.runner.options import ModelOptions
+from kvplane.dataplane.runner.remote_workers import StepTooLargeError
 from kvplane.dataplane.sampling.sampler import SCORED_AT_ONCE, Sampler
 from kvplane.kernels.host import free_memory, usable_threads
 from kvplane.kernels.layout import Layout
@@ -132,7 +133,7 @@ class Worker:
                 self.sampler.draw(logits, batch).wait()
             self._program.capture_graphs(self._cache)  # last: a step that grows buffers drops them
         except torch.OutOfMemoryError as error:
-            raise SettingsError(
+            raise StepTooLargeError(
                 f"The largest step does not fit beside the weights and a KV pool of "
                 f"{self._cache.nbytes / 2**20:,.0f} MiB on {self.device}. Lower "
                 "--max-num-batched-tokens or --max-num-seqs, or the flag that sizes the pool."
