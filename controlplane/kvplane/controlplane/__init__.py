@@ -1,1 +1,1 @@
-"""The scheduler: the policy, its gRPC service and the audit database."""
+"""The scheduler: the policy, its checker, the gRPC service and the audit database."""

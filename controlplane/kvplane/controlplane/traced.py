@@ -23,7 +23,8 @@ class TracedPolicy:
         if self._tracing is None or not len(snapshot):  # an empty one is a node's greeting
             return plan
         evicts = bool(np.count_nonzero(plan.rows.verdict == Verdict.PREEMPTED.value))
-        if parent := self._tracing.decision(snapshot.step, snapshot.now_ns, evicts):
+        parent = self._tracing.decision(snapshot.step, snapshot.now_ns, evicts)
+        if parent:
             attributes: dict[str, str | int] = {
                 "kvplane.step": snapshot.step,
                 "kvplane.policy": self._settings.scheduling_policy,

@@ -35,7 +35,8 @@ _MOST_NAMED = 3
 def stories(database: Database, name: str) -> list[Story]:
     """The requests of this response, caller's id or trace, oldest first."""
     with database.transaction() as connection:
-        if _can_be_stored(name) and (rows := _find(connection, name)):
+        rows = _find(connection, name) if _can_be_stored(name) else []
+        if rows:
             return [_story(connection, dict(row)) for row in rows]
     raise UserError(
         f"The audit in {database} has no request {name!r}. Check the id and --db. A request "
@@ -54,7 +55,8 @@ def _find(connection: sa.Connection, name: str) -> list[sa.RowMapping]:
 
     if rows := having(requests.c.id, name):
         for choice in count(1):
-            if not (more := having(requests.c.id, f"{name}-{choice}")):
+            more = having(requests.c.id, f"{name}-{choice}")
+            if not more:
                 return rows
             rows += more
     # A whole `traceparent` header will do for its trace id.
@@ -133,13 +135,14 @@ def _others(
     named = [_named(connection, evictor) for evictor in list(evictors)[:_MOST_NAMED]]
     if len(evictors) > _MOST_NAMED:
         named[-1] += f" and {len(evictors) - _MOST_NAMED} more"
-    ahead = lacked = ""
+    ahead = ""
+    lacked = ""
     if behind := _longest(stretches, "behind"):
         ahead = behind[0].get("waits_for", "")
         then = sa.select(events.c.reason).filter_by(request_id=ahead)
         then = then.where(events.c.at < behind[1], events.c.verdict == "deferred")
         lacked = connection.scalar(then.order_by(events.c.step.desc()).limit(1)) or ""
-    return wording.Others(named, ahead, lacked)
+    return wording.Others(evictors=named, ahead=ahead, lacked=lacked)
 
 
 def _named(connection: sa.Connection, request_id: str) -> str:
@@ -151,7 +154,8 @@ def _ahead(
     connection: sa.Connection, story: Story, stretches: list[tuple[Event, datetime]]
 ) -> list[str]:
     """Who had the room that it waited for."""
-    if not (wait := _longest(stretches, "no_blocks", "no_slot", "behind", "beyond_window")):
+    wait = _longest(stretches, "no_blocks", "no_slot", "behind", "beyond_window")
+    if not wait:
         return []
     tokens = (requests.c.prompt_tokens + requests.c.output_tokens).label("tokens")
     query = sa.select(requests.c.id, requests.c.tenant, tokens, sa.func.count().over().label("all"))
@@ -162,7 +166,8 @@ def _ahead(
         requests.c.id != story["id"],
         requests.c.output_tokens > 0,
     )
-    if not (rows := connection.execute(query.order_by(tokens.desc()).limit(_MOST_NAMED)).all()):
+    rows = connection.execute(query.order_by(tokens.desc()).limit(_MOST_NAMED)).all()
+    if not rows:
         return []
     largest = ", ".join(f"{r.id} (tenant {r.tenant}, {counted(r.tokens, 'token')})" for r in rows)
     more = f" and {rows[0].all - len(rows):,} smaller" if rows[0].all > len(rows) else ""

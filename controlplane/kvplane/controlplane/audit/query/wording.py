@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kvplane.common.words import counted, duration
 
-# A delay is worth a mention from this share of the latency.
+# A delay is worth a mention from this fraction of the latency.
 _NOTABLE = 0.05
 _MOST_DELAYS = 3
 
@@ -17,7 +17,8 @@ class _Part(NamedTuple):
     cure: str = ""  # flags of `replay` that may shorten it
 
 
-_BLOCKS, _SLOTS = "--kv-blocks N", "--max-num-seqs N"
+_BLOCKS = "--kv-blocks N"
+_SLOTS = "--max-num-seqs N"
 _CHUNKS = "--max-num-batched-tokens N"
 _PARTS = {
     "prefill": _Part("computing its prompt"),
@@ -84,7 +85,8 @@ def part(name: str) -> str:
 
 def answer(story: dict[str, Any], others: Others) -> str:
     clauses: list[str] = []
-    if (outcome := story["outcome"]) not in ("stop", "length"):
+    outcome = story["outcome"]
+    if outcome not in ("stop", "length"):
         why = f" ({story['detail'].rstrip('.')})" if story["detail"] else ""
         clauses.append(_OUTCOMES.get(outcome, outcome) + why * (outcome != "expired"))
     if not story["events"] and outcome in ("refused", "shed", "interrupted"):
@@ -105,7 +107,8 @@ def answer(story: dict[str, Any], others: Others) -> str:
 
 def advice(story: dict[str, Any]) -> str:
     cures = (_part(piece["part"]).cure or _cure_of_waiting(piece) for piece in _notable(story))
-    if not (cure := next(filter(None, cures), "")):
+    cure = next(filter(None, cures), "")
+    if not cure:
         return ""
     return f"To try another setting: kvplane replay --request {story['id']} {cure}"
 

@@ -1,6 +1,6 @@
 """Fills in what revision 0002 adds to the rows of revision 0001, from their segments.
 
-A scheduler of the release before also writes such rows during a rolling upgrade.
+A scheduler that knows only revision 0001 also writes such rows, during a rolling upgrade.
 No older cell is written, so whatever `verify` would have found before, it still finds.
 """
 

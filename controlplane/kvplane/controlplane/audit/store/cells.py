@@ -35,24 +35,31 @@ class _Checked(sa.TypeDecorator[Any]):
 
 
 class BigInteger(_Checked):
-    impl, cache_ok = sa.BigInteger, True
-    holds, kind = int, "a whole number"
+    impl = sa.BigInteger
+    cache_ok = True
+    holds = int
+    kind = "a whole number"
 
 
 class Text(_Checked):
-    impl, cache_ok = sa.Text, True
-    holds, kind = str, "text"
+    impl = sa.Text
+    cache_ok = True
+    holds = str
+    kind = "text"
 
 
 class LargeBinary(_Checked):
-    impl, cache_ok = sa.LargeBinary, True
-    holds, kind = bytes, "bytes"
+    impl = sa.LargeBinary
+    cache_ok = True
+    holds = bytes
+    kind = "bytes"
 
 
 class UtcTime(sa.TypeDecorator[datetime]):
     """SQLite drops the zone and PostgreSQL answers in the session's. This always gives UTC."""
 
-    impl, cache_ok = sa.DateTime(timezone=True), True
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
 
     def result_processor(self, dialect: sa.Dialect, coltype: object) -> Callable[[Any], Any]:
         return _utc

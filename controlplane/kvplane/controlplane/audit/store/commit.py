@@ -27,7 +27,8 @@ def store(database: Database, payload: bytes) -> bool:
         with database.transaction(writes=True) as connection:
             if row["sequence"] < epochs.enrol(connection, projection.epoch)["pruned"]:
                 return False
-            if (stored := connection.scalar(_STORED_HASH, key)) is not None:
+            stored = connection.scalar(_STORED_HASH, key)
+            if stored is not None:
                 if stored != row["hash"]:
                     raise MalformedError(f"another segment is stored under {key}")
                 return False

@@ -82,7 +82,8 @@ class Database:
             return self._revision(connection)
 
     def require_current(self) -> None:
-        if (revision := self.revision()) != REVISIONS[-1]:
+        revision = self.revision()
+        if revision != REVISIONS[-1]:
             state = f"has the older schema {revision}" if revision else "holds no kvplane audit"
             raise UserError(f"The database {self} {state}. Run `kvplane db upgrade --db {self}`.")
 

@@ -26,7 +26,8 @@ def update(connection: sa.Connection, epoch: str, cells: Row) -> None:
 
 def enrol(connection: sa.Connection, seen: Row) -> Row:
     """Lock the epoch's row, and bring it up to date with a segment's view of it."""
-    if (known := lock(connection, seen["epoch"])) is None:
+    known = lock(connection, seen["epoch"])
+    if known is None:
         insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
         connection.execute(insert(epochs).values(seen | _UNPRUNED).on_conflict_do_nothing())
         return enrol(connection, seen)

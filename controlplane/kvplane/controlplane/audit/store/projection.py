@@ -70,7 +70,8 @@ def _checked(row: Row) -> Row:
 
 
 def _rows(segment: Segment) -> dict[sa.Table, list[Row]]:
-    header, entries = segment.header, segment.entries
+    header = segment.header
+    entries = segment.entries
     # A request that arrives and ends in one segment has one row, as it last stood.
     records = {r.id: r for entry in entries for r in (*entry.arrivals, *entry.ends)}
     late = [entry.delivery for entry in entries if entry.HasField("delivery")]
@@ -84,7 +85,8 @@ def _rows(segment: Segment) -> dict[sa.Table, list[Row]]:
 
 
 def _segment_row(segment: Segment, payload: bytes) -> Row:
-    header, entries = segment.header, segment.entries
+    header = segment.header
+    entries = segment.entries
     decisions = [entry.decision for entry in entries if entry.HasField("decision")]
     loads = [entry.load for entry in entries if entry.HasField("load")]
     last_ns = next(filter(None, map(entry_ns, reversed(entries))), 0)
@@ -107,7 +109,8 @@ def _segment_row(segment: Segment, payload: bytes) -> Row:
 def _request_row(header: record_pb2.Header, record: record_pb2.RequestRecord) -> Row:
     counts = ("output_tokens", "cached_tokens", "recomputed_tokens", "preemptions", "swaps")
     has_first_token = record.HasField("first_token_ns")
-    was_admitted, asked_more = record.HasField("admitted_ns"), record.HasField("asked_priority")
+    was_admitted = record.HasField("admitted_ns")
+    asked_more = record.HasField("asked_priority")
     return {
         "id": record.id,
         "alias": _text(record.alias) or None,
@@ -142,7 +145,8 @@ def _text(given: str) -> str:
 
 def _event_row(header: record_pb2.Header, change: record_pb2.Change) -> Row:
     verdict = Verdict(change.verdict)
-    deferred, proven = verdict is Verdict.DEFERRED, bool(change.needed)
+    deferred = verdict is Verdict.DEFERRED
+    proven = bool(change.needed)
     return {
         "request_id": change.request,
         "step": change.step,

@@ -1,5 +1,6 @@
-"""Pruning. An epoch loses only the start of its chain, and its row keeps what `verify` needs.
+"""Deletes what is older than a `Retention` allows.
 
+An epoch loses only the start of its chain, and its row keeps what `verify` needs.
 Each batch is one transaction under the epoch's lock, so any number of replicas may prune at once.
 """
 
@@ -31,8 +32,10 @@ from kvplane.controlplane.audit.store.tables import (
 log = logging.getLogger(__name__)
 
 # SQLite has one writer at a time, so a batch must not keep a node's segment waiting for long.
-_SEGMENTS_PER_BATCH, _REQUESTS_PER_BATCH = 200, 2000
-_SHORTEST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=1), timedelta(minutes=1)
+_SEGMENTS_PER_BATCH = 200
+_REQUESTS_PER_BATCH = 2000
+_SHORTEST_PAUSE = timedelta(seconds=1)
+_LONGEST_PAUSE = timedelta(minutes=1)
 _MOST_ROWS = 2**55  # a batch of such counts still adds up within 64 bits
 _NEVER = datetime(1900, 1, 1, tzinfo=UTC)
 
@@ -40,9 +43,8 @@ _NEVER = datetime(1900, 1, 1, tzinfo=UTC)
 def prune(database: Database, retention: Retention, oldest_format: int = 1) -> Counter[str]:
     """Return the number of rows that each table has lost."""
     now = datetime.now(UTC)
-    segments_before, requests_before = (
-        _NEVER if age is None else now - age for age in (retention.segments, retention.requests)
-    )
+    segments_before = _NEVER if retention.segments is None else now - retention.segments
+    requests_before = _NEVER if retention.requests is None else now - retention.requests
     has_rows = (epochs.c.kept_rows != 0) | sa.exists().where(requests.c.epoch == epochs.c.epoch)
     due = ((epochs.c.started_at < segments_before) & (epochs.c.pruned < epochs.c.segments)) | (
         (epochs.c.started_at < requests_before) & has_rows
@@ -98,7 +100,8 @@ def _drop_segments(connection: sa.Connection, epoch: Row, before: datetime) -> d
     own &= segments.c.sequence >= epoch["pruned"]
     query = sa.select(*segments.c["sequence", "hash", "closed_at", "final_rows"]).where(own)
     first = connection.execute(query.order_by("sequence").limit(_SEGMENTS_PER_BATCH)).all()
-    if not (old := list(takewhile(lambda row: row.closed_at and row.closed_at < before, first))):
+    old = list(takewhile(lambda row: row.closed_at and row.closed_at < before, first))
+    if not old:
         return {}
     kept_rows = sum(map(_count, [epoch["kept_rows"], *(row.final_rows for row in old)]))
     connection.execute(sa.delete(segments).where(own, segments.c.sequence <= old[-1].sequence))
@@ -109,7 +112,8 @@ def _drop_segments(connection: sa.Connection, epoch: Row, before: datetime) -> d
 
 def _drop_rows(connection: sa.Connection, epoch: Row, before: datetime) -> dict[str, int]:
     """Drop the rows of the first few pruned segments, if none of them tells of a later time."""
-    name, end = epoch["epoch"], epoch["pruned"]
+    name = epoch["epoch"]
+    end = epoch["pruned"]
     last_at = sa.func.coalesce(requests.c.ended_at, requests.c.arrived_at)
     query = sa.select(requests.c.sequence, last_at >= before).filter_by(epoch=name)
     query = query.where(requests.c.sequence < end).order_by("sequence").limit(_REQUESTS_PER_BATCH)

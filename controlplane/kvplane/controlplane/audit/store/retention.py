@@ -1,4 +1,7 @@
-"""For how long a scheduler keeps the audit."""
+"""For how long the audit is kept. `pruning` acts on it.
+
+It stands apart so that the command line can name it without loading SQLAlchemy.
+"""
 
 from dataclasses import dataclass
 from datetime import timedelta

@@ -1,4 +1,6 @@
-"""Verification: the chain, the plans in it, and every row that it stands for.
+"""`verify`: walks each epoch's chain of segments, and compares the tables with what it finds.
+
+`redecide` judges the plans in each segment, and `stored_rows` reads rows that may be damaged.
 
 A fault is something that an intact audit cannot hold. What a node could not record, or has not
 yet shipped, is reported apart.
@@ -60,13 +62,16 @@ def verify(
 
 class _Epoch:
     def __init__(self, connection: sa.Connection, row: Row, findings: Findings) -> None:
-        self._connection, self._row, self._findings = connection, row, findings
+        self._connection = connection
+        self._row = row
+        self._findings = findings
         self._steps = Steps()
         self._previous_hash: bytes | None = None  # None if the segment before is not to be had
         self._unfinished: dict[str, Row] = {}  # by id; a later segment may replace them
 
     def faults(self, selection: Selection, on_segment: Callable[[], object]) -> Iterator[str]:
-        row, findings = self._row, self._findings
+        row = self._row
+        findings = self._findings
         if not all(type(row[name]) is int for name in ("pruned", "segments", "kept_rows")):
             yield f"{stored.name(epochs, row)} is damaged"
             return
@@ -87,7 +92,8 @@ class _Epoch:
             findings.unsealed.append({name: row[name] for name in ("node", "epoch", "last_at")})
 
     def _chain(self, selection: Selection, on_segment: Callable[[], object]) -> Iterator[str]:
-        expected, end = self._row["pruned"], self._row["segments"]
+        expected = self._row["pruned"]
+        end = self._row["segments"]
         own = (segments.c.node == self._row["node"]) & (segments.c.epoch == self._row["epoch"])
         query = sa.select(stored.unchecked(segments.c.sequence)).where(own)
         if selection.since:  # all from there on, since a node's clock may have been set back
@@ -180,7 +186,8 @@ class _Epoch:
 
     def _kept_rows(self) -> Iterator[str]:
         """Rows that have outlived their segments answer to their checksums and to a count."""
-        epoch, final = self._row, 0
+        epoch = self._row
+        final = 0
         for table in PROJECTED:
             kept = table.c.epoch == epoch["epoch"], table.c.sequence < epoch["pruned"]
             for row in stored.read(self._connection, table, *kept, many=True):
