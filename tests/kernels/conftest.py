@@ -16,7 +16,7 @@ WIDE = ["-DLANES=16", "-DREGISTERS=32", "-O1"]
 
 @functools.cache
 def build(variant: str) -> CpuKernels:
-    """Thread counts differ, so that shares are uneven and some threads lack a core."""
+    """Thread counts differ, so that portions are uneven and some threads lack a core."""
     if variant == "host":
         return CpuKernels()
     if variant == "portable":

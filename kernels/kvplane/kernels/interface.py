@@ -87,7 +87,7 @@ class Activation(IntEnum):
 class Embed:
     """out = scale * the table's row for each token, or zeros if the table has no such row.
 
-    Row 0 is that of token `first_id`, since a rank holds only a part of the vocabulary.
+    Row 0 is that of token `first_id`, since a worker holds only a part of the vocabulary.
     """
 
     table: Matrix

@@ -90,8 +90,8 @@ def test_the_config_alone_gives_the_number_of_parameters(family_model, family):
     text = (
         p for name, p in model.named_parameters() if "vision" not in name and "modal" not in name
     )
-    [share] = split(read_config(family_model(family)), 1)
-    assert share.parameters == sum(parameter.numel() for parameter in text)
+    [shard] = split(read_config(family_model(family)), 1)
+    assert shard.parameters == sum(parameter.numel() for parameter in text)
 
 
 @pytest.mark.parametrize(

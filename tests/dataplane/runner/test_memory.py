@@ -80,25 +80,25 @@ def test_bytes_that_cannot_work_are_refused(family_model, size, message):
 LOAD = """
 import re, sys
 from pathlib import Path
-from kvplane.dataplane.models.options import ModelOptions
-from kvplane.dataplane.models.rank import Rank
+from kvplane.dataplane.runner.options import ModelOptions
+from kvplane.dataplane.runner.worker import Worker
 
 def peak():
     return int(re.search(r"VmHWM:\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 options = ModelOptions(device="cpu", tensor_parallel_size=int(sys.argv[2]))
-rank = Rank(Path(sys.argv[1]), options, 16, index=0)
+worker = Worker(Path(sys.argv[1]), options, 16, index=0)
 before = peak()
-rank.load()
+worker.load()
 print(peak() - before)
 """
 
 
 @pytest.mark.system
-def test_a_rank_loads_its_share_and_makes_no_second_copy(tmp_path):
+def test_a_worker_loads_its_shard_and_makes_no_second_copy(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 64}
     weights = (build_tiny_llama(tmp_path, **sizes) / "model.safetensors").stat().st_size
     assert weights > 400 * MIB
-    for ranks in (1, 2):
-        grown = int(subprocess.check_output([sys.executable, "-c", LOAD, tmp_path, str(ranks)]))
-        assert 0.9 < grown / (weights / ranks) < 1.4
+    for workers in (1, 2):
+        grown = int(subprocess.check_output([sys.executable, "-c", LOAD, tmp_path, str(workers)]))
+        assert 0.9 < grown / (weights / workers) < 1.4

@@ -153,7 +153,7 @@ LLAMA_3_8B = Decoder(Heads(32, 8, 128), hidden=4096, inner=14336, vocabulary=128
 
 
 def row_error(actual, expected):
-    """The worst row's error as a share of its norm. It is NaN if any number is."""
+    """The worst row's error as a fraction of its norm. It is NaN if any number is."""
     actual, expected = actual.float().cpu(), expected.float().cpu()
     return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
 

@@ -56,7 +56,7 @@ def two_workers(folder, scratch, patch):
     child = Child(f"{__name__}:main", folder, env=env)
     remote = RemoteWorker(child.connection, str(scratch / "rendezvous"), on_loss=print)
     try:
-        yield ModelRunner(folder, block_size=BLOCK_SIZE, peers=[remote], **OPTIONS)
+        yield ModelRunner(folder, block_size=BLOCK_SIZE, remotes=[remote], **OPTIONS)
     finally:
         child.kill()
         if distributed.is_initialized():

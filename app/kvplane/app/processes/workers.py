@@ -33,14 +33,16 @@ def load_model(
     if fake_step_ms is not None:
         return FakeModel(folder, block_size, fake_step_ms, options.hf_overrides)
     # Started first, so that all workers import torch at once.
-    peers = _start_peers(folder, options, block_size) if options.tensor_parallel_size > 1 else []
+    remotes = (
+        _start_remotes(folder, options, block_size) if options.tensor_parallel_size > 1 else []
+    )
     from kvplane.dataplane.runner.model_runner import ModelRunner
 
     settings = vars(options)
-    return ModelRunner(folder, block_size=block_size, peers=peers, **settings)
+    return ModelRunner(folder, block_size=block_size, remotes=remotes, **settings)
 
 
-def _start_peers(folder: Path, options: ModelOptions, block_size: int) -> list[RemoteWorker]:
+def _start_remotes(folder: Path, options: ModelOptions, block_size: int) -> list[RemoteWorker]:
     workers = options.tensor_parallel_size
     scratch = tempfile.mkdtemp(prefix="kvplane-ranks-")
     os.environ["OMP_NUM_THREADS"] = str(max(1, usable_threads() // workers))
@@ -75,7 +77,7 @@ def main(
     block_size: int,
     scratch: str,
 ) -> None:
-    logs.configure(f"rank {index}")
+    logs.configure(f"worker {index}")
 
     def make_worker() -> object:
         from kvplane.dataplane.runner.worker import Worker

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 COST_OF_A_GROUP = 0.01
-"""Each group adds a block table to every request. That counts as this share of wasted KV."""
+"""Each group adds a block table to every request. That counts as this fraction of wasted KV."""
 
 
 @dataclass(frozen=True)

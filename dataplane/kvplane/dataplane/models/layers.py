@@ -28,10 +28,10 @@ from kvplane.kernels.interface import (
 
 
 @dataclass(frozen=True)
-class AmongRanks:
-    """What a rank must know to compute its part of a model."""
+class TensorParallel:
+    """What a worker must know to compute its part of a model."""
 
-    leads: bool  # a sum over ranks must count a bias once, so only the leader adds it
+    leads: bool  # a sum over workers must count a bias once, so only the leader adds it
     first_token_id: int
     all_reduce: Callable[[Tensor], None]
 
@@ -41,10 +41,10 @@ def heads_of(config: ModelConfig) -> Heads:
 
 
 def forward_pass(
-    config: ModelConfig, read: ReadTensor, kernels: Kernels, among: AmongRanks | None = None
+    config: ModelConfig, read: ReadTensor, kernels: Kernels, parallel: TensorParallel | None = None
 ) -> list[Operation]:
-    """Load the weights into the back end. Among ranks, `config` is that of this rank's share."""
-    layers = _Layers(config, read, kernels, among)
+    """Load the weights into the back end. Among workers, `config` is that of this worker's shard."""
+    layers = _Layers(config, read, kernels, parallel)
     embeddings = layers.vocabulary("model.embed_tokens")
     layers.embed(embeddings)
     for index in range(config.num_hidden_layers):
@@ -58,11 +58,15 @@ class _Layers:
     """Names are those of the checkpoint's modules, without `.weight` or `.bias`."""
 
     def __init__(
-        self, config: ModelConfig, read: ReadTensor, kernels: Kernels, among: AmongRanks | None
+        self,
+        config: ModelConfig,
+        read: ReadTensor,
+        kernels: Kernels,
+        parallel: TensorParallel | None,
     ) -> None:
         self.operations: list[Operation] = []
         self._config, self._traits, self._groups = config, config.traits, config.groups
-        self._read, self._kernels, self._among = read, kernels, among
+        self._read, self._kernels, self._parallel = read, kernels, parallel
         self._heads = heads = heads_of(config)
         self._hidden = Buffer(config.hidden_size)
         self._branch = Buffer(config.hidden_size)
@@ -75,9 +79,9 @@ class _Layers:
         return self._matrix({name: self._config.vocab_size}, self._hidden, bias=False)
 
     def embed(self, table: Matrix) -> None:
-        first_id = self._among.first_token_id if self._among else 0
+        first_id = self._parallel.first_token_id if self._parallel else 0
         self.operations.append(Embed(table, self._hidden, self._traits.embedding_scale, first_id))
-        self._sum_over_ranks(self._hidden)
+        self._all_reduce(self._hidden)
 
     def decoder_layer(self, name: str, index: int) -> None:
         self._attention(f"{name}.self_attn", index, self._norm(f"{name}.input_layernorm"))
@@ -145,19 +149,19 @@ class _Layers:
         self._hidden, self._attended = hidden, attended
 
     def _add_to_hidden(self, name: str, x: Buffer, bias: bool, norm: Norm | None) -> None:
-        leads = self._among is None or self._among.leads
+        leads = self._parallel is None or self._parallel.leads
         matrix = self._matrix({name: self._hidden.width}, x, bias and leads)
-        if norm is None and self._among is None:
+        if norm is None and self._parallel is None:
             self.operations.append(Project(x, matrix, self._hidden, accumulate=True))
             return
         # Workers sum the branch, which a GPU keeps in 16 bits, and not the residual stream.
         self.operations.append(Project(x, matrix, self._branch))
-        self._sum_over_ranks(self._branch)
+        self._all_reduce(self._branch)
         self.operations.append(Add(self._branch, self._hidden, norm))
 
-    def _sum_over_ranks(self, buffer: Buffer) -> None:
-        if self._among is not None:
-            self.operations.append(AllReduce(buffer, self._among.all_reduce))
+    def _all_reduce(self, buffer: Buffer) -> None:
+        if self._parallel is not None:
+            self.operations.append(AllReduce(buffer, self._parallel.all_reduce))
 
     def _norm(self, name: str, width: int | None = None) -> Norm:
         weight = self._read(f"{name}.weight", (width or self._config.hidden_size,))

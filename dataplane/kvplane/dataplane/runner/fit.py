@@ -13,7 +13,7 @@ from kvplane.dataplane.runner.options import DTYPE_BYTES, ModelOptions, settle_d
 
 @dataclass(frozen=True)
 class Budget:
-    """Bytes are those of the rank that has room for the fewest blocks, since it sets the pool."""
+    """Bytes are those of the worker that has room for the fewest blocks, since it sets the pool."""
 
     dtype: str
     usable_bytes: int
@@ -44,12 +44,12 @@ class Gpus:
             Budget(
                 dtype,
                 usable_bytes=int(self.memory * self.options.gpu_memory_utilization),
-                weight_bytes=share.parameters * size,
-                activation_bytes=memory.step_bytes(share.config, config.vocab_size, *step),
-                kv_bytes_per_token=memory.kv_bytes(share.config, size) * config.num_hidden_layers,
-                block_bytes=memory.block_bytes(share.config, self.block_size, size),
+                weight_bytes=shard.parameters * size,
+                activation_bytes=memory.step_bytes(shard.config, config.vocab_size, *step),
+                kv_bytes_per_token=memory.kv_bytes(shard.config, size) * config.num_hidden_layers,
+                block_bytes=memory.block_bytes(shard.config, self.block_size, size),
             )
-            for share in split(config, self.options.tensor_parallel_size)
+            for shard in split(config, self.options.tensor_parallel_size)
         )
         return min(budgets, key=lambda budget: budget.kv_blocks)
 

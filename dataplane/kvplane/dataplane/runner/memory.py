@@ -1,8 +1,8 @@
-"""What one rank's part of a model takes, from its config alone."""
+"""What one worker's part of a model takes, from its config alone."""
 
 from kvplane.dataplane.models.config import ModelConfig
 
-HOST_POOL_SHARE = 0.5
+HOST_POOL_FRACTION = 0.5
 """Of free memory. The host's also serves the front end, the scheduler and other programs."""
 
 TEMPORARIES = 4

@@ -1,4 +1,4 @@
-"""Turns batches into tokens, on one rank or several. This process is rank 0, and alone samples."""
+"""Turns batches into tokens, on one worker or several. This process is worker 0, and alone samples."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ from kvplane.dataplane.sampling.sampler import Draws, Scores
 from kvplane.kernels.host import free_memory
 
 DEFAULT_SWAP_GIB = {"cpu": 0, "cuda": 4}
-"""For each rank. On a CPU, the memory serves better as part of the pool."""
+"""For each worker. On a CPU, the memory serves better as part of the pool."""
 
 
 class _PromptScores(NamedTuple):
@@ -36,35 +36,35 @@ class ModelRunner:
         folder: Path,
         *,
         block_size: int = 16,
-        peers: Sequence[RemoteWorker] = (),
+        remotes: Sequence[RemoteWorker] = (),
         **options: Any,
     ) -> None:
-        """`options` are the fields of ModelOptions, and `peers` are the ranks from 1 on."""
+        """`options` are the fields of ModelOptions, and `remotes` are the workers from 1 on."""
         self._options = settled = ModelOptions(**options)
-        assert len(peers) == settled.tensor_parallel_size - 1
-        self._rank, self._peers = Worker(folder, settled, block_size, 0), peers
+        assert len(remotes) == settled.tensor_parallel_size - 1
+        self._worker, self._remotes = Worker(folder, settled, block_size, 0), remotes
         self._ask("check_weights_fit")
         back_ends, block_bytes = zip(*self._ask("load"), strict=True)
-        if peers:
-            for peer in peers:
-                peer.patience_s = settled.distributed_timeout_seconds
+        if remotes:
+            for remote in remotes:
+                remote.patience_s = settled.distributed_timeout_seconds
             self._require_alike(back_ends)
-            self._ask("join", peers[0].rendezvous)
-        self._sampler = self._rank.sampler
+            self._ask("join", remotes[0].rendezvous)
+        self._sampler = self._worker.sampler
         self._forwarded: _Forwarded | None = None
         self._draws: Draws | None = None
         self._prompt_scores: list[_PromptScores] = []  # of the step that `_draws` is of
 
-        config, device = self._rank.whole, self._rank.device
+        config, device = self._worker.whole, self._worker.device
         self.vocab_size = config.vocab_size
         self.max_position_embeddings = config.longest_context
         self.eos_token_ids = config.eos_token_ids
         self.on_cpu = device.type == "cpu"
-        self.footprint = self._rank.footprint
+        self.footprint = self._worker.footprint
         self.block_bytes: int = sum(block_bytes)
-        place = f"{len(peers) + 1} {device.type} ranks" if peers else device
+        place = f"{len(remotes) + 1} {device.type} workers" if remotes else device
         self.description = (
-            f"{place}, {str(self._rank.dtype).removeprefix('torch.')}, {back_ends[0]}"
+            f"{place}, {str(self._worker.dtype).removeprefix('torch.')}, {back_ends[0]}"
         )
 
     def blocks_in_free_memory(self, max_num_batched_tokens: int, max_num_seqs: int) -> int:
@@ -86,10 +86,10 @@ class ModelRunner:
         self._ask("allocate", kv_blocks)
 
     def allocate_swap(self, gibibytes: float | None) -> int:
-        """Reserve swap space in host memory, for all ranks together, and return its blocks."""
+        """Reserve swap space in host memory, for all workers together, and return its blocks."""
         free = free_memory()
         if gibibytes is None:
-            default = DEFAULT_SWAP_GIB[self._rank.device.type] * (len(self._peers) + 1)
+            default = DEFAULT_SWAP_GIB[self._worker.device.type] * (len(self._remotes) + 1)
             gibibytes = min(default, free / 2**31)
         if (size := int(gibibytes * 2**30)) > free:
             raise SettingsError(
@@ -104,12 +104,12 @@ class ModelRunner:
         self._ask("warm_up", max_num_batched_tokens, max_num_seqs, max_model_len)
 
     def swap(self, outgoing: Copies, incoming: Copies) -> None:
-        call(self._peers, "swap", outgoing, incoming)
-        self._rank.swap(outgoing, incoming)
+        call(self._remotes, "swap", outgoing, incoming)
+        self._worker.swap(outgoing, incoming)
 
     def duplicate(self, copies: Copies) -> None:
-        call(self._peers, "duplicate", copies)
-        self._rank.duplicate(copies)
+        call(self._remotes, "duplicate", copies)
+        self._worker.duplicate(copies)
 
     def forward(self, batch: Batch) -> None:
         passes, rest = split_off_prompts(batch)
@@ -138,21 +138,24 @@ class ModelRunner:
     def logits(self, batch: Batch) -> Tensor:
         """Run a step. The logits that the batch wants are good until the next one."""
         if not batch.lengths:
-            return torch.empty(0, self.vocab_size, device=self._rank.device)
-        if self._peers:
+            return torch.empty(0, self.vocab_size, device=self._worker.device)
+        if self._remotes:
             columns = batch.token_ids, batch.starts, batch.lengths, list(batch.block_tables)
-            call(self._peers, "logits", Batch(*columns, scored=batch.wanted()))
-        return self._rank.logits(batch, drawn=self._draws.tokens if self._draws else None)
+            call(self._remotes, "logits", Batch(*columns, scored=batch.wanted()))
+        return self._worker.logits(batch, drawn=self._draws.tokens if self._draws else None)
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
-        """Call a method of Rank on all ranks at once, and return what each returns."""
-        call(self._peers, method, *arguments, answered=True)
-        return [getattr(self._rank, method)(*arguments), *(peer.answer() for peer in self._peers)]
+        """Call a method of Worker on all workers at once, and return what each returns."""
+        call(self._remotes, method, *arguments, answered=True)
+        return [
+            getattr(self._worker, method)(*arguments),
+            *(remote.answer() for remote in self._remotes),
+        ]
 
     def _require_alike(self, back_ends: Sequence[str]) -> None:
-        """Back ends pad their buffers differently, so a sum over unlike ranks would be wrong."""
+        """Back ends pad their buffers differently, so a sum over unlike workers would be wrong."""
         if len(set(back_ends)) > 1:
             raise SettingsError(
-                f"The ranks differ in their back ends: {'; '.join(back_ends)}. "
+                f"The workers differ in their back ends: {'; '.join(back_ends)}. "
                 "The log above says why. Name one that works on all with --kernels."
             )

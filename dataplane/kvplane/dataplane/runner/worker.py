@@ -1,6 +1,6 @@
 """One device's part of a model: its weights, its KV cache and its part of each step.
 
-Every rank gets the same calls in the same order, with the same block ids.
+Every worker gets the same calls in the same order, with the same block ids.
 """
 
 import atexit
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.dataplane.models.config import ModelConfig, read_config
-from kvplane.dataplane.models.layers import AmongRanks, forward_pass, heads_of
+from kvplane.dataplane.models.layers import TensorParallel, forward_pass, heads_of
 from kvplane.dataplane.models.weights.checkpoint import ReadTensor, open_checkpoint
 from kvplane.dataplane.models.weights.dummy import dummy_weights
 from kvplane.dataplane.models.weights.shard import split
@@ -34,9 +34,9 @@ class Worker:
         self.dtype = choose_dtype(options.dtype, self.whole)
         self.device = _device_of(index, options)
         self._folder, self._options = folder, options
-        self._shares = split(self.whole, options.tensor_parallel_size)
-        self._share = self._shares[index]
-        self._config = _as_computed_in(self.dtype, self._share.config)
+        self._shards = split(self.whole, options.tensor_parallel_size)
+        self._shard = self._shards[index]
+        self._config = _as_computed_in(self.dtype, self._shard.config)
         self._block_bytes = memory.block_bytes(self._config, block_size, self.dtype.itemsize)
         self._cache: Tensor | None = None
         self._swap_space = torch.empty(0)
@@ -44,8 +44,8 @@ class Worker:
     def check_weights_fit(self) -> None:
         """On a CPU, running out of memory would kill the process without a word."""
         on_cpu = self.device.type == "cpu"
-        shares = self._shares if on_cpu else [self._share]
-        needed = sum(share.parameters for share in shares) * self.dtype.itemsize
+        shards = self._shards if on_cpu else [self._shard]
+        needed = sum(shard.parameters for shard in shards) * self.dtype.itemsize
         if needed > (free := free_memory() if on_cpu else self._free_bytes()):
             cure = "a smaller model" if on_cpu else "a larger --tensor-parallel-size"
             raise UserError(
@@ -56,22 +56,22 @@ class Worker:
 
     def load(self) -> tuple[str, int]:
         """Return the back end's description and the bytes of a block."""
-        share, config, block_size = self._share, self._config, self.footprint.block_size
-        among = AmongRanks(share.rank == 0, share.vocabulary.start, collectives.all_reduce)
+        shard, config, block_size = self._shard, self._config, self.footprint.block_size
+        parallel = TensorParallel(shard.worker == 0, shard.vocabulary.start, collectives.all_reduce)
         torch.set_num_threads(usable_threads())
         name, eager = self._options.kernels, self._options.enforce_eager
         kernels = choose_kernels(name, self.device, config, self.dtype, block_size, eager)
         with self._open_weights() as read:
-            operations = forward_pass(config, read, kernels, among if self._shares[1:] else None)
+            operations = forward_pass(config, read, kernels, parallel if self._shards[1:] else None)
         torch.set_num_threads(kernels.torch_threads)
         self._kernels, self._program = kernels, kernels.prepare(operations)
         self.sampler = Sampler(kernels, self.whole.vocab_size)  # Only worker 0 uses its own.
         return kernels.description, self._block_bytes
 
     def join(self, rendezvous: str) -> None:
-        # Later than the watch on heartbeats, which can say which rank is at fault.
+        # Later than the watch on heartbeats, which can say which worker is at fault.
         timeout_s = 2 * self._options.distributed_timeout_seconds
-        collectives.join(rendezvous, self._share.rank, len(self._shares), self.device, timeout_s)
+        collectives.join(rendezvous, self._shard.worker, len(self._shards), self.device, timeout_s)
         # NCCL cannot shut down while a graph holds one of its operations.
         atexit.register(self._program.release)
 
@@ -81,7 +81,7 @@ class Worker:
             return self._options.kv_cache_memory_bytes // self._block_bytes
         spare = self._free_bytes() - self._step_bytes(tokens, rows)
         if self.device.type == "cpu":
-            pool = spare * memory.HOST_POOL_SHARE
+            pool = spare * memory.HOST_POOL_FRACTION
         else:
             total = torch.cuda.mem_get_info(self.device)[1]
             pool = spare - total * (1 - self._options.gpu_memory_utilization)
@@ -120,7 +120,7 @@ class Worker:
     def warm_up(self, tokens: int, rows: int, context: int) -> None:
         """On a GPU, make the buffers and graphs for steps up to this size, and run the largest."""
         assert self._cache is not None, "a warm-up before allocate"
-        samples = self._share.rank == 0
+        samples = self._shard.worker == 0
         table_width = -(-context // self.footprint.block_size)
         self._program.reserve(tokens, rows, table_width, samples=SCORED_AT_ONCE)
         try:
@@ -170,23 +170,23 @@ class Worker:
         rows = layout.drawn_rows
         drawn = self._drawn_by_worker_0(drawn, rows) if rows else None
         logits = self._program(layout, self._cache, drawn)
-        if len(self._shares) == 1:
+        if len(self._shards) == 1:
             return logits
-        return collectives.gather_columns(logits, [len(s.vocabulary) for s in self._shares])
+        return collectives.gather_columns(logits, [len(s.vocabulary) for s in self._shards])
 
     def _drawn_by_worker_0(self, drawn: Tensor | None, rows: int) -> Tensor:
-        if self._share.rank > 0:
+        if self._shard.worker > 0:
             drawn = torch.empty(rows, dtype=torch.int64, device=self.device)
         assert drawn is not None, "a negative token id, and no drawn tokens"
         assert rows <= len(drawn), "a token that was not drawn"
-        if len(self._shares) > 1:
+        if len(self._shards) > 1:
             collectives.broadcast(drawn[:rows])
         return drawn
 
     def _open_weights(self) -> AbstractContextManager[ReadTensor]:
         if self._options.load_format == "dummy":
-            return nullcontext(dummy_weights(self._share, self.dtype, self.device))
-        return open_checkpoint(self._folder, self._share, self.dtype)
+            return nullcontext(dummy_weights(self._shard, self.dtype, self.device))
+        return open_checkpoint(self._folder, self._shard, self.dtype)
 
     def _cache_shape(self, blocks: int) -> tuple[int, ...]:
         layers, block_size = self._config.groups.layers, self.footprint.block_size
@@ -194,7 +194,7 @@ class Worker:
 
     def _free_bytes(self) -> int:
         if self.device.type == "cpu":
-            return free_memory() // len(self._shares)
+            return free_memory() // len(self._shards)
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
@@ -219,14 +219,14 @@ def _as_computed_in(dtype: torch.dtype, config: ModelConfig) -> ModelConfig:
 
 
 def _device_of(index: int, options: ModelOptions) -> torch.device:
-    """On GPUs, the ranks take consecutive ones."""
-    device, ranks = choose_device(options.device, options.kernels), options.tensor_parallel_size
+    """On GPUs, the workers take consecutive ones."""
+    device, workers = choose_device(options.device, options.kernels), options.tensor_parallel_size
     if device.type == "cpu":
         return device
     first, present = device.index or 0, torch.cuda.device_count()
-    if first + ranks > present:
+    if first + workers > present:
         raise SettingsError(
-            f"--tensor-parallel-size {ranks} needs GPUs {first} to {first + ranks - 1}, but torch "
+            f"--tensor-parallel-size {workers} needs GPUs {first} to {first + workers - 1}, but torch "
             f"sees {present}. Lower it, or check CUDA_VISIBLE_DEVICES."
         )
     torch.cuda.set_device(first + index)

@@ -215,9 +215,9 @@ static void start_band(const struct task *task, struct band *band, int first, in
 static void finish_band(const struct task *task, const struct band *band, int first, int count) {
     for (int lane = 0; lane < count; lane++) {
         float *to = head_of(task, task->job->operation->out, first + lane);
-        float share = 1 / band->total[lane / LANES][lane % LANES];
+        float inverse = 1 / band->total[lane / LANES][lane % LANES];
         for (int d = 0; d < task->size; d++)
-            to[d] = band->sums[d][lane / LANES][lane % LANES] * share;
+            to[d] = band->sums[d][lane / LANES][lane % LANES] * inverse;
     }
 }
 
@@ -309,8 +309,8 @@ static void decode(const struct task *task) {
     for (int q = 0; q < task->queries; q++) {
         struct decoding_head *head = &space->heads[q];
         float *out = head_of(task, task->job->operation->out, task->first_query + q);
-        float share = 1 / sum_lanes(head->total);
-        for (int v = 0; v < size / LANES; v++) head->sums[v] *= share;
+        float inverse = 1 / sum_lanes(head->total);
+        for (int v = 0; v < size / LANES; v++) head->sums[v] *= inverse;
         memcpy(out, head->sums, task->size * sizeof(float));
     }
 }

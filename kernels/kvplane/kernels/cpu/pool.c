@@ -1,4 +1,4 @@
-/* Each thread has a share of a job's tasks, and takes from the others' when its own is done.
+/* Each thread has a portion of a job's tasks, and takes from the others' when its own is done.
  *
  * A job ends when its tasks are done, not when every thread has seen it. So a thread that is
  * asleep, or has lost its core to another process, holds nobody up.
@@ -20,7 +20,7 @@
 
 static struct {
     OWN_LINE _Atomic uint64_t range; /* end << 32 | next, so that one addition claims a task */
-} shares[MAX_THREADS];
+} portions[MAX_THREADS];
 
 static OWN_LINE atomic_int unfinished;
 static OWN_LINE atomic_uint jobs_posted;
@@ -45,10 +45,10 @@ static int64_t spin(int64_t since) {
     return waited;
 }
 
-static int claim(int share) {
-    uint64_t range = atomic_load(&shares[share].range);
+static int claim(int portion) {
+    uint64_t range = atomic_load(&portions[portion].range);
     if ((uint32_t)range >= range >> 32) return -1;
-    range = atomic_fetch_add(&shares[share].range, 1);
+    range = atomic_fetch_add(&portions[portion].range, 1);
     return (uint32_t)range < range >> 32 ? (int)(uint32_t)range : -1;
 }
 
@@ -117,7 +117,7 @@ void parallel_for(task_function *function, const void *job, int count) {
     atomic_store(&unfinished, count);
     for (uint64_t i = 0; i < (uint64_t)threads; i++) {
         uint64_t first = count * i / threads, end = count * (i + 1) / threads;
-        atomic_store_explicit(&shares[i].range, end << 32 | first, memory_order_release);
+        atomic_store_explicit(&portions[i].range, end << 32 | first, memory_order_release);
     }
     atomic_fetch_add(&jobs_posted, 1);
     if (atomic_load(&sleepers)) {

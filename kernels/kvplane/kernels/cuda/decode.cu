@@ -90,9 +90,9 @@ KERNEL(DECODE_WARPS * WARP, 1) decode_attention(const Attention p) {
     Place places[DECODE_STAGES];
 #pragma unroll
     for (int i = 0; i < DECODE_STAGES; i++) places[i] = place_of(first_key + i * STRIDE);
-    constexpr int SHARE = FRAGMENT / DECODE_WARPS;
-    static_assert(SHARE % 8 == 0);
-    copy_queries<SHARE>(p, work.token, warp * SHARE, p.group, queries + warp * SHARE * ROW_BYTES);
+    constexpr int OWN = FRAGMENT / DECODE_WARPS;
+    static_assert(OWN % 8 == 0);
+    copy_queries<OWN>(p, work.token, warp * OWN, p.group, queries + warp * OWN * ROW_BYTES);
     close_copy_group();
 #pragma unroll
     for (int i = 0; i < AHEAD; i++) fetch(first_key + i * STRIDE, places[i], i);

@@ -45,7 +45,7 @@ KERNEL(ROW_THREADS, 1) activate(const Gating p) {
 }
 
 // A thread's vectors of one row.
-template <class Vector> struct RowShare {
+template <class Vector> struct RowPart {
     Vector vectors[NORM_VECTORS] = {};
 
     template <class Visit> INLINE void each(int width, Visit visit) {
@@ -62,7 +62,7 @@ template <class Vector> struct RowShare {
     }
 
     // Each call in a kernel has its own `turn`, and so its own shared memory.
-    INLINE void normalise(const RowShare &weights, float epsilon, int width, int turn) {
+    INLINE void normalise(const RowPart &weights, float epsilon, int width, int turn) {
         float squares = 0;
         each(width, [&](Floats &x, int, int) { squares += sum_of_squares(x); });
         squares = sum_over<WARP>(squares);
@@ -80,8 +80,8 @@ template <class Vector> struct RowShare {
 KERNEL(NORM_THREADS, 1) add_and_normalise(const Normalising p) {
     const Index row = Index(blockIdx.x) * p.width;
     // The loads come before any use of them: at batch 1 this kernel is all latency.
-    RowShare<Floats> residual, weight, addend, addend_weight;
-    RowShare<Halves> narrow_addend;
+    RowPart<Floats> residual, weight, addend, addend_weight;
+    RowPart<Halves> narrow_addend;
     weight.load(p.weight, p.width);
     residual.load(p.residual + row, p.width);
     if (p.addend.given()) {

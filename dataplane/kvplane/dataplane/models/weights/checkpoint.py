@@ -15,14 +15,14 @@ from kvplane.dataplane.models.weights.shard import Cut, Shard
 from kvplane.kernels.host import release_freed_memory
 
 ReadTensor = Callable[[str, tuple[int, ...]], Tensor]
-"""Gives a rank's part of the tensor of a name, which must have the given shape."""
+"""Gives a worker's part of the tensor of a name, which must have the given shape."""
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @contextmanager
-def open_checkpoint(folder: Path, share: Shard, dtype: torch.dtype) -> Iterator[ReadTensor]:
-    stored, cuts = locate_tensors(folder), share.cuts()
+def open_checkpoint(folder: Path, shard: Shard, dtype: torch.dtype) -> Iterator[ReadTensor]:
+    stored, cuts = locate_tensors(folder), shard.cuts()
     for name, cut in cuts.items():
         _check(folder, name, stored.get(name), cut)
 
@@ -35,8 +35,8 @@ def open_checkpoint(folder: Path, share: Shard, dtype: torch.dtype) -> Iterator[
         progress.update(tensor.nbytes)
         return tensor
 
-    total = share.parameters * dtype.itemsize
-    quiet = True if share.rank else None  # None draws on a terminal only, and so spoils no log
+    total = shard.parameters * dtype.itemsize
+    quiet = True if shard.worker else None  # None draws on a terminal only, and so spoils no log
     with tqdm(
         total=total, desc="Loading weights", unit="B", unit_scale=True, disable=quiet
     ) as progress:

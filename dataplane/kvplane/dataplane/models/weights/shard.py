@@ -1,6 +1,6 @@
-"""Which part of each weight a rank holds. With one rank, the part is the whole.
+"""Which part of each weight a worker holds. With one worker, the part is the whole.
 
-Ranks split the heads, the MLP's inner width and the vocabulary. Each has all the norms.
+Workers split the heads, the MLP's inner width and the vocabulary. Each has all the norms.
 """
 
 import math
@@ -35,7 +35,7 @@ class Cut:
 @dataclass(frozen=True)
 class Shard:
     whole: ModelConfig
-    rank: int
+    worker: int
     query_heads: range
     kv_heads: range
     inner: range
@@ -43,7 +43,7 @@ class Shard:
 
     @property
     def config(self) -> ModelConfig:
-        """The share as a narrower model."""
+        """The shard as a narrower model."""
         return msgspec.structs.replace(
             self.whole,
             num_attention_heads=len(self.query_heads),
@@ -57,7 +57,7 @@ class Shard:
         return sum(math.prod(map(len, cut.taken)) for cut in self.cuts().values())
 
     def cuts(self) -> dict[str, Cut]:
-        """Every tensor that the rank reads, by name."""
+        """Every tensor that the worker reads, by name."""
         whole, hidden = self.whole, _all_of(self.whole.hidden_size)
         table = Cut.of((whole.vocab_size, self.vocabulary), hidden)
         cuts = {"model.embed_tokens.weight": table, "model.norm.weight": Cut.of(hidden)}
@@ -77,10 +77,10 @@ class Shard:
             ("self_attn.q_proj", queries, hidden, traits.qkv_bias),
             ("self_attn.k_proj", keys, hidden, traits.qkv_bias),
             ("self_attn.v_proj", keys, hidden, traits.qkv_bias),
-            ("self_attn.o_proj", hidden, queries, traits.output_bias and self.rank == 0),
+            ("self_attn.o_proj", hidden, queries, traits.output_bias and self.worker == 0),
             ("mlp.gate_proj", inner, hidden, traits.mlp_bias),
             ("mlp.up_proj", inner, hidden, traits.mlp_bias),
-            ("mlp.down_proj", hidden, inner, traits.mlp_bias and self.rank == 0),
+            ("mlp.down_proj", hidden, inner, traits.mlp_bias and self.worker == 0),
         ):
             yield f"{name}.weight", Cut.of(outputs, inputs)
             if bias:
@@ -96,28 +96,28 @@ def most_ranks(config: ModelConfig) -> int:
     return min(config.num_attention_heads, config.intermediate_size, config.vocab_size)
 
 
-def split(config: ModelConfig, ranks: int) -> list[Shard]:
-    """Shares as even as whole heads allow. With too few KV heads, several ranks hold the same."""
-    if not 1 <= ranks <= (most := most_ranks(config)):
+def split(config: ModelConfig, workers: int) -> list[Shard]:
+    """Shards as even as whole heads allow. With too few KV heads, several workers hold the same."""
+    if not 1 <= workers <= (most := most_ranks(config)):
         raise SettingsError(
-            f"--tensor-parallel-size is {ranks}, but each rank needs one of the model's "
+            f"--tensor-parallel-size is {workers}, but each worker needs one of the model's "
             f"{config.num_attention_heads} query heads. Choose from 1 to {most}."
         )
     kv_heads = config.num_key_value_heads
     group = config.num_attention_heads // kv_heads
-    if ranks <= kv_heads:
-        heads = [(_scaled(kv, group), kv) for kv in _parts(range(kv_heads), ranks)]
+    if workers <= kv_heads:
+        heads = [(_scaled(kv, group), kv) for kv in _parts(range(kv_heads), workers)]
     else:
         heads = [
             (queries, range(kv, kv + 1))
-            for kv, holders in enumerate(_parts(range(ranks), kv_heads))
+            for kv, holders in enumerate(_parts(range(workers), kv_heads))
             for queries in _parts(range(kv * group, (kv + 1) * group), len(holders))
         ]
     width = config.intermediate_size
-    unit = INNER_UNIT if width % INNER_UNIT == 0 and width >= INNER_UNIT * ranks else 1
-    inner = [_scaled(part, unit) for part in _parts(range(width // unit), ranks)]
-    vocabulary = _parts(range(config.vocab_size), ranks)
-    return [Shard(config, r, *heads[r], inner[r], vocabulary[r]) for r in range(ranks)]
+    unit = INNER_UNIT if width % INNER_UNIT == 0 and width >= INNER_UNIT * workers else 1
+    inner = [_scaled(part, unit) for part in _parts(range(width // unit), workers)]
+    vocabulary = _parts(range(config.vocab_size), workers)
+    return [Shard(config, r, *heads[r], inner[r], vocabulary[r]) for r in range(workers)]
 
 
 def _parts(whole: range, count: int) -> list[range]:
