@@ -30,7 +30,8 @@ def free_memory(process: Path = THIS_PROCESS) -> int:
 
 def release_freed_memory() -> None:
     """glibc keeps freed memory that lies between small allocations. Other C libraries lack this."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
         trim(0)
 
 
@@ -46,7 +47,8 @@ def _cgroups(controller: str, process: Path) -> Iterator[Path]:
     for line in _read(process / "mountinfo").splitlines():
         mount, _, source = line.partition(" - ")
         root, mount_point = mount.split()[3:5]
-        kind, options = source.split()[0], source.split()[-1].split(",")
+        kind = source.split()[0]
+        options = source.split()[-1].split(",")
         if kind not in memberships or (kind == "cgroup" and controller not in options):
             continue
         # A container may see only its own part of the tree.
@@ -58,7 +60,8 @@ def _cgroups(controller: str, process: Path) -> Iterator[Path]:
 def _cpu_quota(group: Path) -> int | None:
     quota, _, period = _read(group / "cpu.max").partition(" ")
     if not quota:
-        quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
+        quota = _read(group / "cpu.cfs_quota_us")
+        period = _read(group / "cpu.cfs_period_us")
     if not (quota.isdecimal() and period.isdecimal()):
         return None
     # Rounded down, because one throttled thread stalls all the others.

@@ -117,7 +117,8 @@ class _Step:
                 assert_never(operation)
 
     def _project(self, operation: Project) -> Tensor:
-        x, matrix = self.buffers[operation.x], operation.matrix
+        x = self.buffers[operation.x]
+        matrix = operation.matrix
         if operation.norm is not None:
             x = _normalise(x, operation.norm)
         y = functional.linear(x.to(matrix.data.dtype), matrix.data, matrix.bias).float()
@@ -127,7 +128,8 @@ class _Step:
         return self.buffers[operation.out] + y if operation.accumulate else y
 
     def _attend(self, operation: Attend) -> Tensor:
-        heads, rotations = operation.heads, self.buffers[operation.rotations]
+        heads = operation.heads
+        rotations = self.buffers[operation.rotations]
         qkv = torch.unflatten(self.buffers[operation.qkv], -1, (-1, heads.size))
         q, k, v = qkv.tensor_split((heads.query, heads.query + heads.kv), dim=1)
         if operation.head_norms is not None:
@@ -154,7 +156,8 @@ class _Step:
             slots = context, table[context // self._block_size], context % self._block_size
             for start in range(first, end, QUERIES_AT_ONCE):
                 stop = min(start + QUERIES_AT_ONCE, end)
-                low, high = first_seen(int(positions[start]), window), int(positions[stop - 1]) + 1
+                low = first_seen(int(positions[start]), window)
+                high = int(positions[stop - 1]) + 1
                 seen = slice(low - earliest, high - earliest)
                 yield _Queries(slice(start, stop), *(column[seen] for column in slots))
 

@@ -168,7 +168,8 @@ def _overridden(given: Fields, overrides: Fields) -> Fields:
 
 
 def _family_fields(given: Fields) -> Fields:
-    model_type, named = given.get("model_type", "of this config"), given.get("architectures")
+    model_type = given.get("model_type", "of this config")
+    named = given.get("architectures")
     family = FAMILIES.get(model_type)
     if family is None or (named and family.architecture not in named):
         known = ", ".join(family.architecture for family in FAMILIES.values())
@@ -178,7 +179,8 @@ def _family_fields(given: Fields) -> Fields:
         )
     for part in (given, given.get("text_config") or {}):
         msgspec.convert(part, _Operands)
-        if quantisation := part.get("quantization_config") or part.get("quantization"):
+        quantisation = part.get("quantization_config") or part.get("quantization")
+        if quantisation:
             raise UserError(
                 f"Quantised weights ({quantisation.get('quant_method', 'method not named')}) are "
                 "not supported. Choose the model's float32, bfloat16 or float16 checkpoint."
@@ -210,7 +212,8 @@ def _completed(fields: Fields, generation: Fields) -> Fields:
 
 
 def _windows(fields: Fields) -> list[int]:
-    kinds, layers = fields["layer_types"], fields["num_hidden_layers"]
+    kinds = fields["layer_types"]
+    layers = fields["num_hidden_layers"]
     if len(kinds) != layers:
         raise ValueError(f"layer_types has {len(kinds)} entries for {layers} layers")
     for kind in kinds:

@@ -43,7 +43,7 @@ def heads_of(config: ModelConfig) -> Heads:
 def forward_pass(
     config: ModelConfig, read: ReadTensor, kernels: Kernels, parallel: TensorParallel | None = None
 ) -> list[Operation]:
-    """Load the weights into the back end. Among workers, `config` is that of this worker's shard."""
+    """Load the weights into the back end. With `parallel`, `config` is that of a shard."""
     layers = _Layers(config, read, kernels, parallel)
     embeddings = layers.vocabulary("model.embed_tokens")
     layers.embed(embeddings)
@@ -65,8 +65,12 @@ class _Layers:
         parallel: TensorParallel | None,
     ) -> None:
         self.operations: list[Operation] = []
-        self._config, self._traits, self._groups = config, config.traits, config.groups
-        self._read, self._kernels, self._parallel = read, kernels, parallel
+        self._config = config
+        self._traits = config.traits
+        self._groups = config.groups
+        self._read = read
+        self._kernels = kernels
+        self._parallel = parallel
         self._heads = heads = heads_of(config)
         self._hidden = Buffer(config.hidden_size)
         self._branch = Buffer(config.hidden_size)
@@ -80,7 +84,8 @@ class _Layers:
 
     def embed(self, table: Matrix) -> None:
         first_id = self._parallel.first_token_id if self._parallel else 0
-        self.operations.append(Embed(table, self._hidden, self._traits.embedding_scale, first_id))
+        scale = self._traits.embedding_scale
+        self.operations.append(Embed(table, out=self._hidden, scale=scale, first_id=first_id))
         self._all_reduce(self._hidden)
 
     def decoder_layer(self, name: str, index: int) -> None:
@@ -100,10 +105,11 @@ class _Layers:
 
     def logits(self, head: Matrix, norm_name: str) -> None:
         out = Buffer(head.outputs, sampled_only=True)
-        self.operations.append(Project(self._hidden, head, out, self._norm(norm_name)))
+        self.operations.append(Project(self._hidden, head, out, norm=self._norm(norm_name)))
 
     def _attention(self, name: str, index: int, norm: Norm) -> None:
-        heads, traits = self._heads, self._traits
+        heads = self._heads
+        traits = self._traits
         counts = {"q_proj": heads.query, "k_proj": heads.kv, "v_proj": heads.kv}
         parts = {f"{name}.{part}": count * heads.size for part, count in counts.items()}
         to_qkv = self._matrix(parts, self._hidden, traits.qkv_bias)
@@ -119,9 +125,17 @@ class _Layers:
         group, layer = self._groups.places[index]
         window = self._groups.windows[group]
         self.operations += [
-            Project(self._hidden, to_qkv, self._qkv, norm),
+            Project(self._hidden, to_qkv, self._qkv, norm=norm),
             Attend(
-                self._qkv, rotations, heads, layer, self._attended, scale, group, window, head_norms
+                qkv=self._qkv,
+                rotations=rotations,
+                heads=heads,
+                layer=layer,
+                out=self._attended,
+                scale=scale,
+                group=group,
+                window=window,
+                head_norms=head_norms,
             ),
         ]
 
@@ -136,17 +150,20 @@ class _Layers:
         parts = dict.fromkeys((f"{name}.gate_proj", f"{name}.up_proj"), self._inner.width)
         gate_up = self._matrix(parts, self._hidden, self._traits.mlp_bias, gated=True)
         activation = Activation[self._config.activation.upper()]
-        self.operations.append(Project(self._hidden, gate_up, self._inner, norm, False, activation))
+        self.operations.append(
+            Project(self._hidden, gate_up, self._inner, norm=norm, activation=activation)
+        )
 
     def _drop_unsampled_tokens(self) -> None:
         """Once the last keys and values are in the cache, the other tokens have no reader."""
-        hidden, attended, self._inner, self._branch = (
-            Buffer(buffer.width, sampled_only=True)
-            for buffer in (self._hidden, self._attended, self._inner, self._branch)
-        )
+        hidden = Buffer(self._hidden.width, sampled_only=True)
+        attended = Buffer(self._attended.width, sampled_only=True)
+        self._inner = Buffer(self._inner.width, sampled_only=True)
+        self._branch = Buffer(self._branch.width, sampled_only=True)
         self.operations.append(KeepSampled(self._hidden, hidden))
         self.operations.append(KeepSampled(self._attended, attended))
-        self._hidden, self._attended = hidden, attended
+        self._hidden = hidden
+        self._attended = attended
 
     def _add_to_hidden(self, name: str, x: Buffer, bias: bool, norm: Norm | None) -> None:
         leads = self._parallel is None or self._parallel.leads

@@ -42,6 +42,8 @@ def _stretch(rope: Rope, plain: Tensor) -> Tensor:
         for turns in (rope.beta_fast, rope.beta_slow)
     )
     if rope.truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * len(plain) - 1)
     return (torch.arange(len(plain)) - first) / ((last - first) or 0.001)

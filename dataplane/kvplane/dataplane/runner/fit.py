@@ -39,13 +39,15 @@ class Gpus:
 
     def budget(self, config: ModelConfig) -> Budget:
         dtype = settle_dtype(self.options.dtype, config)
-        size, step = DTYPE_BYTES[dtype], (self.max_num_batched_tokens, self.max_num_seqs)
+        size = DTYPE_BYTES[dtype]
         budgets = (
             Budget(
-                dtype,
+                dtype=dtype,
                 usable_bytes=int(self.memory * self.options.gpu_memory_utilization),
                 weight_bytes=shard.parameters * size,
-                activation_bytes=memory.step_bytes(shard.config, config.vocab_size, *step),
+                activation_bytes=memory.step_bytes(
+                    shard.config, config.vocab_size, self.max_num_batched_tokens, self.max_num_seqs
+                ),
                 kv_bytes_per_token=memory.kv_bytes(shard.config, size) * config.num_hidden_layers,
                 block_bytes=memory.block_bytes(shard.config, self.block_size, size),
             )
@@ -61,7 +63,8 @@ class Gpus:
         return max(0, self.budget(config).kv_blocks) // self.blocks_for(config, tokens)
 
     def max_model_len(self, config: ModelConfig) -> int:
-        blocks, longest = self.budget(config).kv_blocks, config.longest_context
+        blocks = self.budget(config).kv_blocks
+        longest = config.longest_context
         footprint = config.footprint(self.block_size)
         return footprint.most_tokens(blocks, self.max_num_batched_tokens, longest)
 

@@ -1,4 +1,4 @@
-"""Turns batches into tokens, on one worker or several. This process is worker 0, and alone samples."""
+"""Turns batches into tokens, on one worker or several. Worker 0 is here, and alone samples."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -33,7 +33,8 @@ class Worker:
         self.footprint = self.whole.footprint(block_size)
         self.dtype = choose_dtype(options.dtype, self.whole)
         self.device = _device_of(index, options)
-        self._folder, self._options = folder, options
+        self._folder = folder
+        self._options = options
         self._shards = split(self.whole, options.tensor_parallel_size)
         self._shard = self._shards[index]
         self._config = _as_computed_in(self.dtype, self._shard.config)
@@ -46,7 +47,8 @@ class Worker:
         on_cpu = self.device.type == "cpu"
         shards = self._shards if on_cpu else [self._shard]
         needed = sum(shard.parameters for shard in shards) * self.dtype.itemsize
-        if needed > (free := free_memory() if on_cpu else self._free_bytes()):
+        free = free_memory() if on_cpu else self._free_bytes()
+        if needed > free:
             cure = "a smaller model" if on_cpu else "a larger --tensor-parallel-size"
             raise UserError(
                 f"The weights take {needed / 2**20:,.0f} MiB, but {self.device} has "
@@ -56,15 +58,27 @@ class Worker:
 
     def load(self) -> tuple[str, int]:
         """Return the back end's description and the bytes of a block."""
-        shard, config, block_size = self._shard, self._config, self.footprint.block_size
-        parallel = TensorParallel(shard.worker == 0, shard.vocabulary.start, collectives.all_reduce)
+        parallel = None
+        if len(self._shards) > 1:
+            parallel = TensorParallel(
+                leads=self._shard.worker == 0,
+                first_token_id=self._shard.vocabulary.start,
+                all_reduce=collectives.all_reduce,
+            )
         torch.set_num_threads(usable_threads())
-        name, eager = self._options.kernels, self._options.enforce_eager
-        kernels = choose_kernels(name, self.device, config, self.dtype, block_size, eager)
+        kernels = choose_kernels(
+            self._options.kernels,
+            self.device,
+            self._config,
+            self.dtype,
+            self.footprint.block_size,
+            self._options.enforce_eager,
+        )
         with self._open_weights() as read:
-            operations = forward_pass(config, read, kernels, parallel if self._shards[1:] else None)
+            operations = forward_pass(self._config, read, kernels, parallel)
         torch.set_num_threads(kernels.torch_threads)
-        self._kernels, self._program = kernels, kernels.prepare(operations)
+        self._kernels = kernels
+        self._program = kernels.prepare(operations)
         self.sampler = Sampler(kernels, self.whole.vocab_size)  # Only worker 0 uses its own.
         return kernels.description, self._block_bytes
 
@@ -90,11 +104,14 @@ class Worker:
     def allocate(self, kv_blocks: int) -> None:
         """Reserve the pool. On a CPU, a page costs memory only once a token is written to it."""
         self._cache = None
-        free, size = self._free_bytes(), kv_blocks * self._block_bytes
+        free = self._free_bytes()
+        size = kv_blocks * self._block_bytes
         need = f"{kv_blocks} KV blocks take {size / 2**20:,.0f} MiB"
-        flag, most = "--kv-blocks", free // self._block_bytes
+        flag = "--kv-blocks"
+        most = free // self._block_bytes
         if kv_blocks == (self._options.kv_cache_memory_bytes or 0) // self._block_bytes:
-            flag, most = "--kv-cache-memory-bytes", free
+            flag = "--kv-cache-memory-bytes"
+            most = free
         if size > free:
             raise SettingsError(
                 f"{need}, but {self.device} has {free / 2**20:,.0f} MiB free. Lower {flag} "
@@ -189,7 +206,8 @@ class Worker:
         return open_checkpoint(self._folder, self._shard, self.dtype)
 
     def _cache_shape(self, blocks: int) -> tuple[int, ...]:
-        layers, block_size = self._config.groups.layers, self.footprint.block_size
+        layers = self._config.groups.layers
+        block_size = self.footprint.block_size
         return heads_of(self._config).cache_shape(layers, blocks, block_size)
 
     def _free_bytes(self) -> int:
@@ -220,14 +238,16 @@ def _as_computed_in(dtype: torch.dtype, config: ModelConfig) -> ModelConfig:
 
 def _device_of(index: int, options: ModelOptions) -> torch.device:
     """On GPUs, the workers take consecutive ones."""
-    device, workers = choose_device(options.device, options.kernels), options.tensor_parallel_size
+    device = choose_device(options.device, options.kernels)
+    workers = options.tensor_parallel_size
     if device.type == "cpu":
         return device
-    first, present = device.index or 0, torch.cuda.device_count()
+    first = device.index or 0
+    present = torch.cuda.device_count()
     if first + workers > present:
         raise SettingsError(
-            f"--tensor-parallel-size {workers} needs GPUs {first} to {first + workers - 1}, but torch "
-            f"sees {present}. Lower it, or check CUDA_VISIBLE_DEVICES."
+            f"--tensor-parallel-size {workers} needs GPUs {first} to {first + workers - 1}, "
+            f"but torch sees {present}. Lower it, or check CUDA_VISIBLE_DEVICES."
         )
     torch.cuda.set_device(first + index)
     return torch.device("cuda", first + index)

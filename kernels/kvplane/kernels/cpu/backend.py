@@ -79,7 +79,8 @@ class _Program(Program):
     def __call__(self, layout: Layout, cache: Tensor, drawn: Tensor | None = None) -> Tensor:
         self._check_bounds(layout, cache)
         step = self._step
-        step.tokens, step.samples = len(layout.token_ids), len(layout.sampled)
+        step.tokens = len(layout.token_ids)
+        step.samples = len(layout.sampled)
         step.rows = len(layout.row_offsets) - 1
         step.groups = layout.groups
         if step.tokens > self._token_capacity or step.samples > self._sample_capacity:
@@ -96,7 +97,8 @@ class _Program(Program):
         step.table_offsets = layout.table_offsets.ctypes.data
         step.block_tables = layout.block_tables.ctypes.data
         step.sampled = layout.sampled.ctypes.data
-        step.cache, step.cache_dtype = cache.data_ptr(), abi.DTYPES[cache.dtype]
+        step.cache = cache.data_ptr()
+        step.cache_dtype = abi.DTYPES[cache.dtype]
         _, _, step.cache_blocks, _, step.block_size, _ = cache.shape
         for described, closing_sum in self._stretches:
             self._library.run_step(described, len(described), ctypes.byref(step))
@@ -135,7 +137,7 @@ class _Program(Program):
 
     def _describe_buffer(self, buffer: Buffer) -> abi.Buffer:
         stride = buffer.width + -buffer.width % (2 * self._build.lanes)
-        return abi.Buffer(None, buffer.width, stride, buffer.sampled_only)
+        return abi.Buffer(width=buffer.width, stride=stride, sampled_only=buffer.sampled_only)
 
     def _split_at_sums(
         self, operations: Sequence[Operation]
@@ -156,16 +158,21 @@ class _Program(Program):
         match operation:
             case Embed(table, out, scale, first_id):
                 assert table.inputs == out.width
-                described.kind, described.matrix = abi.Kind.EMBED, _describe_matrix(table)
-                described.scale, described.first_id = scale, first_id
+                described.kind = abi.Kind.EMBED
+                described.matrix = _describe_matrix(table)
+                described.scale = scale
+                described.first_id = first_id
             case Rotations(frequencies, scale, out):
-                described.kind, described.scale = abi.Kind.ROTATIONS, scale
+                described.kind = abi.Kind.ROTATIONS
+                described.scale = scale
                 described.frequencies = _floats(frequencies, out.width // 2)
             case Project(x, matrix, out, norm, accumulate, activation):
                 assert (matrix.inputs, matrix.outputs) == (x.width, out.width)
                 assert x.sampled_only == out.sampled_only
-                described.kind, described.matrix = abi.Kind.PROJECT, _describe_matrix(matrix)
-                described.x, described.accumulate = ctypes.pointer(self._buffers[x]), accumulate
+                described.kind = abi.Kind.PROJECT
+                described.matrix = _describe_matrix(matrix)
+                described.x = ctypes.pointer(self._buffers[x])
+                described.accumulate = accumulate
                 described.activation = activation
                 if norm is not None:
                     described.norm = _describe_norm(norm, x.width)
@@ -193,11 +200,13 @@ class _Program(Program):
             )
         assert attend.qkv.width == (heads.query + 2 * heads.kv) * heads.size
         assert (attend.rotations.width, attend.out.width) == (heads.size, heads.query * heads.size)
-        described.kind, described.scale = abi.Kind.ATTEND, attend.scale
+        described.kind = abi.Kind.ATTEND
+        described.scale = attend.scale
         described.x = ctypes.pointer(self._buffers[attend.qkv])
         described.rotations = ctypes.pointer(self._buffers[attend.rotations])
         described.heads = abi.Heads(heads.query, heads.kv, heads.size)
-        described.layer, described.group = attend.layer, attend.group
+        described.layer = attend.layer
+        described.group = attend.group
         described.window = attend.window
         if attend.head_norms is not None:
             norms = (_describe_norm(norm, heads.size) for norm in attend.head_norms)
@@ -209,8 +218,16 @@ def _describe_norm(norm: Norm, width: int) -> abi.Norm:
 
 
 def _describe_matrix(matrix: Matrix) -> abi.Matrix:
-    data, bias = matrix.data, None if matrix.bias is None else matrix.bias.data_ptr()
-    return abi.Matrix(data.data_ptr(), bias, abi.DTYPES[data.dtype], *data.shape[:2], matrix.gated)
+    data = matrix.data
+    bias = None if matrix.bias is None else matrix.bias.data_ptr()
+    return abi.Matrix(
+        panels=data.data_ptr(),
+        bias=bias,
+        dtype=abi.DTYPES[data.dtype],
+        panel_count=data.shape[0],
+        padded_inputs=data.shape[1],
+        gated=matrix.gated,
+    )
 
 
 def _floats(vector: Tensor, length: int) -> int:

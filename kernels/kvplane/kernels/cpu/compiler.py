@@ -26,7 +26,8 @@ def sources() -> list[Path]:
 def host_flags() -> list[str]:
     """Compilers differ in how they are told to target the host."""
     for flag in ("-march=native", "-mcpu=native"):
-        if (probe := _print_macros(_command([flag]))).returncode == 0:
+        probe = _print_macros(_command([flag]))
+        if probe.returncode == 0:
             return [flag, "-DPAIRS"] if "__AVX512BF16__" in probe.stdout and _is_amd() else [flag]
     return []
 

@@ -56,7 +56,9 @@ class CudaKernels(Kernels):
 
     def __init__(self, device: Device, variant: Variant, graphs: bool = True) -> None:
         device.load(variant)
-        self._device, self._variant, self._graphs = device, variant, graphs
+        self._device = device
+        self._variant = variant
+        self._graphs = graphs
         self.device = device.where
         self.description = f"cuda kernels ({device.name})"
 

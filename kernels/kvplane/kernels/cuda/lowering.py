@@ -53,7 +53,10 @@ class _Addition(NamedTuple):
 
 class Lowering:
     def __init__(self, device: Device, variant: Variant, memory: Memory, cache: Tensor) -> None:
-        self._device, self._variant, self._memory, self._cache = device, variant, memory, cache
+        self._device = device
+        self._variant = variant
+        self._memory = memory
+        self._cache = cache
         self._calls: list[Call] = []
         self._waiting: _Addition | None = None
 
@@ -82,7 +85,8 @@ class Lowering:
                 self._rotate_and_cache(op)
                 self._attend(op)
             case KeepSampled(x, out):
-                source, sampled = self._memory[x], self._memory.listed("sampled")
+                source = self._memory[x]
+                sampled = self._memory.listed("sampled")
                 self._torch(
                     out,
                     lambda i, y: torch.index_select(source, 0, i, out=y),
@@ -116,12 +120,14 @@ class Lowering:
             if op.scale != 1:
                 both.mul_(op.scale)
 
-        out, positions = self._memory[op.out], self._memory.listed("positions")
+        out = self._memory[op.out]
+        positions = self._memory.listed("positions")
         self._torch(op.out, compute, positions[:, None], *out.chunk(2, dim=1), out)
 
     def _project(self, op: Project) -> None:
         x = self._narrow(op.x) if op.norm is None else self._add_and_normalise(op.x, op.norm)
-        out, matrix = self._memory[op.out], op.matrix
+        out = self._memory[op.out]
+        matrix = op.matrix
         direct = out.dtype == x.dtype
         result = out if direct else self._memory.scratch("result", op.out, op.out.width)
         if matrix.gated:
@@ -218,14 +224,16 @@ class Lowering:
         }
 
     def _launch(self, kernel: str, grid_of: Callable[[Sizes], Grid], **arguments: Any) -> None:
-        device, launch = self._device, Launch.of(self._variant, kernel, **arguments)
+        device = self._device
+        launch = Launch.of(self._variant, kernel, **arguments)
         self._calls.append(lambda sizes: start(device, launch, grid_of(sizes)))
 
     def _torch(self, rows_of: Buffer, function: Callable[..., object], *tensors: Tensor) -> None:
         """Call `function` with the step's rows of each tensor."""
 
         def call(sizes: Sizes) -> None:
-            if rows := _rows(rows_of, sizes):
+            rows = _rows(rows_of, sizes)
+            if rows:
                 function(*[tensor[:rows] for tensor in tensors])
 
         self._calls.append(call)
@@ -238,7 +246,8 @@ def start(device: Device, launch: Launch, grid: Grid) -> None:
 
 
 def _product(matrix: Matrix) -> Callable[[Tensor, Tensor], object]:
-    weight, bias = matrix.data.T, matrix.bias
+    weight = matrix.data.T
+    bias = matrix.bias
     if bias is None:
         return lambda x, y: torch.mm(x, weight, out=y)
     return lambda x, y: torch.addmm(bias, x, weight, out=y)

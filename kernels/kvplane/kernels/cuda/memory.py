@@ -36,7 +36,8 @@ class Memory:
     ) -> None:
         self.capacity = capacity
         self.planner = Planner(shape, capacity)
-        self._where, self._half = device.where, variant.dtype
+        self._where = device.where
+        self._half = variant.dtype
         self._wide = _wide_buffers(operations)
         self._tensors: dict[object, Tensor] = {}
         self.plan = self._zeros(self.planner.words(capacity.entries), dtype=torch.int32)

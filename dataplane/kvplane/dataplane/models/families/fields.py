@@ -4,7 +4,8 @@ from typing import Any
 
 Fields = dict[str, Any]
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 def with_defaults(given: Fields, **defaults: Any) -> Fields:

@@ -36,9 +36,11 @@ def gemma3(given: Fields) -> Fields:
     fields = with_defaults(given, **_DEFAULTS)
     for name in filter(fields.get, _UNSUPPORTED):
         raise UserError(f"Gemma 3 with {name} is not supported. Choose a model without it.")
-    layers, period = fields["num_hidden_layers"], fields["sliding_window_pattern"]
+    layers = fields["num_hidden_layers"]
+    period = fields["sliding_window_pattern"]
     kinds = [SLIDING if (layer + 1) % period else FULL for layer in range(layers)]
-    ropes, bias = fields.get("rope_parameters", {}), fields.get("attention_bias", False)
+    ropes = fields.get("rope_parameters", {})
+    bias = fields.get("attention_bias", False)
     local = {"rope_theta": fields["rope_local_base_freq"], "rope_scaling": {}}
     return {
         "layer_types": kinds,

@@ -22,15 +22,16 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 @contextmanager
 def open_checkpoint(folder: Path, shard: Shard, dtype: torch.dtype) -> Iterator[ReadTensor]:
-    stored, cuts = locate_tensors(folder), shard.cuts()
+    stored = locate_tensors(folder)
+    cuts = shard.cuts()
     for name, cut in cuts.items():
         _check(folder, name, stored.get(name), cut)
 
     def read(name: str, shape: tuple[int, ...]) -> Tensor:
         release_freed_memory()  # or the copies made on the way to the back end build up
         # Opened for each tensor, so that pages already copied do not stay mapped.
-        with safe_open(stored[name].path, framework="pt") as shard:
-            tensor: Tensor = shard.get_slice(stored[name].key)[cuts[name].index].to(dtype)
+        with safe_open(stored[name].path, framework="pt") as file:
+            tensor: Tensor = file.get_slice(stored[name].key)[cuts[name].index].to(dtype)
         assert tensor.shape == shape
         progress.update(tensor.nbytes)
         return tensor

@@ -51,7 +51,12 @@ def locate_tensors(folder: Path) -> dict[str, Stored]:
             with safe_open(path, framework="numpy") as shard:
                 for key in shard.keys():  # noqa: SIM118
                     header = shard.get_slice(key)
-                    stored = Stored(path, key, tuple(header.get_shape()), header.get_dtype())
+                    stored = Stored(
+                        path=path,
+                        key=key,
+                        shape=tuple(header.get_shape()),
+                        dtype=header.get_dtype(),
+                    )
                     tensors[_text_name(key)] = stored
         except SafetensorError as error:
             raise UserError(

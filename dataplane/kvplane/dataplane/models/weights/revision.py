@@ -4,7 +4,8 @@ import hashlib
 from contextlib import suppress
 from pathlib import Path
 
-_SAMPLES_PER_FILE, _SAMPLE_BYTES = 128, 1024
+_SAMPLES_PER_FILE = 128
+_SAMPLE_BYTES = 1024
 
 
 def fingerprint(folder: Path) -> str:

@@ -58,7 +58,8 @@ class Shard:
 
     def cuts(self) -> dict[str, Cut]:
         """Every tensor that the worker reads, by name."""
-        whole, hidden = self.whole, _all_of(self.whole.hidden_size)
+        whole = self.whole
+        hidden = _all_of(self.whole.hidden_size)
         table = Cut.of((whole.vocab_size, self.vocabulary), hidden)
         cuts = {"model.embed_tokens.weight": table, "model.norm.weight": Cut.of(hidden)}
         if not whole.tie_word_embeddings:
@@ -69,8 +70,11 @@ class Shard:
         return cuts
 
     def _cuts_of_layer(self) -> Iterator[tuple[str, Cut]]:
-        whole, traits, size = self.whole, self.whole.traits, self.whole.head_dim
-        hidden, inner = _all_of(whole.hidden_size), (whole.intermediate_size, self.inner)
+        whole = self.whole
+        traits = self.whole.traits
+        size = self.whole.head_dim
+        hidden = _all_of(whole.hidden_size)
+        inner = (whole.intermediate_size, self.inner)
         queries = whole.num_attention_heads * size, _scaled(self.query_heads, size)
         keys = whole.num_key_value_heads * size, _scaled(self.kv_heads, size)
         for name, outputs, inputs, bias in (
@@ -98,7 +102,8 @@ def most_ranks(config: ModelConfig) -> int:
 
 def split(config: ModelConfig, workers: int) -> list[Shard]:
     """Shards as even as whole heads allow. With too few KV heads, several workers hold the same."""
-    if not 1 <= workers <= (most := most_ranks(config)):
+    most = most_ranks(config)
+    if not 1 <= workers <= most:
         raise SettingsError(
             f"--tensor-parallel-size is {workers}, but each worker needs one of the model's "
             f"{config.num_attention_heads} query heads. Choose from 1 to {most}."
@@ -117,7 +122,17 @@ def split(config: ModelConfig, workers: int) -> list[Shard]:
     unit = INNER_UNIT if width % INNER_UNIT == 0 and width >= INNER_UNIT * workers else 1
     inner = [_scaled(part, unit) for part in _parts(range(width // unit), workers)]
     vocabulary = _parts(range(config.vocab_size), workers)
-    return [Shard(config, r, *heads[r], inner[r], vocabulary[r]) for r in range(workers)]
+    return [
+        Shard(
+            whole=config,
+            worker=worker,
+            query_heads=queries,
+            kv_heads=kv,
+            inner=inner[worker],
+            vocabulary=vocabulary[worker],
+        )
+        for worker, (queries, kv) in enumerate(heads)
+    ]
 
 
 def _parts(whole: range, count: int) -> list[range]:
