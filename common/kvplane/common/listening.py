@@ -9,6 +9,7 @@ from kvplane.common.tls import Tls, server_credentials
 
 # By default gRPC shares a port with whoever has it, and the two then split the traffic.
 SERVER_OPTIONS = (("grpc.so_reuseport", 0),)
+BACKLOG = 2048
 
 
 def address(host: str, port: int) -> str:
@@ -20,7 +21,9 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
     # So that :: takes IPv4 too, as it does on a gRPC port.
     both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
     try:
-        return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=both)
+        return socket.create_server(
+            (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=both
+        )
     except (OSError, OverflowError) as error:
         cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise UserError(

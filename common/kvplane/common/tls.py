@@ -1,4 +1,4 @@
-"""Certificates for either end of a connection, checked before gRPC or uvicorn sees them."""
+"""Certificates for either end of a connection, checked before a server sees them."""
 
 import ssl
 from typing import NamedTuple, NoReturn

@@ -64,7 +64,7 @@ def model(request, tiny_model, tmp_path_factory):
 
 def request_of(model, **body):
     body = json.dumps({"messages": [ASK], "tools": tools()} | body).encode()
-    return parse(ChatBody, body).chat_request(model, identify(Rights(), ()), None)
+    return parse(ChatBody, body).chat_request(model, identify(Rights(), ()))
 
 
 def allows(model, output, **body):

@@ -1,18 +1,18 @@
 """What the page is told, on each database."""
 
-import threading
 from contextlib import closing
 
 import httpx
 import pytest
+from anyio.from_thread import start_blocking_portal
 
 from kvplane.app.cli import main
+from kvplane.common.http import start_http
 from kvplane.common.listening import bind
 from kvplane.contract.record.segment import Segment
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.tools.timeline import lanes, load
-from kvplane.tools.timeline.login import Login
-from kvplane.tools.timeline.server import TimelineServer
+from kvplane.tools.timeline.server import create_app
 from support.recording import RecordedWorld, payloads
 
 
@@ -22,13 +22,14 @@ def http(record_evening, db_url):
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     with (
         closing(Database(record_evening(db_url), create=False)) as database,
-        TimelineServer(listener, database, Login(main.build_parser().parse_args(["ui"]))) as server,
+        start_blocking_portal() as loop,
         httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
     ):
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        app = create_app(database, password=None, local_only=True)
+        server = loop.call(start_http, app, listener, None, 1)
         client.start = client.get("/api/extent").json()["start"]
         yield client
-        server.shutdown()
+        loop.call(server.cleanup)
 
 
 def window(http, first_ms=0, last_ms=20, route="window", **query):

@@ -149,17 +149,17 @@ class EngineClient:
             )
             if why:
                 # The engine refuses it too, for the audit. The client need not wait for that.
-                self._submit(request, submission, n)
+                self._submit(request, submission, index=0, n=n)
                 raise ApiError(Failure.INVALID, why, "prompt", submission.id)
         submissions = [submission for _, submission in built]
         check_logprobs_held(submissions, n)
         check_fits_queue(submissions, n, self.settings.queue)
         response_id = built[0][1].id
-        streams = [
-            self._submit(request, as_choice(submission, response_id, at * n + draw, draw), n)
-            for at, (request, submission) in enumerate(built)
-            for draw in range(n)
-        ]
+        streams: list[TokenStream] = []
+        for request, submission in built:
+            for draw in range(n):
+                choice = as_choice(submission, response_id, len(streams), draw)
+                streams.append(self._submit(request, choice, index=len(streams), n=n))
         choices = Choices(streams, n)
         try:
             for stream in streams:
@@ -185,12 +185,14 @@ class EngineClient:
             raise ApiError(Failure.UNAVAILABLE, f"{self._closed_because} Try again later.")
         return self._builder
 
-    def _submit(self, request: GenerationRequest, submission: Submission, n: int) -> TokenStream:
+    def _submit(
+        self, request: GenerationRequest, submission: Submission, *, index: int, n: int
+    ) -> TokenStream:
         if not self._in_flight:
             self._last_heard = time.monotonic()
         trace_id = self._traces.begin(submission, request.caller, n) if self._traces else ""
         submission = replace(submission, trace_id=trace_id or callers_trace_id(request.caller))
-        stream = TokenStream(request, submission, self.tokenizer, self._link.send)
+        stream = TokenStream(request, submission, self.tokenizer, self._link.send, index)
         self._in_flight[stream.id] = stream
         self._idle.clear()
         for observer in self.observers:

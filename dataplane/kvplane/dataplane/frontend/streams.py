@@ -1,13 +1,13 @@
-"""A request in flight, as its client sees it."""
+"""The output of requests in flight, from the engine's token ids to what an API sends."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from kvplane.dataplane.frontend.errors import FAILURE_OF, ApiError
 from kvplane.dataplane.frontend.request import GenerationRequest
@@ -36,65 +36,81 @@ def is_at_deadline(submission: Submission, now_ns: int) -> bool:
     return now_ns >= submission.deadline_ns - margin_ns
 
 
-class Delta(msgspec.Struct, frozen=True):
+class Delta(msgspec.Struct, frozen=True, kw_only=True):
+    """The next piece of one choice's output."""
+
+    index: int  # of the choice
     text: str
     token_ids: list[int]
-    finish_reason: str | None  # on the last delta only
+    finish_reason: str | None = None  # on the last delta only
     logprobs: list[Logprobs] = []  # one for each token, if asked for
     stop_reason: str | int | None = None  # the request's own stop string or token, if one came
 
 
 class TokenStream:
+    """One choice, which is one request of the engine's. It has one reader."""
+
     def __init__(
         self,
         request: GenerationRequest,
         submission: Submission,
         tokenizer: Tokenizer,
         send: Callable[[Command], None],
+        index: int = 0,
     ) -> None:
-        self.request, self.submission = request, submission
+        self.request = request
+        self.submission = submission
         self.id = submission.id
+        self.index = index
         self.prompt = memoryview(submission.prompt).cast("i")
         # Only ids are kept for a client that reads slowly, so max_tokens bounds its memory.
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] = []  # from its second token; set by the first delta
-        self.first_token_ns = self.last_token_ns = 0
+        self.first_token_ns = 0
+        self.last_token_ns = 0
         self.end: Ended | None = None
         self._accepted = False
-        self._tokenizer, self._send = tokenizer, send
-        self._changed = asyncio.Event()
+        self._tokenizer = tokenizer
+        self._send = send
         self._piece = _MOST_TOKENS_PER_DELTA if request.stream else _UNSTREAMED_AT_A_TIME
-        self._wake_at = 0  # how many tokens the reader waits for
+        # What the reader waits on, and for how many tokens. An Event would cost each token more.
+        self._waiter: asyncio.Future[None] | None = None
+        self._wake_at = 0
 
     def note_accepted(self) -> None:
         self._accepted = True
-        self._changed.set()
+        self._wake()
 
     def note_token(self, token: int, now_ns: int) -> None:
         self.tokens.append(token)
         self.last_token_ns = now_ns
         if len(self.tokens) >= self._wake_at:
-            self._changed.set()
+            self._wake()
         if not self.first_token_ns:
             self.first_token_ns = now_ns
 
     def note_end(self, end: Ended) -> None:
         self.end = end
-        self._changed.set()
+        self._wake()
 
     def abort(self) -> None:
-        """Free the request's place and KV. It does nothing once the request has ended."""
+        """Free the request's slot and KV. It does nothing once the request has ended."""
         if self.end:
             return
         if is_at_deadline(self.submission, time.monotonic_ns()):
-            self._send(Abort(self.id, Outcome.EXPIRED, "The client left at its deadline."))
+            self._send(
+                Abort(
+                    id=self.id, outcome=Outcome.EXPIRED, detail="The client left at its deadline."
+                )
+            )
         else:
-            self._send(Abort(self.id))
+            self._send(Abort(id=self.id))
 
     async def accepted(self) -> None:
         """Wait until the engine has queued the request. Raise ApiError if it will not."""
-        await self._changed.wait()
+        while not self._accepted and not self.end:
+            await self._news()
         if not self._accepted:
             self._raise_if_failed()
 
@@ -102,17 +118,21 @@ class TokenStream:
         """Wait a while for the first token. Raise ApiError if the request ends without one."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                await self._until(1)
+                while not self.tokens and not self.end:
+                    await self._news()
         if not self.tokens:
             self._raise_if_failed()
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """Yield output as it comes. Raise ApiError if it ends other than by stop or length."""
-        detokenizer, sent = self._detokenizer(), 0
+        detokenizer = self._detokenizer()
+        sent = 0
         at_a_time = 1 if self.request.stream else self._piece
         try:
             while True:
-                await self._until(sent + at_a_time)
+                self._wake_at = sent + at_a_time
+                while len(self.tokens) < self._wake_at and not self.end:
+                    await self._news()
                 if sent == len(self.tokens):
                     self._raise_if_failed()
                 delta = self._delta(detokenizer, sent)
@@ -128,19 +148,19 @@ class TokenStream:
     async def whole(self) -> Delta:
         deltas = [delta async for delta in self.deltas()]
         text = "".join(delta.text for delta in deltas)
-        last = deltas[-1]
-        return Delta(text, self.tokens, last.finish_reason, self.logprobs, last.stop_reason)
+        return replace(deltas[-1], text=text, token_ids=self.tokens, logprobs=self.logprobs)
 
     @property
     def cached_tokens(self) -> int:
         return self.end.cached_tokens if self.end else 0
 
-    async def _until(self, tokens: int) -> None:
-        """Wait for so many tokens in all, or for the end."""
-        self._wake_at = tokens
-        while len(self.tokens) < tokens and not self.end:
-            self._changed.clear()
-            await self._changed.wait()
+    def _news(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.Future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def _detokenizer(self) -> Detokenizer | None:
         request = self.request
@@ -148,28 +168,38 @@ class TokenStream:
             return None
         return Detokenizer(
             partial(self._tokenizer.decode, skip_special_tokens=request.skip_special_tokens),
-            self.prompt,
-            request.stop,
-            self.submission.sampling.min_tokens,
-            request.include_stop_str_in_output,
+            prompt=self.prompt,
+            stop=request.stop,
+            min_tokens=self.submission.sampling.min_tokens,
+            show_stop=request.include_stop_str_in_output,
         )
 
     def _delta(self, detokenizer: Detokenizer | None, sent: int) -> Delta:
         span = slice(sent, sent + self._piece)
-        tokens, logprobs = self.tokens[span], self.logprobs[span]
-        shown, hidden = tokens, self.submission.stop_token_ids
+        tokens = shown = self.tokens[span]
+        hidden = self.submission.stop_token_ids
         if not (hidden.isdisjoint(tokens) or self.request.include_stop_str_in_output):
             shown = [token for token in tokens if token not in hidden]
-        text = detokenizer.push_all(shown) if detokenizer else ""
-        if span.stop < len(self.tokens) or not self.end or self.end.outcome in FAILURE_OF:
-            return Delta(text, tokens, None, logprobs)
-        text += detokenizer.finish() if detokenizer else ""
-        return Delta(text, tokens, self.end.outcome.value, logprobs, self._stop_reason(detokenizer))
+        delta = Delta(
+            index=self.index,
+            text=detokenizer.push_all(shown) if detokenizer else "",
+            token_ids=tokens,
+            logprobs=self.logprobs[span],
+        )
+        if not self.end or span.stop < len(self.tokens) or self.end.outcome in FAILURE_OF:
+            return delta
+        return replace(
+            delta,
+            text=delta.text + (detokenizer.finish() if detokenizer else ""),
+            finish_reason=self.end.outcome.value,
+            stop_reason=self._stop_reason(detokenizer),
+        )
 
     def _report_slow_reader(self) -> None:
-        ended_ns = self.end and self.end.ended_ns
-        if ended_ns and (lag_ns := time.monotonic_ns() - ended_ns) > _SLOW_READER_NS:
-            self._send(Delivered(self.id, lag_ns))
+        if self.end and self.end.ended_ns:
+            lag_ns = time.monotonic_ns() - self.end.ended_ns
+            if lag_ns > _SLOW_READER_NS:
+                self._send(Delivered(id=self.id, lag_ns=lag_ns))
 
     def _stop_reason(self, detokenizer: Detokenizer | None) -> str | int | None:
         if self.tokens and self.tokens[-1] in self.request.stop_token_ids:
@@ -177,26 +207,22 @@ class TokenStream:
         return detokenizer.stopped if detokenizer else None
 
     def _raise_if_failed(self) -> None:
-        if self.end and (failure := FAILURE_OF.get(self.end.outcome)):
-            message = self.end.detail or failure.name.lower()
-            if self.end.quote:
-                message += f" The cause: {self.end.quote}"
-            raise ApiError(failure, message, None, self.id, self.end.retry_after_s)
-
-
-@dataclass(frozen=True)
-class PromptUsage:
-    """A prompt counts once, however many choices it has."""
-
-    prompt_tokens: int
-    cached_tokens: int
+        if not self.end or self.end.outcome not in FAILURE_OF:
+            return
+        failure = FAILURE_OF[self.end.outcome]
+        message = self.end.detail or failure.name.lower()
+        if self.end.quote:
+            message += f" The cause: {self.end.quote}"
+        raise ApiError(failure, message, request_id=self.id, retry_after_s=self.end.retry_after_s)
 
 
 class Choices:
+    """The streams of one response: the first prompt's `n` choices, then the second's, and so on."""
+
     def __init__(self, streams: list[TokenStream], n: int) -> None:
-        """`generations` has the first prompt's `n` choices, then the second's, and so on."""
-        self.streams, self.id = streams, streams[0].id
-        self._first_of_each_prompt = streams[::n]
+        self.streams = streams
+        self.id = streams[0].id
+        self.first_of_each_prompt = streams[::n]
 
     def abort(self) -> None:
         for stream in self.streams:
@@ -208,40 +234,32 @@ class Choices:
         for stream in self.streams:
             await stream.started(deadline - time.monotonic())
 
-    async def deltas(self) -> AsyncGenerator[tuple[int, Delta]]:
-        """Yield each choice's index and output as it comes, or raise the first ApiError."""
-        if len(self.streams) == 1:
-            async with aclosing(self.streams[0].deltas()) as deltas:
-                async for delta in deltas:
-                    yield 0, delta
-            return
-        # With no room to spare, so that a slow reader's backlog stays as token ids.
-        merged: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue(1)
+    def deltas(self) -> AsyncGenerator[Delta]:
+        """Yield each choice's output as it comes, or raise the first ApiError."""
+        return self.streams[0].deltas() if len(self.streams) == 1 else self._merged()
 
-        async def forward(index: int, stream: TokenStream) -> None:
+    async def _merged(self) -> AsyncGenerator[Delta]:
+        # With no room to spare, so that a slow reader's backlog stays as token ids.
+        merged: asyncio.Queue[Delta | Exception] = asyncio.Queue(1)
+
+        async def forward(stream: TokenStream) -> None:
             try:
                 async with aclosing(stream.deltas()) as deltas:
                     async for delta in deltas:
-                        await merged.put((index, delta))
+                        await merged.put(delta)
             except Exception as error:
                 await merged.put(error)
 
-        tasks = [asyncio.create_task(forward(*pair)) for pair in enumerate(self.streams)]
+        tasks = [asyncio.create_task(forward(stream)) for stream in self.streams]
         try:
             unfinished = len(tasks)
             while unfinished:
-                if isinstance(item := await merged.get(), Exception):
+                item = await merged.get()
+                if isinstance(item, Exception):
                     raise item
-                unfinished -= item[1].finish_reason is not None
+                unfinished -= item.finish_reason is not None
                 yield item
         finally:
             self.abort()
             for task in tasks:
                 task.cancel()
-
-    @property
-    def prompt_usage(self) -> PromptUsage:
-        return PromptUsage(
-            sum(len(stream.prompt) for stream in self._first_of_each_prompt),
-            sum(stream.cached_tokens for stream in self._first_of_each_prompt),
-        )

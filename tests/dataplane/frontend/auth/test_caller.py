@@ -51,7 +51,7 @@ def authenticator(**given):
 def caller(headers, key=None):
     keyring = Watched([], lambda: KEYRING) if key else None
     rights = authenticator(keyring=keyring).http_rights(f"Bearer {key}", None)
-    return identify(rights, [line.encode().split(b": ", 1) for line in headers.splitlines()])
+    return identify(rights, [line.split(": ", 1) for line in headers.splitlines()])
 
 
 def submitted(sender, claims, salt="", **settings):

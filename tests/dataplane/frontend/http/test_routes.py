@@ -322,6 +322,41 @@ def test_an_unknown_route_has_the_same_shape_of_error(node):
         assert (error["code"], cure in error["message"]) == (code, True)
 
 
+def test_a_path_with_a_last_slash_is_redirected(node):
+    moved = node.http.post("/v1/completions/?a=1", json={"prompt": "Hi"})
+    assert (moved.status_code, moved.headers["location"]) == (307, "/v1/completions?a=1")
+    assert node.http.get("/v1/nothing/").status_code == 404
+
+
+def exchange(node, head, body=b""):
+    """All that the node sends until it closes the connection."""
+    with socket.create_connection(("127.0.0.1", node.http.base_url.port), 60) as connection:
+        connection.sendall(head + b"\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
+        return connection.makefile("rb").read()
+
+
+def test_a_stream_over_http_1_0_ends_by_closing_even_if_asked_to_stay_open(node):
+    head = b"POST /v1/completions HTTP/1.0\r\nConnection: keep-alive"
+    answer = exchange(node, head, b'{"prompt": "Hi", "stream": true}')
+    assert answer.endswith(b"data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [b"Cookie: " + b"a" * 30_000, b"X-Request-Id: \xe9", b"X-Llm-D-Inference-Objective: \xe9"],
+    ids=["long", "id", "objective"],
+)
+def test_a_header_may_be_long_or_not_utf_8(node, header):
+    answer = exchange(node, b"POST /v1/completions HTTP/1.0\r\n" + header, b'{"prompt": "Hi"}')
+    assert answer.startswith(b"HTTP/1.0 200")
+
+
+def test_a_malformed_header_gets_400_and_stays_out_of_the_log(node):
+    answer = exchange(node, b"GET /v1/models HTTP/1.0\r\nAuthorization: Bearer hush\x01")
+    assert answer.startswith(b"HTTP/1.0 400")
+    assert "hush" not in node.log
+
+
 def test_a_body_for_the_other_route_is_told_so(node):
     answer = node.http.post("/v1/completions", json={"messages": []})
     assert "use /v1/chat/completions" in answer.json()["error"]["message"]

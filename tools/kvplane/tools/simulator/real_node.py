@@ -13,10 +13,11 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
+
+import aiohttp
 
 from kvplane.common.errors import UserError
 
@@ -29,7 +30,7 @@ _LONGEST_EVENT_BYTES = 1 << 26
 
 
 class RealNode(NamedTuple):
-    port: int
+    url: str
     pool_tokens: int
     max_model_len: int
 
@@ -70,25 +71,23 @@ def _await_serving(process: subprocess.Popen[bytes], log_path: Path) -> RealNode
         if (status := process.poll()) is not None:
             raise NodeFailedError(f"it ended with status {status}")
         time.sleep(0.2)
-    port = int(serving[1])
-    metrics, models = _get(port, "/metrics"), _get(port, "/v1/models")
-    if metrics is None or models is None:
-        raise NodeFailedError("it stopped answering")
-    pool = dict(re.findall(r'\b(block_size|num_gpu_blocks)="(\d+)"', metrics))
-    pool_tokens = int(pool["block_size"]) * int(pool["num_gpu_blocks"])
-    return RealNode(port, pool_tokens, json.loads(models)["data"][0]["max_model_len"])
-
-
-def _get(port: int, path: str) -> str | None:
-    connection = HTTPConnection(_LOOPBACK, port, timeout=10)
     try:
-        connection.request("GET", path)
-        response = connection.getresponse()
-        return response.read().decode() if response.status == 200 else None
-    except OSError:
-        return None
-    finally:
-        connection.close()
+        return asyncio.run(_describe(f"http://{_LOOPBACK}:{serving[1]}"))
+    except (aiohttp.ClientError, TimeoutError):
+        raise NodeFailedError("it stopped answering") from None
+
+
+async def _describe(url: str) -> RealNode:
+    timeout = aiohttp.ClientTimeout(total=10)
+    async with aiohttp.ClientSession(url, timeout=timeout, raise_for_status=True) as session:
+        metrics = await (await session.get("/metrics")).text()
+        models = await (await session.get("/v1/models")).json()
+    pool = dict(re.findall(r'\b(block_size|num_gpu_blocks)="(\d+)"', metrics))
+    return RealNode(
+        url=url,
+        pool_tokens=int(pool["block_size"]) * int(pool["num_gpu_blocks"]),
+        max_model_len=models["data"][0]["max_model_len"],
+    )
 
 
 class Stream:
@@ -109,7 +108,7 @@ class Stream:
         }
         self._news = asyncio.Event()
         self.sent_ns = time.monotonic_ns()
-        self._task = asyncio.create_task(self._read(node.port, json.dumps(body).encode()))
+        self._task = asyncio.create_task(self._read(node.url, body))
         self._task.add_done_callback(lambda _: self._news.set())
 
     @property
@@ -129,26 +128,21 @@ class Stream:
         with suppress(asyncio.CancelledError):
             await self._task
 
-    async def _read(self, port: int, body: bytes) -> None:
-        head = (
-            f"POST /v1/completions HTTP/1.1\r\nHost: {_LOOPBACK}\r\nConnection: close\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-        )
+    async def _read(self, url: str, body: dict[str, object]) -> None:
         try:
-            reader, writer = await asyncio.open_connection(
-                _LOOPBACK, port, limit=_LONGEST_EVENT_BYTES
-            )
-            try:
-                writer.write(head.encode() + body)
-                await self._read_events(reader)
-            finally:
-                writer.close()
-        except OSError as error:
+            async with aiohttp.request(
+                "POST",
+                f"{url}/v1/completions",
+                json=body,
+                timeout=aiohttp.ClientTimeout(),  # none
+                read_bufsize=_LONGEST_EVENT_BYTES,
+            ) as response:
+                await self._read_events(response.content)
+        except aiohttp.ClientError as error:
             raise NodeFailedError(f"a request broke off ({error})") from None
 
-    async def _read_events(self, reader: asyncio.StreamReader) -> None:
-        # Each event is a line in an HTTP chunk of its own, so the framing can be passed over.
-        async for line in reader:
+    async def _read_events(self, lines: aiohttp.StreamReader) -> None:
+        async for line in lines:
             if line.startswith(b"data: [DONE]"):
                 return
             if line.startswith((b"data: ", b"{")):

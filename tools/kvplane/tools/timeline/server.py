@@ -3,23 +3,31 @@
 The routes under /api are the page's own, and change with it.
 """
 
+import asyncio
+import base64
+import hmac
 import ipaddress
 import json
 import logging
-import socket
+import signal
+import ssl
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from http import HTTPStatus
 from importlib.resources import files
-from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
+
+from aiohttp import web
 
 from kvplane.common.errors import UserError
+from kvplane.common.http import https_context, start_http
+from kvplane.common.listening import address, bind
+from kvplane.common.tls import Tls
 from kvplane.controlplane.audit.query.story import stories
 from kvplane.controlplane.audit.store.database import Database, UnreachableError
 from kvplane.tools.timeline import history, lanes
 from kvplane.tools.timeline.load import load
-from kvplane.tools.timeline.login import GuardedHandler, GuardedServer, Login
 from kvplane.tools.timeline.window import Window
 
 log = logging.getLogger(__name__)
@@ -32,70 +40,98 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _LATEST_MS = 10**14  # about the year 5000
-_IDLE_S = 60
+_LAST_BYTES_S = 1
 
 
-class TimelineServer(GuardedServer):
-    def __init__(self, listener: socket.socket, database: Database, login: Login) -> None:
-        super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
-        self.socket.close()
-        self.socket, self.database, self.login = listener, database, login
-        self.local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+def create_app(database: Database, *, password: str | None, local_only: bool) -> web.Application:
+    """With `local_only`, a request must name the host as localhost or by a loopback address."""
 
-
-class _Handler(GuardedHandler):
-    server: TimelineServer
-    timeout = _IDLE_S
-
-    def do_GET(self) -> None:
-        path, _, query = self.path.partition("?")
-        name = path.removeprefix("/") or "index.html"
-        unguarded = self.server.local and self.server.login.is_open
-        if unguarded and not _is_local(self.headers.get("Host", "")):
+    async def answer(request: web.Request) -> web.Response:
+        if password is not None and not _has_password(request, password):
+            challenge = {"WWW-Authenticate": 'Basic realm="kvplane", charset="UTF-8"'}
+            return web.Response(status=HTTPStatus.UNAUTHORIZED, headers=challenge)
+        if request.method != "GET":
+            return _error(HTTPStatus.NOT_IMPLEMENTED, "The timeline only reads. Use GET.")
+        if local_only and not _is_local(request.headers.get("Host", "")):
             # Or any site could read the audit, by pointing a name of its own at 127.0.0.1.
-            self._fail(HTTPStatus.FORBIDDEN, "Open the page as localhost, or by its address.")
-        elif name in _FILES:
-            self._send(HTTPStatus.OK, _TYPES[name.rpartition(".")[2]], _FILES[name].read_bytes())
-        else:
-            self._answer(name, dict(parse_qsl(query)))
+            return _error(HTTPStatus.FORBIDDEN, "Open the page as localhost, or by its address.")
+        name = request.path.removeprefix("/") or "index.html"
+        if name in _FILES:
+            return _response(
+                HTTPStatus.OK, _TYPES[name.rpartition(".")[2]], _FILES[name].read_bytes()
+            )
+        return await asyncio.to_thread(_query, database, name, request.query)
 
-    def log_message(self, format: str, *args: Any) -> None:
-        log.debug(format, *args)
-
-    def _answer(self, route: str, query: dict[str, str]) -> None:
-        try:
-            answer = _read(self.server.database, route, query)
-        except UnreachableError as error:
-            self._fail(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
-        except UserError as error:
-            self._fail(HTTPStatus.BAD_REQUEST, str(error))
-        else:
-            if answer is None:
-                self._fail(HTTPStatus.NOT_FOUND, "There is no such page. The timeline is at /.")
-            else:
-                self._send_json(HTTPStatus.OK, answer)
-
-    def _fail(self, status: HTTPStatus, message: str) -> None:
-        self._send_json(status, {"error": message})
-
-    def _send_json(self, status: HTTPStatus, answer: object) -> None:
-        body = json.dumps(answer, default=datetime.isoformat, separators=(",", ":"))
-        self._send(status, "application/json", body.encode())
-
-    def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
-        with suppress(ConnectionError):  # the page drops answers that a zoom has outdated
-            self.send_response(status)
-            sized = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
-            for name, value in (_HEADERS | sized).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
+    app = web.Application()
+    app.router.add_route("*", "/{path:(?s:.*)}", answer)
+    return app
 
 
-def _read(database: Database, route: str, query: dict[str, str]) -> object:
+def serve(database: Database, *, host: str, port: int, tls: Tls, password: str | None) -> None:
+    """Until SIGINT or SIGTERM."""
+    https = https_context(tls, ssl.VerifyMode(tls.cert_reqs))
+    listener = bind(host, port, "--port")
+    bound_host, bound_port = listener.getsockname()[:2]
+    is_open = password is None and not tls.mutual
+    is_local = ipaddress.ip_address(bound_host).is_loopback
+    if is_open and not is_local:
+        log.warning("Whoever reaches this port can read the audit. Set --ui-password")
+
+    async def until_signal() -> None:
+        signalled = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        app = create_app(database, password=password, local_only=is_open and is_local)
+        server = await start_http(app, listener, https, _LAST_BYTES_S)
+        url = f"{'https' if https else 'http'}://{address(host, bound_port)}/"
+        log.info("The timeline of %s is at %s", database, url)
+        await signalled.wait()
+        await server.cleanup()
+
+    asyncio.run(until_signal())
+
+
+def _has_password(request: web.Request, password: str) -> bool:
+    """HTTP Basic, for which a browser asks by itself. Any user name will do."""
+    _, _, encoded = request.headers.get("Authorization", "").partition(" ")
+    with suppress(ValueError):
+        _, _, given = base64.b64decode(encoded).partition(b":")
+        return hmac.compare_digest(given, password.encode())
+    return False
+
+
+def _query(database: Database, route: str, query: Mapping[str, str]) -> web.Response:
+    try:
+        found = _read(database, route, query)
+    except UnreachableError as error:
+        return _error(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+    except UserError as error:
+        return _error(HTTPStatus.BAD_REQUEST, str(error))
+    if found is None:
+        return _error(HTTPStatus.NOT_FOUND, "There is no such page. The timeline is at /.")
+    return _json(HTTPStatus.OK, found)
+
+
+def _error(status: HTTPStatus, message: str) -> web.Response:
+    return _json(status, {"error": message})
+
+
+def _json(status: HTTPStatus, value: object) -> web.Response:
+    text = json.dumps(value, default=datetime.isoformat, separators=(",", ":"))
+    return _response(status, "application/json", text.encode())
+
+
+def _response(status: HTTPStatus, kind: str, body: bytes) -> web.Response:
+    return web.Response(
+        status=status, body=body, content_type=kind, charset="utf-8", headers=_HEADERS
+    )
+
+
+def _read(database: Database, route: str, query: Mapping[str, str]) -> object:
     if any("\0" in value for value in query.values()):
         raise UserError("No id or name holds a NUL character. Leave it out.")
-    text, selected = query.get("q", ""), query.get("id", "")
+    text = query.get("q", "")
+    selected = query.get("id", "")
     if route == "api/request":
         return stories(database, selected)[0]
     with database.transaction() as connection:
@@ -105,16 +141,18 @@ def _read(database: Database, route: str, query: dict[str, str]) -> object:
             case "api/outline":
                 return history.outline(connection, _window(query))
             case "api/window":
-                found = lanes.in_window(connection, window := _window(query), text, selected)
+                window = _window(query)
+                found = lanes.in_window(connection, window, text, selected)
                 return found | {"load": load(connection, window)}
             case "api/search":
                 return lanes.search(connection, text)
     return None
 
 
-def _window(query: dict[str, str]) -> Window:
+def _window(query: Mapping[str, str]) -> Window:
     with suppress(KeyError, ValueError):
-        start_ms, end_ms = float(query["from"]), float(query["to"])
+        start_ms = float(query["from"])
+        end_ms = float(query["to"])
         if 0 <= start_ms <= end_ms - 0.001 <= _LATEST_MS:
             return Window(start_ms, end_ms, query.get("node", ""))
     raise UserError("Give `from` and a later `to`, in milliseconds since 1970.")

@@ -1,29 +1,22 @@
 """`kvplane ui`"""
 
-import logging
 import signal
 from argparse import Namespace
-from contextlib import suppress
 
+from kvplane.app.settings.security import port_tls
 from kvplane.common import logs
-from kvplane.common.listening import address, bind
+from kvplane.common.errors import UserError
 from kvplane.controlplane.audit.store.database import reading
-from kvplane.tools.timeline.login import Login
-from kvplane.tools.timeline.server import TimelineServer
-
-log = logging.getLogger(__name__)
+from kvplane.tools.timeline.server import serve
 
 
 def run(args: Namespace) -> int:
     logs.configure("ui")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    login = Login(args)
+    tls = port_tls(args)
+    tls.context()  # a mistake in these files is named before one in --db
+    if args.ui_password == "":
+        raise UserError("--ui-password is empty. Give one, or leave the flag out.")
     with reading(args.db) as database:
-        listener = bind(args.host, args.port, "--port")
-        with TimelineServer(listener, database, login) as server, suppress(KeyboardInterrupt):
-            if login.is_open and not server.local:
-                log.warning("Whoever reaches this port can read the audit. Set --ui-password")
-            where = address(args.host, listener.getsockname()[1])
-            log.info("The timeline of %s is at %s://%s/", database, login.scheme, where)
-            server.serve_forever()
+        serve(database, host=args.host, port=args.port, tls=tls, password=args.ui_password)
     return 0

@@ -55,6 +55,7 @@ class Claims(msgspec.Struct, frozen=True, kw_only=True):
 class Caller(msgspec.Struct, frozen=True, kw_only=True):
     rights: Rights
     claims: Claims  # of its credential and headers, which override the body's
+    request_id: str = ""  # of the header x-request-id
     traceparent: str = ""
     tracestate: str = ""
 
@@ -66,13 +67,14 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
         return self.claims.tenant in ("", tenant)
 
 
-def identify(rights: Rights, header_pairs: Iterable[Iterable[str | bytes]]) -> Caller:
+def identify(rights: Rights, header_pairs: Iterable[tuple[str, str]]) -> Caller:
     """Read HTTP headers or gRPC metadata. Raise ApiError for a malformed value that counts."""
     headers = _Headers(header_pairs)
     tracestate = ",".join(headers.all("tracestate"))
     return Caller(
         rights=rights,
         claims=_in_headers(headers, tracestate) if rights.gateway else Claims(tenant=rights.tenant),
+        request_id=next(iter(headers.all("x-request-id")), ""),
         traceparent=",".join(headers.all("traceparent")),
         tracestate=tracestate,
     )
@@ -95,12 +97,12 @@ def _in_headers(headers: "_Headers", tracestate: str) -> Claims:
 
 
 class _Headers:
-    """HTTP headers or gRPC metadata. Both give their names in lower case."""
+    """HTTP headers or gRPC metadata. Names are in lower case."""
 
-    def __init__(self, pairs: Iterable[Iterable[str | bytes]]) -> None:
+    def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
         self._values: defaultdict[str, list[str]] = defaultdict(list)
         for name, value in pairs:
-            self._values[_text(name)].append(_text(value).strip())
+            self._values[name].append(value.strip())
 
     def all(self, name: str) -> list[str]:
         return self._values.get(name, [])
@@ -113,10 +115,6 @@ class _Headers:
             if values:
                 return values.pop()
         return ""
-
-
-def _text(value: str | bytes) -> str:
-    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
 
 
 def _priority(text: str) -> int | None:

@@ -21,8 +21,9 @@ Context = grpc.aio.ServicerContext[Any, Any]
 @asynccontextmanager
 async def answering(authenticator: Authenticator, context: Context) -> AsyncIterator[Caller]:
     """Yield the caller if it may be served. An ApiError ends the call with its status."""
+    metadata: Any = context.invocation_metadata() or ()
     try:
-        yield identify(authenticator.grpc_rights(context), context.invocation_metadata() or ())
+        yield identify(authenticator.grpc_rights(context), metadata)
     except ApiError as error:
         trailers = error.headers
         if error.retry_after_s:

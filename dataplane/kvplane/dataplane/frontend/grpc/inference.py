@@ -46,9 +46,9 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
             choices = await start(self._engine, wanted, request.n, context)
             begun: set[int] = set()
             async with aclosing(choices.deltas()) as deltas:
-                async for index, delta in deltas:
-                    yield _response(choices.streams[index], index, delta, index not in begun)
-                    begun.add(index)
+                async for delta in deltas:
+                    yield _response(choices.streams[delta.index], delta, delta.index not in begun)
+                    begun.add(delta.index)
 
 
 def _generation_request(
@@ -81,10 +81,10 @@ def _prompt(request: pb.GenerateRequest) -> Prompt:
     raise invalid("prompt", "There is no prompt. Set text, token_ids or chat.")
 
 
-def _response(stream: TokenStream, index: int, delta: Delta, first: bool) -> pb.GenerateResponse:
+def _response(stream: TokenStream, delta: Delta, first: bool) -> pb.GenerateResponse:
     response = pb.GenerateResponse(
         id=stream.id,
-        index=index,
+        index=delta.index,
         text=delta.text,
         token_ids=delta.token_ids,
         logprobs=_logprobs(delta.token_ids, delta.logprobs),

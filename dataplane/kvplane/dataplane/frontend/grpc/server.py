@@ -9,10 +9,10 @@ from grpc_reflection.v1alpha import reflection
 
 from kvplane.common.listening import SERVER_OPTIONS
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
-from kvplane.dataplane.frontend.auth.middleware import guard_grpc
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.grpc import inference
 from kvplane.dataplane.frontend.grpc.calls import Context
+from kvplane.dataplane.frontend.grpc.guard import Guard
 from kvplane.dataplane.frontend.grpc.vllm_engine import service as vllm_engine
 from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES
 
@@ -32,7 +32,8 @@ GRPC_OPTIONS = (
 
 
 def create_server(engine: EngineClient, authenticator: Authenticator) -> grpc.aio.Server:
-    server = grpc.aio.server(options=GRPC_OPTIONS, interceptors=guard_grpc(authenticator))
+    guards = [] if authenticator.is_open else [Guard(authenticator)]
+    server = grpc.aio.server(options=GRPC_OPTIONS, interceptors=guards)
     inference.add_service(server, engine, authenticator)
     vllm_engine.add_service(server, engine, authenticator)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(engine), server)

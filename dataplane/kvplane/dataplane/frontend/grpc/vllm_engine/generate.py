@@ -53,25 +53,27 @@ async def responses(choices: Choices, streaming: bool) -> AsyncIterator[pb.Gener
     sent = dict.fromkeys(range(len(choices.streams)), 0)  # tokens of each unfinished choice
     try:
         async with aclosing(choices.deltas()) as deltas:
-            async for index, delta in deltas:
+            async for delta in deltas:
+                index = delta.index
                 stream = choices.streams[index]
                 if streaming and delta.token_ids:
-                    yield _chunk(stream, index, delta, first=not sent[index])
+                    yield _chunk(stream, delta, first=not sent[index])
                 sent[index] += len(delta.token_ids)
                 if delta.finish_reason:
-                    yield _complete(stream, index, sent.pop(index), delta, streaming)
+                    yield _complete(stream, sent.pop(index), delta, streaming)
     except ApiError as error:
         if error.failure is not Failure.CANCELLED:
             raise
         for index, count in sent.items():
             stream = choices.streams[index]
             made = count if streaming else len(stream.tokens)
-            yield _complete(stream, index, made, Delta("", [], "abort"), streaming)
+            last = Delta(index=index, text="", token_ids=[], finish_reason="abort")
+            yield _complete(stream, made, last, streaming)
 
 
-def _chunk(stream: TokenStream, index: int, delta: Delta, first: bool) -> pb.GenerateResponse:
+def _chunk(stream: TokenStream, delta: Delta, first: bool) -> pb.GenerateResponse:
     chunk = pb.GenerateStreamChunk(
-        index=index,
+        index=stream.index,
         token_ids=delta.token_ids,
         prompt_tokens=len(stream.prompt),
         completion_tokens=len(delta.token_ids),
@@ -81,12 +83,10 @@ def _chunk(stream: TokenStream, index: int, delta: Delta, first: bool) -> pb.Gen
     return pb.GenerateResponse(chunk=chunk)
 
 
-def _complete(
-    stream: TokenStream, index: int, count: int, last: Delta, streaming: bool
-) -> pb.GenerateResponse:
+def _complete(stream: TokenStream, count: int, last: Delta, streaming: bool) -> pb.GenerateResponse:
     tokens = stream.tokens[:count]
     complete = pb.GenerateComplete(
-        index=index,
+        index=stream.index,
         output_ids=tokens,
         finish_reason=last.finish_reason,
         prompt_tokens=len(stream.prompt),

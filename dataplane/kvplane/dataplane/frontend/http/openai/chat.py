@@ -167,12 +167,10 @@ class ChatBody(SamplingBody, Conversation):
         names = {tool.function.name for tool in self.offered}
         return ToolParser(style.format, names) if names else None
 
-    def chat_request(
-        self, model: ChatModel, caller: Caller, alias: str | None
-    ) -> GenerationRequest:
+    def chat_request(self, model: ChatModel, caller: Caller) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs logprobs. Set logprobs to true.")
-        request = self.request(self.chat(self.messages, self.offered, model.style), caller, alias)
+        request = self.request(self.chat(self.messages, self.offered, model.style), caller)
         marker = model.tokenizer.added_tokens.get(model.style.format.marker)
         marker_is_special = bool(self.offered) and marker in model.tokenizer.special_ids
         return replace(

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from abc import ABC, abstractmethod
 
 from kvplane.dataplane.frontend.http.openai.chat import ChatBody, ChatModel
 from kvplane.dataplane.frontend.http.openai.logprobs import LogprobWriter
@@ -12,20 +13,31 @@ from kvplane.dataplane.text.tokenizer import Tokenizer
 from kvplane.dataplane.text.tool_parser import CallPiece
 
 
-class ChoiceWriter:
+class ChoiceWriter(ABC):
     def __init__(self, body: SamplingBody, stream: TokenStream, tokenizer: Tokenizer) -> None:
         self.tokens_written = 0
-        self._generation, self._return_ids = stream, body.return_token_ids
-        as_ids, request = bool(body.return_tokens_as_token_ids), stream.request
-        self._logprobs = LogprobWriter(tokenizer, as_ids, request.skip_special_tokens)
+        self._stream = stream
+        self._return_ids = body.return_token_ids
+        self._logprobs = LogprobWriter(
+            tokenizer,
+            as_ids=bool(body.return_tokens_as_token_ids),
+            skip_special_tokens=stream.request.skip_special_tokens,
+        )
 
     def opening(self) -> Json | None:
         """What a stream says of the choice before any output."""
         return None
 
+    @abstractmethod
     async def write(self, delta: Delta) -> Json:
-        """The choice in a stream's chunk, without its index."""
-        choice: Json = {"logprobs": None, "finish_reason": delta.finish_reason}
+        """The choice in a stream's chunk."""
+
+    def _common_fields(self, delta: Delta) -> Json:
+        choice: Json = {
+            "index": delta.index,
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+        }
         if delta.finish_reason:
             choice["stop_reason"] = delta.stop_reason
         if self._return_ids:
@@ -35,8 +47,10 @@ class ChoiceWriter:
 
     async def prompt_logprobs(self) -> Json:
         """vLLM's field, for a request that has ended."""
-        tokens, scores = self._generation.prompt.tolist(), self._generation.prompt_logprobs
-        listed = await asyncio.to_thread(self._logprobs.for_prompt, tokens, scores)
+        tokens = self._stream.prompt.tolist()
+        listed = await asyncio.to_thread(
+            self._logprobs.for_prompt, tokens, self._stream.prompt_logprobs
+        )
         return {"prompt_logprobs": listed}
 
     def whole(self, parts: list[Json]) -> Json:
@@ -54,33 +68,43 @@ class ChoiceWriter:
 class TextWriter(ChoiceWriter):
     def __init__(self, body: CompletionBody, stream: TokenStream, tokenizer: Tokenizer) -> None:
         super().__init__(body, stream, tokenizer)
-        self._body, self._tokenizer = body, tokenizer
+        self._body = body
+        self._tokenizer = tokenizer
+        self._only_echo = body.only_echo
+        self._scored = body.logprobs is not None
         self._first = True
 
     async def write(self, delta: Delta) -> Json:
-        body, first, self._first = self._body, self._first, False
-        if body.only_echo:
-            delta = Delta("", [], delta.finish_reason and "length")
-        choice = await super().write(delta)
-        text, logprobs = await asyncio.to_thread(self._echo) if first and body.echo else ("", {})
-        if body.logprobs is not None:
+        if self._only_echo:
+            finish_reason = delta.finish_reason and "length"
+            delta = Delta(index=delta.index, text="", token_ids=[], finish_reason=finish_reason)
+        choice = self._common_fields(delta)
+        echoed = ""
+        echoed_logprobs: Json = {}
+        if self._first:
+            self._first = False
+            if self._body.echo:
+                echoed, echoed_logprobs = await asyncio.to_thread(self._echo)
+            if self._return_ids:
+                choice["prompt_token_ids"] = self._stream.prompt.tolist()
+        if self._scored:
             new = self._logprobs.for_completion(delta.token_ids, delta.logprobs)
-            choice["logprobs"] = {key: logprobs.get(key, []) + new[key] for key in new}
-        if first and body.return_token_ids:
-            choice["prompt_token_ids"] = self._generation.prompt.tolist()
-        return choice | {"text": text + delta.text}
+            choice["logprobs"] = {key: echoed_logprobs.get(key, []) + new[key] for key in new}
+        choice["text"] = echoed + delta.text
+        return choice
 
     def whole(self, parts: list[Json]) -> Json:
         return super().whole(parts) | {"text": "".join(part["text"] for part in parts)}
 
     def _echo(self) -> tuple[str, Json]:
-        request, tokens = self._generation.request, list(self._generation.prompt)
+        request = self._stream.request
+        tokens = self._stream.prompt.tolist()
         text = request.prompt
         if not isinstance(text, str) or request.truncate_prompt_tokens:
             text = self._tokenizer.decode_long(tokens, request.skip_special_tokens)
-        if self._body.logprobs is None:
+        if not self._scored:
             return text, {}
-        logprobs = self._logprobs.for_completion(tokens, [None, *self._generation.prompt_logprobs])
+        logprobs = self._logprobs.for_completion(tokens, [None, *self._stream.prompt_logprobs])
         self._logprobs.offset = len(text)
         return text, logprobs
 
@@ -88,35 +112,44 @@ class TextWriter(ChoiceWriter):
 class MessageWriter(ChoiceWriter):
     def __init__(self, body: ChatBody, stream: TokenStream, model: ChatModel) -> None:
         super().__init__(body, stream, model.tokenizer)
-        self._body, self._parser = body, body.tool_parser(model.style)
+        self._body = body
+        self._parser = body.tool_parser(model.style)
 
     def opening(self) -> Json:
         content = self._body.echoed or (None if self._parser else "")
         message = {"role": "assistant", "content": content}
-        return {"logprobs": None, "finish_reason": None, "delta": message}
+        return {
+            "index": self._stream.index,
+            "logprobs": None,
+            "finish_reason": None,
+            "delta": message,
+        }
 
     async def write(self, delta: Delta) -> Json:
-        choice = await super().write(delta)
+        choice = self._common_fields(delta)
         if self._body.logprobs:
             choice["logprobs"] = self._logprobs.for_chat(delta.token_ids, delta.logprobs)
         if not self._parser:
             return choice | {"delta": {"content": delta.text}}
         content, pieces = self._parser.feed(delta.text, last=bool(delta.finish_reason))
         message: Json = {"content": content} if content else {}
-        if kept := [piece for piece in pieces if self._body.several_calls or not piece.index]:
+        kept = [piece for piece in pieces if self._body.several_calls or not piece.index]
+        if kept:
             message["tool_calls"] = _calls(kept)
         if self._parser.calls and delta.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice | {"delta": message}
 
     def whole(self, parts: list[Json]) -> Json:
-        choice, deltas = super().whole(parts), [part["delta"] for part in parts]
+        choice = super().whole(parts)
+        deltas = [part["delta"] for part in parts]
         del choice["delta"]
         content = self._body.echoed + "".join(delta.get("content", "") for delta in deltas)
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         calls: dict[int, Json] = {}
         for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
-            if (whole := calls.setdefault(call.pop("index"), call)) is not call:
+            whole = calls.setdefault(call.pop("index"), call)
+            if whole is not call:
                 whole["function"]["arguments"] += call["function"]["arguments"]
         if calls:
             message |= {"content": content or None, "tool_calls": list(calls.values())}

@@ -124,7 +124,7 @@ class SamplingBody(Body):
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
-    def request(self, prompt: Prompt, caller: Caller, alias: str | None) -> GenerationRequest:
+    def request(self, prompt: Prompt, caller: Caller) -> GenerationRequest:
         if self.stream and self.prompt_logprobs is not None:
             raise invalid("prompt_logprobs", "A stream has no prompt_logprobs. Leave out stream.")
         given = {name: value for name in _SAME_NAME if (value := getattr(self, name)) is not None}
@@ -138,7 +138,7 @@ class SamplingBody(Body):
             stop=tuple(stop or ()),
             stop_token_ids=tuple(self.stop_token_ids or ()),
             stream=bool(self.stream),
-            alias=alias or self.request_id or "",
+            alias=caller.request_id or self.request_id or "",
             claims=Claims(priority=self.priority, service_tier=self.service_tier or ""),
             caller=caller,
             **given,
@@ -198,9 +198,9 @@ class CompletionBody(SamplingBody):
         """It runs for one token, which is not shown."""
         return bool(self.echo) and self.token_limit == 0
 
-    def requests(self, caller: Caller, alias: str | None) -> list[GenerationRequest]:
+    def requests(self, caller: Caller) -> list[GenerationRequest]:
         check_choices(len(self.prompts), self.choices_per_prompt)
-        shared = replace(self.request("", caller, alias), logprobs=self.logprobs)
+        shared = replace(self.request("", caller), logprobs=self.logprobs)
         if self.only_echo:
             shared = replace(shared, max_tokens=1)
         if self.echo and self.prompt_logprobs is None:

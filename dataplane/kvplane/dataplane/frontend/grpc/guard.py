@@ -1,4 +1,4 @@
-"""Guards a whole port: a route or RPC is closed to strangers unless it is named here."""
+"""Guards the gRPC port: a method is closed to strangers unless it is named here."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -6,21 +6,13 @@ from contextlib import aclosing
 from typing import Any
 
 import grpc
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvplane.common.access import HEALTH_CHECK
-from kvplane.dataplane.frontend.auth.credentials import Authenticator, Rights
+from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.errors import ApiError
-from kvplane.dataplane.frontend.http.openai.responses import error_of
+from kvplane.dataplane.frontend.grpc.calls import Context
 
-HEALTH_PATHS = frozenset({"/health", "/health/live"})
-HEALTH_METHODS = frozenset({HEALTH_CHECK, "/grpc.health.v1.Health/Watch"})
-
-CERTIFICATE = "kvplane.certificate"
-"""In a request's ASGI state: its client's verified certificate."""
-
-Context = grpc.aio.ServicerContext[Any, Any]
+_OPEN_METHODS = frozenset({HEALTH_CHECK, "/grpc.health.v1.Health/Watch"})
 
 # By whether the requests are a stream, and whether the responses are.
 _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
@@ -31,31 +23,7 @@ _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
 }
 
 
-def http_rights(authenticator: Authenticator, scope: Scope) -> Rights:
-    authorization = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")
-    return authenticator.http_rights(authorization, scope.get("state", {}).get(CERTIFICATE))
-
-
-def guard_http(app: ASGIApp, authenticator: Authenticator) -> ASGIApp:
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            if scope["path"] not in HEALTH_PATHS:
-                http_rights(authenticator, scope)
-        except ApiError as error:
-            challenge = {"www-authenticate": "Bearer"}
-            refusal = JSONResponse(error_of(error), error.failure.http_status, challenge)
-            await refusal(scope, receive, send)
-        else:
-            await app(scope, receive, send)
-
-    return app if authenticator.is_open else guarded
-
-
-def guard_grpc(authenticator: Authenticator) -> list[grpc.aio.ServerInterceptor]:
-    return [] if authenticator.is_open else [_Guard(authenticator)]
-
-
-class _Guard(grpc.aio.ServerInterceptor):
+class Guard(grpc.aio.ServerInterceptor):
     """An interceptor sees neither address nor certificate, so the check goes into the handler."""
 
     def __init__(self, authenticator: Authenticator) -> None:
@@ -67,7 +35,7 @@ class _Guard(grpc.aio.ServerInterceptor):
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         handler = await continuation(handler_call_details)
-        if handler_call_details.method in HEALTH_METHODS:
+        if handler_call_details.method in _OPEN_METHODS:
             return handler
         handler = handler or grpc.stream_stream_rpc_method_handler(_unimplemented)
         name, new_handler = _KINDS[handler.request_streaming, handler.response_streaming]

@@ -1,0 +1,68 @@
+"""Serving an aiohttp application, with certificates that can be replaced meanwhile."""
+
+import logging
+import socket
+import ssl
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from kvplane.common.listening import BACKLOG
+from kvplane.common.tls import Tls
+from kvplane.common.watched import Watched
+
+# Longer than clients and proxies keep an idle connection, or they would reuse a closed one.
+_KEEP_ALIVE_S = 75
+_LONGEST_HEADER_BYTES = 1 << 16
+_MOST_HEADERS = 256
+
+
+class _Rotating(ssl.SSLContext):
+    """Gives each new connection to a context that has the files as they are now."""
+
+    latest: Watched[ssl.SSLContext]
+
+    def wrap_bio(self, *args: Any, **options: Any) -> ssl.SSLObject:
+        return self.latest.value.wrap_bio(*args, **options)
+
+
+def https_context(tls: Tls, verify_mode: ssl.VerifyMode) -> ssl.SSLContext | None:
+    if not tls.certfile:
+        return None
+
+    def load() -> ssl.SSLContext:
+        context = tls.context()
+        context.verify_mode = verify_mode
+        return context
+
+    rotating = _Rotating(ssl.PROTOCOL_TLS_SERVER)
+    rotating.latest = Watched(tls.paths, load)
+    return rotating
+
+
+async def start_http(
+    app: web.Application, listener: socket.socket, https: ssl.SSLContext | None, grace_s: float
+) -> web.AppRunner:
+    """A handler is cancelled when its client leaves, or `grace_s` after the result's `cleanup`."""
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,
+        shutdown_timeout=grace_s / 2,  # aiohttp waits this long twice
+        keepalive_timeout=_KEEP_ALIVE_S,
+        max_line_size=_LONGEST_HEADER_BYTES,
+        max_field_size=_LONGEST_HEADER_BYTES,
+        max_headers=_MOST_HEADERS,
+        auto_decompress=False,
+        access_log=None,
+    )
+    await runner.setup()
+    await web.SockSite(runner, listener, ssl_context=https, backlog=BACKLOG).start()
+    return runner
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp's report of a malformed request quotes the bad line, which may hold a key."""
+    error = record.exc_info and record.exc_info[1]
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)

@@ -1,0 +1,65 @@
+"""What every HTTP request passes through. A path is closed to strangers unless it is named here."""
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from kvplane.dataplane.frontend.auth.caller import Caller, identify
+from kvplane.dataplane.frontend.auth.credentials import Authenticator
+from kvplane.dataplane.frontend.engine_client import EngineClient
+from kvplane.dataplane.frontend.errors import ApiError, Failure
+from kvplane.dataplane.frontend.http.openai.responses import error_object, error_of
+from kvplane.dataplane.frontend.http.routes import CALLER, Routes, json_response
+from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES
+
+_OPEN_PATHS = "/health", "/health/live"
+_MAIN_ROUTES = "/v1/chat/completions, /v1/completions, /v1/models, and those in /openapi.json"
+
+
+def create_app(engine: EngineClient, authenticator: Authenticator) -> web.Application:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path not in _OPEN_PATHS:
+                request[CALLER] = _caller(request, authenticator)
+            return await handler(request)
+        except ApiError as error:
+            return _error_response(error)
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            return _no_such_route(request, error)
+
+    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
+    Routes(engine).add_to(app.router)
+    return app
+
+
+def _caller(request: web.Request, authenticator: Authenticator) -> Caller:
+    authorization = request.headers.get("authorization", "")
+    rights = authenticator.http_rights(authorization, request.get_extra_info("peercert"))
+    headers = (
+        (name.decode().lower(), value.decode(errors="backslashreplace"))
+        for name, value in request.raw_headers
+    )
+    return identify(rights, headers)
+
+
+def _error_response(error: ApiError) -> web.Response:
+    response = json_response(error_of(error), error.failure.http_status, error.headers)
+    if error.failure is Failure.UNAUTHENTICATED:
+        response.headers["www-authenticate"] = "Bearer"
+    if error.failure is Failure.UNAVAILABLE:
+        response.force_close()  # or the retry would come to this node again
+    return response
+
+
+def _no_such_route(request: web.Request, error: web.HTTPException) -> web.Response:
+    trimmed = request.path.rstrip("/")
+    if trimmed != request.path and trimmed in (
+        one.canonical for one in request.app.router.resources()
+    ):
+        raise web.HTTPTemporaryRedirect(request.rel_url.with_path(trimmed, keep_query=True))
+    allowed = error.headers.get("allow")
+    cure = f"Use {allowed}." if allowed else f"The routes are {_MAIN_ROUTES}."
+    message = f"{error.reason}: {request.method} {request.path}. {cure}"
+    kind = "BadRequestError" if allowed else "NotFoundError"
+    body = error_object(message, kind, None, error.status)
+    return json_response(body, error.status, {"allow": allowed} if allowed else None)
