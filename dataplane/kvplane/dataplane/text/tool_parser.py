@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from string import ascii_letters, digits, whitespace
 from typing import TypeVar
 
+from pydantic_core import from_json
+
 from kvplane.dataplane.text.tool_formats import ToolFormat
 
 _NAME_CHARS = ascii_letters + digits + "_-.:/"
@@ -114,16 +116,16 @@ class ToolParser:
 
     def _whole_call(self, text: str) -> bool:
         try:
-            call = json.loads(text)
-            arguments: object = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
-            if not isinstance(arguments, str):
-                arguments = json.dumps(arguments, ensure_ascii=False)
-            (arguments + str(call.get("name"))).encode()  # JSON can spell half a character
-        except (ValueError, RecursionError):
+            call = from_json(text)
+        except ValueError:
             return False
-        if is_call := self._is_name(call.get("name")):
-            self._begin(call["name"], arguments)
-        return is_call
+        if not self._is_name(call.get("name")):
+            return False
+        arguments: object = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        self._begin(call["name"], arguments)
+        return True
 
     def _is_name(self, name: object) -> bool:
         """Without a marker, only the name tells a call from an answer in JSON."""

@@ -238,6 +238,8 @@ def test_a_bad_request_gets_a_clear_4xx(node, change, status, complaint):
         (b"[]", 400, "JSON object"),
         (b"\xff\xfe", 400, "JSON object"),
         (b'{"x":' + b"[" * 100_000, 400, "at most 200 levels"),
+        (b'\xef\xbb\xbf{"messages": []}', 400, "at least one"),
+        (b'{"messages": "\xe9"}', 400, "in UTF-8"),
         (b"{}", 400, "messages is required"),
         (b'{"messages": []}', 400, "at least one"),
         (b'{"messages": [{"role": "wizard", "content": ""}]}', 400, "messages[0].role should be"),

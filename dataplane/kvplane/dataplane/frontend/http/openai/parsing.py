@@ -91,7 +91,7 @@ SomeBody = TypeVar("SomeBody", bound=Body)
 def parse(kind: type[SomeBody], data: bytes) -> SomeBody:
     _refuse_if_crowded(data)
     # In two steps, since each holds the interpreter lock until it is done.
-    fields = _json_object(data.removeprefix(b"\xef\xbb\xbf"))
+    fields = _json_object(data)
     try:
         body = kind.model_validate(fields)
     except ValidationError as error:
@@ -102,12 +102,10 @@ def parse(kind: type[SomeBody], data: bytes) -> SomeBody:
 
 def _json_object(data: bytes) -> dict[str, Any]:
     try:
-        fields = from_json(data)
+        fields = from_json(data.decode("utf-8-sig"))
     except ValueError as error:
-        if "recursion limit" in str(error):
-            message = "The body must be a JSON object of at most 200 levels. Flatten it."
-            raise invalid(None, message) from None
-        raise invalid(None, f"The body must be a JSON object. Invalid JSON: {error}.") from None
+        message = f"The body must be a JSON object in UTF-8, of at most 200 levels: {error}."
+        raise invalid(None, message) from None
     if not isinstance(fields, dict):
         raise invalid(None, "The body must be a JSON object, with a key for each parameter.")
     return fields
