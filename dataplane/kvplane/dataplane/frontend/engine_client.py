@@ -150,7 +150,7 @@ class EngineClient:
             if why:
                 # The engine refuses it too, for the audit. The client need not wait for that.
                 self._submit(request, submission, index=0, n=n)
-                raise ApiError(Failure.INVALID, why, "prompt", submission.id)
+                raise ApiError(Failure.INVALID, why, param="prompt", request_id=submission.id)
         submissions = [submission for _, submission in built]
         check_logprobs_held(submissions, n)
         check_fits_queue(submissions, n, self.settings.queue)
@@ -192,7 +192,7 @@ class EngineClient:
             self._last_heard = time.monotonic()
         trace_id = self._traces.begin(submission, request.caller, n) if self._traces else ""
         submission = replace(submission, trace_id=trace_id or callers_trace_id(request.caller))
-        stream = TokenStream(request, submission, self.tokenizer, self._link.send, index)
+        stream = TokenStream(request, submission, self.tokenizer, send=self._link.send, index=index)
         self._in_flight[stream.id] = stream
         self._idle.clear()
         for observer in self.observers:
@@ -201,7 +201,8 @@ class EngineClient:
         return stream
 
     def _take(self, report: Report) -> None:
-        self._last_heard, now_ns = time.monotonic(), time.monotonic_ns()
+        self._last_heard = time.monotonic()
+        now_ns = time.monotonic_ns()
         for observer in self.observers:
             observer.note_report(report, self._in_flight)
         for request_id in report.accepted:

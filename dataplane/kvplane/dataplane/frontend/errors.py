@@ -22,7 +22,9 @@ class Failure(Enum):
     EXPIRED = 504, "TimeoutError", StatusCode.DEADLINE_EXCEEDED
 
     def __init__(self, http_status: int, openai_type: str, grpc_status: StatusCode) -> None:
-        self.http_status, self.openai_type, self.grpc_status = http_status, openai_type, grpc_status
+        self.http_status = http_status
+        self.openai_type = openai_type
+        self.grpc_status = grpc_status
 
 
 FAILURE_OF = {
@@ -40,13 +42,16 @@ class ApiError(Exception):
         self,
         failure: Failure,
         message: str,
+        *,
         param: str | None = None,
         request_id: str = "",
         retry_after_s: int | None = None,
     ) -> None:
         """`request_id` is given if the audit has the request."""
         super().__init__(message)
-        self.failure, self.param, self.request_id = failure, param, request_id
+        self.failure = failure
+        self.param = param
+        self.request_id = request_id
         self.retry_after_s = retry_after_s or int(failure is Failure.UNAVAILABLE)
 
     @property
@@ -56,4 +61,4 @@ class ApiError(Exception):
 
 
 def invalid(param: str | None, message: str) -> ApiError:
-    return ApiError(Failure.INVALID, message, param)
+    return ApiError(Failure.INVALID, message, param=param)

@@ -21,9 +21,11 @@ ALWAYS_COUNTED = 1_000_000  # characters or tokens: so many take about a second
 Result = TypeVar("Result")
 
 
-class Prompts:
+class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, ready: Ready, template_kwargs: Json) -> None:
-        self._tokenizer, self._ready, self._template_kwargs = tokenizer, ready, template_kwargs
+        self._tokenizer = tokenizer
+        self._ready = ready
+        self._template_kwargs = template_kwargs
         self._long_work = ThreadPoolExecutor(1, "tokenize")
 
     async def tokens(
@@ -38,12 +40,12 @@ class Prompts:
         else:
             size = _characters(prompt)
             self._refuse_if_hopeless(param, size)
-            tokens = await self.aside(size, lambda: self._encode(prompt, add_special_tokens))
+            tokens = await self.offload(size, lambda: self._encode(prompt, add_special_tokens))
             tokens = tokens[-keep:] if keep else tokens
         check_token_ids(param, tokens, self._ready.vocab_size)
         return tokens
 
-    async def aside(self, characters: int, work: Callable[[], Result]) -> Result:
+    async def offload(self, characters: int, work: Callable[[], Result]) -> Result:
         """Do some work on a text: on the thread, if the text is long."""
         if characters < _LONG_CHARS:
             return work()
@@ -53,7 +55,8 @@ class Prompts:
         """Counting the tokens of megabytes would take seconds, and hold up sound prompts."""
         if characters <= ALWAYS_COUNTED:
             return
-        if (at_least := characters // self._tokenizer.longest_token) > self._ready.max_model_len:
+        at_least = characters // self._tokenizer.longest_token
+        if at_least > self._ready.max_model_len:
             size = f"about {characters} characters, which is at least {at_least} tokens"
             raise self._too_long(param, size)
 

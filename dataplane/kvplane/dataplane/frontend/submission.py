@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from kvplane.dataplane.frontend import validation
 from kvplane.dataplane.frontend.constraints import grammar_of
 from kvplane.dataplane.frontend.errors import invalid
-from kvplane.dataplane.frontend.prompts import Prompts
+from kvplane.dataplane.frontend.prompts import PromptEncoder
 from kvplane.dataplane.frontend.request import Chat, GenerationRequest
 from kvplane.dataplane.frontend.settings import ApiSettings
 from kvplane.dataplane.protocol.messages import Ready
@@ -29,7 +29,7 @@ class SubmissionBuilder:
     def __init__(
         self, model_names: Sequence[str], tokenizer: Tokenizer, ready: Ready, settings: ApiSettings
     ) -> None:
-        self.prompts = Prompts(tokenizer, ready, settings.template_kwargs)
+        self.prompts = PromptEncoder(tokenizer, ready, settings.template_kwargs)
         self._model_names = model_names
         self.ready = ready
         self._settings = settings

@@ -43,7 +43,7 @@ RANGES: dict[str, tuple[float, float]] = {
 def check_model(name: str | None, served: Collection[str]) -> None:
     if name and name not in served:
         message = f"This node serves {' and '.join(map(repr, served))}, not {name[:200]!r}."
-        raise ApiError(Failure.NOT_FOUND, message, "model")
+        raise ApiError(Failure.NOT_FOUND, message, param="model")
 
 
 def check_range(name: str, value: float | None, least: float, most: float) -> None:
@@ -79,7 +79,8 @@ def check_logprobs_held(submissions: Iterable[Submission], n: int) -> None:
 
 def check_fits_queue(submissions: Sequence[Submission], n: int, bounds: QueueBounds) -> None:
     """Choices queue together. If an empty queue is too small for them, no retry would help."""
-    choices, tokens = n * len(submissions), n * sum(one.prompt_tokens for one in submissions)
+    choices = n * len(submissions)
+    tokens = n * sum(one.prompt_tokens for one in submissions)
     for needed, unit, most, flag in (
         (choices, "places", bounds.max_num_queued_reqs, "reqs"),
         (choices, "places", bounds.max_num_queued_reqs_per_tenant, "reqs-per-tenant"),
@@ -103,7 +104,8 @@ def check_sampling(request: GenerationRequest, vocab_size: int, max_logprobs: in
     for name in ("logprobs", "prompt_logprobs"):
         check_range(name, getattr(request, name), 0, most)
     for name in ("logit_bias", "stop_token_ids"):
-        if len(listed := getattr(request, name)) > MAX_LISTED_TOKENS:
+        listed = getattr(request, name)
+        if len(listed) > MAX_LISTED_TOKENS:
             raise invalid(name, f"{name} has {len(listed)} tokens. Give up to {MAX_LISTED_TOKENS}.")
         check_token_ids(name, listed, vocab_size)
     for bias in request.logit_bias.values():

@@ -26,13 +26,16 @@ class Detokenizer:
     ) -> None:
         """A stop string that is complete within the first `min_tokens` tokens does not count."""
         self.stopped: str | None = None  # the stop string, once one has come
-        self._decode, self._stop, self._show_stop = decode, stop, show_stop
+        self._decode = decode
+        self._stop = stop
+        self._show_stop = show_stop
         self._tokens_before_stop = min_tokens
         # A token's text can depend on the one before: a leading space, for one.
         self._tokens = list(prompt[-_CONTEXT_TOKENS:])
         context = decode(self._tokens)
         if context.endswith(_UNFINISHED):
-            self._tokens, context = [], ""
+            self._tokens = []
+            context = ""
         self._context_tokens = len(self._tokens)
         self._taken = len(context)  # characters of decode(_tokens) that are dealt with
         self._held = ""  # text that may turn out to begin a stop string
@@ -57,9 +60,12 @@ class Detokenizer:
         """As `push` for each, but with one decode for each stretch whose characters are whole."""
         if len(tokens) > _CONTEXT_TOKENS and not self._stop:
             new = self._decode(self._tokens + tokens)[self._taken :]
-            context = self._decode(last := tokens[-_CONTEXT_TOKENS:])
+            last = tokens[-_CONTEXT_TOKENS:]
+            context = self._decode(last)
             if context and _UNFINISHED not in new + context:
-                self._tokens, self._context_tokens, self._taken = last, len(last), len(context)
+                self._tokens = last
+                self._context_tokens = len(last)
+                self._taken = len(context)
                 return new
             size = -(-len(tokens) // _STRETCHES)
             starts = range(0, len(tokens), size)

@@ -35,13 +35,25 @@ class ToolFormat:
 
 
 HERMES = ToolFormat(
-    "hermes", "<tool_call>", '<tool_call>\n{"name": "%s", "arguments": ', "}\n</tool_call>", "\n"
+    parser="hermes",
+    marker="<tool_call>",
+    head='<tool_call>\n{"name": "%s", "arguments": ',
+    tail="}\n</tool_call>",
+    between="\n",
 )
 MISTRAL_LIST = ToolFormat(
-    "mistral", "[TOOL_CALLS]", '{"name": "%s", "arguments": ', "}", ", ", "[TOOL_CALLS][", "]"
+    parser="mistral",
+    marker="[TOOL_CALLS]",
+    head='{"name": "%s", "arguments": ',
+    tail="}",
+    between=", ",
+    opening="[TOOL_CALLS][",
+    closing="]",
 )
-MISTRAL_NAMED = ToolFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]%s[ARGS]")
-LLAMA = ToolFormat("llama3_json", "", '{"name": "%s", "parameters": ', "}", None)
+MISTRAL_NAMED = ToolFormat(parser="mistral", marker="[TOOL_CALLS]", head="[TOOL_CALLS]%s[ARGS]")
+LLAMA = ToolFormat(
+    parser="llama3_json", marker="", head='{"name": "%s", "parameters": ', tail="}", between=None
+)
 FORMATS = HERMES, MISTRAL_LIST, MISTRAL_NAMED, LLAMA
 
 _MISTRAL_ID_CHARS = 9  # its templates refuse any other length
@@ -51,7 +63,7 @@ _PROBE_ID = "probe0001"
 @dataclass(frozen=True)
 class ToolStyle:
     format: ToolFormat
-    in_template: bool
+    in_template: bool  # the chat template shows tools and calls by itself
 
     def prepare(
         self, messages: list[Json], tools: list[Json]
@@ -76,8 +88,10 @@ class ToolStyle:
         """Turn calls into the assistant's words, and their results into the user's."""
         turns: list[tuple[Json, list[str]]] = []
         for message in messages:
-            turn, text = dict(message), message["content"]
-            if calls := [call["function"] for call in turn.pop("tool_calls", ())]:
+            turn = dict(message)
+            text = message["content"]
+            calls = [call["function"] for call in turn.pop("tool_calls", ())]
+            if calls:
                 written = self.format.write([(c["name"], _dumps(c["arguments"])) for c in calls])
                 text = f"{text}\n{written}".lstrip()
             if turn["role"] == "tool":
@@ -98,8 +112,8 @@ def find_tool_style(tokenizer: Tokenizer, parser: str | None) -> ToolStyle:
     shown = "probe_about" in rendered
     for form in candidates:
         if _squeezed(form.opening + form.head % "probe") + "{" in rendered:
-            return ToolStyle(form, shown)
-    return ToolStyle(candidates[0], shown and parser is not None)
+            return ToolStyle(format=form, in_template=shown)
+    return ToolStyle(format=candidates[0], in_template=shown and parser is not None)
 
 
 def _render_probe(tokenizer: Tokenizer) -> str:

@@ -37,8 +37,10 @@ class CallPiece:
 class ToolParser:
     def __init__(self, form: ToolFormat, names: Collection[str]) -> None:
         self.calls = 0
-        self._marker, self._names = form.marker, names
-        self._unread, self._ended = "", False
+        self._marker = form.marker
+        self._names = names
+        self._unread = ""
+        self._ended = False
         self._held = ""  # read, and content unless it turns out to lead to a call
         self._content = ""
         self._pieces: list[CallPiece] = []
@@ -46,8 +48,10 @@ class ToolParser:
 
     def feed(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
         """Return the content, and the pieces of calls, that this text makes certain."""
-        self._unread, self._ended = self._unread + text, last
-        self._content, self._pieces = "", []
+        self._unread += text
+        self._ended = last
+        self._content = ""
+        self._pieces = []
         next(self._reading, None)
         return self._content, self._pieces
 
@@ -92,7 +96,9 @@ class ToolParser:
 
     def _read_object(self) -> Reading[bool]:
         """Read `{"name": ..., "arguments": ...}`. In that order, the arguments are streamed."""
-        start, nesting, streamed = len(self._held), _Nesting(), False
+        start = len(self._held)
+        nesting = _Nesting()
+        streamed = False
         while char := (yield from self._peek()):
             opens = char == "{" and nesting.depth == 1 and not streamed
             head = _HEAD.fullmatch(self._held, start) if opens else None
@@ -105,14 +111,16 @@ class ToolParser:
 
     def _stream_call(self, name: str) -> Reading[None]:
         self._begin(name, "")
-        nesting, inside = _Nesting(), True
+        nesting = _Nesting()
+        inside = True
         while inside and (yield from self._peek()):
             count = 0
             while inside and count < len(self._unread):
                 inside = nesting.read(self._unread[count])
                 count += 1
-            text, self._unread = self._unread[:count], self._unread[count:]
-            self._pieces.append(CallPiece(self.calls - 1, None, text))
+            text = self._unread[:count]
+            self._unread = self._unread[count:]
+            self._pieces.append(CallPiece(index=self.calls - 1, name=None, arguments=text))
 
     def _whole_call(self, text: str) -> bool:
         try:
@@ -132,7 +140,7 @@ class ToolParser:
         return isinstance(name, str) and (bool(self._marker) or name in self._names)
 
     def _begin(self, name: str, arguments: str) -> None:
-        self._pieces.append(CallPiece(self.calls, name, arguments))
+        self._pieces.append(CallPiece(index=self.calls, name=name, arguments=arguments))
         self.calls += 1
 
     def _peek(self) -> Reading[str]:
@@ -142,7 +150,8 @@ class ToolParser:
         return self._unread[:1]
 
     def _take(self, count: int = 1) -> str:
-        text, self._unread = self._unread[:count], self._unread[count:]
+        text = self._unread[:count]
+        self._unread = self._unread[count:]
         self._held += text
         return text
 
@@ -158,7 +167,8 @@ class ToolParser:
         return self._unread.startswith(text) and bool(self._take(len(text)))
 
     def _release(self) -> None:
-        self._content, self._held = self._content + self._held, ""
+        self._content += self._held
+        self._held = ""
 
 
 class _Nesting:
@@ -173,7 +183,8 @@ class _Nesting:
         if self._escaped:
             self._escaped = False
         elif self._quoted:
-            self._escaped, self._quoted = char == "\\", char != '"'
+            self._escaped = char == "\\"
+            self._quoted = char != '"'
         else:
             self._quoted = char == '"'
             self.depth += (char == "{") - (char == "}")

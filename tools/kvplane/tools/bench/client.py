@@ -82,7 +82,8 @@ async def _read_events(response: aiohttp.ClientResponse) -> Timing:
     usage: dict[str, int] = {}
     finished_ns = 0
     async for line in response.content:
-        if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+        field, _, data = line.partition(b":")
+        if field != b"data" or data.strip() == b"[DONE]":
             continue
         event = json.loads(data)
         if event.get("error"):
@@ -97,7 +98,9 @@ async def _read_events(response: aiohttp.ClientResponse) -> Timing:
                 finished_ns = time.monotonic_ns()
     if not finished_ns:
         raise RequestFailedError("cut short", "The stream ended with no finish_reason.")
-    output_tokens = usage.get("completion_tokens", len(times))
     return Timing(
-        min([*times, finished_ns]), finished_ns, usage.get("prompt_tokens"), output_tokens
+        first_token_ns=min([*times, finished_ns]),
+        last_token_ns=finished_ns,
+        prompt_tokens=usage.get("prompt_tokens"),
+        output_tokens=usage.get("completion_tokens", len(times)),
     )

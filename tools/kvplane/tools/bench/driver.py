@@ -35,7 +35,8 @@ async def drive(
     on_end: Callable[[], object],
 ) -> None:
     """With `concurrency`, a request's clock starts when it gets its turn."""
-    run, began_ns = secrets.token_hex(8), time.monotonic_ns()
+    run = secrets.token_hex(8)
+    began_ns = time.monotonic_ns()
     turns = asyncio.Semaphore(concurrency or len(trace))
 
     async def send(row: Row) -> None:

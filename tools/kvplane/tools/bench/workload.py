@@ -18,7 +18,13 @@ def synthetic(requests: int, prompt_tokens: int, output_tokens: int, rate: float
     chance = random.Random(0)
     gaps = [chance.expovariate(rate) if rate else 0 for _ in range(requests - 1)]
     return [
-        Row(number, round(at_s * NS_PER_S), prompt_tokens, output_tokens, (number,))
+        Row(
+            number=number,
+            arrival_ns=round(at_s * NS_PER_S),
+            prompt_tokens=prompt_tokens,
+            output_tokens=output_tokens,
+            pieces=(number,),
+        )
         for number, at_s in enumerate(accumulate(gaps, initial=0.0))
     ]
 

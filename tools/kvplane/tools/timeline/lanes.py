@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from kvplane.controlplane.audit.store.tables import epochs, events, requests
-from kvplane.tools.timeline.window import Window, to_ms
+from kvplane.tools.timeline.window import Window, on_node, to_ms
 
 MOST_LANES = 400
 MOST_MATCHES = 50
@@ -35,9 +35,10 @@ def in_window(
     heard_since = sa.select(epochs.c.epoch).where(epochs.c.last_at >= window.start)
     unfinished = cell.ended_at.is_(None) & cell.epoch.in_(heard_since)
     live = (cell.arrived_at <= window.end) & ((cell.ended_at >= window.start) | unfinished)
-    wanted = live & window.on_node(requests) & (_matches(text) if text else sa.true())
+    wanted = live & on_node(requests, window.node) & (_matches(text) if text else sa.true())
     chosen = set(connection.scalars(sa.select(cell.id).where(wanted).limit(MOST_LANES + 1)))
-    if (total := len(chosen)) > MOST_LANES:
+    total = len(chosen)
+    if total > MOST_LANES:
         total = connection.scalar(sa.select(sa.func.count()).where(wanted)) or 0
         chosen = _most_delayed(connection, wanted)
     shown = len(chosen)
@@ -62,7 +63,8 @@ def search(connection: sa.Connection, text: str) -> list[Lane]:
 
 def lanes(connection: sa.Connection, ids: Collection[str]) -> list[Lane]:
     """In order of arrival."""
-    of_request, event = defaultdict(list), events.c
+    of_request = defaultdict(list)
+    event = events.c
     told = sa.select(event.request_id, event.at, event.verdict, event.reason, event.coalesced)
     told = told.add_columns(event.beneficiary, event.waits_for).where(event.request_id.in_(ids))
     for change in connection.execute(told.order_by(event.request_id, event.step)):
@@ -76,7 +78,8 @@ def lanes(connection: sa.Connection, ids: Collection[str]) -> list[Lane]:
 
 def _most_delayed(connection: sa.Connection, wanted: sa.ColumnElement[bool]) -> set[str]:
     """The most evicted, the oldest that have not ended, and the slowest to their first token."""
-    cell, ids = requests.c, sa.select(requests.c.id).where(wanted)
+    cell = requests.c
+    ids = sa.select(requests.c.id).where(wanted)
     evicted = ids.where(cell.preemptions > 0).order_by(cell.preemptions.desc(), cell.id)
     unfinished = ids.where(cell.ended_at.is_(None)).order_by(cell.arrived_at)
     slow = ids.order_by(sa.func.coalesce(cell.ttft_ns, cell.latency_ns).desc().nulls_last())
@@ -116,18 +119,21 @@ def _lane(request: sa.RowMapping, changes: Sequence[Any]) -> Lane:
 def _stretches(request: sa.RowMapping, changes: Sequence[Any]) -> Iterator[Stretch]:
     # An unfinished request's row does not yet tell of its first token.
     work = "prefill" if request["ended_at"] else "turns"
-    current, resident = Stretch(to_ms(request["arrived_at"]), "waiting"), False
+    current = Stretch(to_ms(request["arrived_at"]), "waiting")
+    resident = False
     for change in changes:
         at_ms = to_ms(change.at)
         if change.verdict == "granted":
-            new, resident = Stretch(at_ms, work), True
+            new = Stretch(at_ms, work)
+            resident = True
         elif change.verdict == "preempted":
-            new, resident = Stretch(at_ms, "evicted", "", change.beneficiary), False
+            new = Stretch(at_ms, "evicted", other=change.beneficiary)
+            resident = False
         elif current.state == "evicted":
             continue
         else:
             state = "paused" if resident else "waiting"
-            new = Stretch(at_ms, state, change.reason, change.waits_for or "")
+            new = Stretch(at_ms, state, reason=change.reason, other=change.waits_for or "")
         if change.coalesced and current.state not in ("waiting", "evicted"):
             current = Stretch(current.start_ms, "turns")  # the audit left its flapping out
         if new[1:] != current[1:]:

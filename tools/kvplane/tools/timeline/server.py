@@ -154,7 +154,7 @@ def _window(query: Mapping[str, str]) -> Window:
         start_ms = float(query["from"])
         end_ms = float(query["to"])
         if 0 <= start_ms <= end_ms - 0.001 <= _LATEST_MS:
-            return Window(start_ms, end_ms, query.get("node", ""))
+            return Window(start_ms=start_ms, end_ms=end_ms, node=query.get("node", ""))
     raise UserError("Give `from` and a later `to`, in milliseconds since 1970.")
 
 

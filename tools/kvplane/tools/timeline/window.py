@@ -14,6 +14,10 @@ def to_ms(moment: datetime) -> float:
     return round(moment.timestamp() * 1000, 3)
 
 
+def on_node(table: sa.Table, node: str) -> sa.ColumnElement[bool]:
+    return table.c.node == node if node else sa.true()
+
+
 @dataclass(frozen=True)
 class Window:
     start_ms: float
@@ -27,9 +31,6 @@ class Window:
     @property
     def end(self) -> datetime:
         return datetime.fromtimestamp(self.end_ms / 1000, UTC)
-
-    def on_node(self, table: sa.Table) -> sa.ColumnElement[bool]:
-        return table.c.node == self.node if self.node else sa.true()
 
     def bucket(self, moment_ms: float, buckets: int) -> int:
         return int((moment_ms - self.start_ms) * buckets // (self.end_ms - self.start_ms))

@@ -108,9 +108,10 @@ class _Headers:
         return self._values.get(name, [])
 
     def one(self, names: Iterable[str]) -> str:
-        for name in filter(self._values.__contains__, names):
+        for name in names:
             # A gateway that adds its header and keeps the client's must not be misread.
-            if len(values := set(self._values[name]) - {""}) > 1:
+            values = set(self.all(name)) - {""}
+            if len(values) > 1:
                 raise invalid(name, f"The header {name} has {len(values)} values. Send one.")
             if values:
                 return values.pop()
@@ -120,7 +121,8 @@ class _Headers:
 def _priority(text: str) -> int | None:
     if not text:
         return None
-    least, most = -LARGEST_SETTING - 1, LARGEST_SETTING
+    least = -LARGEST_SETTING - 1
+    most = LARGEST_SETTING
     if re.fullmatch(r"[-+]?[0-9]{1,10}", text) and least <= int(text) <= most:
         return int(text)
     raise invalid(
@@ -129,7 +131,8 @@ def _priority(text: str) -> int | None:
 
 
 def _target_ns(headers: _Headers, names: tuple[str, ...]) -> int | None:
-    if not (text := headers.one(names)):
+    text = headers.one(names)
+    if not text:
         return None
     if not re.fullmatch(r"[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?", text):
         raise invalid(names[0], f"{names[0]} is {text[:40]!r}. Give a number of milliseconds.")

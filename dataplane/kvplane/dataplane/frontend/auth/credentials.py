@@ -86,8 +86,8 @@ class Authenticator:
         if self.keyring is None:
             return None
         keyring = self.keyring.value
-        if key and (rights := keyring.by_digest.get(digest(key))):
-            return rights
+        if key and digest(key) in keyring.by_digest:
+            return keyring.by_digest[digest(key)]
         named = (rights for name, rights in keyring.by_certificate.items() if name in (names or ()))
         return next(named, None)
 

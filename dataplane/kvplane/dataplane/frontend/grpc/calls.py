@@ -48,7 +48,8 @@ async def start(
 
 def timeout_ms(context: Context, asked: int | None = None) -> int | None:
     """The sooner of the call's deadline and the request's own."""
-    if (remaining_s := context.time_remaining()) is None:
+    remaining_s = context.time_remaining()
+    if remaining_s is None:
         return asked
     remaining = min(int(remaining_s * 1000), MAX_TIMEOUT_MS)
     return remaining if asked is None else min(asked, remaining)
@@ -60,7 +61,8 @@ def optional(message: Message, name: str) -> Any:
 
 def constraint_of(message: Any) -> Constraint | None:
     """Both services have a oneof `constraint`, whose fields are named as its kinds are."""
-    match kind := message.WhichOneof("constraint"):
+    kind = message.WhichOneof("constraint")
+    match kind:
         case None:
             return None
         case "json_object":

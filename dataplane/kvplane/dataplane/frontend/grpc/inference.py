@@ -42,8 +42,8 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
         self, request: pb.GenerateRequest, context: Context
     ) -> AsyncIterator[pb.GenerateResponse]:
         async with answering(self._authenticator, context) as caller:
-            wanted = _generation_request(request, context, caller)
-            choices = await start(self._engine, wanted, request.n, context)
+            asked = _generation_request(request, context, caller)
+            choices = await start(self._engine, asked, request.n, context)
             begun: set[int] = set()
             async with aclosing(choices.deltas()) as deltas:
                 async for delta in deltas:

@@ -61,8 +61,10 @@ class _Health(health_pb2_grpc.HealthServicer):
     ) -> AsyncIterator[health_pb2.HealthCheckResponse]:
         sent = None
         while True:
-            if (status := self._status(request.service)) != sent:
-                yield (sent := status)
+            status = self._status(request.service)
+            if status != sent:
+                yield status
+                sent = status
             await asyncio.sleep(_HEALTH_POLL_S)
 
     def _status(self, service: str) -> health_pb2.HealthCheckResponse:

@@ -95,5 +95,6 @@ def _narrow(properties: Json, model_names: Sequence[str], max_logprobs: int) -> 
         "prompt_logprobs": (0, max_logprobs),
     }
     for name in ranges.keys() & properties.keys():
-        if (schema := properties[name]["anyOf"][0])["type"] != "boolean":
+        schema = properties[name]["anyOf"][0]
+        if schema["type"] != "boolean":
             schema["minimum"], schema["maximum"] = ranges[name]

@@ -16,9 +16,12 @@ class Histogram(Collector):
     def __init__(
         self, name: str, meaning: str, labels: dict[str, str], bounds: Sequence[float]
     ) -> None:
-        self._name, self._meaning, self._labels = name, meaning, labels
+        self._name = name
+        self._meaning = meaning
+        self._labels = labels
         self._bounds = [*bounds, inf]
-        self._counts, self._sum = [0] * len(self._bounds), 0.0
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
 
     def observe(self, value: float, times: int = 1) -> None:
         self._counts[bisect_left(self._bounds, value)] += times

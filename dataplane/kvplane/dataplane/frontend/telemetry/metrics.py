@@ -41,7 +41,8 @@ class _Series:
 
     def __init__(self, model_name: str) -> None:
         self.registry = CollectorRegistry()
-        self.names, self.values = ("model_name", "engine"), (model_name, "0")
+        self.names = ("model_name", "engine")
+        self.values = (model_name, "0")
 
     def family(self, kind: type[Metric], name: str, meaning: str, *labels: str) -> Metric:
         return kind(name, meaning, (*self.names, *labels), registry=self.registry)
@@ -57,7 +58,8 @@ class _Series:
 
     def histogram(self, name: str, meaning: str, buckets: list[float] = _SECONDS) -> Histogram:
         labels = dict(zip(self.names, self.values, strict=True))
-        self.registry.register(histogram := Histogram(name, meaning, labels, buckets))
+        histogram = Histogram(name, meaning, labels, buckets)
+        self.registry.register(histogram)
         return histogram
 
 
@@ -88,14 +90,17 @@ class _Latencies:
             self._between.observe((now_ns - last_ns) / 1e9, count)
 
     def note_completed(self, end: Ended, stream: TokenStream) -> None:
-        moments = stream.submission.arrived_ns, end.admitted_ns, end.first_token_ns
-        arrived, admitted, first, last = ((ns or 0) / 1e9 for ns in (*moments, end.ended_ns))
+        arrived = stream.submission.arrived_ns / 1e9
+        admitted = (end.admitted_ns or 0) / 1e9
+        first = (end.first_token_ns or 0) / 1e9
+        last = (end.ended_ns or 0) / 1e9
         self._whole.observe(last - arrived)
         self._queue.observe(admitted - arrived)
         self._prefill.observe(first - admitted)
         self._decode.observe(last - first)
         self._inference.observe(last - admitted)
-        if later_tokens := len(stream.tokens) - 1:
+        later_tokens = len(stream.tokens) - 1
+        if later_tokens:
             self._per_token.observe((last - first) / later_tokens)
         self._prompt.observe(len(stream.prompt))
         self._output.observe(len(stream.tokens))
@@ -103,7 +108,8 @@ class _Latencies:
 
 class _ByClass:
     def __init__(self, series: _Series) -> None:
-        self._series, family = series, series.family
+        self._series = series
+        family = series.family
         self._counter = cache(series.of)  # a lookup by labels costs more than the count
         self._depth = family(Gauge, "kvplane:queue_depth", "Requests that wait for KV.", "class")
         self._ends = family(Counter, "kvplane:requests", "Ended requests.", "class", "outcome")
@@ -114,7 +120,8 @@ class _ByClass:
 
     def follow(self, classes: tuple[ServiceClass, ...]) -> None:
         """Start each series at 0, or a rate would miss its first event."""
-        self._classes, series = classes, self._series
+        self._classes = classes
+        series = self._series
         self._depth.clear()
         for service_class in classes:
             self._watch_depth(service_class)
@@ -131,7 +138,8 @@ class _ByClass:
 
     def _watch_depth(self, service_class: ServiceClass) -> None:
         def depth() -> int:
-            classes, waiting = self._classes, self.waiting.items()
+            classes = self._classes
+            waiting = self.waiting.items()
             return sum(n for priority, n in waiting if class_of(priority, classes) is service_class)
 
         self._series.of(self._depth, service_class.name).set_function(depth)
@@ -186,14 +194,17 @@ class Metrics(Observer):
     def __init__(self, model_name: str) -> None:
         self._series = series = _Series(model_name)
         self.registry = series.registry
-        self._latencies, self._by_class = _Latencies(series), _ByClass(series)
+        self._latencies = _Latencies(series)
+        self._by_class = _ByClass(series)
         self._decisions = _Decisions(series)
-        self._kv_blocks, self._recording = 1, True
-        gauge, counter = series.gauge, series.counter
+        self._kv_blocks = 1
+        self._recording = True
+        gauge = series.gauge
+        counter = series.counter
         self._running = gauge("vllm:num_requests_running", "Requests that hold KV.")
         self._waiting = gauge("vllm:num_requests_waiting", "Requests that wait for KV.")
         self._queued = gauge("kvplane:queued_tokens", "Prompt tokens of requests yet to start.")
-        self._kv_usage = gauge("vllm:kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.")
+        self._kv_usage = gauge("vllm:kv_cache_usage_perc", "Fraction of KV blocks held, 0 to 1.")
         self._prompt = counter("vllm:prompt_tokens", "Prompt tokens of admitted requests.")
         self._generated = counter("vllm:generation_tokens", "Output tokens.")
         self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")

@@ -15,7 +15,8 @@ _LEVELS = {Outcome.ERROR: logging.ERROR, Outcome.INTERRUPTED: logging.WARNING}
 
 class RequestLog(Observer):
     def note_end(self, end: Ended, stream: TokenStream) -> None:
-        if not log.isEnabledFor(level := _LEVELS.get(end.outcome, logging.INFO)):
+        level = _LEVELS.get(end.outcome, logging.INFO)
+        if not log.isEnabledFor(level):
             return
         submission = stream.submission
 

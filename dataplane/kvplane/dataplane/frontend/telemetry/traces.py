@@ -44,16 +44,19 @@ class _Wait:
     def note(self, reason: int, at_ns: int) -> None:
         if self.reason:
             self.by_reason[self.reason] += at_ns - self.since_ns
-        self.reason, self.since_ns = reason, at_ns
+        self.reason = reason
+        self.since_ns = at_ns
 
 
-class _Request:
-    """Times are given on the monotonic clock."""
+class _RequestSpans:
+    """The spans of one request. Times are given on the monotonic clock."""
 
     def __init__(self, tracer: trace.Tracer, root: Span, arrived_ns: int) -> None:
-        self.root, self._tracer, self._context = root, tracer, trace.set_span_in_context(root)
+        self.root = root
+        self._tracer = tracer
+        self._context = trace.set_span_in_context(root)
         self._utc_offset_ns = _utc_offset_ns()
-        self._wait: _Wait | None = _Wait(self._child("queue", arrived_ns), arrived_ns)
+        self._wait: _Wait | None = _Wait(span=self._child("queue", arrived_ns), since_ns=arrived_ns)
         self._admitted_ns: int | None = None
         self._evictions = 0
 
@@ -77,13 +80,14 @@ class _Request:
                 "kvplane.kv_tokens": change.tokens,
             }
             span = self._child("preempted", change.at_ns, _given(attributes), links)
-            self._wait = _Wait(span, change.at_ns)
+            self._wait = _Wait(span=span, since_ns=change.at_ns)
 
     def end(self, end: Ended, stream: TokenStream) -> None:
         # If the engine died, the front end ends the request, and has only its own times.
         ended = end.ended_ns or time.monotonic_ns()
         first = end.first_token_ns or stream.first_token_ns or None
-        arrived, admitted = stream.submission.arrived_ns, self._admitted_ns
+        arrived = stream.submission.arrived_ns
+        admitted = self._admitted_ns
         self._end_wait(ended)
         if admitted:
             self._child("prefill", admitted).end((first or ended) + self._utc_offset_ns)
@@ -107,7 +111,8 @@ class _Request:
         self.root.end(ended + self._utc_offset_ns)
 
     def _end_wait(self, at_ns: int, links: Sequence[Link] = ()) -> None:
-        if (wait := self._wait) is None:
+        wait = self._wait
+        if wait is None:
             return
         self._wait = None
         wait.note(0, at_ns)
@@ -125,9 +130,13 @@ class _Request:
         attributes: Attributes | None = None,
         links: Sequence[Link] = (),
     ) -> Span:
-        began_ns = at_ns + self._utc_offset_ns
-        kind = SpanKind.INTERNAL
-        return self._tracer.start_span(name, self._context, kind, attributes, links, began_ns)
+        return self._tracer.start_span(
+            name,
+            context=self._context,
+            attributes=attributes,
+            links=links,
+            start_time=at_ns + self._utc_offset_ns,
+        )
 
 
 def callers_trace_id(caller: Caller) -> str:
@@ -139,9 +148,10 @@ def callers_trace_id(caller: Caller) -> str:
 
 class Traces(Observer):
     def __init__(self, tracing: Tracing, model_name: str) -> None:
-        self._tracing, self._model_name = tracing, model_name
+        self._tracing = tracing
+        self._model_name = model_name
         self._classes: tuple[ServiceClass, ...] = DEFAULT_CLASSES
-        self._sampled: dict[str, _Request] = {}
+        self._sampled: dict[str, _RequestSpans] = {}
 
     def note_ready(self, ready: Ready) -> None:
         self._classes = ready.classes
@@ -157,29 +167,32 @@ class Traces(Observer):
         )
         if not root.is_recording():
             return ""
-        self._sampled[submission.id] = _Request(self._tracing.tracer, root, submission.arrived_ns)
+        self._sampled[submission.id] = _RequestSpans(
+            self._tracing.tracer, root, submission.arrived_ns
+        )
         return _trace_id(root)
 
     def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
         self._classes = report.classes or self._classes
         decision = self._decision(report.decided, report.changes) if report.decided else []
         for change in report.changes:
-            if (request := self._sampled.get(change.id)) is None:
+            spans = self._sampled.get(change.id)
+            if spans is None:
                 continue
             if change.verdict == Verdict.DEFERRED:
-                request.note_deferred(change)
+                spans.note_deferred(change)
             elif change.verdict == Verdict.GRANTED:
-                request.note_granted(change, decision)
+                spans.note_granted(change, decision)
             else:
                 links = [*self._links("beneficiary", [change.other]), *decision]
                 other = in_flight.get(change.other)
-                request.note_evicted(change, links, other.submission.trace_id if other else "")
+                spans.note_evicted(change, links, other.submission.trace_id if other else "")
 
     def note_end(self, end: Ended, stream: TokenStream) -> None:
-        if request := self._sampled.pop(end.id, None):
-            request.root.set_attributes(_result(end, stream))
-            request.root.set_attribute("kvplane.class", class_of(end.priority, self._classes).name)
-            request.end(end, stream)
+        if spans := self._sampled.pop(end.id, None):
+            spans.root.set_attributes(_result(end, stream))
+            spans.root.set_attribute("kvplane.class", class_of(end.priority, self._classes).name)
+            spans.end(end, stream)
 
     def _decision(self, decided: Decided, changes: Sequence[Changed]) -> list[Link]:
         """Make the span for the call to the scheduler, if it is sampled. Return a link to it."""
@@ -208,8 +221,8 @@ class Traces(Observer):
 
     def _links(self, role: str, request_ids: Sequence[str]) -> Iterator[Link]:
         for request_id in dict.fromkeys(request_ids):
-            if request := self._sampled.get(request_id):
-                yield Link(request.root.get_span_context(), {"kvplane.link": role})
+            if spans := self._sampled.get(request_id):
+                yield Link(spans.root.get_span_context(), {"kvplane.link": role})
 
 
 def _parent(caller: Caller) -> Context:

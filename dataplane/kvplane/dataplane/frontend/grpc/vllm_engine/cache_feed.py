@@ -29,7 +29,8 @@ class Subscriber:
         self._most_blocks = _BACKLOG_POOLS * ready.kv_blocks
         self._backlog: deque[CacheEvent] = deque()
         self._backlog_blocks = 0
-        self._in_step = self._asked = False
+        self._in_step = False  # it has missed nothing since the last `Cleared`
+        self._asked = False  # for a listing, which has not yet come
 
     @property
     def behind(self) -> bool:
@@ -39,7 +40,9 @@ class Subscriber:
         cleared = isinstance(event, Cleared)
         if cleared or self._backlog_blocks + _blocks(event) > self._most_blocks:
             self._backlog.clear()
-            self._backlog_blocks, self._in_step, self._asked = 0, cleared, False
+            self._backlog_blocks = 0
+            self._in_step = cleared
+            self._asked = False
         if self._in_step:
             self._backlog.extend(_pieces(event, self._batch_blocks))
             self._backlog_blocks += _blocks(event)
@@ -49,7 +52,8 @@ class Subscriber:
         if not self._in_step and not self._asked:
             self._asked = True
             self._list_cache()
-        events, room = [], self._batch_blocks
+        events = []
+        room = self._batch_blocks
         while self._backlog and _blocks(self._backlog[0]) <= room:
             event = self._backlog.popleft()
             room -= _blocks(event)
@@ -64,7 +68,8 @@ class CacheFeed(Observer):
         self._subscribers: set[Subscriber] = set()
 
     def subscribe(self, ready: Ready) -> Subscriber:
-        self._subscribers.add(subscriber := Subscriber(ready, self._list_cache))
+        subscriber = Subscriber(ready, self._list_cache)
+        self._subscribers.add(subscriber)
         return subscriber
 
     def unsubscribe(self, subscriber: Subscriber) -> None:
@@ -88,11 +93,13 @@ def _pieces(event: CacheEvent, most: int) -> Iterator[CacheEvent]:
     for at in range(0, len(event.hashes), most):
         hashes = event.hashes[at : at + most]
         if isinstance(event, Removed):
-            yield Removed(hashes)
+            yield Removed(hashes=hashes)
         else:
             size = len(event.tokens) // len(event.hashes)
             parent = event.hashes[at - 1] if at else event.parent
-            yield Stored(parent, hashes, event.tokens[at * size : (at + most) * size])
+            yield Stored(
+                parent=parent, hashes=hashes, tokens=event.tokens[at * size : (at + most) * size]
+            )
 
 
 def _message(event: CacheEvent) -> pb.KvCacheEvent:

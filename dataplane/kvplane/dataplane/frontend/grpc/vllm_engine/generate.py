@@ -30,8 +30,8 @@ def generation_request(
 ) -> GenerationRequest:
     params = request.sampling_params
     for field, value in (*request.ListFields(), *params.ListFields()):
-        if value and (cure := _UNSUPPORTED.get(field.name)):
-            raise invalid(field.name, f"{field.name} is not supported. {cure}")
+        if value and field.name in _UNSUPPORTED:
+            raise invalid(field.name, f"{field.name} is not supported. {_UNSUPPORTED[field.name]}")
     if not request.WhichOneof("input"):
         raise invalid("prompt", "There is no prompt. Set tokenized or text.")
     return GenerationRequest(

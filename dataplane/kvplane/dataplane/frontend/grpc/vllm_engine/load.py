@@ -15,17 +15,20 @@ _RATE_WINDOW_S = 1.0
 _INT32_MAX = 2**31 - 1
 
 
-class Load(Observer):
+class LoadTracker(Observer):
     def __init__(self) -> None:
         self.in_flight = 0
         self.last_arrival = 0.0  # on the wall clock
         self._loaded = asyncio.Event()
         self._ready: Ready | None = None
         self._report: Report | None = None
-        self._prompt_tokens = self._cached_tokens = 0
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
         self._prefilling: dict[str, int] = {}  # the prompt tokens of those with no output yet
-        self._heard_at = self._window_start = 0.0
-        self._window_tokens, self._tokens_per_s = 0, 0.0
+        self._heard_at = 0.0
+        self._window_start = 0.0
+        self._window_tokens = 0
+        self._tokens_per_s = 0.0
 
     async def ready(self) -> Ready:
         """Wait for the model. A gateway asks about it once, and keeps the answer."""
@@ -46,15 +49,19 @@ class Load(Observer):
         self._prefilling[stream.id] = len(stream.prompt)
 
     def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
-        self._report, self._heard_at = report, time.monotonic()
+        self._report = report
+        self._heard_at = time.monotonic()
         self._prompt_tokens += report.prompt_tokens
         self._cached_tokens += report.cached_tokens
-        for request_id in self._prefilling.keys() & report.yielded if self._prefilling else ():
-            del self._prefilling[request_id]
+        if self._prefilling:
+            for request_id in self._prefilling.keys() & report.yielded:
+                del self._prefilling[request_id]
         self._window_tokens += len(report.tokens)
-        if (elapsed_s := self._heard_at - self._window_start) >= _RATE_WINDOW_S:
+        elapsed_s = self._heard_at - self._window_start
+        if elapsed_s >= _RATE_WINDOW_S:
             self._tokens_per_s = self._window_tokens / elapsed_s
-            self._window_start, self._window_tokens = self._heard_at, 0
+            self._window_start = self._heard_at
+            self._window_tokens = 0
 
     def note_end(self, end: Ended, stream: TokenStream) -> None:
         self.in_flight -= 1

@@ -49,7 +49,8 @@ def tokenizer_chunks(tokenizer: Tokenizer) -> list[common_pb2.GetTokenizerChunk]
         "tokenizer.json": tokenizer.serialized,
         "tokenizer_config.json": json.dumps(config | {"chat_template": tokenizer.chat_template}),
     }
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, text in files.items():
             archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
     data = buffer.getvalue()

@@ -20,7 +20,7 @@ from kvplane.dataplane.frontend.grpc.calls import Context, answering, start, whe
 from kvplane.dataplane.frontend.grpc.vllm_engine import generate, model
 from kvplane.dataplane.frontend.grpc.vllm_engine.aborts import Call, Calls
 from kvplane.dataplane.frontend.grpc.vllm_engine.cache_feed import CacheFeed, Subscriber
-from kvplane.dataplane.frontend.grpc.vllm_engine.load import Load
+from kvplane.dataplane.frontend.grpc.vllm_engine.load import LoadTracker
 from kvplane.dataplane.protocol.messages import Ready
 
 SERVICE: str = pb.DESCRIPTOR.services_by_name["VllmEngine"].full_name
@@ -42,9 +42,11 @@ class _VllmEngine:
         self._engine = engine
         self._authenticator = authenticator
         self._calls = Calls()
-        self._load, self._feed = Load(), CacheFeed(engine.list_cache)
+        self._load = LoadTracker()
+        self._feed = CacheFeed(engine.list_cache)
         engine.observers += [self._load, self._feed]
-        self._started_at, self._version = time.monotonic(), f"kvplane {version('kvplane')}"
+        self._started_at = time.monotonic()
+        self._version = f"kvplane {version('kvplane')}"
         self._tokenizer: list[common_pb2.GetTokenizerChunk] = []
         self._zipping = asyncio.Lock()
 
@@ -53,11 +55,11 @@ class _VllmEngine:
     ) -> AsyncIterator[pb.GenerateResponse]:
         """Nothing is sent before the first token. Until then smg retries, and cancels at once."""
         async with answering(self._authenticator, context) as caller:
-            wanted = generate.generation_request(request, context, caller)
-            call = Call(caller.with_body(wanted.claims).tenant)
-            self._calls.add(wanted.alias, call)
-            when_done(context, lambda: self._calls.remove(wanted.alias, call))
-            choices = await start(self._engine, wanted, request.sampling_params.n, context)
+            asked = generate.generation_request(request, context, caller)
+            call = Call(caller.with_body(asked.claims).tenant)
+            self._calls.add(asked.alias, call)
+            when_done(context, lambda: self._calls.remove(asked.alias, call))
+            choices = await start(self._engine, asked, request.sampling_params.n, context)
             call.attach(choices)
             async for response in generate.responses(choices, request.stream):
                 yield response
@@ -132,17 +134,20 @@ class _VllmEngine:
         self, request: common_pb2.SubscribeKvEventsRequest, subscriber: Subscriber, ready: Ready
     ) -> AsyncIterator[common_pb2.KvEventBatch]:
         """Numbers go on from the subscriber's own, which the first event, a clear, makes right."""
-        number, event_ids = request.start_sequence_number, itertools.count(1)
+        number = request.start_sequence_number
+        event_ids = itertools.count(1)
         for sample in itertools.count(1):
             self._engine.require_open()  # an open stream would hold up the node's exit
             subscriber.news.clear()
-            if events := subscriber.take():
+            events = subscriber.take()
+            if events:
                 number = (number + 1) % 2**64
             for event in events:
                 event.event_id = next(event_ids)
             if number or request.load_records_before_first_batch:
                 load = self._load.pushed(ready)
-                load.sample, load.load_only = sample, not events
+                load.sample = sample
+                load.load_only = not events
                 yield common_pb2.KvEventBatch(
                     sequence_number=number, timestamp=time.time(), events=events, load=load
                 )

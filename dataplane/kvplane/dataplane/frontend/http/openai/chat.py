@@ -61,11 +61,11 @@ class Message(Part):
         content = self.content
         if content is None and self.role != "assistant":
             raise invalid("messages", f"A {self.role} message has no content. Give it some.")
+        if not isinstance(content, str):
+            content = "\n".join(part.text for part in content or ())
         message = {
             "role": "system" if self.role == "developer" else self.role,
-            "content": content
-            if isinstance(content, str)
-            else "\n".join(part.text for part in content or ()),
+            "content": content,
             "name": self.name,
             "tool_calls": [call.for_template() for call in self.tool_calls or ()] or None,
             "tool_call_id": self.tool_call_id,
@@ -125,8 +125,13 @@ class Conversation(Body):
         if continuing and self.add_generation_prompt:
             message = "continue_final_message and add_generation_prompt are both true. Choose one."
             raise invalid("continue_final_message", message)
+        shown_messages, shown_tools = style.prepare(
+            [message.for_template() for message in messages],
+            [tool.for_template() for tool in tools],
+        )
         return Chat(
-            *style.prepare([m.for_template() for m in messages], [t.for_template() for t in tools]),
+            messages=shown_messages,
+            tools=shown_tools,
             add_generation_prompt=not continuing and self.add_generation_prompt is not False,
             continue_final_message=continuing,
             template_kwargs=self.chat_template_kwargs or {},
@@ -189,9 +194,9 @@ class ChatBody(SamplingBody, Conversation):
         grammar = tool_grammar(
             model.style.format,
             model.tokenizer,
-            {function.name: function.arguments_schema() for function in functions},
-            self.several_calls,
-            None if forced else _schema_of(answer) if answer else "text",
+            schemas={function.name: function.arguments_schema() for function in functions},
+            several=self.several_calls,
+            otherwise=None if forced else _schema_of(answer),
         )
         return Constraint("grammar", grammar, param="tools")
 
@@ -201,7 +206,8 @@ class ChatBody(SamplingBody, Conversation):
             raise invalid("tools", "Two tools have the same name. Rename one.")
         if isinstance(self.tool_choice, NamedChoice):
             name = self.tool_choice.function.name
-            if not (functions := [function for function in functions if function.name == name]):
+            functions = [function for function in functions if function.name == name]
+            if not functions:
                 raise invalid("tool_choice", f"There is no tool {name[:128]!r}. Add it to tools.")
         if self.tool_choice == "required" and not functions:
             raise invalid(
@@ -210,11 +216,14 @@ class ChatBody(SamplingBody, Conversation):
         return functions
 
 
-def _schema_of(answer: Constraint) -> Json:
+def _schema_of(answer: Constraint | None) -> Json | Literal["text"]:
+    if answer is None:
+        return "text"
     if answer.kind == "json_object":
         return {"type": "object"}
     with suppress(ValueError):
-        if answer.kind == "json_schema" and isinstance(schema := from_json(answer.text), dict):
+        schema = from_json(answer.text) if answer.kind == "json_schema" else None
+        if isinstance(schema, dict):
             return schema
     message = f"With tools, {answer.param} can only be a JSON schema. Or set tool_choice to none."
     raise invalid(answer.param, message)

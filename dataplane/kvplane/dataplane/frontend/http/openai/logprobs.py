@@ -21,7 +21,8 @@ class LogprobWriter:
 
     def __init__(self, tokenizer: Tokenizer, as_ids: bool, skip_special_tokens: bool) -> None:
         self.offset = 0  # of the next token in the choice's text
-        self._tokenizer, self._as_ids = tokenizer, as_ids
+        self._tokenizer = tokenizer
+        self._as_ids = as_ids
         self._unseen = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 

@@ -129,7 +129,8 @@ def _refuse_if_crowded(data: bytes) -> None:
 
 def _first_mistake(error: ValidationError) -> ApiError:
     mistake = error.errors(include_url=False, include_input=False)[0]
-    path, problem = "", mistake["msg"].replace("Input should", "should")
+    path = ""
+    problem = mistake["msg"].replace("Input should", "should")
     problem = problem.replace("List should", "should").replace(" after validation", "")
     if mistake["type"] in ("model_type", "dict_type"):
         problem = "should be an object"

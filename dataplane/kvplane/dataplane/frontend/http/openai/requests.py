@@ -20,7 +20,7 @@ from kvplane.dataplane.frontend.request import (
 from kvplane.dataplane.frontend.validation import MAX_LISTED_TOKENS, check_choices
 
 _OPENAI_DEFAULT_MAX_TOKENS = 16
-# These go to GenerationRequest as they are, and a null leaves its default.
+# These go to GenerationRequest as they are, as do SAMPLING_NAMES. A null leaves its default.
 _SAME_NAME = (
     "model",
     "add_special_tokens",
@@ -127,7 +127,7 @@ class SamplingBody(Body):
     def request(self, prompt: Prompt, caller: Caller) -> GenerationRequest:
         if self.stream and self.prompt_logprobs is not None:
             raise invalid("prompt_logprobs", "A stream has no prompt_logprobs. Leave out stream.")
-        given = {name: value for name in _SAME_NAME if (value := getattr(self, name)) is not None}
+        given = {name: vars(self)[name] for name in _SAME_NAME if vars(self)[name] is not None}
         stop = [self.stop] if self.stop and isinstance(self.stop, str) else self.stop
         return GenerationRequest(
             prompt=prompt,

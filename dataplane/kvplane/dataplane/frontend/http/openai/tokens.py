@@ -38,7 +38,7 @@ async def tokenize(engine: EngineClient, style: ToolStyle, body: TokenizeBody) -
         "tokens": tokens,
     }
     if body.return_token_strs:
-        answer["token_strs"] = await builder.prompts.aside(
+        answer["token_strs"] = await builder.prompts.offload(
             len(tokens), lambda: [engine.tokenizer.piece(token) for token in tokens]
         )
     return answer
@@ -51,7 +51,7 @@ async def detokenize(engine: EngineClient, body: DetokenizeBody) -> Json:
     if len(body.tokens) > most:
         raise invalid("tokens", f"There are {len(body.tokens)} tokens. Send up to {most} at once.")
     check_token_ids("tokens", body.tokens, builder.ready.vocab_size)
-    text = await builder.prompts.aside(
+    text = await builder.prompts.offload(
         len(body.tokens),
         lambda: engine.tokenizer.decode_long(body.tokens, skip_special_tokens=False),
     )
