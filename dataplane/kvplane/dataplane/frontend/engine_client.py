@@ -13,10 +13,9 @@ from kvplane.common.tracing import Tracing
 from kvplane.dataplane.frontend.errors import ApiError, Failure
 from kvplane.dataplane.frontend.request import GenerationRequest
 from kvplane.dataplane.frontend.settings import ApiSettings
-from kvplane.dataplane.frontend.streams import Choices, TokenStream
+from kvplane.dataplane.frontend.streams import Choices, Observer, TokenStream
 from kvplane.dataplane.frontend.submission import SubmissionBuilder, as_choice
 from kvplane.dataplane.frontend.telemetry.metrics import Metrics
-from kvplane.dataplane.frontend.telemetry.observer import Observer
 from kvplane.dataplane.frontend.telemetry.request_log import RequestLog
 from kvplane.dataplane.frontend.telemetry.traces import Traces, callers_trace_id
 from kvplane.dataplane.frontend.validation import (

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
 
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from kvplane.dataplane.frontend.errors import FAILURE_OF, ApiError
 from kvplane.dataplane.frontend.request import GenerationRequest
-from kvplane.dataplane.protocol.messages import Abort, Command, Delivered, Ended
+from kvplane.dataplane.protocol.messages import Abort, Command, Delivered, Ended, Ready, Report
 from kvplane.dataplane.protocol.sampling import Logprobs
 from kvplane.dataplane.protocol.submission import Outcome, Submission
 from kvplane.dataplane.text.detokenizer import Detokenizer
@@ -263,3 +263,19 @@ class Choices:
             self.abort()
             for task in tasks:
                 task.cancel()
+
+
+class Observer:
+    """Watches every stream, for metrics, traces or a gateway. It must not block or change one."""
+
+    def note_ready(self, ready: Ready) -> None:
+        """The model is loaded."""
+
+    def note_start(self, stream: TokenStream) -> None:
+        """The request is about to go to the engine, and `note_end` will follow."""
+
+    def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
+        """The streams have not yet had the report's tokens and ends."""
+
+    def note_end(self, end: Ended, stream: TokenStream) -> None:
+        """The stream has all its tokens."""

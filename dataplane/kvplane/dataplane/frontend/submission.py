@@ -14,8 +14,8 @@ from dataclasses import asdict
 from msgspec.structs import replace
 
 from kvplane.dataplane.frontend import validation
-from kvplane.dataplane.frontend.constraints import grammar_of
 from kvplane.dataplane.frontend.errors import invalid
+from kvplane.dataplane.frontend.grammars import grammar_of
 from kvplane.dataplane.frontend.prompts import PromptEncoder
 from kvplane.dataplane.frontend.request import Chat, GenerationRequest
 from kvplane.dataplane.frontend.settings import ApiSettings

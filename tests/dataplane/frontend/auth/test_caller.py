@@ -61,7 +61,7 @@ def submitted(sender, claims, salt="", **settings):
     return asyncio.run(builder.build(request))
 
 
-def settled(headers, key=None, **body):
+def classified(headers, key=None, **body):
     return with_class(submitted(caller(headers, key), Claims(**body)), DEFAULT_CLASSES)
 
 
@@ -96,7 +96,7 @@ def scope(tenant, salt, shares):
     ],
 )
 def test_a_trusted_caller_sets_tenant_and_class(key, headers, body, tenant, priority):
-    submission = settled(headers, key, **body)
+    submission = classified(headers, key, **body)
     assert (submission.tenant, submission.priority) == (tenant, priority)
     assert submission.asked_priority is None
 
@@ -120,7 +120,7 @@ def test_a_bad_header_is_refused(headers, complaint):
 
 def test_a_tenant_cannot_name_another_or_set_a_class_by_header():
     headers = "x-kvplane-tenant: b\nx-vllm-priority: 1\ntracestate: kvplane=tenant:b;priority:1"
-    submission = settled(headers + "\nx-slo-ttft-ms: 1", "acme", tenant="b", priority=2)
+    submission = classified(headers + "\nx-slo-ttft-ms: 1", "acme", tenant="b", priority=2)
     assert (submission.tenant, submission.priority) == ("acme", 2)
 
 
@@ -139,7 +139,7 @@ def test_a_tenant_cannot_name_another_or_set_a_class_by_header():
     ],
 )
 def test_no_way_of_asking_beats_the_best_class(key, headers, body, priority, asked):
-    submission = settled(headers, key, **body)
+    submission = classified(headers, key, **body)
     assert (submission.priority, submission.asked_priority) == (priority, asked)
 
 

@@ -58,7 +58,7 @@ def node(tiny_model, tmp_path_factory):
         assert not any(b"hush" in path.read_bytes() for path in folder.glob("audit.db*"))
 
 
-def standing(node, request_id):
+def tenant_and_priority(node, request_id):
     found = story(node.db, request_id)
     return found["tenant"], found["priority"]
 
@@ -116,7 +116,11 @@ def test_the_key_decides_what_reaches_the_audit(node, key, tenant, priority):
     headers = {"x-kvplane-tenant": "initech", "x-vllm-priority": "2"}
     over_http = complete(node, node.tls, key, headers, priority=-5).json()["id"]
     *_, over_grpc = generate(node.channel, key, headers, priority=-5, tenant="hooli")
-    assert standing(node, over_http) == standing(node, over_grpc.id) == (tenant, priority)
+    assert (
+        tenant_and_priority(node, over_http)
+        == tenant_and_priority(node, over_grpc.id)
+        == (tenant, priority)
+    )
 
 
 def test_a_tenant_hits_only_its_own_cache(node):

@@ -14,10 +14,9 @@ from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError, Failure, invalid
 from kvplane.dataplane.frontend.http.openai import tokens
 from kvplane.dataplane.frontend.http.openai.chat import ChatBody, ChatModel
-from kvplane.dataplane.frontend.http.openai.choices import MessageWriter, TextWriter
 from kvplane.dataplane.frontend.http.openai.parsing import SomeBody, parse
 from kvplane.dataplane.frontend.http.openai.requests import CompletionBody
-from kvplane.dataplane.frontend.http.openai.responses import Reply
+from kvplane.dataplane.frontend.http.openai.responses import MessageWriter, Reply, TextWriter
 from kvplane.dataplane.frontend.http.openai.tokens import DetokenizeBody, TokenizeBody
 from kvplane.dataplane.frontend.http.spec import Route, openapi_document
 from kvplane.dataplane.frontend.request import Json

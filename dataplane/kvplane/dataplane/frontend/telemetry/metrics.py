@@ -15,9 +15,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from kvplane.contract.plan import Reason, Verdict
 from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass, class_of
 from kvplane.dataplane.audit.shipper import Shipper
-from kvplane.dataplane.frontend.streams import TokenStream
+from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.frontend.telemetry.histogram import Histogram
-from kvplane.dataplane.frontend.telemetry.observer import Observer
 from kvplane.dataplane.protocol.messages import Decided, Ended, Ready, Report
 from kvplane.dataplane.protocol.submission import Outcome, Rejection
 

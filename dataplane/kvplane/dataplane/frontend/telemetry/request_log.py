@@ -3,8 +3,7 @@
 import logging
 import time
 
-from kvplane.dataplane.frontend.streams import TokenStream
-from kvplane.dataplane.frontend.telemetry.observer import Observer
+from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.protocol.messages import Ended
 from kvplane.dataplane.protocol.submission import Outcome
 

@@ -18,8 +18,7 @@ from kvplane.common.tracing import Tracing
 from kvplane.contract.plan import Reason, Verdict
 from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass, class_of
 from kvplane.dataplane.frontend.auth.caller import Caller
-from kvplane.dataplane.frontend.streams import TokenStream
-from kvplane.dataplane.frontend.telemetry.observer import Observer
+from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.protocol.messages import Changed, Decided, Ended, Ready, Report
 from kvplane.dataplane.protocol.submission import Outcome, Submission
 

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from smg_grpc_proto.generated import common_pb2 as pb
 
-from kvplane.dataplane.frontend.streams import TokenStream
-from kvplane.dataplane.frontend.telemetry.observer import Observer
+from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.protocol.cache_events import CacheEvent, Cleared, Removed, Stored
 from kvplane.dataplane.protocol.messages import Ready, Report
 

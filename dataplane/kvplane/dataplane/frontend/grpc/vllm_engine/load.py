@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from kvplane.dataplane.frontend.streams import TokenStream
-from kvplane.dataplane.frontend.telemetry.observer import Observer
+from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.protocol.messages import Ended, Ready, Report
 
 _RATE_WINDOW_S = 1.0

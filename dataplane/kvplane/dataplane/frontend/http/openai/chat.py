@@ -10,10 +10,10 @@ from pydantic_core import from_json
 
 from kvplane.dataplane.frontend.auth.caller import Caller
 from kvplane.dataplane.frontend.errors import invalid
+from kvplane.dataplane.frontend.grammars import tool_grammar
 from kvplane.dataplane.frontend.http.openai.parsing import Body, List, Part
 from kvplane.dataplane.frontend.http.openai.requests import SamplingBody
 from kvplane.dataplane.frontend.request import Chat, Constraint, GenerationRequest, Json
-from kvplane.dataplane.frontend.tool_grammar import tool_grammar
 from kvplane.dataplane.frontend.validation import MAX_MESSAGES, MAX_TOOLS
 from kvplane.dataplane.text.tokenizer import Tokenizer
 from kvplane.dataplane.text.tool_formats import ToolStyle

@@ -1,17 +1,26 @@
 """OpenAI's response objects, whole or as server-sent events."""
 
+import asyncio
+import secrets
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 
 import msgspec
 
 from kvplane.dataplane.frontend.errors import ApiError
-from kvplane.dataplane.frontend.http.openai.chat import ChatBody
-from kvplane.dataplane.frontend.http.openai.choices import ChoiceWriter
-from kvplane.dataplane.frontend.http.openai.requests import SamplingBody, StreamOptions
+from kvplane.dataplane.frontend.http.openai.chat import ChatBody, ChatModel
+from kvplane.dataplane.frontend.http.openai.logprobs import LogprobWriter
+from kvplane.dataplane.frontend.http.openai.requests import (
+    CompletionBody,
+    SamplingBody,
+    StreamOptions,
+)
 from kvplane.dataplane.frontend.request import Json
-from kvplane.dataplane.frontend.streams import Choices
+from kvplane.dataplane.frontend.streams import Choices, Delta, TokenStream
+from kvplane.dataplane.text.tokenizer import Tokenizer
+from kvplane.dataplane.text.tool_parser import CallPiece
 
 
 def error_object(message: str, kind: str, param: str | None, status: int) -> Json:
@@ -23,7 +32,166 @@ def error_of(error: ApiError) -> Json:
     return error_object(str(error), failure.openai_type, error.param, failure.http_status)
 
 
+class ChoiceWriter(ABC):
+    """Writes one choice, a delta at a time. A whole choice is its deltas added up."""
+
+    def __init__(self, body: SamplingBody, stream: TokenStream, tokenizer: Tokenizer) -> None:
+        self.tokens_written = 0
+        self._stream = stream
+        self._return_ids = body.return_token_ids
+        self._logprobs = LogprobWriter(
+            tokenizer,
+            as_ids=bool(body.return_tokens_as_token_ids),
+            skip_special_tokens=stream.request.skip_special_tokens,
+        )
+
+    def opening(self) -> Json | None:
+        """What a stream says of the choice before any output."""
+        return None
+
+    @abstractmethod
+    async def write(self, delta: Delta) -> Json:
+        """The choice in a stream's chunk."""
+
+    def _common_fields(self, delta: Delta) -> Json:
+        choice: Json = {
+            "index": delta.index,
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+        }
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_reason
+        if self._return_ids:
+            choice["token_ids"] = delta.token_ids
+        self.tokens_written += len(delta.token_ids)
+        return choice
+
+    async def prompt_logprobs(self) -> Json:
+        """vLLM's field, for a request that has ended."""
+        tokens = self._stream.prompt.tolist()
+        listed = await asyncio.to_thread(
+            self._logprobs.for_prompt, tokens, self._stream.prompt_logprobs
+        )
+        return {"prompt_logprobs": listed}
+
+    def whole(self, parts: list[Json]) -> Json:
+        choice = dict(parts[0]) | parts[-1]
+        if choice["logprobs"] is not None:
+            choice["logprobs"] = {
+                key: [entry for part in parts for entry in part["logprobs"][key]]
+                for key in choice["logprobs"]
+            }
+        if self._return_ids:
+            choice["token_ids"] = [token for part in parts for token in part["token_ids"]]
+        return choice
+
+
+class TextWriter(ChoiceWriter):
+    def __init__(self, body: CompletionBody, stream: TokenStream, tokenizer: Tokenizer) -> None:
+        super().__init__(body, stream, tokenizer)
+        self._body = body
+        self._tokenizer = tokenizer
+        self._only_echo = body.only_echo
+        self._scored = body.logprobs is not None
+        self._first = True
+
+    async def write(self, delta: Delta) -> Json:
+        if self._only_echo:
+            finish_reason = delta.finish_reason and "length"
+            delta = Delta(index=delta.index, text="", token_ids=[], finish_reason=finish_reason)
+        choice = self._common_fields(delta)
+        echoed = ""
+        echoed_logprobs: Json = {}
+        if self._first:
+            self._first = False
+            if self._body.echo:
+                echoed, echoed_logprobs = await asyncio.to_thread(self._echo)
+            if self._return_ids:
+                choice["prompt_token_ids"] = self._stream.prompt.tolist()
+        if self._scored:
+            new = self._logprobs.for_completion(delta.token_ids, delta.logprobs)
+            choice["logprobs"] = {key: echoed_logprobs.get(key, []) + new[key] for key in new}
+        choice["text"] = echoed + delta.text
+        return choice
+
+    def whole(self, parts: list[Json]) -> Json:
+        return super().whole(parts) | {"text": "".join(part["text"] for part in parts)}
+
+    def _echo(self) -> tuple[str, Json]:
+        request = self._stream.request
+        tokens = self._stream.prompt.tolist()
+        text = request.prompt
+        if not isinstance(text, str) or request.truncate_prompt_tokens:
+            text = self._tokenizer.decode_long(tokens, request.skip_special_tokens)
+        if not self._scored:
+            return text, {}
+        logprobs = self._logprobs.for_completion(tokens, [None, *self._stream.prompt_logprobs])
+        self._logprobs.offset = len(text)
+        return text, logprobs
+
+
+class MessageWriter(ChoiceWriter):
+    def __init__(self, body: ChatBody, stream: TokenStream, model: ChatModel) -> None:
+        super().__init__(body, stream, model.tokenizer)
+        self._body = body
+        self._parser = body.tool_parser(model.style)
+
+    def opening(self) -> Json:
+        content = self._body.echoed or (None if self._parser else "")
+        message = {"role": "assistant", "content": content}
+        return {
+            "index": self._stream.index,
+            "logprobs": None,
+            "finish_reason": None,
+            "delta": message,
+        }
+
+    async def write(self, delta: Delta) -> Json:
+        choice = self._common_fields(delta)
+        if self._body.logprobs:
+            choice["logprobs"] = self._logprobs.for_chat(delta.token_ids, delta.logprobs)
+        if not self._parser:
+            return choice | {"delta": {"content": delta.text}}
+        content, pieces = self._parser.feed(delta.text, last=bool(delta.finish_reason))
+        message: Json = {"content": content} if content else {}
+        kept = [piece for piece in pieces if self._body.several_calls or not piece.index]
+        if kept:
+            message["tool_calls"] = _calls(kept)
+        if self._parser.calls and delta.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
+        return choice | {"delta": message}
+
+    def whole(self, parts: list[Json]) -> Json:
+        choice = super().whole(parts)
+        deltas = [part["delta"] for part in parts]
+        del choice["delta"]
+        content = self._body.echoed + "".join(delta.get("content", "") for delta in deltas)
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        calls: dict[int, Json] = {}
+        for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
+            whole = calls.setdefault(call.pop("index"), call)
+            if whole is not call:
+                whole["function"]["arguments"] += call["function"]["arguments"]
+        if calls:
+            message |= {"content": content or None, "tool_calls": list(calls.values())}
+        return choice | {"message": message}
+
+
+def _calls(pieces: list[CallPiece]) -> list[Json]:
+    """One entry for each call: clients misread a chunk that has an index twice."""
+    calls: dict[int, Json] = {}
+    for piece in pieces:
+        call = calls.setdefault(piece.index, {"index": piece.index, "function": {"arguments": ""}})
+        call["function"]["arguments"] += piece.arguments
+        if piece.name is not None:
+            call |= {"id": "call_" + secrets.token_hex(12), "type": "function"}
+            call["function"]["name"] = piece.name
+    return list(calls.values())
+
+
 class Reply:
+    """The response to one request, with a writer for each of its choices."""
+
     def __init__(
         self, body: SamplingBody, choices: Choices, writers: Sequence[ChoiceWriter], model: str
     ) -> None:

@@ -7,7 +7,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from kvplane.dataplane.frontend.auth.caller import identify
 from kvplane.dataplane.frontend.auth.credentials import Rights
-from kvplane.dataplane.frontend.constraints import grammar_of
+from kvplane.dataplane.frontend.grammars import grammar_of
 from kvplane.dataplane.frontend.http.openai.chat import ChatBody, ChatModel
 from kvplane.dataplane.frontend.http.openai.parsing import parse
 from kvplane.dataplane.text import tool_formats
