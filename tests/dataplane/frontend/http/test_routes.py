@@ -94,7 +94,12 @@ def test_an_urgent_request_evicts_background_work_and_explain_says_so(node):
 
 def test_a_full_queue_answers_429_and_an_oversize_prompt_400_without_waiting(node):
     with ExitStack() as streams:
-        responses = [streams.enter_context(closing(node.stream())) for _ in range(7)]
+        responses = [node.stream(), node.stream()]
+        with ThreadPoolExecutor(4) as pool:  # together, since each waits a second for its status
+            responses += pool.map(node.stream, ["Hello"] * 4)
+        responses.append(node.stream())
+        for response in responses:
+            streams.callback(response.close)
         assert [response.status_code for response in responses] == [200] * 6 + [429]
         assert int(responses[-1].headers["retry-after"]) >= 1
         refused = node.complete([5] * 40_000, max_tokens=7)
