@@ -68,3 +68,9 @@ def test_a_client_that_stops_reading_holds_little_and_loses_nothing(processes, t
     print(f"The front end grew by {grown} bytes")
     assert grown < 20 << 20
     assert json.loads(usage.removeprefix(b"data: "))["usage"]["completion_tokens"] == 10_000
+
+
+@pytest.mark.parametrize(("padding", "connection"), [(0, None), (2 << 20, "close")])
+def test_no_idle_connection_is_left_holding_a_large_body(node, padding, connection):
+    answer = node.http.post("/tokenize", content=b'{"prompt": "Hi"}' + b" " * padding)
+    assert (answer.status_code, answer.headers.get("connection")) == (200, connection)

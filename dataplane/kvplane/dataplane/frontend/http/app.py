@@ -13,6 +13,8 @@ from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES
 
 _OPEN_PATHS = "/health", "/health/live"
 _MAIN_ROUTES = "/v1/chat/completions, /v1/completions, /v1/models, and those in /openapi.json"
+# aiohttp keeps both bodies of a connection's last exchange for as long as that stays open.
+_MOST_IDLE_BYTES = 1 << 20
 
 
 def create_app(engine: EngineClient, authenticator: Authenticator) -> web.Application:
@@ -21,11 +23,14 @@ def create_app(engine: EngineClient, authenticator: Authenticator) -> web.Applic
         try:
             if request.path not in _OPEN_PATHS:
                 request[CALLER] = _caller(request, authenticator)
-            return await handler(request)
+            response = await handler(request)
         except ApiError as error:
-            return _error_response(error)
+            response = _error_response(error)
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-            return _no_such_route(request, error)
+            response = _no_such_route(request, error)
+        if request.content.total_bytes + (response.content_length or 0) > _MOST_IDLE_BYTES:
+            response.force_close()
+        return response
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     Routes(engine).add_to(app.router)
