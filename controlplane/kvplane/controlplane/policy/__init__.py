@@ -32,7 +32,7 @@ def decide(snapshot: Snapshot, settings: PolicySettings) -> Plan:
     # Decodes come first. If none of them can get a block, prefill must not wait for them.
     for mix in (Mix.DECODES_FIRST, Mix.BY_RANK) if may_mix else (Mix.DECODES, Mix.PREFILL):
         verdicts = grant(policy, ranking, mix)
-        if verdicts.tokens.any():
+        if np.count_nonzero(verdicts.tokens):
             break
     choose_swaps(snapshot, ranking, verdicts)
     outlook = policy.outlook()

@@ -17,9 +17,12 @@ def lease(snapshot: Snapshot, settings: PolicySettings, verdicts: Verdicts) -> i
     Where rank moves with time or service, a waiting request's verdict may change in any step.
     """
     runs = verdicts.tokens == snapshot.owed
-    queued = (verdicts.reason == Reason.NO_SLOT.value) | (verdicts.reason == Reason.BEHIND.value)
+    settled = np.count_nonzero(runs)
     rank_moves = settings.aging_ns or np.count_nonzero(verdicts.rank)
-    if settings.max_lease_steps == 1 or not (runs if rank_moves else runs | queued).all():
+    if settled < len(snapshot) and not rank_moves:
+        settled += np.count_nonzero(verdicts.reason == Reason.NO_SLOT.value)
+        settled += np.count_nonzero(verdicts.reason == Reason.BEHIND.value)
+    if settings.max_lease_steps == 1 or settled < len(snapshot):
         return 1
     occupancy = Occupancy(snapshot)
     for row in (runs > snapshot.resident).nonzero()[0].tolist():
