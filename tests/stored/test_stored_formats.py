@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 
 from kvplane.app.cli import main
+from kvplane.common.errors import MalformedError
+from kvplane.contract.record.deltas import FORMAT_2_COLUMNS
+from kvplane.contract.record.segment import Segment
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.audit.store.pruning import tidy
@@ -58,12 +61,8 @@ def test_format_1_opens_whole(stored_as, path, command):
     assert victim["latency_s"] == 0.007
     assert command("explain", "huge", "--json")["outcome"] == "refused"
     checked = command("audit", "verify", "--json")["checked"]
-    assert [checked[name] for name in ("segments", "decisions", "requests", "events")] == [
-        2,
-        6,
-        3,
-        5,
-    ]
+    counts = [checked[name] for name in ("segments", "decisions", "requests", "events")]
+    assert counts == [2, 6, 3, 5]
     assert '"tenant_weights": [{"tenant": "acme", "weight": 2}]' in command("audit", "export")
     assert command("replay", "--json")["after"]["preemptions"] == 1
     if stored_as == "database as it is":
@@ -80,6 +79,39 @@ def test_format_2_opens_whole(stored_as, path, command):
     findings = command("audit", "verify", "--json")
     assert (findings["checked"]["decisions"], findings["unsealed"]) == (6, [])
     assert command("replay", "--json")["after"]["preemptions"] == 1
+
+
+@in_every_form
+def test_format_3_opens_whole(stored_as, path, command):
+    """A real node wrote it, with shared prefixes, a backlog and two swaps."""
+    restore("format-3", stored_as, path)
+    victim = command("explain", "background", "--json")
+    names = ("service_class", "output_tokens", "swaps", "latency_s")
+    assert [victim[name] for name in names] == ["batch", 70, 1, 5.796359916]
+    assert victim["events"][1]["beneficiary"] == command("explain", "urgent", "--json")["id"]
+    findings = command("audit", "verify", "--json")
+    assert [findings["checked"][name] for name in ("segments", "decisions", "events")] == [
+        8,
+        19,
+        19,
+    ]
+    assert (findings["unsealed"], findings["unknown_columns"]) == ([], {})
+    lines = map(json.loads, command("audit", "export").splitlines())
+    snapshots = [line["snapshot"] for line in lines if "snapshot" in line]
+    assert sum(bool(each["runs"]["blocks"]) for each in snapshots) == 16
+    assert sum(bool(each["backlog"]["hidden"]) for each in snapshots) == 12
+    replayed = command("replay", "--json")
+    assert replayed["after"] == replayed["before"]
+    assert replayed["after"]["preemptions"] == 2
+
+
+def test_a_header_must_list_the_columns_that_its_rows_have():
+    segment = Segment.from_payload(recording.payloads(HERE / "format-3/spool")[1])
+    assert list(segment.header.columns) == FORMAT_2_COLUMNS
+    assert list(segment.decisions())
+    segment.header.columns.append("requests.absent")
+    with pytest.raises(MalformedError, match="do not fit together"):
+        list(segment.decisions())
 
 
 def test_an_upgrade_hides_no_tampering(path, command):
