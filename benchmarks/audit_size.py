@@ -27,7 +27,7 @@ from kvplane.controlplane.audit.store.database import Database
 from kvplane.dataplane.audit import spool
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.tools.simulator.simulated_model import TimedModel
-from kvplane.tools.simulator.simulator import SimulatedNode, new_engine
+from kvplane.tools.simulator.simulator import SimulatedNode, Stepper, new_engine
 
 RUNNING, STEPS_PER_SEGMENT, WARM_STEPS = 256, 100, 300
 SHARED_TOKENS, PROMPT_TOKENS, OUTPUT_TOKENS = 128, (200, 800), (100, 900)
@@ -47,19 +47,21 @@ def record(folder: Path, steps: int, policy: str) -> float:
     settings = PolicySettings(scheduling_policy=policy, max_lease_steps=1)
     node = SimulatedNode(settings, Limits(30_000, RUNNING, 2048, RUNNING), 16, 4096)
     engine = new_engine(node, model)
+    stepper = Stepper(engine)
     spool.prepare(folder)
     spool.SEGMENT_NS = 2**62  # segments close by the simulated clock, below
     writer, spent = spool.SpoolWriter(folder, 1 << 40, "node", "model", ""), []
-    writer.register(engine)
+    writer.register(engine.requests)
     for step in range(-WARM_STEPS, steps):
-        while len(engine.live) < RUNNING:
+        while len(engine.requests) < RUNNING:
             own = [rng.randrange(2, 30_000)] * rng.randint(*PROMPT_TOKENS)
             prompt = array("i", [2] * SHARED_TOKENS + own).tobytes()
             name, output = f"cmpl-{rng.getrandbits(96):024x}", rng.randint(*OUTPUT_TOKENS)
-            engine.submit(Submission(name, prompt, output, model.clock()))
-        engine.step()
-        turn, began = engine.journal.take_turn(), time.thread_time()
-        writer.append(turn)
+            engine.requests.submit(Submission(name, prompt, output, model.clock()))
+        turns = stepper.step()
+        began = time.thread_time()
+        for turn in turns:
+            writer.append(turn)
         spent.append(time.thread_time() - began)
         if step % STEPS_PER_SEGMENT == STEPS_PER_SEGMENT - 1:
             writer.close_segment()

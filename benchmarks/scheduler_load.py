@@ -38,6 +38,7 @@ from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.scheduler_client.decider import InProcess
 from kvplane.tools.simulator.simulated_model import TimedModel
+from kvplane.tools.simulator.simulator import Stepper
 from kvplane.v1 import scheduler_pb2, scheduler_pb2_grpc
 from support import postgres, recording
 from support.processes import Processes, kvplane
@@ -64,22 +65,24 @@ def traffic(policy, output_tokens, seconds, folder):
         max_model_len=1 << 16,
         clock=model.clock,
     )
+    stepper = Stepper(engine)
     draw = random.Random(0)
 
     def step():
-        while len(engine.live) < RUNNING:
+        while len(engine.requests) < RUNNING:
             prompt = array("i", [draw.randrange(1 << 30)] * PROMPT_TOKENS).tobytes()
             # With this distribution, ends are in their steady state from the first step.
             length = min(1 + int(draw.expovariate(1 / output_tokens)), 60_000)
-            engine.submit(Submission(f"cmpl-{uuid.uuid4().hex}", prompt, length, model.now_ns))
-        engine.step()
-        return engine.journal.take_turn()
+            engine.requests.submit(
+                Submission(f"cmpl-{uuid.uuid4().hex}", prompt, length, model.now_ns)
+            )
+        return stepper.step()
 
     for _ in range(2 * STEPS_A_SECOND):
         step()
     spooler, sent = recording.writer(folder), []
     for _ in range(seconds):
-        turns = [step() for _ in range(STEPS_A_SECOND)]
+        turns = [turn for _ in range(STEPS_A_SECOND) for turn in step()]
         for turn in turns:
             spooler.append(turn)
         spooler.close_segment()

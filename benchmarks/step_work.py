@@ -24,6 +24,7 @@ from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.scheduler_client.decider import InProcess
 from kvplane.tools.simulator.cost_file import DEFAULT_COST
 from kvplane.tools.simulator.simulated_model import TimedModel
+from kvplane.tools.simulator.simulator import Stepper
 
 SLOTS, BLOCKS, BLOCK_SIZE = 256, 300_000, 16
 DEPTHS = (100, 1000, 10_000)
@@ -47,24 +48,26 @@ def loaded_engine(policy, waiting, slots=SLOTS):
         max_model_len=8192,
         clock=model.clock,
     )
+    stepper = Stepper(engine)
     for number in range(slots + waiting):
         if number == slots:
-            while len(engine.waiting):
-                engine.step()
+            while len(engine.requests.waiting):
+                stepper.step()
         # The waiting are of three classes, none better than the running, so nobody is evicted.
         priority = 0 if number < slots else number % 3
         prompt = array("i", [number] * 128).tobytes()
-        engine.submit(Submission(str(number), prompt, 4096, model.now_ns, priority=priority))
+        engine.requests.submit(
+            Submission(str(number), prompt, 4096, model.now_ns, priority=priority)
+        )
     for _ in range(slots // 2):
-        engine.step()
-    return engine
+        stepper.step()
+    return stepper
 
 
-def step_us(engine):
+def step_us(stepper):
     started = time.process_time()
     for _ in range(STEPS):
-        engine.step()
-        engine.journal.take_turn()
+        stepper.step()
     return (time.process_time() - started) / STEPS * 1e6
 
 

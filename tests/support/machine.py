@@ -66,7 +66,7 @@ def machine_for(policy, windows=(0,)):
         )
         def arrive(self, tail, stem, max_tokens, copies, steps, **fields):
             """Prompts continue what an earlier request has read or written, and always fit."""
-            world, longest = self.world, self.world.engine.max_model_len
+            world, longest = self.world, self.world.live.max_model_len
             earlier = (
                 world.requests[stem % len(world.requests)].account.tokens if world.requests else []
             )
@@ -79,30 +79,30 @@ def machine_for(policy, windows=(0,)):
         @rule(excess=st.integers(1, 3))
         def arrive_too_long(self, excess):
             assert (
-                self.world.submit([0] * self.world.engine.max_model_len, excess).outcome
-                == "refused"
+                self.world.submit([0] * self.world.live.max_model_len, excess).outcome == "refused"
             )
 
-        @precondition(lambda self: self.world.engine.unended)
+        @precondition(lambda self: self.world.live.unended)
         @rule(which=st.integers(0, 20))
         def abort(self, which):
-            ids = list(self.world.engine.unended)
-            self.send(partial(self.world.engine.abort, ids[which % len(ids)]))
+            ids = list(self.world.live.unended)
+            self.send(partial(self.world.live.abort, ids[which % len(ids)]))
             self.world.check_blocks()
 
-        @precondition(lambda self: self.world.engine.unended or self.commands)
-        @rule(steps=st.integers(1, 8), stall_ms=one_of(0, 0, 2, 50))
-        def run(self, steps, stall_ms=0):
+        @precondition(lambda self: self.world.live.unended or self.commands)
+        @rule(steps=st.integers(1, 8), stall_ms=one_of(0, 0, 2, 50), overlap=st.booleans())
+        def run(self, steps, stall_ms=0, overlap=True):
             self.world.now += stall_ms * MS
             for _ in range(steps):
-                if not self.world.engine.await_plan():
+                if self.world.takes_commands:
                     self.take_commands()
-                self.world.step(None if self.bridge is None else self.take_commands, self.bridge)
+                meanwhile = None if self.bridge is None else self.take_commands
+                self.world.step(meanwhile, self.bridge, overlap)
 
         def send(self, command):
             """As in the engine's loop, it waits until no plan is on its way."""
             self.commands.append(command)
-            if not self.world.engine.await_plan():
+            if self.world.takes_commands:
                 self.take_commands()
 
         def take_commands(self):

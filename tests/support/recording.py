@@ -38,7 +38,7 @@ class RecordedWorld(World):
             monotonic_ns=lambda: self.now, time_ns=lambda: self.now + offset_ns
         )
         self.spool = writer(folder, node=node)
-        self.write("register", self.engine)
+        self.write("register", self.live)
 
     def __call__(self, snapshot):
         self.now += self.plan_ns
@@ -48,8 +48,8 @@ class RecordedWorld(World):
         with mock.patch.object(spool, "time", self._time):
             return getattr(self.spool, method)(*args)
 
-    def step(self, meanwhile=None, bridge=0):
-        turn = super().step(meanwhile, bridge)
+    def step(self, meanwhile=None, bridge=0, overlap=True):
+        turn = super().step(meanwhile, bridge, overlap)
         self.now -= MS
         if turn:
             self.write("append", turn)
@@ -118,13 +118,13 @@ def busy(folder, seed, policy, asks_ahead, bridge=0):
                 stop_token_ids=frozenset({0} if rng.random() < 0.3 else ()),
                 deadline_ns=world.now + 15 * MS if rng.random() < 0.1 else None,
             )
-        if world.engine.unended and rng.random() < 0.05:
-            world.engine.abort(rng.choice(list(world.engine.unended)))
+        if world.live.unended and rng.random() < 0.05:
+            world.live.abort(rng.choice(list(world.live.unended)))
 
     for _ in range(80):
-        if not world.engine.await_plan():
+        if world.takes_commands:
             traffic()
-        world.step(traffic if asks_ahead else None, bridge)
+        world.step(traffic if asks_ahead else None, bridge, overlap=rng.random() < 0.8)
     world.drain()
     world.step()
     return world

@@ -16,7 +16,10 @@ from kvplane.contract.settings import Limits, PolicySettings, ServiceClass
 from kvplane.controlplane.checker import plans
 from kvplane.controlplane.policy import decide
 from kvplane.dataplane.engine.engine import Engine
+from kvplane.dataplane.engine.loop import Loop, Pace
+from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.dataplane.engine.requests import classify
+from kvplane.dataplane.engine.requests.request import Phase
 from kvplane.dataplane.kv.account import NO_BLOCK
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.limits import QueueBounds
@@ -121,7 +124,33 @@ class HashModel:
         return self.output
 
 
+class SetPace(Pace):
+    """With no `length`, bridges are as long as a node would make them."""
+
+    def __init__(self):
+        super().__init__(async_scheduling=True)
+        self.ahead, self.length, self.overlapping = False, 0, True
+        self.running = False
+
+    def note_start(self, step):
+        super().note_start(step)
+        self.running = True
+
+    def looks_ahead(self, step):
+        return self.ahead and super().looks_ahead(step)
+
+    def bridge(self, step, leased_steps):
+        if self.length is None:
+            return super().bridge(step, leased_steps)
+        return None if leased_steps > self.length else self.length
+
+    def overlaps(self, step):
+        return self.overlapping and self.ahead and super().overlaps(step)
+
+
 class World(Decider):
+    """It is the scheduler and the clients of the engine's real loop."""
+
     def __init__(
         self,
         *,
@@ -156,14 +185,18 @@ class World(Decider):
         )
         # The clock stands still during a step, so the engine measures nothing and keeps this.
         self.engine.meter.cost = cost
+        self.live, self.ledger = self.engine.requests, self.engine.requests.ledger
         self.requests, self.turns, self.decisions = [], [], 0
+        self.pace = SetPace()
+        self._loop = Loop(self.engine, self, self.pace)
+        self._published, self._meanwhile = [], None
 
     def submit(self, prompt, max_tokens, **fields):
         packed = array("i", prompt).tobytes()
         name = fields.pop("id", f"r{len(self.requests) + 1}")
         grammar = fields.pop("grammar", None)
         submission = Submission(name, packed, max_tokens, self.now, **fields)
-        request = self.engine.submit(submission, grammar)
+        request = self.live.submit(submission, grammar)
         self.requests.append(request)
         self.check_bounds()
         return request
@@ -177,48 +210,68 @@ class World(Decider):
         return Answer(plan)
 
     def check_bounds(self):
-        queued = [r for r in self.engine.live.values() if r.admitted_ns is None]
+        queued = [request for request in self.live if request.phase is Phase.WAITING]
         tokens = sum(request.prompt_tokens for request in queued)
         assert len(queued) <= (self.bounds.max_num_queued_reqs or len(queued))
         assert len(queued) == 1 or tokens <= (self.bounds.max_num_queued_tokens or tokens)
 
-    def step(self, meanwhile=None, bridge=0):
-        """With `meanwhile`, which may submit and abort, the next plan is asked ahead."""
-        if flight := self.engine.launch():
-            if meanwhile:
-                self.engine.ask_ahead(flight, meanwhile, bridge)
-            self.engine.land(flight)
+    def step(self, meanwhile=None, bridge=0, overlap=True):
+        """With `meanwhile`, which may submit and abort, the engine works ahead during the step.
+
+        Return all that the loop has published, as one turn.
+        """
+        self.pace.ahead, self.pace.length, self.pace.overlapping = bool(meanwhile), bridge, overlap
+        self._published, self._meanwhile, self.pace.running = [], meanwhile, False
+        self._loop.step()
+        self._loop.publish_landed()
         self.now += MS
-        self.turns.append(turn := self.engine.journal.take_turn())
+        turn = self._published.pop() if self._published else Turn()
+        for earlier in reversed(self._published):
+            assert not earlier.step
+            turn.arrivals[:0], turn.changes[:0] = earlier.arrivals, earlier.changes
+            turn.ends[:0] = earlier.ends
+        self.turns.append(turn)
         self.check_blocks()
         return turn
+
+    @property
+    def takes_commands(self):
+        """Whether a node would take commands before its next step."""
+        self.engine.await_plan()
+        return not self.engine.committed
+
+    def take_commands(self, wait):
+        if self._meanwhile and self.pace.running:
+            self._meanwhile()
+
+    def publish(self, turn):
+        if turn:
+            self._published.append(turn)
 
     def drain(self, most_steps=2000):
         for _ in range(most_steps):
             self.step()
-            if not self.engine.unended:
+            if not (self.live.unended or self.engine.committed or self.engine.journal.turn):
                 break
-        assert not self.engine.unended, "a request never ends"
-        assert self.engine.ledger.free_blocks == self.engine.limits.kv_blocks
+        assert not self.live.unended, "a request never ends"
+        assert self.ledger.free_blocks == self.ledger.kv_blocks
 
     def check_blocks(self):
-        engine, footprint = self.engine, self.engine.ledger.footprint
-        holders = Counter(
-            b for request in engine.live.values() for b in _blocks(request.account.table)
-        )
-        assert len(holders) + engine.ledger.free_blocks == engine.limits.kv_blocks
-        assert all(0 <= block < engine.limits.kv_blocks for block in holders)
-        residents = sum(bool(request.account.table) for request in engine.live.values())
-        assert residents <= engine.limits.max_num_seqs
-        assert residents + len(engine.waiting) == len(engine.live)
-        swapped = [
-            b for request in engine.live.values() for b in _blocks(request.account.swap_table)
-        ]
+        live, ledger = self.live, self.ledger
+        holders = Counter(block for request in live for block in _blocks(request.account.table))
+        assert len(holders) + ledger.free_blocks == ledger.kv_blocks
+        assert all(0 <= block < ledger.kv_blocks for block in holders)
+        residents = sum(bool(request.account.table) for request in live)
+        assert residents <= live.limits.max_num_seqs
+        assert residents + len(live.waiting) == len(live)
+        swapped = [block for request in live for block in _blocks(request.account.swap_table)]
         assert len(set(swapped)) == len(swapped)
-        assert len(swapped) + engine.ledger.free_swap_blocks == engine.ledger.swap_blocks
-        for request in engine.live.values():
+        assert len(swapped) + ledger.free_swap_blocks == ledger.swap_blocks
+        for request in live:
+            account = request.account
             assert request.cached_tokens < request.prompt_tokens
-            assert len(_blocks(request.account.table)) == footprint.held(request.account.computed)
+            assert len(_blocks(account.table)) == ledger.footprint.held(account.computed)
+            assert (request.phase is Phase.RUNNING) == bool(account.table) != request.waits
 
     def check_outputs(self):
         ends = Counter(request for turn in self.turns for request in turn.ends)
@@ -235,6 +288,7 @@ class World(Decider):
         totals = Counter({name: sum(getattr(r, name) for r in self.requests) for name in names})
         totals["asked_ahead"] = sum(t.decision.asked_ahead for t in self.turns if t.decision)
         totals["bridges"] = sum(turn.step.bridge > 0 for turn in self.turns if turn.step)
+        totals["overlapped"] = sum(turn.step.overlapped for turn in self.turns if turn.step)
         return totals + Counter(steps=self.engine.next_step - 1, requests=len(self.requests))
 
     def changes(self, request):

@@ -364,6 +364,7 @@ class Step(_message.Message):
     DURATION_NS_FIELD_NUMBER: _builtins.int
     SWAP_NS_FIELD_NUMBER: _builtins.int
     BRIDGE_FIELD_NUMBER: _builtins.int
+    OVERLAPPED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     started_ns: _builtins.int
     duration_ns: _builtins.int
@@ -373,6 +374,10 @@ class Step(_message.Message):
     """Steps of the lease that were set to follow this one while the next plan was on its way. They
     leave out the requests that have ended, and stop when none is left.
     """
+    overlapped: _builtins.bool
+    """It was queued on the device before the tokens of the step before had come. A request that
+    those tokens ended still had a row in it, whose result was thrown away.
+    """
     def __init__(
         self,
         *,
@@ -381,10 +386,11 @@ class Step(_message.Message):
         duration_ns: _builtins.int = ...,
         swap_ns: _builtins.int = ...,
         bridge: _builtins.int = ...,
+        overlapped: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bridge", b"bridge", "duration_ns", b"duration_ns", "number", b"number", "started_ns", b"started_ns", "swap_ns", b"swap_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bridge", b"bridge", "duration_ns", b"duration_ns", "number", b"number", "overlapped", b"overlapped", "started_ns", b"started_ns", "swap_ns", b"swap_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -96,7 +96,7 @@ def test_refused_aborted_and_unfinished_requests(spool, db_url, command):
         world.submit([0] * prompt, 9, id=name)
     world.step()
     world.step()
-    world.engine.abort("second")
+    world.live.abort("second")
     world.step()
     world.ship(db_url, seal=False)
     assert "refused (This model's maximum context length is 16" in command("explain", "huge")

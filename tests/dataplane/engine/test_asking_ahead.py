@@ -34,15 +34,15 @@ def traffic(world, rng, surprises):
         prompt = [0] * rng.randrange(4) + rng.choices(range(VOCABULARY), k=rng.randint(1, 4))
         stops = frozenset({0} if surprises and rng.random() < 0.5 else ())
         world.submit(prompt, rng.randint(1, 7), priority=rng.randrange(3), stop_token_ids=stops)
-    if surprises and world.engine.unended and rng.random() < 0.1:
-        world.engine.abort(rng.choice(list(world.engine.unended)))
+    if surprises and world.live.unended and rng.random() < 0.1:
+        world.live.abort(rng.choice(list(world.live.unended)))
 
 
 def run_ahead(seed, policy, surprises):
     rng, arrivals = random.Random(seed), random.Random(seed)
     world = random_world(rng, policy)
     for _ in range(60):
-        if not world.engine.live or (surprises and rng.random() < 0.05):
+        if not world.live or (surprises and rng.random() < 0.05):
             traffic(world, arrivals, surprises)
         world.step(lambda: traffic(world, arrivals, surprises))
     world.drain()

@@ -2,12 +2,13 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from kvplane.contract.cost import StepCost
 from kvplane.contract.settings import POLICIES
-from kvplane.dataplane.engine.bridge import Lateness
+from kvplane.dataplane.engine.loop import Pace
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.scheduler_client.decider import Answer
 from support.world import CLASSES, MS, VOCABULARY, HashModel, World, output_of, undisturbed
@@ -18,7 +19,7 @@ class Strict(HashModel):
 
     def forward(self, batch):
         steered = {row for row, how in enumerate(batch.sampling) if how and not how.plain}
-        assert steered <= batch.states.keys()
+        assert steered == {row for row in batch.states if batch.sampling[row]}
         assert all(batch.sampling[row] in (s.sampling, None) for row, s in batch.states.items())
         assert batch.work.tokens == len(batch.token_ids) == sum(batch.lengths)
         super().forward(batch)
@@ -48,13 +49,13 @@ def random_run(seed, policy):
                 stop_token_ids=frozenset({0} if rng.random() < 0.3 else ()),
                 sampling=SamplingParams(seed=len(world.requests), min_tokens=rng.randrange(2)),
             )
-        if world.engine.unended and rng.random() < 0.05:
-            world.engine.abort(rng.choice(list(world.engine.unended)))
+        if world.live.unended and rng.random() < 0.05:
+            world.live.abort(rng.choice(list(world.live.unended)))
 
     for _ in range(60):
-        if not world.engine.unended or rng.random() < 0.05:
+        if not world.live.unended or rng.random() < 0.05:
             traffic()
-        world.step(traffic, bridge=rng.randrange(4))
+        world.step(traffic, bridge=rng.randrange(4), overlap=rng.random() < 0.7)
     world.drain()
     return world
 
@@ -96,16 +97,23 @@ class Distant(World):
         limits = {"kv_blocks": 400, "max_num_seqs": 16, "max_num_batched_tokens": 64}
         super().__init__(cost=StepCost(base_ps=1000 * MS), **limits)
         self.engine.meter.note_step = lambda *_: None
-        self.model.collect = self.collect
+        self.model.sample, self.model.collect = self.sample, self.collect
+
+    def sample(self, batch):
+        self.lands_ns = self.now + MS
+        HashModel.sample(self.model, batch)
 
     def collect(self):
-        self.now += MS
+        self.now = max(self.now, self.lands_ns)
         return self.model.output
 
     def ask(self, snapshot):
         plan, came_ns = self(snapshot).plan, self.now + self.round_trip_ns
 
-        def wait():
+        def wait(until_ns=None):
+            if until_ns is not None and until_ns < came_ns:
+                self.now = max(self.now, until_ns)
+                return None
             self.now = max(self.now, came_ns)
             return Answer(plan, came_ns=came_ns)
 
@@ -135,10 +143,12 @@ def test_the_engine_bridges_for_as_long_as_plans_come_late(round_trip_ms):
 
 
 def test_two_late_plans_make_no_bridge_and_no_bridge_is_endless():
-    lateness = Lateness()
-    for expected in (0, 0, 8):
-        lateness.note(5000 * MS)
-        assert lateness.bridge(MS) == expected
+    pace = Pace(async_scheduling=True)
+    running = SimpleNamespace(computing_ns=0, due_ns=MS, landed_ns=MS)
+    decision = SimpleNamespace(asked_ahead=True, asked_ns=0, latency_ns=5000 * MS)
+    for expected in (0, 0, 0, 8):
+        assert pace.bridge(running, leased_steps=0) == expected
+        pace.note_start(SimpleNamespace(turn=SimpleNamespace(decision=decision), launch_ns=0))
 
 
 def test_an_arrival_that_just_misses_a_snapshot_waits_for_two_bridges():

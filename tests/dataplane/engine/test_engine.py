@@ -109,7 +109,7 @@ def test_an_abort_in_any_state_leaves_nothing_held(swap_blocks):
                 world.submit([1], 2)
             world.step()
         states.add((bool(request.account.table), request.preemptions))
-        world.engine.abort(request.id)
+        world.live.abort(request.id)
         world.drain()
-        assert world.engine.ledger.free_swap_blocks == swap_blocks
+        assert world.ledger.free_swap_blocks == swap_blocks
     assert states == {(False, 0), (True, 0), (False, 1), (True, 1)}

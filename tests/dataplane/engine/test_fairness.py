@@ -16,7 +16,7 @@ def share_of_the_modest_tenant(quiet_steps=0, **settings):
     world = World(kv_blocks=200, max_num_seqs=WINDOW, max_num_batched_tokens=32, **settings)
     served = Counter()
     for step in range(-quiet_steps, 200):
-        live = Counter(request.submission.tenant for request in world.engine.live.values())
+        live = Counter(request.submission.tenant for request in world.live)
         modest = ("modest", 2 * WINDOW, 2) if step >= 0 else ("modest", 1, quiet_steps + 5)
         for tenant, wanted, size in (modest, ("flood", 11 * WINDOW, 5)):
             for _ in range(wanted - live[tenant]):

@@ -30,7 +30,7 @@ def follow(prefixes, events):
 @pytest.mark.parametrize("listens_from", [0, 20])
 def test_events_predict_each_hit(listens_from):
     world, dice, prefixes = World(block_size=BLOCK_SIZE, kv_blocks=20), random.Random(5), {}
-    ledger, hits = world.engine.ledger, 0
+    ledger, hits = world.ledger, 0
     for number in range(120):
         if number == listens_from:
             assert ledger.take_cache_events() == []

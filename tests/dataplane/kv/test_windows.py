@@ -33,7 +33,7 @@ def text(length, stem=0):
 
 
 def step_within_footprint(world):
-    footprint, budget = world.engine.ledger.footprint, world.engine.limits.max_num_batched_tokens
+    footprint, budget = world.ledger.footprint, world.live.limits.max_num_batched_tokens
     if world.step().step:
         for (start, length), held in zip(world.model.spans, world.model.held, strict=True):
             assert held == footprint.peak(start, length) <= footprint.blocks(start + length, budget)
@@ -46,7 +46,7 @@ def test_whatever_the_door_accepts_finishes(node, arrivals, prompt_share):
         world = World(longest=LONGEST, classes=CLASSES, **node)
     except SettingsError:
         assume(False)
-    longest = world.engine.max_model_len
+    longest = world.live.max_model_len
     prompt = 1 + int(prompt_share * (longest - 2))
     assert world.submit(text(prompt), longest - prompt, priority=1).outcome is None
     for length, stem, max_tokens, priority, steps in arrivals:
@@ -56,7 +56,7 @@ def test_whatever_the_door_accepts_finishes(node, arrivals, prompt_share):
             step_within_footprint(world)
     for _ in range(5000):
         step_within_footprint(world)
-        if not world.engine.live:
+        if not world.live:
             break
     world.drain(1)
     world.check_outputs()
@@ -65,11 +65,11 @@ def test_whatever_the_door_accepts_finishes(node, arrivals, prompt_share):
 
 def test_a_long_request_holds_a_window_and_not_its_length():
     world = World(windows=(0, 4, 4, 4), block_size=2, kv_blocks=80, max_num_batched_tokens=4)
-    assert world.engine.max_model_len == 130  # 40 if every group kept every block
+    assert world.live.max_model_len == 130  # 40 if every group kept every block
     world.submit(text(100), 30)
     for _ in range(25):
         world.step()
-    assert world.engine.limits.kv_blocks - world.engine.ledger.free_blocks == 50 + 3 * 2
+    assert world.live.limits.kv_blocks - world.ledger.free_blocks == 50 + 3 * 2
 
 
 def test_a_hit_takes_idle_window_blocks_and_copies_held_ones():

@@ -232,8 +232,8 @@ def test_bridges_change_no_token_and_no_logprob(executor, grammars):
                 grammar = None if seed % 3 else digits
                 world.submit(PROMPT[seed:12], 4 + seed, sampling=how[seed % 3], grammar=grammar)
 
-        while coming or world.engine.unended:
-            if not world.engine.await_plan():
+        while coming or world.live.unended:
+            if world.takes_commands:
                 arrive()
             world.step(arrive if bridge else None, bridge)
         assert bool(world.totals()["bridges"]) == bool(bridge)

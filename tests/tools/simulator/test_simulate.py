@@ -6,7 +6,7 @@ import pytest
 
 from kvplane.app.cli import main
 from kvplane.contract.cost import StepCost
-from kvplane.dataplane.engine.engine import Engine
+from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.tools.simulator.simulated_model import TimedModel
 from support.needs import REPOSITORY
 
@@ -82,8 +82,10 @@ def test_only_what_cannot_fit_is_refused_and_long_outputs_are_whole(simulate):
 
 
 def test_max_tokens_tells_nothing_of_the_true_length(simulate, monkeypatch):
-    asked, submit = [], Engine.submit
-    monkeypatch.setattr(Engine, "submit", lambda e, s: asked.append(s.max_tokens) or submit(e, s))
+    asked, submit = [], LiveRequests.submit
+    monkeypatch.setattr(
+        LiveRequests, "submit", lambda e, s: asked.append(s.max_tokens) or submit(e, s)
+    )
     simulate([(0, 50, 2), (0, 50, 14)])
     simulate([(0, 50, 2), (0, 50, 14)], "--max-model-len", 64)
     assert asked == [2048, 2048, 14, 14]

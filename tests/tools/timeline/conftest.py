@@ -16,7 +16,7 @@ MARKUP = '<img src=x onerror="document.title=1">'
 
 
 def play_evening(world, spool):
-    spool.register(world.engine)
+    spool.register(world.live)
 
     def run(steps):
         for _ in range(steps):

@@ -23,9 +23,9 @@ from kvplane.controlplane.policy import decide
 from kvplane.dataplane.audit.spool import SpoolWriter
 from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.link import FrontEndLink
-from kvplane.dataplane.engine.loop import Loop
+from kvplane.dataplane.engine.loop import Pace
 from kvplane.dataplane.engine.requests import classify
-from kvplane.dataplane.engine.requests.grammar_wait import Intake
+from kvplane.dataplane.engine.server import EngineServer
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.messages import Failed, Ready, Vocabulary
 from kvplane.dataplane.protocol.submission import Submission
@@ -78,9 +78,8 @@ def main(front_end: Connection, config: EngineConfig) -> None:
     )
     gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
     link.send(ready)
-    intake = Intake(engine, grammars, link.wake)
-    modes = {"audit_required": config.audit_required, "asks_ahead": asks_ahead}
-    Loop(engine, intake, link, spool, **modes).run()
+    server = EngineServer(engine, grammars, link, spool, audit_required=config.audit_required)
+    server.serve(Pace(async_scheduling=asks_ahead))
     remote.close()
     os._exit(0)  # all is written, and unloading torch takes a second
 

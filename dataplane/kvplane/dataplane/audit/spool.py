@@ -21,9 +21,9 @@ from pathlib import Path
 from kvplane.common.errors import UserError
 from kvplane.contract.record import segment
 from kvplane.contract.record.deltas import Deltas
-from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.records.entries import EntryWriter
 from kvplane.dataplane.engine.records.journal import Turn
+from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.v1 import record_pb2
 
 log = logging.getLogger(__name__)
@@ -86,9 +86,9 @@ class SpoolWriter:
             with contextlib.suppress(FileNotFoundError):
                 self._count(path, path.stat().st_size)
 
-    def register(self, engine: Engine) -> None:
+    def register(self, requests: LiveRequests) -> None:
         """Put the epoch on record, with the settings of the engine whose turns will follow."""
-        self._header.settings.CopyFrom(self._scribe.watch(engine))
+        self._header.settings.CopyFrom(self._scribe.watch(requests))
         self.can_record()
         self._close()
 

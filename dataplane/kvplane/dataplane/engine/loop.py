@@ -1,98 +1,116 @@
-"""The engine process's loop: take commands, run a step, record it, and only then report it."""
+"""The engine's loop. A node, the simulator, a replay and the tests all run this one.
 
-from kvplane.dataplane.audit.spool import SpoolWriter
+`Pace` says how far it runs ahead of the device, and `Clients` is the world outside.
+"""
+
+from collections import deque
+from typing import Protocol
+
 from kvplane.dataplane.engine.engine import Engine
-from kvplane.dataplane.engine.link import FrontEndLink
 from kvplane.dataplane.engine.records.journal import Turn
-from kvplane.dataplane.engine.records.reporter import Reporter
-from kvplane.dataplane.engine.requests.grammar_wait import Intake
-from kvplane.dataplane.protocol.messages import Abort, Command, Delivered, ListCache
-from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
+from kvplane.dataplane.engine.step import Step
+
+FURTHEST_AHEAD_NS = 100_000_000
+_LONGEST_BRIDGE = 8
+_PLANS_REMEMBERED = 64
+_OUTLIERS = 2
+
+
+class Clients(Protocol):
+    def take_commands(self, wait: bool) -> None:
+        """Submit and abort what has come. With `wait`, the engine is idle, so block for it."""
+
+    def publish(self, turn: Turn) -> None:
+        """Turns come in order. One may be empty."""
+
+
+class Pace:
+    """With async scheduling, the host works on the next step while the device runs this one."""
+
+    def __init__(self, async_scheduling: bool) -> None:
+        self._async_scheduling = async_scheduling
+        self._asked_during: Step | None = None
+        self._late_ns = deque([0] * _PLANS_REMEMBERED, _PLANS_REMEMBERED)
+
+    def looks_ahead(self, step: Step) -> bool:
+        """Whoever arrives after that waits a step more, so a long step is left alone."""
+        return self._async_scheduling and 0 < _length_ns(step) <= FURTHEST_AHEAD_NS
+
+    def bridge(self, step: Step, leased_steps: int) -> int | None:
+        """How many steps to run before the next plan, or None if it is too early to ask for it."""
+        steps = self._bridge_length(_length_ns(step))
+        if leased_steps > steps:
+            return None
+        self._asked_during = step
+        return steps
+
+    def overlaps(self, step: Step) -> bool:
+        return step.on_bridge or self.looks_ahead(step)
+
+    def note_start(self, step: Step) -> None:
+        decision = step.turn.decision
+        if decision and decision.asked_ahead and self._asked_during:
+            could_launch_ns = decision.asked_ns + decision.latency_ns + step.launch_ns
+            self._late_ns.append(could_launch_ns - self._asked_during.landed_ns)
+
+    def _bridge_length(self, step_ns: int) -> int:
+        """What would have covered nearly all of the last plans. Each step delays arrivals."""
+        late_ns = sorted(self._late_ns)[-1 - _OUTLIERS] - step_ns // 20
+        longest = min(_LONGEST_BRIDGE, FURTHEST_AHEAD_NS // step_ns - 1)
+        return min(max(0, -(-late_ns // step_ns)), longest)
 
 
 class Loop:
-    def __init__(
-        self,
-        engine: Engine,
-        intake: Intake,
-        link: FrontEndLink,
-        spool: SpoolWriter,
-        *,
-        audit_required: bool,
-        asks_ahead: bool,
-    ) -> None:
-        """`asks_ahead` is for an executor whose `submit` returns while the step still runs."""
-        self._engine, self._intake, self._link, self._spool = engine, intake, link, spool
-        self._audit_required, self._asks_ahead = audit_required, asks_ahead
-        self._reporter = Reporter(engine)
-        self._unpublished = Turn()
+    def __init__(self, engine: Engine, clients: Clients, pace: Pace) -> None:
+        self._engine = engine
+        self._clients = clients
+        self._pace = pace
+        self._landed: Turn | None = None  # and not yet published
+        self._running: Turn | None = None
 
-    def run(self) -> None:
-        """Serve until the front end closes the link."""
-        self._spool.register(self._engine)
-        # Another node can serve these requests, so their status must be one that is retried.
-        why = "The engine failed. The node's log has the cause. Try again."
-        try:
-            while not self._link.closed:
-                if not self._engine.await_plan():
-                    self._between_steps()
-                if not self._link.closed:
-                    self._step()
-            why = "The node shut down."
-        finally:
-            self._publish_all()
-            self._intake.abort_all(Outcome.INTERRUPTED, why)
-            self._publish_all()
-            self._spool.seal()
-
-    def _between_steps(self) -> None:
-        self._publish_all()
-        if idle := not self._engine.live:
-            self._spool.close_segment()
-        self._take_commands(wait=idle)
-        self._publish_all()  # a refusal does not wait for the step
-
-    def _step(self) -> None:
+    def step(self) -> None:
+        """Run one step, if there is one. Its turn is published during the next, or before it."""
         engine = self._engine
-        if (flight := engine.launch()) is None:
+        engine.await_plan()
+        if not engine.committed:
+            self.publish_all()
+            self._take_commands(wait=not engine.requests)
+            self.publish_all()  # a refusal does not wait for the step
+        step = engine.start()
+        if step is None:
             return
-        if self._asks_ahead:
-            engine.ask_ahead(flight, self._take_commands)
-            self._publish_last()  # while the snapshot is on its way
-        engine.land(flight)
-        self._unpublished = engine.journal.take_turn()
+        self._running = step.turn
+        self._pace.note_start(step)
+        if not step.on_bridge and self._pace.looks_ahead(step):
+            engine.requests.project(step)
+            self._take_commands(wait=False)
+            bridge = self._pace.bridge(step, engine.leased_steps)
+            if bridge is not None:
+                engine.ask_ahead(step, bridge)
+        self.publish_landed()  # while the snapshot is on its way
+        if self._pace.overlaps(step):
+            engine.overlap(step)
+        engine.land(step)
+        self._landed = step.turn
+        self._running = None
 
-    def _take_commands(self, wait: bool = False) -> None:
-        for command in self._link.receive(wait):
-            self._obey(command)
-        self._intake.admit_compiled()
+    def publish_landed(self) -> None:
+        if self._landed is not None:
+            self._clients.publish(self._landed)
+            self._landed = None
 
-    def _obey(self, command: Command) -> None:
-        match command:
-            case Submission() if self._audit_required and not self._spool.can_record():
-                why = "The node cannot write its audit, and has --audit-required. Try again later."
-                self._engine.turn_away(command, Outcome.INTERRUPTED, why, Rejection.AUDIT_REQUIRED)
-            case Submission():
-                self._intake.submit(command)
-            case Abort():
-                self._intake.abort(command.id, command.outcome, command.detail)
-            case Delivered():
-                self._spool.note_delivery(command.id, command.lag_ns)
-            case ListCache():
-                self._engine.ledger.announce_cache()
+    def publish_all(self) -> None:
+        """With what has happened since the last step, and the turn of a step that failed."""
+        self.publish_landed()
+        if self._running is not None:
+            self._clients.publish(self._running)
+            self._running = None
+        self._clients.publish(self._engine.journal.take_turn())
 
-    def _publish_all(self) -> None:
-        self._publish_last()
-        while turn := self._engine.journal.take_turn():
-            self._publish(turn)
+    def _take_commands(self, wait: bool) -> None:
+        self._clients.take_commands(wait)
+        self._engine.requests.expire()
 
-    def _publish_last(self) -> None:
-        turn, self._unpublished = self._unpublished, Turn()
-        self._publish(turn)
 
-    def _publish(self, turn: Turn) -> None:
-        cache_events = self._engine.ledger.take_cache_events()
-        if turn or cache_events:
-            report = self._reporter.report(turn, recorded=not turn or self._spool.append(turn))
-            report.cache_events = cache_events
-            self._link.send(report)
+def _length_ns(step: Step) -> int:
+    return step.due_ns - step.computing_ns

@@ -1,89 +1,171 @@
-"""A step between its launch and its tokens, and a plan between its asking and its step."""
+"""A step, from the plan that is asked for it to the batch that the runner gets.
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+A *row* is a request's place in a snapshot, a plan or a batch. An *index* is its place in the
+request table, which stays the same until it ends.
+"""
+
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
-from kvplane.contract.cost import Work
+from kvplane.contract.cost import Work, pairs
 from kvplane.contract.footprint import Column
-from kvplane.contract.plan import Plan, Verdict, Verdicts
 from kvplane.contract.snapshot import Mask, Snapshot
-from kvplane.dataplane.engine.grants import Yielding
-from kvplane.dataplane.engine.records.journal import Decision
-from kvplane.dataplane.engine.requests.request import Request
+from kvplane.dataplane.engine.records.journal import Turn
+from kvplane.dataplane.engine.requests.request import Phase, Request
+from kvplane.dataplane.engine.requests.table import Columns, RequestTable
+from kvplane.dataplane.kv.account import Account
+from kvplane.dataplane.kv.ledger import Moves
+from kvplane.dataplane.runner.interface import Batch, PromptStretch
 from kvplane.dataplane.scheduler_client.decider import Answer, Pending
 
 
-@dataclass(slots=True)
-class Flight:
-    number: int
-    yielding: Yielding
-    finishing: list[Request]  # those whose token reaches max_tokens, unless they are retired
-    work: Work
-    began_ns: int  # to wait for its plan
-    started_ns: int
-    computing_ns: int  # after its swaps
-    due_ns: int  # when the cost model expects it to end
-    lease_left: int = 0  # the steps that may follow it without a new plan
-    bridge: int = 0  # those of them that were reserved during it
-    on_bridge: bool = False
+class Version(NamedTuple):
+    """Counts the events that outdate a snapshot."""
+
+    departures: int = 0  # these only free blocks, so most plans still fit
+    upsets: int = 0  # arrivals, and all else that calls for a new plan
 
 
-@dataclass
-class Planned:
+@dataclass(slots=True, kw_only=True)
+class PendingPlan:
     snapshot: Snapshot
-    slots: Column  # for each row of the snapshot
-    pending: Pending
+    indexes: Column  # for each row of the snapshot
+    version: Version  # of the live requests, when the snapshot was taken
+    ahead: bool  # whether it was asked for while a step ran
     asked_ns: int
     returned_ns: int  # from asking
-    ahead: bool
-    wanted_ns: int | None = None  # when the step during which it was asked ended
-    ended: list[int] = field(default_factory=list)  # the slots of those that have since ended
+    wait: Pending
+    answer: Answer | None = None
 
-    @cached_property
-    def answer(self) -> Answer:
-        """This waits for it."""
-        return self.pending()
 
-    def survives(self) -> bool:
-        """An end only frees blocks, so the rest of a plan fits. But it may evict in vain."""
-        rows = self.answer.plan.rows
-        if not self.ended:
-            return True
-        if np.count_nonzero(rows.verdict == Verdict.PREEMPTED.value):
-            return False
-        # Counting is quicker, and nearly always enough.
-        many = np.count_nonzero(rows.tokens) > len(self.ended)
-        return bool(many or rows.tokens[self._stays()].any())
+class Applied(NamedTuple):
+    """What the journal is yet to be told of a plan that has been applied."""
 
-    def remainder(self) -> tuple[Plan, Column, Mask]:
-        """The plan without those that ended, each row's slot, and whether it is a decode."""
-        plan, slots, decodes = self.answer.plan, self.slots, self.snapshot.decodes
-        if not self.ended:
-            return plan, slots, decodes
-        stays = self._stays()
-        rows = Verdicts(*[column[stays] for column in plan.rows])
-        return replace(plan, rows=rows), slots[stays], decodes[stays]
+    pending: PendingPlan
+    answer: Answer
+    admitted: list[Request]  # for the first time
+    hidden: list[Request]  # newly beyond the window of their queue
 
-    def decision(self, taken_up_ns: int, landed_ns: int) -> Decision:
-        """`landed_ns` is the end of the step before."""
-        plan, fallback, came_ns = self.answer
-        latency = (came_ns or self.returned_ns) - self.asked_ns
-        waited = max(0, self.asked_ns + latency - landed_ns) if self.ahead else latency
-        return Decision(
-            self.snapshot,
-            plan,
-            fallback,
-            waited_ns=waited,
-            at_ns=taken_up_ns if self.ahead else self.asked_ns,
-            latency_ns=latency,
-            asked_ahead=self.ahead,
-            asked_ns=self.asked_ns,
+
+class Grants:
+    """Who runs in a step, and with how many tokens. The steps of a lease share one."""
+
+    def __init__(self, table: RequestTable, indexes: Column, chunks: Column, decodes: Mask) -> None:
+        self.indexes = indexes
+        self.chunks = chunks
+        self.requests = table.requests(indexes)
+        self.accounts = [request.account for request in self.requests]
+        self.lengths: list[int] = chunks.tolist()
+        self.prefills: list[int] = (~decodes).nonzero()[0].tolist()  # rows
+        self._decodes = decodes
+        self._sampling = [request.submission.sampling for request in self.requests]
+        self._states = {
+            row: request.sampler_state
+            for row, request in enumerate(self.requests)
+            if request.sampler_state
+        }
+
+    @classmethod
+    def to_decode(cls, table: RequestTable, indexes: Column) -> "Grants":
+        chunks = np.ones(len(indexes), np.int64)
+        return cls(table, indexes, chunks, decodes=np.ones(len(indexes), np.bool_))
+
+    def needing_blocks(self, columns: Columns, block_size: int) -> list[tuple[Account, int]]:
+        """All but the decodes that have room in their last block."""
+        has_room = self._decodes & (columns.computed[self.indexes] % block_size > 0)
+        rows = (~has_room).nonzero()[0].tolist()
+        return [(self.accounts[row], self.lengths[row]) for row in rows]
+
+    def batch(self, columns: Columns) -> tuple[Batch, Column]:
+        """The next step's batch, and the indexes of its rows that sample."""
+        # Lay every row out as a decode, which most are, and then mend the others.
+        batch = Batch(
+            token_ids=columns.last_token[self.indexes].tolist(),
+            starts=columns.computed[self.indexes].tolist(),
+            lengths=self.lengths,
+            block_tables=[account.table for account in self.accounts],
+            sampling=list(self._sampling),
+            states=self._states,
+        )
+        context = sum(batch.starts) + len(batch.starts)
+        prefill_pairs = 0
+        unfinished = []
+        for row in reversed(self.prefills):
+            request = self.requests[row]
+            start = batch.starts[row]
+            end = start + batch.lengths[row]
+            batch.token_ids[row : row + 1] = request.tokens[start:end]
+            if end < len(request.tokens):
+                batch.sampling[row] = None
+                unfinished.append(row)
+            if end - start > 1:
+                context -= start + 1
+                prefill_pairs += pairs(start, end - start)
+            if stretch := _prompt_stretch(request, start, end):
+                batch.prompt_stretches[row] = stretch
+        sampled = np.delete(self.indexes, unfinished) if unfinished else self.indexes
+        batch.work = Work(
+            tokens=len(batch.token_ids), samples=len(sampled), context=context, pairs=prefill_pairs
+        )
+        return batch, sampled
+
+
+@dataclass(slots=True, kw_only=True)
+class Step:
+    """It is prepared, then launched, then started, and then it lands. engine.py says what each is.
+
+    Other steps may share its lists, so they are replaced and never changed.
+    """
+
+    number: int
+    grants: Grants
+    batch: Batch
+    requests: list[Request]  # for each row of the batch: those of `grants`, until one is dropped
+    indexes: Column  # likewise
+    sampled: Column  # the indexes of the rows that sample
+    moves: Moves
+    finishing: list[Request] = field(default_factory=list)  # their tokens will reach max_tokens
+    applied: Applied | None = None  # None under a lease
+    lease_left: int = 0  # the steps that may follow it without a new plan
+    bridge: int = 0  # those of them that were prepared while it ran
+    on_bridge: bool = False
+
+    overlapped: bool = False  # whether it was launched before the step before had landed
+    launch_ns: int = 0  # how long its launch took, if so
+    began_ns: int = 0  # to wait for its plan
+    started_ns: int = 0
+    computing_ns: int = 0  # after its swaps
+    due_ns: int = 0  # when the cost model expects it to end
+    landed_ns: int = 0
+    turn: Turn = field(init=False)  # from its start on
+
+    def drop_ended(self) -> None:
+        """From a step of decodes that has not been launched, take out the requests that ended."""
+        kept = [request.phase is not Phase.ENDED for request in self.requests]
+        if all(kept):
+            return
+        self.requests = list(compress(self.requests, kept))
+        self.indexes = self.sampled = self.indexes[kept]
+        starts = list(compress(self.batch.starts, kept))
+        self.batch = Batch(
+            starts=starts,
+            lengths=[1] * len(starts),
+            block_tables=list(compress(self.batch.block_tables, kept)),
+            sampling=list(compress(self.batch.sampling, kept)),
+            work=Work.of(starts, [1] * len(starts), samples=len(starts)),
+            states={row: r.sampler_state for row, r in enumerate(self.requests) if r.sampler_state},
         )
 
-    def _stays(self) -> Mask:
-        stays: Mask = self.slots != self.ended[0]
-        for slot in self.ended[1:]:
-            stays &= self.slots != slot
-        return stays
+
+def _prompt_stretch(request: Request, start: int, end: int) -> PromptStretch | None:
+    if request.prompt_logprobs is None:
+        return None
+    first = max(start, len(request.prompt_logprobs))  # later than `start` after an eviction
+    following = request.tokens[first + 1 : min(end + 1, request.prompt_tokens)]
+    if not following:
+        return None
+    alternatives = request.submission.sampling.prompt_logprobs or 0
+    return PromptStretch(first=first, following=following, alternatives=alternatives)

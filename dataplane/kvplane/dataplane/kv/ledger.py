@@ -9,7 +9,7 @@ import hashlib
 import secrets
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -52,6 +52,7 @@ class Ledger:
         self._cache = PrefixCache(footprint.block_size, self._full)
         self._pool, self._swap_space = FreeList(kv_blocks), FreeList(swap_blocks)
         self._windows = WindowCache(footprint, self._cache, self._pool)
+        self._uncommitted: dict[Account, None] = {}  # each has a full block that awaits a token
         # The audit stores these hashes. Without a secret, it would confirm a guessed prompt.
         self._key = secrets.token_bytes(16)
 
@@ -161,22 +162,35 @@ class Ledger:
             account.table.extend(self._take(count))
         return moves
 
-    def advance(self, grants: Iterable[tuple[Account, int]]) -> None:
-        """The step is launched: later ones find its chunks in KV, and can share full blocks."""
-        block_size, caching = self.footprint.block_size, self.prefix_caching
+    def reserve(self, accounts: Sequence[Account], chunks: Sequence[int]) -> None:
+        """A step is launched or on a bridge, so later steps find its chunks in KV.
+
+        They can share a block that it fills, unless that block's last token is yet to be drawn.
+        """
+        block_size = self.footprint.block_size
+        caching = self.prefix_caching
         slides = bool(self._windows)
-        for account, chunk in grants:
+        for account, chunk in zip(accounts, chunks, strict=True):
             account.computed = computed = account.computed + chunk
             if computed // block_size > account.published and caching:
-                self._publish(account, computed // block_size)
+                self._publish_known(account)
             if slides:
                 self._windows.slide(account, chunk)
 
-    def reserve(self, accounts: Iterable[Account]) -> None:
-        """Count a decode that is yet to be launched. The next `advance` publishes its block."""
-        assert not self._windows, "a window would give back blocks that the step has yet to read"
-        for account in accounts:
-            account.computed += 1
+    def commit(self) -> None:
+        """A step has landed. Share the blocks that its accepted tokens fill in the next step."""
+        uncommitted = self._uncommitted
+        self._uncommitted = {}
+        for account in uncommitted:
+            self._publish_known(account)
+
+    def _publish_known(self, account: Account) -> None:
+        block_size = self.footprint.block_size
+        known = min(account.computed, len(account.tokens)) // block_size
+        if known > account.published:
+            self._publish(account, known)
+        if known < account.computed // block_size:
+            self._uncommitted[account] = None
 
     def _look_up(self, account: Account, found: dict[bytes, Hit]) -> None:
         cache, block_size = self._cache, self.footprint.block_size
@@ -250,7 +264,9 @@ class Ledger:
             self._windows.release(account)
             self._pool.give_back(self._full_blocks(account, account.leaf.end, len(account.table)))
             self._cache.unpin(account.leaf)
-        account.table, account.computed = array("i"), 0
+        self._uncommitted.pop(account, None)
+        account.table = array("i")
+        account.computed = 0
 
     def _drop_swapped(self, account: Account) -> None:
         self._swap_space.give_back([block for block in account.swap_table if block != NO_BLOCK])

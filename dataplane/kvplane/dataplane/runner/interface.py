@@ -46,8 +46,6 @@ class SamplerState:
     prompt_tokens: int
     stop_token_ids: frozenset[int]
     grammar: Grammar | None = None
-    logprobs: Logprobs | None = None  # of the latest token
-    prompt_logprobs: list[Logprobs] | None = None  # so far; None unless they are still due
 
 
 class PromptStretch(NamedTuple):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from kvplane.contract.plan import Plan
 from kvplane.contract.safety import safety_fault
@@ -18,8 +18,9 @@ class Answer(NamedTuple):
     came_ns: int = 0  # on the monotonic clock, unless it was there when `ask` returned
 
 
-Pending = Callable[[], Answer]
-"""Waits for an answer. It is called once at most."""
+class Pending(Protocol):
+    def __call__(self, until_ns: int | None = None) -> Answer | None:
+        """Wait for the answer. None means that it has not come by `until_ns`, so call again."""
 
 
 class Decider(ABC):
@@ -32,7 +33,7 @@ class Decider(ABC):
     def ask(self, snapshot: Snapshot) -> Pending:
         """The same, but a decider that has to wait leaves the caller free meanwhile."""
         answer = self(snapshot)
-        return lambda: answer
+        return lambda until_ns=None: answer
 
 
 class InProcess(Decider):

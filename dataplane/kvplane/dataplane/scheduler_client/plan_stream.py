@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
@@ -14,7 +14,7 @@ from kvplane.common.errors import MalformedError
 from kvplane.contract import wire
 from kvplane.contract.safety import safety_fault
 from kvplane.contract.snapshot import Snapshot
-from kvplane.dataplane.scheduler_client.decider import Answer
+from kvplane.dataplane.scheduler_client.decider import Answer, Pending
 from kvplane.dataplane.scheduler_client.replicas import Replica
 from kvplane.v1 import decision_pb2, scheduler_pb2_grpc
 
@@ -36,8 +36,8 @@ class PlanStream:
         self._call = scheduler_pb2_grpc.SchedulerStub(channel).Decide(self._feed())
         threading.Thread(target=self._read, name="plans", daemon=True).start()
 
-    def ask(self, snapshot: Snapshot, timeout_s: float) -> Callable[[], Answer | None]:
-        """Send a snapshot. Return a function that waits for its safe plan, or for a fault."""
+    def ask(self, snapshot: Snapshot, timeout_s: float) -> Pending:
+        """Send a snapshot. The result waits for its safe plan, or gives None at a fault."""
         answer: SimpleQueue[Answer | None] = SimpleQueue()
         self._unanswered.append((snapshot, answer))
         self._outgoing.put(wire.encode_snapshot(snapshot))
@@ -49,11 +49,16 @@ class PlanStream:
         self._outgoing.put(None)
         self._channel.close()
 
-    def _take(self, queue: SimpleQueue[Item], timeout_s: float) -> Item | None:
+    def _take(
+        self, queue: SimpleQueue[Item], timeout_s: float, until_ns: int | None = None
+    ) -> Item | None:
+        if until_ns is not None:  # the asker has other work then, and that is no fault
+            timeout_s = max(0, until_ns - time.monotonic_ns()) / 1e9
         try:
             return queue.get(not self.fault, timeout_s)
         except Empty:
-            self._fail(f"no answer within {timeout_s:g} s", costly=True)
+            if until_ns is None:
+                self._fail(f"no answer within {timeout_s:g} s", costly=True)
             return None
 
     def _fail(self, fault: str, *, costly: bool) -> None:

@@ -74,18 +74,23 @@ class Remote(Decider):
         return connected
 
     def __call__(self, snapshot: Snapshot) -> Answer:
-        return self.ask(snapshot)()
+        answer = self.ask(snapshot)()
+        assert answer is not None
+        return answer
 
     def ask(self, snapshot: Snapshot) -> Pending:
-        if (stream := self._stream) is None or stream.fault:
+        stream = self._stream
+        if stream is None or stream.fault:
             own = Answer(self._fallback(snapshot).plan, fallback=True)
-            return lambda: own
+            return lambda until_ns=None: own
         wait = stream.ask(snapshot, self._timeout_s)
 
-        def answer() -> Answer:
-            if (given := wait()) is None:
-                return Answer(self._fallback(snapshot).plan, True, time.monotonic_ns())
-            if stream is self._stream:
+        def answer(until_ns: int | None = None) -> Answer | None:
+            given = wait(until_ns)
+            if given is None and stream.fault:
+                plan = self._fallback(snapshot).plan
+                return Answer(plan, fallback=True, came_ns=time.monotonic_ns())
+            if given is not None and stream is self._stream:
                 self._follow(given.plan.policy)
             return given
 

@@ -112,9 +112,9 @@ def test_a_client_that_gives_up_after_its_target_is_a_miss_and_a_mistake_is_not(
     watched = Watched(max_num_seqs=1)
     running, late, gives_up, leaves = (watched.submit(2, 8) for _ in range(4))
     watched.submit(99, 1)
-    watched.world.engine.abort(leaves.id)
+    watched.world.live.abort(leaves.id)
     watched.step(5)
-    watched.world.engine.abort(gives_up.id)
+    watched.world.live.abort(gives_up.id)
     watched.step(11)
     assert len(running.tokens) == len(late.tokens) == 8
     assert watched("kvplane:attainment_total", "result") == {"met": 1, "missed": 2}

@@ -12,7 +12,7 @@ from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.protocol.submission import Outcome
 from kvplane.tools.simulator.attainment import percentiles
 from kvplane.tools.simulator.playback import Playback
-from kvplane.tools.simulator.simulator import COMPLETED, SimulatedNode, new_engine
+from kvplane.tools.simulator.simulator import COMPLETED, SimulatedNode, Stepper, new_engine
 from kvplane.tools.simulator.traffic import Traffic
 from kvplane.v1.record_pb2 import RequestRecord
 
@@ -91,15 +91,17 @@ def simulated(
 
 def _run(traffic: Traffic, node: SimulatedNode, rate_multiple: float) -> Iterator[Request]:
     model = Playback(traffic, node.cost, node.block_size)
-    engine, start_ns = new_engine(node, model), traffic.requests[0].record.arrived_ns
+    engine = new_engine(node, model)
+    stepper = Stepper(engine)
+    start_ns = traffic.requests[0].record.arrived_ns
     coming = deque(
         (start_ns + round((record.arrived_ns - start_ns) / rate_multiple), index, record)
         for index, record in enumerate(each.record for each in traffic.requests)
         if record.number or record.outcome in _JUDGED
     )
     leaving: list[tuple[int, str]] = []
-    while coming or engine.live:
-        if not engine.live:
+    while coming or engine.requests:
+        if not engine.requests:
             model.now_ns = max(model.now_ns, coming[0][0])
         while coming and coming[0][0] <= model.now_ns:
             arrived_ns, index, record = coming.popleft()
@@ -109,13 +111,13 @@ def _run(traffic: Traffic, node: SimulatedNode, rate_multiple: float) -> Iterato
                 submission = msgspec.structs.replace(
                     submission, deadline_ns=record.deadline_ns + shift_ns
                 )
-            engine.submit(submission)
+            engine.requests.submit(submission)
             if record.outcome not in _JUDGED:  # it stays for as long as it did
                 heapq.heappush(leaving, (_left_ns(record, traffic) + shift_ns, record.id))
         while leaving and leaving[0][0] <= model.now_ns:
-            engine.abort(heapq.heappop(leaving)[1])
-        engine.step()
-        yield from engine.journal.take_turn().ends
+            engine.requests.abort(heapq.heappop(leaving)[1])
+        for turn in stepper.step():
+            yield from turn.ends
 
 
 def _left_ns(record: RequestRecord, traffic: Traffic) -> int:

@@ -6,8 +6,8 @@ times. So the run needs no estimate of what a step costs, but is worth nothing o
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,10 @@ from kvplane.contract.record.segment import Segment
 from kvplane.contract.settings import PolicySettings
 from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane.policy import POLICIES, decide
+from kvplane.dataplane.engine.loop import FURTHEST_AHEAD_NS, Loop, Pace
+from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.dataplane.engine.requests.request import Request
+from kvplane.dataplane.engine.step import Step
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.submission import Outcome
 from kvplane.dataplane.scheduler_client.decider import Answer, Decider, Pending
@@ -51,101 +54,145 @@ def _retrace(
     segments: Iterable[Segment], traffic: Traffic, node: SimulatedNode, adjust: Adjust
 ) -> dict[str, Request]:
     run = _Retrace(traffic, node, adjust)
-    turns = (turn for segment in segments for turn in segment.turns())
-    eventful = (t for t in turns if t[0].arrivals or t[0].ends or t[0].HasField("step"))
-    last: list[tuple[record_pb2.Entry, Decided | None]] = [(record_pb2.Entry(), None)]
-    for (entry, decided), (following, next_decided) in pairwise(chain(eventful, last)):
-        run.turn(entry, decided, following, next_decided)
+    turns = (_Recorded(*turn) for segment in segments for turn in segment.turns())
+    eventful = (t for t in turns if t.entry.arrivals or t.entry.ends or t.entry.HasField("step"))
+    for turn, following in pairwise(chain(eventful, [_NOTHING])):
+        run.play(turn, following)
     return run.requests
 
 
-class _Retrace(Decider):
+class _Recorded(NamedTuple):
+    entry: record_pb2.Entry
+    decided: Decided | None
+
+
+_NOTHING = _Recorded(entry=record_pb2.Entry(), decided=None)
+
+
+class _Retrace(Decider, Pace):
+    """Stands in for all that is around the engine's loop: clients, scheduler and timing."""
+
     def __init__(self, traffic: Traffic, node: SimulatedNode, adjust: Adjust) -> None:
+        Pace.__init__(self, async_scheduling=True)
         self.settings = node.policy
         self.requests: dict[str, Request] = {}
-        self._adjust, self._max_model_len = adjust, node.max_model_len
+        self._adjust = adjust
+        self._max_model_len = node.max_model_len
         self._indexes = {each.record.id: index for index, each in enumerate(traffic.requests)}
         self._model = Playback(traffic, node.cost, node.block_size)
         # The record says who was shed and who expired.
         self._engine = new_engine(replace(node, bounds=QueueBounds()), self._model, self)
-        self._recorded: Snapshot | None = None
-        self._fed = self._started = self._asks_ahead = False
+        self._loop = Loop(self._engine, self, self)
+        self._turn = self._following = _NOTHING
+        self._fed = _NOTHING  # the last turn whose arrivals and aborts the engine has had
+        self._landed: Turn | None = None
+        self._started = False
+        self._running = False
+        self._has_asked_ahead = False
         self._cost = node.cost
         self._wanted = self._made = np.zeros((3, 0), np.int64)
 
+    def play(self, turn: _Recorded, following: _Recorded) -> None:
+        self._turn = turn
+        self._following = following
+        self._feed(turn)
+        if not turn.entry.HasField("step"):
+            return
+        recorded = turn.entry.step
+        if not self._started:
+            self._engine.skip_to(recorded.number)
+            self._started = True
+        self._model.now_ns = recorded.started_ns
+        self._landed = None
+        self._running = False
+        self._loop.step()
+        self._loop.publish_landed()
+        self._compare(self._landed)
+        self._abort(turn.entry.ends)
+
     def __call__(self, snapshot: Snapshot) -> Answer:
-        if (recorded := self._recorded) and len(recorded) == len(snapshot):
-            requests = snapshot.requests._replace(first_token_ns=recorded.requests.first_token_ns)
-            snapshot = replace(
-                snapshot, now_ns=recorded.now_ns, cost=recorded.cost, requests=requests
-            )
+        """Decide with the times and settings that are on record for that step."""
+        for turn in self._turn, self._following:
+            if turn.decided and turn.decided[0].step == snapshot.step:
+                recorded, plan = turn.decided
+                return Answer(decide(_timed_as(recorded, snapshot), self._settings_of(plan)))
         return Answer(decide(snapshot, self.settings))
 
     def ask(self, snapshot: Snapshot) -> Pending:
-        """The record has a snapshot's times only with the step that it was for."""
-        return partial(self, snapshot)
+        return lambda until_ns=None: self(snapshot)
 
-    def turn(
-        self,
-        entry: record_pb2.Entry,
-        decided: Decided | None,
-        following: record_pb2.Entry,
-        next_decided: Decided | None,
-    ) -> None:
-        engine, step = self._engine, entry.step
-        if not self._fed:
-            self._feed(entry, decided)
-        self._fed = False
-        if not entry.HasField("step"):
+    def take_commands(self, wait: bool) -> None:
+        if self._running and self._asks():
+            self._feed(self._following)
+
+    def publish(self, turn: Turn) -> None:
+        if turn.step:
+            self._landed = turn
+
+    def note_start(self, step: Step) -> None:
+        self._running = True
+
+    def looks_ahead(self, step: Step) -> bool:
+        """A look that came to no plan is not on record. It changes which blocks are freed first."""
+        self._has_asked_ahead |= self._asks() or self.overlaps(step)
+        short = 0 < self._cost.step_ns(step.batch.work) <= FURTHEST_AHEAD_NS
+        return self._asks() or self.overlaps(step) or (self._has_asked_ahead and short)
+
+    def bridge(self, step: Step, leased_steps: int) -> int | None:
+        return self._turn.entry.step.bridge if self._asks() else None
+
+    def overlaps(self, step: Step) -> bool:
+        return self._following.entry.step.overlapped
+
+    def _asks(self) -> bool:
+        """Whether the node asked for a plan during the step, and used it."""
+        return bool(self._turn.entry.step.bridge) or self._following.entry.decision.asked_ahead
+
+    def _settings_of(self, plan: Plan) -> PolicySettings:
+        settings = self._adjust(plan.policy)
+        if settings.scheduling_policy not in POLICIES:
+            raise DivergedError(plan.step)
+        return settings
+
+    def _feed(self, turn: _Recorded) -> None:
+        """Do all that came before the turn's step, once."""
+        if turn is self._fed:
             return
-        if not self._started:  # the prefill interval goes by the step's number
-            engine.next_step, self._started = step.number, True
-        self._model.now_ns = step.started_ns
-        if decided and not entry.decision.asked_ahead:
-            engine.planned = None
-        if (flight := engine.launch()) is None:
-            raise DivergedError(step.number)
-        if flight.on_bridge:
-            pass
-        elif step.bridge or following.decision.asked_ahead:
-            flight.due_ns = flight.computing_ns + 1  # short enough to be asked ahead
-            if step.bridge:  # it ended the lease, even if it was cut short for lack of requests
-                flight.lease_left = min(flight.lease_left, step.bridge)
-            engine.ask_ahead(flight, lambda: self._feed(following, next_decided), step.bridge)
-            self._fed = self._asks_ahead = True
-        elif self._asks_ahead:
-            # It came to no plan, or to one that was dropped, but it changed the order in which
-            # blocks were freed, and so which the cache forgets first.
-            flight.due_ns = flight.computing_ns + self._cost.step_ns(flight.work)
-            engine.ask_ahead(flight, lambda: None, bridge=0)
-            engine.planned = None
-        self._model.now_ns = step.started_ns + step.duration_ns
-        engine.land(flight)
-        made = engine.journal.take_turn().decision
-        self._made = _gist(made.snapshot, made.plan) if made else _leased(self._made)
-        self._wanted = _gist(*decided) if decided else _leased(self._wanted)
-        if not np.array_equal(self._made, self._wanted) or flight.number != step.number:
-            raise DivergedError(step.number)
-        self._end(entry.ends)
-
-    def _feed(self, entry: record_pb2.Entry, decided: Decided | None) -> None:
-        """Do all that came before the entry's step."""
-        self._recorded = decided[0] if decided else None
-        if decided:
-            self._cost, self.settings = decided[0].cost, self._adjust(decided[1].policy)
-            if self.settings.scheduling_policy not in POLICIES:
-                raise DivergedError(entry.step.number)
+        self._fed = turn
+        entry = turn.entry
+        if turn.decided:
+            snapshot, plan = turn.decided
+            self._cost = snapshot.cost
+            self.settings = self._settings_of(plan)
         for arrival in entry.arrivals:
-            index, arrived_ns = self._indexes[arrival.id], arrival.arrived_ns
-            submission = self._model.submission(index, arrived_ns, self._max_model_len)
-            self.requests[arrival.id] = self._engine.submit(submission)
+            index = self._indexes[arrival.id]
+            submission = self._model.submission(index, arrival.arrived_ns, self._max_model_len)
+            self.requests[arrival.id] = self._engine.requests.submit(submission)
         stepped = entry.HasField("step")
-        self._end(end for end in entry.ends if not stepped or end.ended_ns <= entry.step.started_ns)
+        self._abort(e for e in entry.ends if not stepped or e.ended_ns <= entry.step.started_ns)
 
-    def _end(self, ends: Iterable[record_pb2.RequestRecord]) -> None:
+    def _abort(self, ends: Iterable[record_pb2.RequestRecord]) -> None:
         for end in ends:
             if end.outcome not in COMPLETED:  # the model brings those about
-                self._engine.abort(end.id, Outcome(end.outcome))
+                self._engine.requests.abort(end.id, Outcome(end.outcome))
+
+    def _compare(self, landed: Turn | None) -> None:
+        number = self._turn.entry.step.number
+        if landed is None or landed.step is None or landed.step.number != number:
+            raise DivergedError(number)
+        made = landed.decision
+        wanted = self._turn.decided
+        self._made = _gist(made.snapshot, made.plan) if made else _leased(self._made)
+        self._wanted = _gist(*wanted) if wanted else _leased(self._wanted)
+        if not np.array_equal(self._made, self._wanted):
+            raise DivergedError(number)
+
+
+def _timed_as(recorded: Snapshot, snapshot: Snapshot) -> Snapshot:
+    if len(recorded) != len(snapshot):
+        return snapshot
+    requests = snapshot.requests._replace(first_token_ns=recorded.requests.first_token_ns)
+    return replace(snapshot, now_ns=recorded.now_ns, cost=recorded.cost, requests=requests)
 
 
 def _gist(snapshot: Snapshot, plan: Plan) -> Column:

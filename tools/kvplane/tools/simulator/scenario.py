@@ -14,6 +14,7 @@ from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.scheduler_client.decider import Decide, InProcess
 from kvplane.tools.simulator.scenario_file import Scenario, ScenarioRequest
 from kvplane.tools.simulator.simulated_model import STOP_TOKENS, SimulatedModel, stopping_at
+from kvplane.tools.simulator.simulator import Stepper
 
 
 class Line(NamedTuple):
@@ -25,31 +26,35 @@ class Line(NamedTuple):
 
 
 def transcript(scenario: Scenario, policy: Decide = decide) -> Iterator[Line]:
-    limits, footprint = scenario.limits, scenario.footprint
+    limits = scenario.limits
+    footprint = scenario.footprint
     ledger = Ledger(footprint, limits.kv_blocks, prefix_caching=False)
     # With windows alone there is no longest request.
     longest = max(LARGEST_SETTING, limits.kv_blocks * footprint.block_size)
     max_model_len = footprint.most_tokens(limits.kv_blocks, limits.max_num_batched_tokens, longest)
-    model, decider = SimulatedModel(), InProcess(policy, scenario.policy)
+    model = SimulatedModel()
+    decider = InProcess(policy, scenario.policy)
     engine = Engine(model, ledger, limits, decider, max_model_len=max_model_len, clock=lambda: 0)
     agenda: dict[int, list[ScenarioRequest]] = defaultdict(list)
     for request in scenario.requests:
         for step in {request.step, request.abort_step or request.step}:
             agenda[step].append(request)
 
+    stepper = Stepper(engine)
     decision = None
-    while agenda or engine.live:
-        step = engine.next_step = engine.next_step if engine.live else min(agenda)
+    while agenda or engine.requests:
+        if not engine.requests:
+            engine.skip_to(min(agenda))
+        step = engine.next_step
         for request in agenda.pop(step, ()):
             if request.step == step:
-                engine.submit(_submission(request))
+                engine.requests.submit(_submission(request))
             if request.abort_step == step:
-                engine.abort(str(request.id))
-        names = {number: request.id for number, request in engine.live.items()}
-        engine.step()
-        if turn := engine.journal.take_turn():
-            decision = turn.decision or decision
-            yield _line(step, turn, decision if turn.step else None, names)
+                engine.requests.abort(str(request.id))
+        names = {request.number: request.id for request in engine.requests}
+        if turns := stepper.step():
+            decision = turns[-1].decision or decision
+            yield _line(step, turns, decision if turns[-1].step else None, names)
 
 
 def _submission(request: ScenarioRequest) -> Submission:
@@ -65,8 +70,9 @@ def _submission(request: ScenarioRequest) -> Submission:
     )
 
 
-def _line(step: int, turn: Turn, decision: Decision | None, names: dict[int, str]) -> Line:
-    line = Line(step, {}, {}, {}, {request.id: str(request.outcome) for request in turn.ends})
+def _line(step: int, turns: list[Turn], decision: Decision | None, names: dict[int, str]) -> Line:
+    ended = {request.id: str(request.outcome) for turn in turns for request in turn.ends}
+    line = Line(step=step, granted={}, deferred={}, preempted={}, ended=ended)
     if decision is None:
         return line
     rows = decision.plan.rows
@@ -74,7 +80,7 @@ def _line(step: int, turn: Turn, decision: Decision | None, names: dict[int, str
         if (row := decision.snapshot.row_of(number)) is None:
             line.deferred[name] = Reason.BEYOND_WINDOW.name.lower()
         elif rows.verdict[row] == Verdict.GRANTED:
-            line.granted[name] = int(rows.tokens[row]) if turn.decision else 1  # under its lease
+            line.granted[name] = int(rows.tokens[row]) if turns[-1].decision else 1
         elif rows.verdict[row] == Verdict.PREEMPTED:
             line.preempted[name] = names[rows.other[row]]
         else:

@@ -13,6 +13,8 @@ from kvplane.contract.footprint import FULL_ATTENTION, Footprint
 from kvplane.contract.settings import Limits, PolicySettings
 from kvplane.controlplane.policy import decide
 from kvplane.dataplane.engine.engine import Engine
+from kvplane.dataplane.engine.loop import Loop, Pace
+from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.limits import QueueBounds
@@ -72,6 +74,28 @@ class Run:
             self.first_failure = self.first_failure or request.detail
 
 
+class Stepper:
+    """Runs the engine's loop for a caller that submits and aborts requests between its steps."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._loop = Loop(engine, self, Pace(async_scheduling=False))
+        self._turns: list[Turn] = []
+
+    def step(self) -> list[Turn]:
+        """What has happened since the last call. A step's own turn comes last."""
+        self._turns = []
+        self._loop.step()
+        self._loop.publish_landed()
+        return self._turns
+
+    def take_commands(self, wait: bool) -> None:
+        """The caller has given them."""
+
+    def publish(self, turn: Turn) -> None:
+        if turn:
+            self._turns.append(turn)
+
+
 def simulate(
     trace: Trace,
     node: SimulatedNode,
@@ -82,25 +106,25 @@ def simulate(
     """With `stop_when_lost`, give up as soon as the trace is sure not to be sustained."""
     model = TimedModel(node.cost, node.block_size)
     engine = new_engine(node, model)
+    stepper = Stepper(engine)
     run = Run(Scoreboard(trace, node.policy.classes))
     max_tokens = common_max_tokens(trace)
     coming = deque(trace)
     rows: dict[str, Row] = {}
-    while (coming or engine.live) and not (stop_when_lost and run.scoreboard.lost):
-        if not engine.live:
+    while (coming or engine.requests) and not (stop_when_lost and run.scoreboard.lost):
+        if not engine.requests:
             model.now_ns = max(model.now_ns, coming[0].arrival_ns)
         while coming and coming[0].arrival_ns <= model.now_ns:
             row = coming.popleft()
             priority = run.scoreboard.class_of(row).priority
             submission = _submission(row, priority, max_tokens, node.max_model_len)
             rows[submission.id] = row
-            engine.submit(submission)
-        engine.step()
-        if ends := engine.journal.take_turn().ends:
-            for request in ends:
+            engine.requests.submit(submission)
+        for turn in stepper.step():
+            for request in turn.ends:
                 run.note_end(rows.pop(request.id), request)
-            if on_ends:
-                on_ends(len(ends))
+            if on_ends and turn.ends:
+                on_ends(len(turn.ends))
     run.steps = engine.next_step - 1
     return run
 

@@ -7,9 +7,9 @@ from typing import Any
 from kvplane.contract.record.deltas import Deltas
 from kvplane.contract.record.segment import PREFIX_HASH_BYTES
 from kvplane.contract.settings import PolicySettings, class_of
-from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.records.journal import Change, Turn
 from kvplane.dataplane.engine.records.latency_split import LatencySplit, Split
+from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import Request
 from kvplane.v1 import record_pb2 as pb
 
@@ -20,26 +20,27 @@ _DEFAULT_POLICY = PolicySettings()
 
 class EntryWriter:
     def __init__(self) -> None:
-        self._engine: Engine | None = None
-        self._stopwatch = LatencySplit()
+        self._requests: LiveRequests | None = None
+        self._latency_split = LatencySplit()
         self._splits: list[Split] = []
 
-    def watch(self, engine: Engine) -> pb.NodeSettings:
-        self._engine = engine
+    def watch(self, requests: LiveRequests) -> pb.NodeSettings:
+        self._requests = requests
         return pb.NodeSettings(
-            max_model_len=engine.max_model_len,
-            swap_blocks=engine.ledger.swap_blocks,
-            prefix_caching=engine.ledger.prefix_caching,
-            **asdict(engine.bounds),
+            max_model_len=requests.max_model_len,
+            swap_blocks=requests.ledger.swap_blocks,
+            prefix_caching=requests.ledger.prefix_caching,
+            **asdict(requests.bounds),
         )
 
     def note(self, turn: Turn) -> None:
         """Every turn must come here, even one whose entry is then lost."""
         try:
-            self._splits = self._stopwatch.follow(turn)
+            self._splits = self._latency_split.follow(turn)
         except Exception:  # a bug there may cost the splits, but not the record or the requests
             log.exception("The split of latencies starts again")
-            self._stopwatch, self._splits = LatencySplit(), [Split({}, "")] * len(turn.ends)
+            self._latency_split = LatencySplit()
+            self._splits = [Split(spent_ns={}, neighbour="")] * len(turn.ends)
 
     def entry(self, turn: Turn, deltas: Deltas) -> pb.Entry:
         entry = pb.Entry()
@@ -52,22 +53,24 @@ class EntryWriter:
             # An end repeats the arrival's fields, so that it stands alone if the arrival was lost.
             entry.ends.add(**self._submitted(request), **_end(request, split))
         if turn.step:
-            step = entry.step
-            step.number, step.started_ns, step.duration_ns, step.swap_ns, step.bridge = turn.step
-        if decision := turn.decision:
-            deltas.encode(decision.snapshot, decision.plan, made := entry.decision)
-            made.fallback, made.asked_ahead = decision.fallback, decision.asked_ahead
-            made.waited_ns = decision.waited_ns
-        if engine := self._engine:
+            entry.step.MergeFrom(pb.Step(**turn.step._asdict()))
+        if turn.decision:
+            deltas.encode(turn.decision.snapshot, turn.decision.plan, entry.decision)
+            entry.decision.fallback = turn.decision.fallback
+            entry.decision.asked_ahead = turn.decision.asked_ahead
+            entry.decision.waited_ns = turn.decision.waited_ns
+        if self._requests is not None:
+            ledger = self._requests.ledger
             load = entry.load
-            load.waiting, load.kv_blocks = len(engine.waiting), engine.limits.kv_blocks
-            load.running = len(engine.live) - load.waiting
-            load.used_blocks = load.kv_blocks - engine.ledger.free_blocks
+            load.waiting = len(self._requests.waiting)
+            load.running = len(self._requests) - load.waiting
+            load.kv_blocks = ledger.kv_blocks
+            load.used_blocks = ledger.kv_blocks - ledger.free_blocks
         return entry
 
     def _submitted(self, request: Request) -> dict[str, Any]:
         submission = request.submission
-        policy = self._engine.policy if self._engine else _DEFAULT_POLICY
+        policy = _DEFAULT_POLICY if self._requests is None else self._requests.policy
         return {
             "id": submission.id,
             "number": request.number,

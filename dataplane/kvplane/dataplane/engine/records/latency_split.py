@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from kvplane.contract.cost import Work
 from kvplane.contract.plan import Reason, Verdict
-from kvplane.dataplane.engine.records.journal import Change, Decision, Step, Turn
+from kvplane.dataplane.engine.records.journal import Change, Decision, StepTimes, Turn
 from kvplane.dataplane.engine.requests.request import Request
 
 _RUNNING, _NEIGHBOUR = "running", "neighbour_prefill"
@@ -44,7 +44,7 @@ class _Watch:
 
 
 class _Prefill(NamedTuple):
-    step: Step
+    step: StepTimes
     delay_ns: int  # how much longer the step took for it
     request_id: str  # that had most of it
 
@@ -128,7 +128,7 @@ class LatencySplit:
             excess_ns -= taken_ns
         return Split(dict(+spent), watch.worst[1] if spent[_NEIGHBOUR] else "")
 
-    def _note_step(self, step: Step, decision: Decision | None) -> None:
+    def _note_step(self, step: StepTimes, decision: Decision | None) -> None:
         delay_ns = self._share_prefill(step, decision) if decision else 0
         scheduler, swap, neighbour_prefill, decode = self._totals
         self._totals = _Totals(
@@ -138,7 +138,7 @@ class LatencySplit:
             decode + step.duration_ns - step.swap_ns - delay_ns,
         )
 
-    def _share_prefill(self, step: Step, decision: Decision) -> int:
+    def _share_prefill(self, step: StepTimes, decision: Decision) -> int:
         """Mend the accounts of those that prefill. Return what their prefill added to the step."""
         snapshot, tokens = decision.snapshot, decision.plan.rows.tokens
         granted, requests = tokens > 0, snapshot.requests

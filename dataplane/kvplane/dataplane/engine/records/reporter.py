@@ -9,23 +9,26 @@ from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.protocol.messages import Changed, Decided, Ended, Report
 from kvplane.dataplane.protocol.submission import Outcome
 
+_LONGEST_RETRY_HINT_S = 60
+
 
 class Reporter:
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._requests = engine.requests
+        self._meter = engine.meter
         self._classes: object = None
 
     def report(self, turn: Turn, recorded: bool) -> Report:
-        engine = self._engine
+        requests = self._requests
         report = Report(
             accepted=[request.id for request in turn.arrivals],
-            yielded=turn.yielded_ids,
+            yielded=[request.id for request in turn.yielded],
             tokens=turn.tokens,
             ends=[self._ended(request) for request in turn.ends],
-            running=len(engine.live) - len(engine.waiting),
-            waiting=engine.waiting.by_priority,
-            waiting_tokens=engine.unstarted_tokens,
-            free_blocks=engine.ledger.free_blocks,
+            running=len(requests) - len(requests.waiting),
+            waiting=requests.waiting.by_priority,
+            waiting_tokens=requests.unstarted.tokens,
+            free_blocks=requests.ledger.free_blocks,
             prompt_tokens=sum(request.prompt_tokens for request in turn.admissions),
             cached_tokens=sum(request.cached_tokens for request in turn.admissions),
             recorded=recorded,
@@ -34,39 +37,44 @@ class Reporter:
             decided=_decided(turn.decision) if turn.decision else None,
             changes=[_changed(change, turn.decision) for change in turn.changes],
         )
-        if (classes := engine.policy.classes) != self._classes:
-            report.classes = self._classes = classes
+        if requests.policy.classes != self._classes:
+            report.classes = self._classes = requests.policy.classes
         return report
 
     def _ended(self, request: Request) -> Ended:
         assert request.outcome is not None
         return Ended(
-            request.id,
-            request.outcome,
-            request.detail,
-            request.cached_tokens,
-            self._engine.retry_after_s if request.outcome is Outcome.SHED else None,
-            request.submission.priority,
-            request.admitted_ns,
-            request.first_token_ns,
-            request.ended_ns,
-            request.preemptions,
-            request.recomputed_tokens,
-            request.quote,
-            request.rejection,
+            id=request.id,
+            outcome=request.outcome,
+            detail=request.detail,
+            cached_tokens=request.cached_tokens,
+            retry_after_s=self._retry_after_s() if request.outcome is Outcome.SHED else None,
+            priority=request.submission.priority,
+            admitted_ns=request.admitted_ns,
+            first_token_ns=request.first_token_ns,
+            ended_ns=request.ended_ns,
+            preemptions=request.preemptions,
+            recomputed_tokens=request.recomputed_tokens,
+            quote=request.quote,
+            rejection=request.rejection,
         )
+
+    def _retry_after_s(self) -> int:
+        """About how long the prompts in the queue take to compute."""
+        seconds = self._requests.unstarted.tokens * self._meter.cost.token_ps // 10**12
+        return min(seconds + 1, _LONGEST_RETRY_HINT_S)
 
 
 def _decided(decision: Decision) -> Decided:
-    snapshot, rows = decision.snapshot, decision.plan.rows
+    rows = decision.plan.rows
     verdicts = np.bincount(rows.verdict, minlength=len(Verdict) + 1).tolist()
     reasons = np.bincount(rows.reason, minlength=len(Reason) + 1).tolist()
-    reasons[Reason.BEYOND_WINDOW] = int(snapshot.backlog.hidden.sum())
+    reasons[Reason.BEYOND_WINDOW] = int(decision.snapshot.backlog.hidden.sum())
     return Decided(
-        snapshot.step,
-        snapshot.now_ns,
-        decision.waited_ns,
-        decision.fallback,
+        step=decision.snapshot.step,
+        now_ns=decision.snapshot.now_ns,
+        waited_ns=decision.waited_ns,
+        fallback=decision.fallback,
         granted=verdicts[Verdict.GRANTED],
         deferred={reason: count for reason, count in enumerate(reasons) if reason and count},
         preempted=verdicts[Verdict.PREEMPTED],
@@ -76,16 +84,25 @@ def _decided(decision: Decision) -> Decided:
 
 
 def _changed(change: Change, decision: Decision | None) -> Changed:
-    other, reason = change.other, change.reason
+    reason = change.reason
     if change.verdict == Verdict.PREEMPTED:
-        reason = _lacked(other, decision) if other and decision else Reason.NO_BLOCKS
-    what = change.verdict, reason, change.tokens, other.id if other else "", change.swap
-    return Changed(change.request.id, change.step, change.at_ns, *what)
+        reason = _lacked(change.other, decision) if change.other and decision else Reason.NO_BLOCKS
+    return Changed(
+        id=change.request.id,
+        step=change.step,
+        at_ns=change.at_ns,
+        verdict=change.verdict,
+        reason=reason,
+        tokens=change.tokens,
+        other=change.other.id if change.other else "",
+        swap=change.swap,
+    )
 
 
 def _lacked(beneficiary: Request, decision: Decision) -> Reason:
     """Why a victim had to go. A plan spares those that it can, so it was for a slot or blocks."""
-    snapshot, rows = decision.snapshot, decision.plan.rows
+    snapshot = decision.snapshot
+    rows = decision.plan.rows
     holds = (snapshot.resident & (rows.verdict != Verdict.PREEMPTED.value)) | (rows.tokens > 0)
     waited = not snapshot.resident[snapshot.row_of(beneficiary.number)]
     full = np.count_nonzero(holds) == snapshot.limits.max_num_seqs

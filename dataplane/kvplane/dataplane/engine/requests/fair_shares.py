@@ -18,7 +18,7 @@ class Shares:
     def __init__(self) -> None:
         self.served = np.zeros(0, np.int64)
         self.weights = np.zeros(0, np.int64)
-        self._indexes: dict[int, dict[str, int]] = {}  # by level and tenant
+        self._indexes: dict[int, dict[str, int]] = {}  # by class and tenant
         self._members: Counter[int] = Counter()
         self._free: list[int] = []
         self._settings = PolicySettings()
@@ -26,9 +26,12 @@ class Shares:
     def join(self, request: Request, queues: Callable[[int, str], bool]) -> int:
         """Return the index of the request's share. It also stands for the tenant in snapshots.
 
-        `queues` says whether a tenant has other requests waiting at a level.
+        `queues` says whether a tenant has other requests waiting in a class.
         """
-        peers, tenant = self._indexes.setdefault(request.level, {}), request.submission.tenant
+        peers, tenant = (
+            self._indexes.setdefault(request.class_priority, {}),
+            request.submission.tenant,
+        )
         if tenant not in peers:
             if not self._free:
                 size = len(self.served)
@@ -37,21 +40,23 @@ class Shares:
                 self.weights = np.pad(self.weights, (0, size + 1))
             index = peers[tenant] = self._free.pop()
             self.served[index], self.weights[index] = 0, self._settings.weight_of(tenant)
-        if self._settings.fair_shares and not queues(request.level, tenant):
+        if self._settings.fair_shares and not queues(request.class_priority, tenant):
             everyone = list(peers.values())
-            rivals = [index for other, index in peers.items() if queues(request.level, other)]
-            level = self.served[rivals].min() if rivals else self.served[everyone].max()
-            self.served[everyone] = np.maximum(self.served[everyone] - level, 0)
+            rivals = [
+                index for other, index in peers.items() if queues(request.class_priority, other)
+            ]
+            floor = self.served[rivals].min() if rivals else self.served[everyone].max()
+            self.served[everyone] = np.maximum(self.served[everyone] - floor, 0)
         self._members[index := peers[tenant]] += 1
         return index
 
     def leave(self, request: Request) -> None:
-        peers, tenant = self._indexes[request.level], request.submission.tenant
+        peers, tenant = self._indexes[request.class_priority], request.submission.tenant
         self._members[index := peers[tenant]] -= 1
         if not self._members[index]:
             self._free.append(peers.pop(tenant))
             if not peers:
-                del self._indexes[request.level]
+                del self._indexes[request.class_priority]
 
     def follow(self, settings: PolicySettings) -> None:
         if settings is not self._settings:

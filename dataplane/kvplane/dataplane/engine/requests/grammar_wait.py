@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
-from kvplane.dataplane.engine.engine import Engine
+from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import BAD_GRAMMAR
 from kvplane.dataplane.protocol.submission import Outcome, Submission
 from kvplane.dataplane.runner.interface import Grammar, GrammarError
@@ -20,10 +20,14 @@ class Compiler(Protocol):
     def matcher(self, grammar: str) -> Grammar: ...
 
 
-class Intake:
-    def __init__(self, engine: Engine, compiler: Compiler, wake: Callable[[], None]) -> None:
-        """`wake` is called, from the thread, when `admit_compiled` has something to do."""
-        self._engine, self._compiler, self._wake = engine, compiler, wake
+class GrammarWait:
+    def __init__(
+        self, requests: LiveRequests, compiler: Compiler, wake: Callable[[], None]
+    ) -> None:
+        """`wake` is called, from the thread, when `submit_compiled` has something to do."""
+        self._requests = requests
+        self._compiler = compiler
+        self._wake = wake
         self._thread = ThreadPoolExecutor(1, "grammars")
         self._compiling: dict[str, tuple[Submission, Future[Grammar]]] = {}
 
@@ -35,23 +39,23 @@ class Intake:
             self._refuse(submission, error)
             return
         if grammar or not text:
-            self._engine.submit(submission, grammar)
+            self._requests.submit(submission, grammar)
         elif len(self._compiling) >= MOST_COMPILING:
             why = f"{MOST_COMPILING} schemas are waiting to be compiled. Try again later."
-            self._engine.turn_away(submission, Outcome.SHED, why)
+            self._requests.turn_away(submission, Outcome.SHED, why)
         else:
             future = self._thread.submit(self._compiler.matcher, text)
             self._compiling[submission.id] = submission, future
             future.add_done_callback(lambda _: self._wake())
 
-    def admit_compiled(self) -> None:
+    def submit_compiled(self) -> None:
         while self._compiling:
             submission, future = next(iter(self._compiling.values()))
             if not future.done():
                 return
             del self._compiling[submission.id]
             try:
-                self._engine.submit(submission, future.result())
+                self._requests.submit(submission, future.result())
             except GrammarError as error:
                 self._refuse(submission, error)
 
@@ -59,13 +63,14 @@ class Intake:
         if waiting := self._compiling.pop(request_id, None):
             submission, future = waiting
             future.cancel()
-            self._engine.turn_away(submission, outcome, why)
+            self._requests.turn_away(submission, outcome, why)
         else:
-            self._engine.abort(request_id, outcome, why)
+            self._requests.abort(request_id, outcome, why)
 
     def abort_all(self, outcome: Outcome, why: str) -> None:
-        for request_id in [*self._compiling, *self._engine.unended]:
+        for request_id in [*self._compiling, *self._requests.unended]:
             self.abort(request_id, outcome, why)
 
     def _refuse(self, submission: Submission, error: GrammarError) -> None:
-        self._engine.turn_away(submission, Outcome.REFUSED, BAD_GRAMMAR).quote = str(error)
+        refused = self._requests.turn_away(submission, Outcome.REFUSED, BAD_GRAMMAR)
+        refused.quote = str(error)

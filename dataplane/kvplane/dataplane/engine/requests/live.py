@@ -1,234 +1,447 @@
-"""The roster: which requests are live, where each waits, and what each holds.
+"""The live requests: which there are, where each waits, what each holds and what each has got.
 
-Every request that it is given ends exactly once.
+Every request that is submitted ends exactly once. Only this class changes a request's phase, the
+request table or the ledger's accounts, and it keeps the three in agreement.
 """
 
-from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, repeat
 
+import numpy as np
+
+from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Outlook, Plan, Verdict
 from kvplane.contract.settings import Limits, PolicySettings
-from kvplane.contract.snapshot import Backlog, Snapshot, columns
-from kvplane.dataplane.engine.cost_meter import CostMeter
-from kvplane.dataplane.engine.grants import Grants
-from kvplane.dataplane.engine.records.journal import Journal
-from kvplane.dataplane.engine.requests import classify
+from kvplane.contract.snapshot import Mask, Requests, Runs, Snapshot, columns
+from kvplane.dataplane.engine.records.journal import BEYOND_WINDOW, Journal, Turn, verdict_codes
+from kvplane.dataplane.engine.requests.classify import with_class
 from kvplane.dataplane.engine.requests.fair_shares import Shares
 from kvplane.dataplane.engine.requests.queues import Queues, by_number
-from kvplane.dataplane.engine.requests.request import Request
+from kvplane.dataplane.engine.requests.request import ANY_TOKEN, BAD_GRAMMAR, Phase, Request
 from kvplane.dataplane.engine.requests.shedding import Full, Unstarted
-from kvplane.dataplane.engine.requests.table import RequestTable, survey
+from kvplane.dataplane.engine.requests.table import RequestTable
+from kvplane.dataplane.engine.step import Grants, PendingPlan, Step, Version
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.ledger import Ledger, Moves
 from kvplane.dataplane.protocol.limits import QueueBounds, refusal
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
-from kvplane.dataplane.runner.interface import Grammar, SamplerState
+from kvplane.dataplane.runner.interface import Grammar, SamplerState, StepOutput
 from kvplane.dataplane.scheduler_client.decider import Decider
 
 StopWatcher = Callable[[Submission], Callable[[int], bool]]
 """Makes, for a request with stop strings, a function that is fed its tokens and spots one."""
 
-_LONGEST_RETRY_HINT_S = 60
 
-
-class Roster(ABC):
+class LiveRequests:
     def __init__(
         self,
+        *,
         ledger: Ledger,
         limits: Limits,
-        decider: Decider,
         max_model_len: int,
         bounds: QueueBounds,
+        decider: Decider,
+        journal: Journal,
         stop_watcher: StopWatcher | None,
         clock: Callable[[], int],
     ) -> None:
         assert limits.kv_blocks == ledger.kv_blocks
         longest = ledger.footprint.blocks(max_model_len, limits.max_num_batched_tokens)
         assert longest <= limits.kv_blocks, "max_model_len must fit an empty pool"
-        self.ledger, self.limits, self.max_model_len = ledger, limits, max_model_len
-        self._board = RequestTable()
-        self.journal = Journal(self._board)
-        self.live: dict[int, Request] = {}  # by number
-        self.unended: dict[str, Request] = {}  # by id: the live, and those retired a token early
-        self.waiting = Queues(self._board, limits.waiting_window)
-        self.meter = CostMeter()
-        self.next_step = 1
-        self._decider, self._clock = decider, clock
-        self.bounds, self._stop_watcher = bounds, stop_watcher
-        self._unstarted, self._shares = Unstarted(bounds), Shares()
+        self.ledger = ledger
+        self.limits = limits
+        self.max_model_len = max_model_len
+        self.bounds = bounds
+        self.unended: dict[str, Request] = {}  # by id: the live, and those that are finishing
+        self.waiting = Queues(limits.waiting_window)
+        self.unstarted = Unstarted(bounds)
+        self.version = Version()
+        self._decider = decider
+        self._journal = journal
+        self._stop_watcher = stop_watcher
+        self._clock = clock
+        self._live: dict[int, Request] = {}  # by number
+        self._table = RequestTable()
+        self._shares = Shares()
         self._with_deadline: set[Request] = set()
+        self._newly_hidden: list[Request] = []
         self._submitted = 0
 
-    @abstractmethod
-    def _outdate_plans(self, vacated_slot: int | None) -> None:
-        """A request has left its slot, or with None, one has arrived."""
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._live.values())
 
     @property
     def policy(self) -> PolicySettings:
         return self._decider.settings
 
-    @property
-    def unstarted_tokens(self) -> int:
-        return self._unstarted.tokens
-
-    @property
-    def retry_after_s(self) -> int:
-        """About how long the prompts in the queue take to compute."""
-        seconds = self._unstarted.tokens * self.meter.cost.token_ps // 10**12
-        return min(seconds + 1, _LONGEST_RETRY_HINT_S)
+    # Coming and going
 
     def submit(self, submission: Submission, grammar: Grammar | None = None) -> Request:
         assert submission.id not in self.unended, "the front end mints a new id for each request"
-        policy, prompt_tokens = self._decider.settings, submission.prompt_tokens
-        if why := refusal(prompt_tokens, submission.max_tokens, self.max_model_len):
+        if why := refusal(submission.prompt_tokens, submission.max_tokens, self.max_model_len):
             return self.turn_away(submission, Outcome.REFUSED, why)
-        if isinstance(settled := classify.with_class(submission, policy.classes), str):
-            return self.turn_away(submission, Outcome.REFUSED, settled)
-        submission = settled
+        policy = self.policy
+        classified = with_class(submission, policy.classes)
+        if isinstance(classified, str):
+            return self.turn_away(submission, Outcome.REFUSED, classified)
         aged_by = self._clock() - policy.aging_ns if policy.aging_ns else -1
-        level = policy.level(submission.priority)
-        shed = self._unstarted.make_room(submission, level, aged_by)
+        class_priority = policy.level(classified.priority)
+        shed = self.unstarted.make_room(classified, class_priority, aged_by)
         if isinstance(shed, Full):
-            return self.turn_away(submission, Outcome.SHED, shed.why, shed.bound)
+            return self.turn_away(classified, Outcome.SHED, shed.why, shed.bound)
         for other in shed:
             why = "The queue is full, and a request with a better claim came. Try again later."
             other.rejection = Rejection.DISPLACED
             self._end(other, Outcome.SHED, why)
-        return self._accept(submission, level, grammar)
+        return self._add(classified, class_priority, grammar)
 
     def turn_away(
         self, submission: Submission, outcome: Outcome, why: str, rejection: Rejection | None = None
     ) -> Request:
         account = self.ledger.open(0, array("i"), submission.tenant)
         self.ledger.close(account)
-        request = Request(submission, account, submission.prompt_tokens, rejection=rejection)
-        self._note_end(request, outcome, why)
+        request = Request(submission=submission, account=account, rejection=rejection)
+        self._end(request, outcome, why)
         return request
 
     def abort(self, request_id: str, outcome: Outcome = Outcome.ABORTED, detail: str = "") -> None:
         """End a request now. One that has ended already is left as it is."""
-        self._expire()  # a client that leaves at its deadline has not changed its mind
+        self.expire()  # a client that leaves at its deadline has not changed its mind
         if request := self.unended.get(request_id):
             self._end(request, outcome, detail)
 
-    def snapshot(self, not_before_ns: int = 0) -> tuple[Snapshot, Column]:
-        """The state to decide on, and each row's slot on the board."""
-        for number, holding in self.ledger.changed_holdings():
-            self._board.set_holding(self.live[number].slot, holding)
-        self._shares.follow(self.policy)
-        slots, cells = self._board.gather()
-        requests, runs = survey(cells, self.ledger, self._shares)
-        snapshot = Snapshot(
-            step=self.next_step,
-            now_ns=max(self._clock(), not_before_ns),
-            limits=self.limits,
-            footprint=self.ledger.footprint,
-            free_blocks=self.ledger.free_blocks,
-            requests=requests,
-            runs=runs,
-            backlog=Backlog(*columns(self.waiting.backlog(), len(Backlog._fields))),
-            free_swap_blocks=self.ledger.free_swap_blocks,
-            cost=self.meter.cost,
-        )
-        return snapshot, slots
+    def expire(self) -> None:
+        now = self._clock()
+        due = [r for r in self._with_deadline if now >= (r.submission.deadline_ns or 0)]
+        for request in sorted(due, key=by_number):
+            self._end(request, Outcome.EXPIRED, "The request's deadline has passed.")
+        for request in self.unstarted.overdue(now):
+            why = "The request has waited for as long as --queue-timeout allows. Try again later."
+            request.rejection = Rejection.QUEUE_TIMEOUT
+            self._end(request, Outcome.SHED, why)
 
-    def _accept(self, submission: Submission, level: int, grammar: Grammar | None) -> Request:
+    def _add(self, submission: Submission, class_priority: int, grammar: Grammar | None) -> Request:
         self._submitted += 1
-        prompt = array("i", submission.prompt)
-        account = self.ledger.open(self._submitted, prompt, scope=submission.scope)
-        request = Request(submission, account, len(prompt), self._submitted, level)
-        if not (how := submission.sampling).plain:
-            stops = submission.stop_token_ids
-            request.steering = SamplerState(how, prompt, len(prompt), stops, grammar)
-            if how.prompt_logprobs is not None:  # a hit would have no logits
-                request.steering.prompt_logprobs, account.reads_cache = [], False
+        account = self.ledger.open(self._submitted, array("i", submission.prompt), submission.scope)
+        request = Request(
+            submission=submission,
+            account=account,
+            number=self._submitted,
+            class_priority=class_priority,
+        )
+        if not submission.sampling.plain:
+            request.sampler_state = SamplerState(
+                sampling=submission.sampling,
+                tokens=request.tokens,
+                prompt_tokens=request.prompt_tokens,
+                stop_token_ids=submission.stop_token_ids,
+                grammar=grammar,
+            )
+        if submission.sampling.prompt_logprobs is not None:
+            request.prompt_logprobs = []
+            account.reads_cache = False  # a hit would have no logits
         if submission.stop:
             assert self._stop_watcher is not None
             request.hits_stop_string = self._stop_watcher(submission)
         if submission.deadline_ns is not None:
             self._with_deadline.add(request)
-        self.live[request.number] = self.unended[request.id] = request
-        self._board.add(request, self._shares.join(request, self._unstarted.has))
-        self._unstarted.add(request)
-        self.waiting.add(request)
-        self.journal.turn.arrivals.append(request)
-        self._outdate_plans(None)
+        request.share = self._shares.join(request, self.unstarted.has)
+        request.index = self._table.add(request)
+        self._live[request.number] = request
+        self.unended[request.id] = request
+        self.unstarted.add(request)
+        self._enqueue(request)
+        self._journal.turn.arrivals.append(request)
+        self._upset()
         return request
 
-    def _seat(self, grants: Grants, plan: Plan, slots: Column, now: int) -> Moves:
-        """Admit and evict as a plan says."""
-        prefills = (grants.requests[row] for row in grants.prefills)
-        admitted = [request for request in prefills if not request.account.table]
-        for request in admitted:
-            self.waiting.remove(request)
-            self._board.cells.resident[request.slot] = 1
-        victims = self._evict(plan, slots)
-        moves = self._grow(grants, victims)
-        for request in admitted:
-            if request.admitted_ns is None:
-                request.admitted_ns, request.cached_tokens = now, request.account.computed
-                self._unstarted.remove(request)
-                self.journal.turn.admissions.append(request)
-        self._mark_late(plan, slots)
-        return moves
+    def _end(
+        self, request: Request, outcome: Outcome, detail: str = "", turn: Turn | None = None
+    ) -> None:
+        """`turn` is that of the step whose token ends it. Any other end goes with the next step."""
+        if request.number in self._live:
+            self._retire(request)
+        if request.number:  # else it is turned away
+            del self.unended[request.id]
+            self._table.remove(request.index)
+        request.phase = Phase.ENDED
+        request.outcome = outcome
+        request.detail = detail
+        request.ended_ns = self._clock()
+        self._journal.note_end(request, self._journal.turn if turn is None else turn)
 
-    def _grow(self, grants: Grants, victims: Sequence[tuple[Account, bool]] = ()) -> Moves:
-        return self.ledger.apply(victims, grants.needing_blocks(self.ledger.footprint.block_size))
+    def _retire(self, request: Request) -> None:
+        """Free all that a request holds."""
+        if request.waits:
+            self._dequeue(request)
+        if request.phase is Phase.WAITING:
+            self.unstarted.remove(request)
+        self.ledger.close(request.account)
+        self._table.retire(request.index)
+        self._shares.leave(request)
+        self._with_deadline.discard(request)
+        del self._live[request.number]
+        self.version = self.version._replace(departures=self.version.departures + 1)
 
-    def _evict(self, plan: Plan, slots: Column) -> list[tuple[Account, bool]]:
+    def _upset(self) -> None:
+        self.version = self.version._replace(upsets=self.version.upsets + 1)
+
+    def _enqueue(self, request: Request) -> None:
+        self._table.columns.visible[request.index] = True
+        if hidden := self.waiting.add(request):
+            self._table.columns.visible[hidden.index] = False
+            self._newly_hidden.append(hidden)
+
+    def _dequeue(self, request: Request) -> None:
+        if shown := self.waiting.remove(request):
+            self._table.columns.visible[shown.index] = True
+
+    # From a snapshot to a prepared step
+
+    def snapshot(self, step: int, cost: StepCost, not_before_ns: int) -> tuple[Snapshot, Column]:
+        """The state to decide on, and each row's index in the table."""
+        ledger = self.ledger
+        for number, holding in ledger.changed_holdings():
+            self._table.set_holding(self._live[number].index, holding)
+        self._shares.follow(self.policy)
+        indexes, cells = self._table.gather()
+        leaves, runs = self._shared_runs(cells.shared_run)
+        requests = Requests(
+            number=cells.number,
+            priority=cells.priority,
+            tenant=cells.share,
+            prompt=cells.prompt,
+            known=cells.known,
+            computed=cells.computed,
+            resident=cells.resident,
+            leaf=leaves,
+            private_blocks=ledger.footprint.held(cells.computed) - cells.shared_blocks,
+            swapped=cells.swapped,
+            arrived_ns=cells.arrived_ns,
+            first_token_ns=cells.first_token_ns,
+            served=self._shares.served[cells.share],
+            weight=self._shares.weights[cells.share],
+        )
+        snapshot = Snapshot(
+            step=step,
+            now_ns=max(self._clock(), not_before_ns),
+            limits=self.limits,
+            footprint=ledger.footprint,
+            free_blocks=ledger.free_blocks,
+            requests=requests,
+            runs=runs,
+            backlog=self.waiting.backlog(),
+            free_swap_blocks=ledger.free_swap_blocks,
+            cost=cost,
+        )
+        return snapshot, indexes
+
+    def still_live(self, pending: PendingPlan) -> Mask:
+        """For each row of a snapshot."""
+        same: Mask = self._table.columns.number[pending.indexes] == pending.snapshot.requests.number
+        return same
+
+    def take_newly_hidden(self) -> list[Request]:
+        hidden = self._newly_hidden
+        self._newly_hidden = []
+        return [r for r in hidden if r.waits and not self._table.columns.visible[r.index]]
+
+    def apply(self, pending: PendingPlan, plan: Plan) -> tuple[Grants, Moves, list[Request]]:
+        """Admit and evict as a plan says. The list has those that get KV for the first time."""
+        live = self.still_live(pending)
+        rows = (plan.rows.tokens * live).nonzero()[0]
+        decodes = pending.snapshot.decodes[rows]
+        grants = Grants(self._table, pending.indexes[rows], plan.rows.tokens[rows], decodes)
+        admitted = [grants.requests[row] for row in grants.prefills if grants.requests[row].waits]
+        first_time = [request for request in admitted if request.phase is Phase.WAITING]
+        for request in admitted:
+            self._dequeue(request)
+            request.phase = Phase.RUNNING
+            self._table.columns.resident[request.index] = True
+        moves = self.grow(grants, self._evict(pending.indexes, plan))
+        for request in first_time:
+            request.cached_tokens = request.account.computed
+            self.unstarted.remove(request)
+        late = plan.rows.outlook == Outlook.LATE.value
+        self._flip_late(pending.indexes[live & (self._table.columns.late[pending.indexes] != late)])
+        return grants, moves, first_time
+
+    def decodes(self, indexes: Column) -> Grants:
+        return Grants.to_decode(self._table, indexes)
+
+    def grow(self, grants: Grants, victims: Sequence[tuple[Account, bool]] = ()) -> Moves:
+        block_size = self.ledger.footprint.block_size
+        return self.ledger.apply(victims, grants.needing_blocks(self._table.columns, block_size))
+
+    def prepare(self, number: int, grants: Grants, moves: Moves) -> Step:
+        batch, sampled = grants.batch(self._table.columns)
+        return Step(
+            number=number,
+            grants=grants,
+            batch=batch,
+            requests=grants.requests,
+            indexes=grants.indexes,
+            sampled=sampled,
+            moves=moves,
+        )
+
+    def reserve(self, step: Step) -> None:
+        """Count a step as if it had run, and given a token to each row that samples."""
+        table = self._table.columns
+        grants = step.grants
+        for row in grants.prefills:
+            request = grants.requests[row]
+            start = step.batch.starts[row]
+            again = min(start + grants.lengths[row], request.furthest) - start
+            request.recomputed_tokens += max(0, again)
+        self.ledger.reserve(grants.accounts, grants.lengths)
+        table.computed[grants.indexes] += grants.chunks
+        table.known[step.sampled] += 1
+        if self.policy.fair_shares:
+            self._shares.charge(table.share[grants.indexes], grants.chunks)
+        is_last = (table.known - table.prompt == table.max_tokens)[step.sampled]
+        step.finishing = self._table.requests(step.sampled[is_last])
+        for request in step.finishing:
+            request.notable = ANY_TOKEN
+
+    def last_tokens(self, indexes: Column) -> list[int]:
+        tokens: list[int] = self._table.columns.last_token[indexes].tolist()
+        return tokens
+
+    def _shared_runs(self, run_ids: Column) -> tuple[Column, Runs]:
+        """A snapshot's table of shared runs, and each request's row in it."""
+        runs: list[tuple[int, int, int]] = []
+        leaves = run_ids - 1  # the root's id, less 1, is NO_RUN
+        if run_ids.any():
+            ids, id_of_request = np.unique(run_ids, return_inverse=True)
+            rows, runs = self.ledger.shared_runs(ids.tolist())
+            leaves = np.array(rows, np.int64)[id_of_request]
+        return leaves, Runs(*columns(runs, len(Runs._fields)))
+
+    def _evict(self, indexes: Column, plan: Plan) -> list[tuple[Account, bool]]:
+        rows = (plan.rows.verdict == Verdict.PREEMPTED.value).nonzero()[0]
         victims = []
-        for row in (plan.rows.verdict == Verdict.PREEMPTED.value).nonzero()[0].tolist():
-            victim, swap = self._board.requests[slots[row]], bool(plan.rows.swap[row])
+        for victim, row in zip(self._table.requests(indexes[rows]), rows.tolist(), strict=True):
+            swap = bool(plan.rows.swap[row])
             victim.furthest = max(victim.furthest, victim.account.computed)
             victim.preemptions += 1
             victim.swaps += swap
-            self._board.cells.resident[victim.slot] = 0
-            self.waiting.add(victim)
+            victim.phase = Phase.PREEMPTED
+            self._table.columns.resident[victim.index] = False
+            self._enqueue(victim)
             victims.append((victim.account, swap))
         return victims
 
-    def _mark_late(self, plan: Plan, slots: Column) -> None:
-        for slot in slots[
-            self._board.cells.late[slots] != (plan.rows.outlook == Outlook.LATE.value)
-        ].tolist():
-            request = self._board.requests[slot]
-            if waits := not request.account.table:
-                self.waiting.remove(request)
-            self._board.cells.late[slot] = request.late = not request.late
-            if waits:
-                self.waiting.add(request)
+    def _flip_late(self, indexes: Column) -> None:
+        for request in self._table.requests(indexes):
+            if request.waits:
+                self._dequeue(request)
+            request.late = not request.late
+            self._table.columns.late[request.index] = request.late
+            if request.waits:
+                self._enqueue(request)
 
-    def _expire(self) -> None:
-        now = self._clock()
-        due = [r for r in self._with_deadline if now >= (r.submission.deadline_ns or 0)]
-        for request in sorted(due, key=by_number):
-            self._end(request, Outcome.EXPIRED, "The request's deadline has passed.")
-        for request in self._unstarted.overdue(now):
-            why = "The request has waited for as long as --queue-timeout allows. Try again later."
-            request.rejection = Rejection.QUEUE_TIMEOUT
-            self._end(request, Outcome.SHED, why)
+    # From a step's start to its tokens
 
-    def _end(self, request: Request, outcome: Outcome, detail: str = "") -> None:
-        if request.number in self.live:
-            self._retire(request)
-        del self.unended[request.id]
-        self._note_end(request, outcome, detail)
+    def note_start(self, step: Step) -> None:
+        table = self._table.columns
+        table.last_token[step.sampled] = np.arange(-1, -1 - len(step.sampled), -1)
+        if not (step.applied and step.turn.decision):
+            return
+        indexes = step.applied.pending.indexes
+        codes = verdict_codes(step.applied.answer.plan.rows)
+        changed = (table.verdict_code[indexes] != codes) & self.still_live(step.applied.pending)
+        if np.count_nonzero(changed):
+            table.verdict_code[indexes[changed]] = codes[changed]
+            self._journal.note_verdicts(step.turn, changed, self._live)
+        for request in step.applied.hidden:
+            if request.waits and table.verdict_code[request.index] != BEYOND_WINDOW:
+                table.verdict_code[request.index] = BEYOND_WINDOW
+                self._journal.note_hidden(step.turn, request)
+        for request in step.applied.admitted:
+            request.admitted_ns = step.turn.decision.at_ns
+            step.turn.admissions.append(request)
 
-    def _retire(self, request: Request) -> None:
-        """Free all that a request holds. Its last token may be still to come."""
-        if not request.account.table:
-            self.waiting.remove(request)
-        if request.admitted_ns is None:
-            self._unstarted.remove(request)
-        self.ledger.close(request.account)
-        self._board.remove(request)
-        self._shares.leave(request)
-        del self.live[request.number]
-        self._with_deadline.discard(request)
-        self._outdate_plans(request.slot)
+    def project(self, running: Step) -> None:
+        """Bring the state to where the running step is expected to leave it."""
+        first_token_ns = self._table.columns.first_token_ns
+        first_token_ns[running.sampled[first_token_ns[running.sampled] == 0]] = running.due_ns
+        self.retire_finishing(running)
 
-    def _note_end(self, request: Request, outcome: Outcome, detail: str) -> None:
-        request.outcome, request.detail, request.ended_ns = outcome, detail, self._clock()
-        self.journal.note_end(request)
+    def retire_finishing(self, step: Step) -> None:
+        for request in step.finishing:
+            if request.phase is Phase.RUNNING:
+                self._retire(request)
+                request.phase = Phase.FINISHING
+
+    def accept(self, step: Step, output: StepOutput) -> None:
+        """Give each request its tokens, up to the one that ends it."""
+        turn = step.turn
+        for row in output.failed:
+            self._fail(step.requests[row], turn)
+        for row, logprobs in output.prompt_logprobs.items():
+            so_far = step.requests[row].prompt_logprobs
+            assert so_far is not None
+            so_far += logprobs
+        owners, indexes = step.requests, step.indexes
+        if output.counts.count(1) < len(owners):
+            owners = list(chain.from_iterable(map(repeat, owners, output.counts)))
+            indexes = indexes.repeat(output.counts)
+            self._count_extra_tokens(step, output.counts)
+        self._table.columns.last_token[indexes] = output.tokens
+        ended = Phase.ENDED
+        for at, (request, token) in enumerate(zip(owners, output.tokens, strict=True)):
+            if request.phase is ended:
+                continue
+            request.tokens.append(token)
+            turn.yielded.append(request)
+            turn.tokens.append(token)
+            if token in request.notable:
+                if at in output.logprobs:
+                    turn.logprobs[request.id] = output.logprobs[at]
+                self._judge(request, token, step)
+
+    def _count_extra_tokens(self, step: Step, counts: list[int]) -> None:
+        """`reserve` counted one token for a row. Any more have no KV yet, as in a prompt."""
+        for request, count in zip(step.requests, counts, strict=True):
+            if count > 1 and request.phase is Phase.RUNNING:
+                known = self._table.columns.known
+                assert known[request.index] == len(request.tokens) + 1, "a later step is prepared"
+                known[request.index] += count - 1
+                request.notable = ANY_TOKEN
+                self._upset()
+
+    def _fail(self, request: Request, turn: Turn) -> None:
+        if request.phase is not Phase.ENDED:
+            why = "The model's logits were not numbers. Try --dtype float32 or bfloat16."
+            self._end(request, Outcome.ERROR, why, turn)
+        self.ledger.distrust(request.account)
+        self._upset()
+
+    def _judge(self, request: Request, token: int, step: Step) -> None:
+        """Take a closer look at a request's newest token."""
+        if request.first_token_ns is None:
+            self._note_first_token(request, step)
+        if outcome := request.take(token):
+            detail = BAD_GRAMMAR if outcome is Outcome.REFUSED else ""
+            self._end(request, outcome, detail, step.turn)
+
+    def _note_first_token(self, request: Request, step: Step) -> None:
+        request.first_token_ns = step.landed_ns
+        request.account.reads_cache = True
+        if request.prompt_logprobs is not None:
+            step.turn.prompt_logprobs[request.id] = request.prompt_logprobs
+            request.prompt_logprobs = None
+        if request.phase is Phase.RUNNING:
+            table = self._table.columns
+            table.first_token_ns[request.index] = step.landed_ns
+            goes_on = (
+                table.known[request.index] - request.prompt_tokens < request.submission.max_tokens
+            )
+            if goes_on and not (request.sampler_state or request.hits_stop_string):
+                request.notable = request.submission.stop_token_ids

@@ -1,73 +1,81 @@
 """The waiting requests: a queue for each (priority, tenant), in order of submission.
 
-Only the oldest of each queue are visible on the board. Victims queue apart, and so do requests
+A snapshot has only the oldest of each queue: its window. Victims queue apart, and so do requests
 that a plan has marked late. Under overload either kind would fill the window, and hide the
 requests whose deadlines come next.
 """
 
 from bisect import bisect_left
 from operator import attrgetter
+from typing import NamedTuple
 
-from kvplane.dataplane.engine.requests.request import Request
-from kvplane.dataplane.engine.requests.table import RequestTable
+from kvplane.contract.snapshot import Backlog, columns
+from kvplane.dataplane.engine.requests.request import Phase, Request
 
 by_number = attrgetter("number")
 
-_Key = tuple[int, int, bool, bool]
+
+class _Key(NamedTuple):
+    priority: int
+    share: int
+    preempted: bool
+    late: bool
 
 
 class Queues:
-    def __init__(self, board: RequestTable, window: int) -> None:
-        self._board, self._window = board, window
-        self._queues: dict[_Key, list[Request]] = {}
-        self._long: dict[_Key, list[Request]] = {}
-        self._length = 0
+    def __init__(self, window: int) -> None:
         self.by_priority: dict[int, int] = {}  # how many wait
-        self._hidden: list[Request] = []
+        self._window = window
+        self._queues: dict[_Key, list[Request]] = {}
+        self._long: dict[_Key, list[Request]] = {}  # those with requests beyond the window
+        self._length = 0
 
     def __len__(self) -> int:
         return self._length
 
-    def add(self, request: Request) -> None:
-        """Queue an arrival, or a victim in the place that it had."""
-        queue = self._queues.setdefault(key := self._key(request), [])
-        queue.insert(place := bisect_left(queue, request.number, key=by_number), request)
-        self._count(request, 1)
-        self._board.visible[request.slot] = True
-        if len(queue) > self._window:
-            self._long[key] = queue
-            hidden = queue[max(place, self._window)]
-            self._board.visible[hidden.slot] = False
-            self._hidden.append(hidden)
+    def add(self, request: Request) -> Request | None:
+        """Queue a request by its number. Return the one that this puts beyond the window."""
+        key = _key(request)
+        queue = self._queues.setdefault(key, [])
+        place = bisect_left(queue, request.number, key=by_number)
+        queue.insert(place, request)
+        self._count(key.priority, 1)
+        if len(queue) <= self._window:
+            return None
+        self._long[key] = queue
+        return queue[max(place, self._window)]
 
-    def remove(self, request: Request) -> None:
-        queue = self._queues[key := self._key(request)]
+    def remove(self, request: Request) -> Request | None:
+        """Return the last request of a window that is still full. It may have just come in."""
+        key = _key(request)
+        queue = self._queues[key]
         removed = queue.pop(bisect_left(queue, request.number, key=by_number))
         assert removed is request
-        self._count(request, -1)
-        if len(queue) >= self._window:
-            self._board.visible[queue[self._window - 1].slot] = True
+        self._count(key.priority, -1)
         if len(queue) == self._window:
             del self._long[key]
         if not queue:
             del self._queues[key]
+        return queue[self._window - 1] if len(queue) >= self._window else None
 
-    def backlog(self) -> list[tuple[int, int, int, int]]:
-        """A snapshot's row for each queue that is longer than the window."""
-        return [
-            (priority, tenant, len(queue) - self._window, queue[self._window].number)
-            for (priority, tenant, *_), queue in self._long.items()
+    def backlog(self) -> Backlog:
+        rows = [
+            (key.priority, key.share, len(queue) - self._window, queue[self._window].number)
+            for key, queue in self._long.items()
         ]
+        return Backlog(*columns(rows, len(Backlog._fields)))
 
-    def take_newly_hidden(self) -> list[Request]:
-        hidden, self._hidden = self._hidden, []
-        return [r for r in hidden if r.outcome is None and not self._board.visible[r.slot]]
-
-    def _count(self, request: Request, change: int) -> None:
+    def _count(self, priority: int, change: int) -> None:
         self._length += change
-        if count := self.by_priority.pop(priority := request.submission.priority, 0) + change:
+        count = self.by_priority.pop(priority, 0) + change
+        if count:
             self.by_priority[priority] = count
 
-    def _key(self, request: Request) -> _Key:
-        tenant = int(self._board.cells.tenant[request.slot])
-        return request.submission.priority, tenant, request.preemptions > 0, request.late
+
+def _key(request: Request) -> _Key:
+    return _Key(
+        priority=request.submission.priority,
+        share=request.share,
+        preempted=request.phase is Phase.PREEMPTED,
+        late=request.late,
+    )

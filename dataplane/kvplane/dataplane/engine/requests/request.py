@@ -1,26 +1,56 @@
-"""A request: as it is submitted, and as the engine tracks it."""
+"""A request as the engine tracks it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from array import array
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from kvplane.dataplane.kv.account import Account
+from kvplane.dataplane.protocol.sampling import Logprobs
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 from kvplane.dataplane.runner.interface import SamplerState
 
 BAD_GRAMMAR = "The schema or pattern cannot be enforced. Correct or simplify it."
 
 
-@dataclass(eq=False, slots=True)
+class Phase(Enum):
+    """WAITING -> RUNNING <-> PREEMPTED, and RUNNING -> FINISHING. Any of them can end."""
+
+    WAITING = auto()  # it has never held KV
+    RUNNING = auto()  # it holds KV and a slot
+    PREEMPTED = auto()  # it waits again
+    FINISHING = auto()  # it has given all back, and its last token is being computed
+    ENDED = auto()
+
+
+class _AnyToken:
+    def __contains__(self, token: object) -> bool:
+        return True
+
+
+ANY_TOKEN = _AnyToken()
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
 class Request:
     submission: Submission
     account: Account
-    prompt_tokens: int
+    # Each step reads these three of every request, so they are copied out of the two above.
+    id: str = field(init=False)
+    tokens: "array[int]" = field(init=False)
+    prompt_tokens: int = field(init=False)
+
+    phase: Phase = Phase.WAITING
     number: int = 0  # order of submission; 0 if it was turned away
-    level: int = 0  # what its priority counted as when it arrived
-    slot: int = 0  # its place on the board
+    class_priority: int = 0  # what its priority counted as when it arrived
+    index: int = 0  # in the request table
+    share: int = 0  # the index of its tenant's fair share
     late: bool = False
+
+    notable: Container[int] = ANY_TOKEN  # the next tokens that `take` must see
     hits_stop_string: Callable[[int], bool] | None = None
-    steering: SamplerState | None = None
+    sampler_state: SamplerState | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # so far; None unless they are still due
 
     changes: int = 0  # of verdict
 
@@ -38,24 +68,29 @@ class Request:
     quote: str = ""  # more detail, which may hold the client's text and so goes to it alone
     ended_ns: int | None = None
 
+    def __post_init__(self) -> None:
+        self.id = self.submission.id
+        self.tokens = self.account.tokens
+        self.prompt_tokens = self.submission.prompt_tokens
+
     @property
-    def id(self) -> str:
-        return self.submission.id
+    def waits(self) -> bool:
+        return self.phase in (Phase.WAITING, Phase.PREEMPTED)
 
     @property
     def output_tokens(self) -> int:
-        return max(0, len(self.account.tokens) - self.prompt_tokens)
+        return max(0, len(self.tokens) - self.prompt_tokens)
 
     def take(self, token: int) -> Outcome | None:
         """Follow the newest of its tokens. Return how the request ends, if it does."""
         stops = token in self.submission.stop_token_ids
-        if steering := self.steering:
-            if steering.grammar and not stops:
-                steering.grammar.take(token)
-                stops = steering.grammar.complete
-            if steering.grammar and (fault := steering.grammar.fault):
-                self.quote = fault
-                return Outcome.REFUSED
+        grammar = self.sampler_state.grammar if self.sampler_state else None
+        if grammar and not stops:
+            grammar.take(token)
+            stops = grammar.complete
+        if grammar and grammar.fault:
+            self.quote = grammar.fault
+            return Outcome.REFUSED
         if stops or (self.hits_stop_string and self.hits_stop_string(token)):
             return Outcome.STOP
         return Outcome.LENGTH if self.output_tokens == self.submission.max_tokens else None

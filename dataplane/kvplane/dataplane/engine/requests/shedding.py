@@ -24,18 +24,18 @@ class Unstarted:
         self.tokens = 0
         self._bounds = bounds
         self._oldest_first: dict[Request, None] = {}
-        self._queues: dict[tuple[int, str], dict[Request, None]] = {}  # by level and tenant
+        self._queues: dict[tuple[int, str], dict[Request, None]] = {}  # by class and tenant
         self._per_tenant: Counter[str] = Counter()
 
     def add(self, request: Request) -> None:
         submission = request.submission
         self._oldest_first[request] = None
-        self._queues.setdefault((request.level, submission.tenant), {})[request] = None
+        self._queues.setdefault((request.class_priority, submission.tenant), {})[request] = None
         self._per_tenant[submission.tenant] += 1
         self.tokens += request.prompt_tokens
 
     def remove(self, request: Request) -> None:
-        key = request.level, (tenant := request.submission.tenant)
+        key = request.class_priority, (tenant := request.submission.tenant)
         del self._oldest_first[request], self._queues[key][request]
         if not self._queues[key]:
             del self._queues[key]
@@ -44,8 +44,8 @@ class Unstarted:
             del self._per_tenant[tenant]
         self.tokens -= request.prompt_tokens
 
-    def has(self, level: int, tenant: str) -> bool:
-        return (level, tenant) in self._queues
+    def has(self, class_priority: int, tenant: str) -> bool:
+        return (class_priority, tenant) in self._queues
 
     def overdue(self, now_ns: int) -> list[Request]:
         overdue = []
@@ -56,7 +56,9 @@ class Unstarted:
                 overdue.append(request)
         return overdue
 
-    def make_room(self, arrival: Submission, level: int, aged_by: int) -> list[Request] | Full:
+    def make_room(
+        self, arrival: Submission, class_priority: int, aged_by: int
+    ) -> list[Request] | Full:
         """Whom to shed so that an arrival fits, or why it is the one to go.
 
         Requests that arrived by `aged_by` have aged, and do not give way to a better class.
@@ -82,7 +84,9 @@ class Unstarted:
                 return list(shed)
             if met not in orders:  # each bound has its own order
                 by_tokens = met is Rejection.QUEUED_TOKENS
-                orders[met] = self._worse_than(arrival, level, aged_by, only_own, by_tokens)
+                orders[met] = self._worse_than(
+                    arrival, class_priority, aged_by, only_own, by_tokens
+                )
             if (request := next((r for r in orders[met] if r not in shed), None)) is None:
                 return Full(met, f"{full}. Try again later.")
             shed[request] = None
@@ -90,7 +94,12 @@ class Unstarted:
             own -= request.submission.tenant == arrival.tenant
 
     def _worse_than(
-        self, arrival: Submission, level: int, aged_by: int, only_own: bool, by_tokens: bool
+        self,
+        arrival: Submission,
+        class_priority: int,
+        aged_by: int,
+        only_own: bool,
+        by_tokens: bool,
     ) -> Iterator[Request]:
         """The worst class first; within a class, the newest of the longest queue."""
 
@@ -100,12 +109,15 @@ class Unstarted:
         def newest_first(queue: dict[Request, None]) -> Iterator[tuple[int, int, int, Request]]:
             remaining = length(queue)
             for request in reversed(queue):
-                if request.level == level or request.submission.arrived_ns > aged_by:
-                    yield request.level, remaining, request.number, request
+                if (
+                    request.class_priority == class_priority
+                    or request.submission.arrived_ns > aged_by
+                ):
+                    yield request.class_priority, remaining, request.number, request
                 remaining -= length([request])
 
-        own_queue = self._queues.get((level, arrival.tenant), ())
-        own = level, length(own_queue) + (arrival.prompt_tokens if by_tokens else 1)
+        own_queue = self._queues.get((class_priority, arrival.tenant), ())
+        own = class_priority, length(own_queue) + (arrival.prompt_tokens if by_tokens else 1)
         queues = [q for (_, t), q in self._queues.items() if t == arrival.tenant or not only_own]
         for *badness, _, request in heapq.merge(*map(newest_first, queues), reverse=True):
             if tuple(badness) <= own:

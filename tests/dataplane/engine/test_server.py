@@ -1,16 +1,15 @@
-"""The engine's loop as its front end sees it, with bridges, and a shutdown at any step."""
+"""The engine as its front end sees it, with bridges, and a shutdown or a failure at any step."""
 
 import random
 from array import array
 from collections import Counter
-from unittest import mock
+from contextlib import suppress
 
 import pytest
 
 from kvplane.contract.settings import POLICIES
-from kvplane.dataplane.engine.bridge import Lateness
-from kvplane.dataplane.engine.loop import Loop
-from kvplane.dataplane.engine.requests.grammar_wait import Intake
+from kvplane.dataplane.engine.loop import Pace
+from kvplane.dataplane.engine.server import EngineServer
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Abort
 from kvplane.dataplane.protocol.submission import Submission
@@ -25,6 +24,8 @@ class FrontEnd:
         self.closed, self.outcomes = False, Counter()
         self.unended, self._outputs = {}, {}
         self._world, self._rng, self._sent = world, rng, 0
+
+    wake = None
 
     def receive(self, wait):
         assert not (wait and self.unended), "the engine sleeps on a request"
@@ -63,6 +64,26 @@ class FrontEnd:
             self.outcomes[end.outcome] += 1
 
 
+class DeviceError(Exception):
+    pass
+
+
+class Erratic(Pace):
+    def __init__(self, rng, seen):
+        super().__init__(async_scheduling=True)
+        self._rng, self._seen = rng, seen
+
+    def bridge(self, step, leased_steps):
+        length = self._rng.choice([0, 1, 3, 8])
+        return None if leased_steps > length else length
+
+    def overlaps(self, step):
+        if self._rng.random() < 0.02:
+            self._seen.update(["failure on a bridge"] if step.on_bridge else [])
+            raise DeviceError
+        return self._rng.random() < 0.8 and super().overlaps(step)
+
+
 def serve(folder, seed, policy):
     rng = random.Random(seed)
     world = RecordedWorld(
@@ -76,10 +97,10 @@ def serve(folder, seed, policy):
         scheduling_policy=policy,
         classes=CLASSES,
     )
-    front_end, intake = FrontEnd(world, rng), Intake(world.engine, None, None)
-    loop = Loop(world.engine, intake, front_end, world.spool, audit_required=True, asks_ahead=True)
-    with mock.patch.object(Lateness, "bridge", side_effect=lambda _: rng.choice([0, 1, 3, 8])):
-        loop.run()
+    front_end = FrontEnd(world, rng)
+    server = EngineServer(world.engine, None, front_end, world.spool, audit_required=True)
+    with suppress(DeviceError):
+        server.serve(Erratic(rng, front_end.outcomes))
     return world, front_end
 
 
@@ -89,7 +110,7 @@ def test_reports_come_in_order_and_a_shutdown_ends_each_request_once(tmp_path, p
     for seed in range(20):
         world, front_end = serve(tmp_path / str(seed), seed, policy)
         assert front_end.unended == {}, seed
-        assert world.engine.ledger.free_blocks == world.engine.limits.kv_blocks, seed
-        seen += front_end.outcomes + Counter(shutdown_on_a_bridge=bool(world.engine._bridge))
+        assert world.ledger.free_blocks == world.ledger.kv_blocks, seed
+        seen += front_end.outcomes
     outcomes = {"stop", "length", "aborted", "expired", "shed", "interrupted"}
-    assert seen.keys() == {*outcomes, "shutdown_on_a_bridge"}
+    assert seen.keys() == {*outcomes, "failure on a bridge"}

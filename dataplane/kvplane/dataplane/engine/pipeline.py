@@ -1,0 +1,206 @@
+"""The pipeline: where the engine's next step comes from.
+
+    State        The next step                            Then
+    ----------   --------------------------------------   -------------------------------
+    NeedsPlan    follows a plan that is asked for now     Leased, or NeedsPlan if no lease
+    Leased       decodes the same requests again          Leased, until the lease runs out
+    AskedAhead   follows a plan asked for during a step   Leased, or NeedsPlan if no lease
+    Bridging     is a leased one, prepared beforehand     Bridging, and at last AskedAhead
+
+    State                Event                                          Then
+    ------------------   --------------------------------------------   ----------------------
+    NeedsPlan, Leased    `ask_ahead`, while a step runs                 AskedAhead or Bridging
+    Leased               a request arrives or leaves                    NeedsPlan
+    AskedAhead           a request arrives                              NeedsPlan
+    AskedAhead           one leaves, and the plan evicts or runs none   NeedsPlan
+    Bridging             every request on the bridge has ended          NeedsPlan
+
+A bridge covers the wait for a plan that takes longer than a step. Its steps get their blocks
+before the snapshot is taken, so the plan fits the state in which the bridge ends.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvplane.contract.footprint import Column
+from kvplane.contract.plan import Verdict
+from kvplane.dataplane.engine.cost_meter import CostMeter
+from kvplane.dataplane.engine.requests.live import LiveRequests
+from kvplane.dataplane.engine.requests.request import Phase
+from kvplane.dataplane.engine.step import Applied, Grants, PendingPlan, Step, Version
+from kvplane.dataplane.kv.ledger import Moves
+from kvplane.dataplane.scheduler_client.decider import Decider
+
+
+@dataclass(slots=True)
+class NeedsPlan:
+    pass
+
+
+@dataclass(slots=True)
+class Leased:
+    grants: Grants
+    steps_left: int
+    version: Version  # of the live requests that the plan was made for
+
+
+@dataclass(slots=True)
+class AskedAhead:
+    pending: PendingPlan
+
+
+@dataclass(slots=True)
+class Bridging:
+    steps: deque[Step]
+    then: AskedAhead | NeedsPlan  # no plan is asked for if all requests finish on the bridge
+
+
+State = NeedsPlan | Leased | AskedAhead | Bridging
+
+
+class Pipeline:
+    def __init__(
+        self, requests: LiveRequests, decider: Decider, meter: CostMeter, clock: Callable[[], int]
+    ) -> None:
+        self.next_number = 1
+        self._requests = requests
+        self._decider = decider
+        self._meter = meter
+        self._clock = clock
+        self._state: State = NeedsPlan()
+
+    @property
+    def state(self) -> State:
+        """As the latest arrivals and departures leave it. This never waits."""
+        version = self._requests.version
+        match self._state:
+            case Leased() as leased if leased.version != version:
+                self._state = NeedsPlan()
+            case AskedAhead(pending) if not self._fits(pending):
+                self._state = NeedsPlan()
+            case Bridging(steps) if all(r.phase is Phase.ENDED for r in steps[0].requests):
+                self.next_number = steps[0].number
+                self._state = NeedsPlan()
+        return self._state
+
+    def await_plan(self, until_ns: int | None = None) -> None:
+        """Wait for the plan that was asked ahead, if the next step needs it."""
+        state = self.state
+        if isinstance(state, AskedAhead) and state.pending.answer is None:
+            state.pending.answer = state.pending.wait(until_ns)
+
+    def can_overlap(self) -> bool:
+        """Whether the next step may be launched before the running one has landed.
+
+        An eviction waits, since a request that ends may make it needless. So does a swap, which
+        is timed.
+        """
+        match self.state:
+            case Leased() | Bridging():
+                return True
+            case AskedAhead(pending) if pending.answer:
+                rows = pending.answer.plan.rows
+                swaps_in = np.count_nonzero(pending.snapshot.requests.swapped * rows.tokens)
+                return not (swaps_in or _evicts(rows.verdict))
+        return False
+
+    def take_step(self) -> Step | None:
+        """The next step, with its blocks, or None if no request is live."""
+        self.await_plan()
+        match self.state:
+            case Bridging(steps, then):
+                step = steps.popleft()
+                if not steps:
+                    self._state = then
+                step.drop_ended()
+                step.batch.token_ids = self._requests.last_tokens(step.indexes)
+                return step
+            case Leased(grants, steps_left, version):
+                if grants.prefills:
+                    grants = self._requests.decodes(grants.indexes)
+                step = self._prepare(grants, self._requests.grow(grants))
+                self._lease(step, grants, steps_left - 1, version)
+                return step
+            case AskedAhead(pending):
+                return self._apply(pending)
+        return self._apply(self._ask()) if self._requests else None
+
+    def ask_ahead(self, running: Step, bridge: int) -> None:
+        """Ask for the plan that follows the running step and up to `bridge` steps of its lease."""
+        assert isinstance(self.state, NeedsPlan | Leased)
+        steps = self._build_bridge(running, min(bridge, running.lease_left))
+        running.bridge = len(steps)
+        step_ns = running.due_ns - running.computing_ns
+        for_ns = running.due_ns + len(steps) * step_ns
+        then = AskedAhead(self._ask(for_ns)) if self._requests else NeedsPlan()
+        self._state = Bridging(steps=steps, then=then) if steps else then
+
+    def _ask(self, for_ns: int | None = None) -> PendingPlan:
+        """`for_ns` is when the plan's step is expected to start, if it is asked ahead."""
+        snapshot, indexes = self._requests.snapshot(self.next_number, self._meter.cost, for_ns or 0)
+        asked_ns = snapshot.now_ns if for_ns is None else self._clock()
+        wait = self._decider.ask(snapshot)
+        return PendingPlan(
+            snapshot=snapshot,
+            indexes=indexes,
+            version=self._requests.version,
+            ahead=for_ns is not None,
+            asked_ns=asked_ns,
+            returned_ns=self._clock(),
+            wait=wait,
+        )
+
+    def _fits(self, pending: PendingPlan) -> bool:
+        """A departure only frees blocks, so the rest of a plan fits. But it may evict in vain."""
+        version = self._requests.version
+        if version.upsets != pending.version.upsets:
+            return False
+        if version == pending.version or pending.answer is None:
+            return True
+        rows = pending.answer.plan.rows
+        runs = np.count_nonzero(rows.tokens * self._requests.still_live(pending))
+        return bool(runs) and not _evicts(rows.verdict)
+
+    def _apply(self, pending: PendingPlan) -> Step:
+        answer = pending.answer or pending.wait()
+        assert answer is not None
+        hidden = self._requests.take_newly_hidden()
+        grants, moves, admitted = self._requests.apply(pending, answer.plan)
+        step = self._prepare(grants, moves)
+        step.applied = Applied(pending=pending, answer=answer, admitted=admitted, hidden=hidden)
+        self._lease(step, grants, answer.plan.lease - 1, pending.version)
+        return step
+
+    def _prepare(self, grants: Grants, moves: Moves) -> Step:
+        step = self._requests.prepare(self.next_number, grants, moves)
+        self.next_number += 1
+        return step
+
+    def _lease(self, step: Step, grants: Grants, steps_left: int, version: Version) -> None:
+        step.lease_left = steps_left
+        if steps_left:
+            self._state = Leased(grants=grants, steps_left=steps_left, version=version)
+        else:
+            self._state = NeedsPlan()
+
+    def _build_bridge(self, last: Step, length: int) -> deque[Step]:
+        steps: deque[Step] = deque()
+        # A window would give back blocks that the bridge's earlier steps have yet to read.
+        while len(steps) < length and not any(self._requests.ledger.footprint.windows):
+            indexes = last.indexes[[request.phase is Phase.RUNNING for request in last.requests]]
+            if not len(indexes):
+                break
+            grants = self._requests.decodes(indexes)
+            last = self._prepare(grants, self._requests.grow(grants))
+            last.on_bridge = True
+            self._requests.reserve(last)
+            self._requests.retire_finishing(last)
+            steps.append(last)
+        return steps
+
+
+def _evicts(verdicts: Column) -> bool:
+    return bool(np.count_nonzero(verdicts == Verdict.PREEMPTED.value))
