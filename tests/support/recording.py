@@ -25,7 +25,6 @@ class RecordedWorld(World):
         super().__init__(cost=COST, **world)
         self.folder, self.plan_ns, self.turns_per_segment = folder, plan_ns, turns_per_segment
         self.now = 1000 * MS
-        self.engine.meter.note_step = lambda *_: None
         sample = self.model.sample
 
         def take_time(batch):

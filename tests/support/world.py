@@ -183,8 +183,8 @@ class World(Decider):
             bounds=self.bounds,
             clock=lambda: self.now,
         )
-        # The clock stands still during a step, so the engine measures nothing and keeps this.
         self.engine.meter.cost = cost
+        self.engine.meter.note_step = lambda *_: None  # so that it stays
         self.live, self.ledger = self.engine.requests, self.engine.requests.ledger
         self.requests, self.turns, self.decisions = [], [], 0
         self.pace = SetPace()

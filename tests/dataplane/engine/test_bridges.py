@@ -96,7 +96,6 @@ class Distant(World):
     def __init__(self):
         limits = {"kv_blocks": 400, "max_num_seqs": 16, "max_num_batched_tokens": 64}
         super().__init__(cost=StepCost(base_ps=1000 * MS), **limits)
-        self.engine.meter.note_step = lambda *_: None
         self.model.sample, self.model.collect = self.sample, self.collect
 
     def sample(self, batch):

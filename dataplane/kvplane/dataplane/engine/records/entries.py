@@ -53,7 +53,8 @@ class EntryWriter:
             # An end repeats the arrival's fields, so that it stands alone if the arrival was lost.
             entry.ends.add(**self._submitted(request), **_end(request, split))
         if turn.step:
-            entry.step.MergeFrom(pb.Step(**turn.step._asdict()))
+            for name, value in zip(turn.step._fields, turn.step, strict=True):
+                setattr(entry.step, name, value)
         if turn.decision:
             deltas.encode(turn.decision.snapshot, turn.decision.plan, entry.decision)
             entry.decision.fallback = turn.decision.fallback

@@ -1,0 +1,109 @@
+"""A step that is launched before the one before it has landed, and steps with ragged output."""
+
+import pytest
+
+from kvplane.dataplane.engine.requests.request import Phase
+from kvplane.dataplane.runner.interface import StepOutput
+from support.world import HashModel, World, output_of, undisturbed
+
+
+class Logged(HashModel):
+    def __init__(self):
+        super().__init__(block_size=2)
+        self.calls = []
+
+    def swap(self, outgoing, incoming):
+        self.calls.append("swap")
+        super().swap(outgoing, incoming)
+
+    def forward(self, batch):
+        self.calls.append(batch.token_ids)
+        super().forward(batch)
+
+    def sample(self, batch):
+        self.calls.append("sample")
+        super().sample(batch)
+
+    def collect(self):
+        self.calls.append("collect")
+        return super().collect()
+
+
+def nothing():
+    """No command comes during the step."""
+
+
+@pytest.mark.parametrize("max_lease_steps", [1, 32], ids=["asked ahead", "leased"])
+def test_a_forward_pass_is_queued_before_the_last_tokens_are_collected(max_lease_steps):
+    world = World(model=Logged(), max_lease_steps=max_lease_steps)
+    world.submit([2, 1], 3)
+    world.submit([1], 2)
+    for _ in range(3):
+        world.step(nothing)
+    assert world.model.calls == [
+        *([2, 1, 1], "sample"),
+        *([-1, -2], "collect", "sample"),
+        *([-1], "collect", "sample"),
+        "collect",
+    ]
+    assert [turn.step.overlapped for turn in world.turns] == [False, True, True]
+    world.check_outputs()
+
+
+def test_the_row_after_a_stop_token_reaches_no_client_and_no_cache():
+    first, second = undisturbed([1], 2)
+    world = World(model=Logged())
+    stopped = world.submit([1], 9, stop_token_ids=frozenset({first}))
+    world.step(nothing)
+    assert world.model.calls == [[1], "sample", [-1], "collect"]
+    assert (stopped.phase, world.step(nothing).yielded) == (Phase.ENDED, [])
+    follower = world.submit([1, first, second], 1)
+    world.drain()
+    assert (output_of(stopped), follower.cached_tokens) == ([first], 0)
+
+
+def test_a_block_is_shared_once_the_token_that_fills_it_has_landed():
+    first, second = undisturbed([1], 2)
+    world = World()
+    world.submit([1], 9)
+    world.step(nothing)
+    world.step(lambda: world.submit([1, first, second], 1))
+    world.drain()
+    assert world.requests[1].cached_tokens == 2
+    world.check_outputs()
+
+
+def test_an_eviction_and_a_swap_wait_for_the_running_step():
+    world = World(model=Logged(), max_num_seqs=1, swap_blocks=8, prefix_caching=False)
+    victim = world.submit([0] * 4, 4, priority=1)
+    world.step(lambda: world.submit([1], 1))
+    while victim.outcome is None:
+        world.step(nothing)
+    calls = world.model.calls
+    assert [calls[at - 1] for at, call in enumerate(calls) if call == "swap"] == ["collect"] * 2
+    world.check_outputs()
+
+
+class Leaping(HashModel):
+    """It knows each row's next three tokens at once."""
+
+    def sample(self, batch):
+        super().sample(batch)
+        ends = [start + length for start, length in zip(batch.starts, batch.lengths, strict=True)]
+        rows = [undisturbed(PROMPT, end + 3)[end - len(PROMPT) :][:3] for end in ends]
+        self.output = StepOutput([token for row in rows for token in row], [3] * len(rows))
+
+
+PROMPT = [0, 1, 1]
+
+
+def test_a_row_may_yield_several_tokens_and_is_cut_at_the_one_that_ends_it():
+    expected = undisturbed(PROMPT, 8)
+    stop = next(token for token in expected if token != expected[0])
+    world = World(model=Leaping(2), kv_blocks=20, max_num_batched_tokens=16)
+    by_length = world.submit(PROMPT, 8)
+    by_token = world.submit(PROMPT, 8, stop_token_ids=frozenset({stop}))
+    world.drain()
+    assert (by_length.outcome, output_of(by_length)) == ("length", expected)
+    assert (by_token.outcome, output_of(by_token)) == ("stop", expected[: expected.index(stop) + 1])
+    assert [turn.yielded.count(by_length) for turn in world.turns] == [3, 3, 2]
