@@ -58,6 +58,7 @@ if "--rehearse" not in sys.argv:
 SANITIZED = " or ".join(
     [
         "(mixed_batch and (bfloat16-128 or float16-64))",
+        "(short_chunks and bfloat16-128)",
         "several_warps",
         "swap_space",
         "(any_size and 8451)",
