@@ -1,4 +1,5 @@
 import json
+import shutil
 from contextlib import closing
 
 import pytest
@@ -16,8 +17,23 @@ def db_url(request, tmp_path):
     return f"sqlite:///{tmp_path}/audit.db"
 
 
+@pytest.fixture(scope="session")
+def empty_audit(tmp_path_factory):
+    path = tmp_path_factory.mktemp("empty") / "audit.db"
+    with closing(Database(f"sqlite:///{path}", create=True)) as opened:
+        opened.upgrade()
+    return path
+
+
 @pytest.fixture
-def database(db_url):
+def premigrated(db_url, empty_audit):
+    """Copying a SQLite file is quicker than running the migrations for each test."""
+    if db_url.startswith("sqlite"):
+        shutil.copy(empty_audit, db_url.removeprefix("sqlite:///"))
+
+
+@pytest.fixture
+def database(db_url, premigrated):
     with closing(Database(db_url, create=True)) as opened:
         opened.upgrade()
         yield opened
@@ -53,5 +69,5 @@ def spool(tmp_path):
 
 
 @pytest.fixture
-def eviction(spool, db_url):
+def eviction(spool, db_url, premigrated):
     return recording.eviction(spool).ship(db_url)
