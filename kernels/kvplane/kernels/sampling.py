@@ -60,23 +60,35 @@ class Penalty(NamedTuple):
 
 
 def penalise(logits: Tensor, counts: Tensor, penalties: Sequence[Penalty]) -> None:
-    for penalty in penalties:
-        row = logits[penalty.row]
-        own_counts = counts[penalty.counts_row]
-        new = torch.from_numpy(np.array(penalty.new_tokens, np.int64)).to(logits.device)
-        if penalty.prompt_tokens:
-            own_counts.zero_().index_fill_(0, new[: penalty.prompt_tokens], 1)
-        output = new[penalty.prompt_tokens :]
-        own_counts.index_add_(0, output, torch.full_like(output, 2, dtype=counts.dtype))
+    if not penalties:
+        return
+    counted = [_count(counts[each.counts_row], each) for each in penalties]
+    tokens, own_counts = map(torch.cat, zip(*counted, strict=True))
+    settings = [(each.row, each.repetition, each.presence, each.frequency) for each in penalties]
+    by_token = np.repeat(np.array(settings).T, [len(seen) for seen, _ in counted], axis=1)
+    rows, repetition, presence, frequency = torch.from_numpy(by_token).to(logits.device)
 
-        tokens = own_counts.nonzero()[:, 0]
-        seen = row[tokens]
-        changed = torch.where(seen > 0, seen / penalty.repetition, seen * penalty.repetition)
-        # An extreme penalty must not make a sound logit infinite.
-        changed = changed.clamp_(FLOAT32.min, FLOAT32.max).where(seen.isfinite(), seen)
-        times = (own_counts[tokens] // 2).double()
-        amounts = (penalty.presence + penalty.frequency * times).where(times > 0, 0)
-        row[tokens] = changed - amounts.float()
+    places = rows.long(), tokens
+    seen = logits[places]
+    changed = torch.where(seen > 0, seen / repetition.float(), seen * repetition.float())
+    # An extreme penalty must not make a sound logit infinite.
+    changed = changed.clamp_(FLOAT32.min, FLOAT32.max).where(seen.isfinite(), seen)
+    times = own_counts >> 1
+    logits[places] = changed - ((presence + frequency * times) * (times > 0)).float()
+
+
+def _count(counts: Tensor, penalty: Penalty) -> tuple[Tensor, Tensor]:
+    """Add the new tokens to a request's counts. Return all that it has had, and their counts."""
+    new = torch.from_numpy(np.array(penalty.new_tokens, np.int64)).to(counts.device)
+    if penalty.prompt_tokens:
+        counts.zero_().index_fill_(0, new[: penalty.prompt_tokens], 1)
+    output = new[penalty.prompt_tokens :]
+    counts.index_add_(0, output, counts.new_full(output.shape, 2))
+    if counts.is_cpu:  # numpy's search is vectorised, and torch's is not.
+        tokens = torch.from_numpy(np.flatnonzero(counts.numpy() != 0))
+    else:
+        tokens = counts.nonzero()[:, 0]
+    return tokens, counts.index_select(0, tokens)
 
 
 def draw(logits: Tensor, settings: Sequence[DrawSettings], positions: Sequence[int]) -> Tensor:
@@ -93,7 +105,7 @@ def draw(logits: Tensor, settings: Sequence[DrawSettings], positions: Sequence[i
 
 def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
     """The best token of each row and its logit. A NaN beats every number."""
-    if logits.is_cpu:  # numpy's argmax is vectorised, and torch's is not.
+    if logits.is_cpu:  # numpy's argmax is vectorised too.
         tokens = torch.from_numpy(logits.numpy().argmax(axis=1))
     else:
         tokens = logits.argmax(dim=1)
