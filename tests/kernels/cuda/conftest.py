@@ -17,6 +17,14 @@ def gpu():
     return Gpu(torch.device("cuda"))
 
 
+@pytest.fixture
+def emulator():
+    """Like a GPU, it has done no more work than the host has waited for."""
+    device = Emulator(SHUFFLED)
+    with device.queue.running_late():
+        yield device
+
+
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
-    return request.getfixturevalue("gpu") if request.param == "gpu" else Emulator(SHUFFLED)
+    return request.getfixturevalue(request.param)

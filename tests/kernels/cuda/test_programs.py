@@ -176,13 +176,12 @@ def test_a_step_that_samples_nothing_still_fills_the_cache(device):
     assert row_error(parts(pool.layout([(5, 1)], [6])), expected) < TOLERANCE[HALF.dtype]
 
 
-@pytest.mark.gpu
-def test_no_step_waits_for_the_gpu(gpu):
-    pool, kernels = Pool([41, 23, 5]), CudaKernels(gpu, HALF)
+def test_no_step_waits_for_the_gpu(device):
+    pool, kernels = Pool([41, 23, 5]), CudaKernels(device, HALF)
     run = Run(kernels, PLAIN, HALF.dtype, pool)
     run.program.reserve(tokens=64, rows=4, table_width=3)
     run.program.capture_graphs(run.cache)
-    with never_waiting():
+    with never_waiting(device):
         kernels.copy_blocks(run.cache, run.cache, [(1, 0)])
         logits = [run(pool.layout(chunks)) for chunks in STEPS]
         logits.append(run(pool.layout([(40, 1)], [-2]), logits[-1].argmax(dim=1)))

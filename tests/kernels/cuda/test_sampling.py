@@ -38,12 +38,6 @@ PENALISED = SamplingParams(
 )
 
 
-class OffTheCpu(torch.Tensor):
-    """It takes the reference down the branches that it has for a GPU."""
-
-    is_cpu = False
-
-
 def state_of(how, prompt, output=()):
     return SamplerState(
         sampling=how,
@@ -69,14 +63,14 @@ def every_setting():
 
 
 @pytest.mark.parametrize("back_end", ["cuda", "reference"])
-def test_tokens_and_logprobs_are_those_of_the_cpu(device, back_end):
+def test_tokens_and_logprobs_are_those_of_the_cpu(device, back_end, monkeypatch):
     logits, batch = every_setting()
     kernels = CudaKernels(device, VARIANT) if back_end == "cuda" else ReferenceKernels(device.where)
     moved = logits.to(device.where, copy=True)
-    if back_end == "reference" and moved.is_cpu:
-        moved = OffTheCpu(moved)
-    output = Sampler(kernels, VOCABULARY).draw(moved, batch).wait()
     on_cpu = Sampler(ReferenceKernels(CPU), VOCABULARY).draw(logits, batch).wait()
+    if back_end == "reference":
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # as on a GPU
+    output = Sampler(kernels, VOCABULARY).draw(moved, batch).wait()
     assert output.tokens == on_cpu.tokens
     assert output.failed == [2]
     assert output.logprobs[4].top_ids == on_cpu.logprobs[4].top_ids
@@ -85,12 +79,11 @@ def test_tokens_and_logprobs_are_those_of_the_cpu(device, back_end):
     )
 
 
-@pytest.mark.gpu
-def test_drawing_does_not_wait_for_the_device(gpu):
+def test_drawing_does_not_wait_for_the_device(device):
     logits, batch = every_setting()
-    moved = logits.to(gpu.where)
-    sampler = Sampler(CudaKernels(gpu, VARIANT), VOCABULARY)
-    with never_waiting():
+    moved = logits.to(device.where)
+    sampler = Sampler(CudaKernels(device, VARIANT), VOCABULARY)
+    with never_waiting(device):
         draws = sampler.draw(moved, batch)
     assert len(draws.wait().counts) == ROWS
 

@@ -17,6 +17,7 @@ from kvplane.kernels.cpu.compiler import cache_folder
 from kvplane.kernels.cuda import compiler
 from kvplane.kernels.cuda.launch import KERNELS
 from support import needs
+from support.cuda.late import Stream, poisoned
 
 HERE = Path(__file__).parent
 FLAGS = "-std=c++20 -O2 -fno-strict-aliasing -fcf-protection=none -shared -fPIC -fvisibility=hidden"
@@ -77,16 +78,25 @@ def execute(library, launch, grid, order=FORWARD):
 
 
 class Emulator:
-    """`edit` changes the source, to plant a fault."""
+    """Within `queue.running_late()`, its work waits until the host waits for it.
+
+    `edit` changes the source, to plant a fault.
+    """
 
     where = torch.device("cpu")
     name = "emulated"
     shared_bytes = 228 * 1024
 
     def __init__(self, order=FORWARD, multiprocessors=4, edit=lambda text: text):
-        self.order, self.multiprocessors, self._edit = order, multiprocessors, edit
-        self.bytes_read, self.launches = Counter(), Counter()  # by kernel
-        self._libraries, self._recording = {}, None
+        self.order = order
+        self.multiprocessors = multiprocessors
+        self.queue = Stream()
+        self.launches = Counter()  # by kernel
+        self.executed = Counter()  # those of the launches that have run
+        self.bytes_read = Counter()  # by kernel
+        self._edit = edit
+        self._libraries = {}
+        self._recording = None
 
     def load(self, variant):
         text = self._edit(compiler.source(variant, HERE / "instructions.h"))
@@ -101,6 +111,10 @@ class Emulator:
             self._recording.append(functools.partial(self.launch, launch, grid))
             return
         self.launches[launch.kernel] += 1
+        self.queue.put(functools.partial(self._execute, launch, grid), launch.tensors)
+
+    def _execute(self, launch, grid):
+        self.executed[launch.kernel] += 1
         library = self._libraries[launch.variant]
         self.bytes_read[launch.kernel] += execute(library, launch, grid, self.order)
 
@@ -114,14 +128,13 @@ class Emulator:
         return lambda: [step() for step in recorded]
 
     def fence(self):
-        return lambda: None
+        return self.queue.fence()
 
     def staging(self, count, dtype=torch.int32):
-        """What is not written must not matter."""
-        return torch.full((count * dtype.itemsize,), 0x40, dtype=torch.uint8).view(dtype)
+        return self.queue.pin(poisoned(torch.empty(count, dtype=dtype)))
 
     def pinned(self, shape, dtype):
-        return torch.full(shape, torch.nan, dtype=dtype)
+        return self.queue.pin(torch.full(shape, torch.nan, dtype=dtype))
 
 
 class _Recorder(TorchDispatchMode):

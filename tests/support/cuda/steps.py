@@ -159,8 +159,13 @@ def row_error(actual, expected):
 
 
 @contextmanager
-def never_waiting():
-    """Within this, torch raises where the host would wait for the GPU."""
+def never_waiting(device):
+    """It fails if the host waits for the device within this."""
+    if device.where.type == "cpu":
+        waits = device.queue.waits
+        yield
+        assert device.queue.waits == waits
+        return
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
