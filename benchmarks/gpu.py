@@ -263,8 +263,8 @@ class Bench:
             began = time.perf_counter()
             for _ in range(runs):
                 run()
-            if self.device.where.type == "cuda":
-                torch.cuda.synchronize()
+            wait = self.device.fence()
+            wait()
             times.append((time.perf_counter() - began) / runs)
         return statistics.median(times[1:])
 

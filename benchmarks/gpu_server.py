@@ -12,11 +12,11 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from bisect import bisect_right
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import aiohttp
 import torch
 from gpu import DTYPE, Bench, decodes, open_bench, verdict
 from prometheus_client.parser import text_string_to_metric_families
@@ -136,11 +136,10 @@ def against_roofline(pace: Pace, bench: Bench, load: Load) -> str:
     )
 
 
-def mishaps(node: RealNode) -> float:
+async def mishaps(node: RealNode) -> float:
     """Plans that were made without the scheduler, and entries that the audit lost."""
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{node.port}/metrics", timeout=30) as page:
-        families = text_string_to_metric_families(page.read().decode())
+    async with aiohttp.request("GET", f"{node.url}/metrics", raise_for_status=True) as page:
+        families = text_string_to_metric_families(await page.text())
     values = {sample.name: sample.value for family in families for sample in family.samples}
     return sum(values[name] for name in MISHAPS)
 
@@ -217,11 +216,11 @@ def measure(bench: Bench, load: Load, scratch: Path, cost: Path, log: Path) -> N
         print(f"The node serves after {time.monotonic() - began:.0f} s. {log} has its log:")
         print(log.read_text().strip())
         asyncio.run(StepTimer(node, TEMPERATURE).warm_up())
-        at_start = mishaps(node)
+        at_start = asyncio.run(mishaps(node))
         for count in load.streams:
             paces.append(asyncio.run(pace_of_node(node, count, load)))
             print(against_roofline(paces[-1], bench, load))
-        undisturbed = mishaps(node) == at_start
+        undisturbed = asyncio.run(mishaps(node)) == at_start
         calibrate(node, f"{load.about} ({bench.device.name})", load.calibration_s, cost)
     simulate(cost, load, scratch)
     with bench.device.where:

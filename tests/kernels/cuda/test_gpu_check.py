@@ -175,7 +175,8 @@ def test_a_rehearsal_passes_with_every_other_package_blocked(tmp_path):
     assert said.count("| passed |") == len(gpu_check.parts(True, [], tmp_path))
     assert all(target in said for target in ("90%", "300 TFLOP/s", "1.3 times", "75%", "0.6 ms"))
     assert re.search(r"Running .* cuda kernels \(emulated\)", said)
-    assert re.search(r"kvplane serve, batch 3, context \d+: [1-9]", said)
+    context = re.search(r"kvplane serve, batch 3, context (\d+)", said)[1]
+    assert int(context) >= 8 + 2  # each client has got tokens beyond its prompt
     assert read_cost_file(tmp_path / "report-cost.json").pool_tokens == 64 * 16
 
 
