@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
 from kvplane.common.errors import SettingsError, UserError
@@ -129,11 +130,14 @@ def test_the_collectives_run_in_a_group_of_one(device, tmp_path, monkeypatch):
         torch.distributed.destroy_process_group()
 
 
-class WrongScores(Emulator):
+class Skipping(Emulator):
+    def __init__(self, kernel):
+        super().__init__()
+        self._skipped = kernel
+
     def launch(self, launch, grid):
-        if launch.kernel == "decode_attention":
-            launch.parameters.view(KERNELS[launch.kernel].dtype)["scale"] = 0.2  # of 0.18
-        super().launch(launch, grid)
+        if launch.kernel != self._skipped:
+            super().launch(launch, grid)
 
 
 class ForgetfulGraphs(Emulator):
@@ -144,16 +148,43 @@ class ForgetfulGraphs(Emulator):
             super().launch(launch, grid)
 
 
+def miswired(kernel, **fields):
+    """An emulator on which a kernel is given other parameters than it was meant to be."""
+
+    class Miswired(Emulator):
+        def launch(self, launch, grid):
+            if launch.kernel == kernel:
+                for field, value in fields.items():
+                    launch.parameters.view(KERNELS[kernel].dtype)[field] = value
+            super().launch(launch, grid)
+
+    return Miswired
+
+
 @pytest.mark.parametrize(
     ("faulty", "message"),
     [
-        (WrongScores, "logits differ from the reference's"),
+        (miswired("copy_blocks", source_blocks=0), "blocks come back changed from swap space"),
+        (miswired("draw", vocabulary=256), "draws differ from the reference's"),
+        (partial(Skipping, "penalise"), "draws differ from the reference's"),
+        (miswired("decode_attention", scale=0.2), "logits differ from the reference's"),
         (ForgetfulGraphs, "differ from eager execution's when graphs.*--enforce-eager"),
     ],
 )
 def test_the_start_up_check_catches(checked, faulty, message):
     with pytest.raises(KernelError, match=message):
         check_cuda(faulty(), *checked)
+
+
+def test_the_start_up_check_names_a_vocabulary_that_is_too_large(checked):
+    config, *rest = checked
+    with pytest.raises(KernelError, match="vocabulary of up to 524288, and the model's is 524289"):
+        check_cuda(Emulator(), replace(config, vocab_size=2**19 + 1), *rest)
+
+
+def test_a_host_that_pins_nothing_passes_the_start_up_check(checked, monkeypatch):
+    monkeypatch.setattr(Emulator, "pinned", refusing(RuntimeError("out of memory")))
+    assert check_cuda(Emulator(), *checked[:-1], graphs=False) is None
 
 
 @pytest.mark.system

@@ -4,22 +4,26 @@ import os
 import random
 import sys
 import zlib
+from array import array
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kvplane.common.child import Child
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.layers import forward_pass, heads_of
+from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Device
 from kvplane.kernels.interface import KernelError, Kernels
 from kvplane.kernels.layout import Layout
 from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.sampling import Penalty
 
 Steps = Sequence[Sequence[int]]
 """Each row's chunk in each step."""
@@ -38,7 +42,22 @@ TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-3, torch.float16: 1e-3}
 ROUNDING_ALLOWANCE = 3
 """A back end with 16-bit activations may err this many times as much as the reference with them."""
 
+SWAPPED = [2, 0, 3, 1]
+"""Where each block of a small pool goes in swap space."""
+
+DRAWS = (
+    SamplingParams(temperature=0),
+    SamplingParams(),
+    SamplingParams(temperature=0.9, top_p=0.5),
+    SamplingParams(temperature=1.5, top_k=20, top_p=0.8),
+    SamplingParams(temperature=1.5, min_p=0.2),
+)
+SEEDS = 4
+NEAR_TIES = 1
+"""So many of the draws may differ, since rounding settles a near tie."""
+
 CHILD_TIMEOUT_S = 300
+REPORT = "report this with `kvplane doctor`"
 
 Outcome = dict[str, Tensor]
 
@@ -58,15 +77,16 @@ def check_cpu(
 def check_cuda(
     device: Device, config: ModelConfig, dtype: torch.dtype, block_size: int, graphs: bool
 ) -> None:
-    """The same, and also if replayed graphs differ from eager execution."""
-    trial, variant = (
-        _Trial(config, dtype, block_size, CUDA_STEPS),
-        variant_for(dtype, heads_of(config)),
-    )
-    eager = trial.run(CudaKernels(device, variant, graphs=False))
+    """The same, and also if a swap or a draw is wrong, or graphs differ from eager execution."""
+    variant = variant_for(dtype, heads_of(config))
+    kernels = CudaKernels(device, variant, graphs=False)
+    _check_swap(kernels, heads_of(config).cache_shape(2, len(SWAPPED), block_size), dtype)
+    _check_draws(kernels, config.vocab_size)
+    trial = _Trial(config, dtype, block_size, CUDA_STEPS)
+    eager = trial.run(kernels)
     expected = trial.run(ReferenceKernels(device.where), torch.float32)
     allowed = trial.allowance(device.where, expected)
-    _compare(eager, expected, "the reference's", allowed, "report this with `kvplane doctor`")
+    _compare(eager, expected, "the reference's", allowed, REPORT)
     if graphs:  # Not to the bit, since a padded batch may get another product kernel.
         replayed = trial.run(CudaKernels(device, variant))
         cure = "turn graphs off with --enforce-eager, and report this"
@@ -96,22 +116,71 @@ def check_cuda_in_child(
         raise KernelError(failure)
 
 
+def _check_swap(kernels: Kernels, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    blocks = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    pool = blocks.to(kernels.device, copy=True)
+    try:
+        swap_space = kernels.swap_space(shape, dtype)
+    except RuntimeError:  # A host that pins nothing can still serve with --swap-space 0.
+        swap_space = torch.empty_like(pool)
+    kernels.copy_blocks(pool, swap_space.zero_(), list(enumerate(SWAPPED)))
+    kernels.copy_blocks(swap_space, pool.zero_(), [(block, block) for block in SWAPPED])
+    if not pool.cpu()[:, :, SWAPPED].equal(blocks):
+        raise KernelError(f"their blocks come back changed from swap space; {REPORT}")
+
+
+def _check_draws(kernels: Kernels, vocab_size: int) -> None:
+    """Each row's best token is penalised first."""
+    settings = [replace(how, seed=seed) for seed, how in enumerate(DRAWS * SEEDS)]
+    logits = 2 * torch.randn(len(settings), vocab_size, generator=torch.Generator().manual_seed(0))
+    penalties = [
+        Penalty(
+            row=row,
+            counts_row=row,
+            new_tokens=array("i", [0, best]),
+            prompt_tokens=1,
+            repetition=1.2,
+            presence=0.5,
+            frequency=0.5,
+        )
+        for row, best in enumerate(logits.argmax(dim=1).tolist())
+    ]
+
+    def draw(back_end: Kernels) -> Tensor:
+        changed = logits.to(back_end.device, copy=True)
+        back_end.penalise(changed, torch.ones_like(changed, dtype=torch.int32), penalties)
+        tokens = back_end.download(back_end.draw(changed, settings, range(len(settings))))
+        wait = back_end.fence()
+        wait()
+        return tokens
+
+    wrong = int((draw(kernels) != draw(ReferenceKernels(torch.device("cpu")))).sum())
+    if wrong > NEAR_TIES:
+        raise KernelError(
+            f"their draws differ from the reference's in {wrong} of {len(settings)} rows; {REPORT}"
+        )
+
+
 class _Trial:
     """Some steps of a model with random weights, on shuffled blocks, with every token sampled."""
 
     def __init__(
         self, config: ModelConfig, dtype: torch.dtype, block_size: int, steps: Steps
     ) -> None:
-        self._config, self._dtype = config.miniature(VOCABULARY), dtype
-        chance, groups = random.Random(0), self._config.groups
+        self._config = config.miniature(VOCABULARY)
+        self._dtype = dtype
+        chance = random.Random(0)
+        groups = self._config.groups
         rows = len(steps[0])
         count = rows * (sum(map(max, steps)) // block_size + 1) * len(groups.windows)
         self._cache_shape = heads_of(config).cache_shape(groups.layers, count, block_size)
         blocks = chance.sample(range(count), count)
-        tables, starts = [blocks[row::rows] for row in range(rows)], [0] * rows
+        tables = [blocks[row::rows] for row in range(rows)]
+        starts = [0] * rows
         self._layouts = []
         for lengths in steps:
-            starts, tables = starts[: len(lengths)], tables[: len(lengths)]
+            starts = starts[: len(lengths)]
+            tables = tables[: len(lengths)]
             tokens = chance.choices(range(self._config.vocab_size), k=sum(lengths))
             every = range(len(tokens))
             layout = Layout.of(tokens, starts, lengths, tables, every, block_size, groups.windows)

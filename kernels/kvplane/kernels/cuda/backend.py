@@ -111,7 +111,11 @@ class CudaKernels(Kernels):
     ) -> Tensor:
         rows, vocabulary = logits.shape
         assert rows == len(settings)
-        assert vocabulary <= LARGEST_VOCABULARY
+        if vocabulary > LARGEST_VOCABULARY:  # The start-up check meets this first.
+            raise KernelError(
+                f"they take a vocabulary of up to {LARGEST_VOCABULARY}, and the model's is "
+                f"{vocabulary}"
+            )
         tokens = torch.empty(rows, dtype=torch.int64, device=self.device)
         launch = Launch.of(
             self._variant,
@@ -137,11 +141,6 @@ class CudaKernels(Kernels):
 
 
 def _check_widths(operations: Sequence[Operation]) -> None:
-    if operations[-1].out.width > LARGEST_VOCABULARY:
-        raise KernelError(
-            f"they take a vocabulary of up to {LARGEST_VOCABULARY}, and the model's is "
-            f"{operations[-1].out.width}"
-        )
     widest_norm = NORM_THREADS * NORM_VECTORS * VECTOR
     for op in operations:
         residual = isinstance(op, Embed | Add) or (isinstance(op, Project) and op.accumulate)
