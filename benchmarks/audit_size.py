@@ -25,6 +25,7 @@ from kvplane.controlplane.audit.query.story import stories
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.dataplane.audit import spool
+from kvplane.dataplane.engine.records.entries import EntryWriter
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.tools.simulator.simulated_model import TimedModel
 from kvplane.tools.simulator.simulator import SimulatedNode, Stepper, new_engine
@@ -51,7 +52,8 @@ def record(folder: Path, steps: int, policy: str) -> float:
     spool.prepare(folder)
     spool.SEGMENT_NS = 2**62  # segments close by the simulated clock, below
     writer, spent = spool.SpoolWriter(folder, 1 << 40, "node", "model", ""), []
-    writer.register(engine.requests)
+    entries = EntryWriter(writer, engine.requests)
+    entries.register()
     for step in range(-WARM_STEPS, steps):
         while len(engine.requests) < RUNNING:
             own = [rng.randrange(2, 30_000)] * rng.randint(*PROMPT_TOKENS)
@@ -61,7 +63,7 @@ def record(folder: Path, steps: int, policy: str) -> float:
         turns = stepper.step()
         began = time.thread_time()
         for turn in turns:
-            writer.append(turn)
+            entries.append(turn)
         spent.append(time.thread_time() - began)
         if step % STEPS_PER_SEGMENT == STEPS_PER_SEGMENT - 1:
             writer.close_segment()

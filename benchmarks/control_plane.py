@@ -1,4 +1,7 @@
-"""What the round trip to a scheduler costs in throughput, with a fake model."""
+"""How busy a node keeps its device, near its scheduler and far from it, with a fake model.
+
+Each fake step takes exactly STEP_MS, so a count of steps gives the time that the device was idle.
+"""
 
 import asyncio
 import multiprocessing
@@ -26,12 +29,13 @@ FURTHER_MS = 2, 10
 WARM_S, TIMED_S, REST_S = 1.5, 2, 0.5
 MOST_REQUESTS = 2000
 IN_PROCESS = "In process"
-COUNTED = "vllm:generation_tokens_total", "kvplane:decisions_total"
+COUNTED = "vllm:generation_tokens_total", "kvplane:steps_total", "kvplane:decisions_total"
 
 
 class Pace(NamedTuple):
     tokens_per_s: float
-    tokens_per_plan: float
+    steps_per_s: float
+    steps_per_plan: float
 
 
 def run(model: str, rounds: int, scratch: Path) -> str:
@@ -64,19 +68,17 @@ def run(model: str, rounds: int, scratch: Path) -> str:
                 print(f"{number + 1}. {server.name}: {pace.tokens_per_s:.0f}", file=sys.stderr)
         for server in servers[1:]:
             require_no_fallback(server)
-    rows = [[name, *cells(each, paces[IN_PROCESS])] for name, each in paces.items()]
-    header = ["Scheduler", "Tokens/s", "Against in process", "Against no time between steps"]
+    rows = [[name, *cells(each)] for name, each in paces.items()]
+    header = ["Scheduler", "Device busy", "Tokens, of those of full steps back to back"]
     return f"{table([*header, 'Steps for each plan'], rows)}\n\n{rounds} rounds on {cpu_model()}."
 
 
-def cells(paces: list[Pace], in_process: list[Pace]) -> list[str]:
-    speeds = [pace.tokens_per_s for pace in paces]
-    ratios = [speed / base.tokens_per_s for speed, base in zip(speeds, in_process, strict=True)]
+def cells(paces: list[Pace]) -> list[str]:
+    most_steps_per_s = 1000 / STEP_MS
     return [
-        spread(speeds),
-        f"**{median(ratios):.3f}** ({min(ratios):.2f}-{max(ratios):.2f})",
-        f"{median(speeds) / (RUNNING * 1000 / STEP_MS):.2f}",
-        f"{median(pace.tokens_per_plan for pace in paces) / RUNNING:.1f}",
+        spread([pace.steps_per_s / most_steps_per_s for pace in paces], digits=3),
+        spread([pace.tokens_per_s / (RUNNING * most_steps_per_s) for pace in paces], digits=3),
+        f"{median(pace.steps_per_plan for pace in paces):.1f}",
     ]
 
 
@@ -120,5 +122,7 @@ async def throughput(server: Server, vocab_size: int) -> Pace:
         for client in clients:
             client.cancel()
     await asyncio.sleep(REST_S)  # for its audit to be shipped
-    tokens, plans, seconds = after - before
-    return Pace(tokens / seconds, tokens / plans)
+    tokens, steps, plans, seconds = after - before
+    return Pace(
+        tokens_per_s=tokens / seconds, steps_per_s=steps / seconds, steps_per_plan=steps / plans
+    )

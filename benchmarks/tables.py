@@ -7,8 +7,9 @@ from statistics import median
 PAGE = Path(__file__).resolve().parents[1] / "docs/performance.md"
 
 
-def spread(values: list[float]) -> str:
-    return f"{median(values):,.0f} ({min(values):,.0f}-{max(values):,.0f})"
+def spread(values: list[float], digits: int = 0) -> str:
+    middle, least, most = (f"{pick(values):,.{digits}f}" for pick in (median, min, max))
+    return f"{middle} ({least}-{most})"
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

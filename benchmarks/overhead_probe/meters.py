@@ -13,7 +13,7 @@ _EXPORTER = "opentelemetry.exporter.otlp.proto.grpc.trace_exporter:OTLPSpanExpor
 
 # The part, the owner, its method, and whether the time counts for the part or against it.
 CALLS = (
-    ("Writing the spool", f"{_NODE}.audit.spool:SpoolWriter", "append", 1),
+    ("Writing the spool", f"{_NODE}.engine.records.entries:EntryWriter", "append", 1),
     ("Writing the spool", f"{_NODE}.audit.spool:SpoolWriter", "close_segment", 1),
     ("Shipping", f"{_NODE}.audit.shipper:Shipper", "_ship_all", 1),
     ("Storing", f"{_SCHEDULER}.service:_Scheduler", "Record", 1),

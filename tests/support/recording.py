@@ -11,6 +11,7 @@ from kvplane.contract.record import segment
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.dataplane.audit import spool
+from kvplane.dataplane.engine.records.entries import EntryWriter
 from kvplane.dataplane.protocol.limits import QueueBounds
 from support.machine import LAYER_GROUPS
 from support.world import CLASSES, MS, VOCABULARY, HashModel, World
@@ -140,9 +141,27 @@ def eventful_world():
     return world
 
 
+class Writer:
+    """A spool that takes turns. Until `register` names the requests, it shows an idle node."""
+
+    def __init__(self, spool_writer):
+        self.spool_writer = spool_writer
+        self._entries = EntryWriter(spool_writer, World().live)
+
+    def __getattr__(self, name):
+        return getattr(self.spool_writer, name)
+
+    def register(self, requests):
+        self._entries = EntryWriter(self.spool_writer, requests)
+        self._entries.register()
+
+    def append(self, turn):
+        return self._entries.append(turn)
+
+
 def writer(folder, max_bytes=1 << 30, node="node-a"):
     spool.prepare(folder)
-    return spool.SpoolWriter(folder, max_bytes, node=node, model="tiny", revision="abc123")
+    return Writer(spool.SpoolWriter(folder, max_bytes, node=node, model="tiny", revision="abc123"))
 
 
 def record(folder, turns, turns_per_segment=3):

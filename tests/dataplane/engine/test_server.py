@@ -98,7 +98,9 @@ def serve(folder, seed, policy):
         classes=CLASSES,
     )
     front_end = FrontEnd(world, rng)
-    server = EngineServer(world.engine, None, front_end, world.spool, audit_required=True)
+    server = EngineServer(
+        world.engine, None, front_end, world.spool.spool_writer, audit_required=True
+    )
     with suppress(DeviceError):
         server.serve(Erratic(rng, front_end.outcomes))
     return world, front_end

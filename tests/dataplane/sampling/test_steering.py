@@ -57,8 +57,7 @@ def finish(world, request, disturbed=False):
     """Run a request to its end, and return the logprobs of each of its tokens."""
     logprobs = []
     while request.outcome is None:
-        if entry := world.step().logprobs.get(request.id):
-            logprobs.append(entry)
+        logprobs += world.step().logprobs.get(request.id, [])
         if disturbed and request.preemptions < len(logprobs) + 2 and request.account.table:
             world.submit([5, 6], 1, priority=-1, sampling=GREEDY)
     world.drain()
@@ -241,7 +240,7 @@ def test_bridges_change_no_token_and_no_logprob(executor, grammars):
             (request.id, at): entry.logprob
             for request in world.requests
             for at, entry in enumerate(
-                filter(None, (t.logprobs.get(request.id) for t in world.turns))
+                entry for turn in world.turns for entry in turn.logprobs.get(request.id, [])
             )
         }
         return [(request.outcome, output_of(request)) for request in world.requests], logprobs

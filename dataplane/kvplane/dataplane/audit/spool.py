@@ -21,17 +21,18 @@ from pathlib import Path
 from kvplane.common.errors import UserError
 from kvplane.contract.record import segment
 from kvplane.contract.record.deltas import Deltas
-from kvplane.dataplane.engine.records.entries import EntryWriter
-from kvplane.dataplane.engine.records.journal import Turn
-from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.v1 import record_pb2
 
 log = logging.getLogger(__name__)
 
-OPEN, CLOSED = ".open", ".closed"
+OPEN = ".open"
+CLOSED = ".closed"
 
 SEGMENT_NS = 1_000_000_000
 _SEGMENT_BYTES = 4 << 20
+
+MakeEntry = Callable[[Deltas], record_pb2.Entry]
+"""A decision is stored as its changes to the one before it in the same segment."""
 
 
 def prepare(folder: Path) -> None:
@@ -71,7 +72,8 @@ class _OpenSegment:
 
 class SpoolWriter:
     def __init__(self, folder: Path, max_bytes: int, node: str, model: str, revision: str) -> None:
-        self._folder, self._max_bytes = folder, max_bytes
+        self._folder = folder
+        self._max_bytes = max_bytes
         # Epochs sort by their start, so a spool is shipped oldest first.
         epoch = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()) + secrets.token_hex(4)
         self._header = record_pb2.Header(
@@ -81,26 +83,33 @@ class SpoolWriter:
         self._unshipped: deque[tuple[Path, int]] = deque()
         self._unshipped_bytes = 0
         self._lost = 0
-        self._scribe = EntryWriter()
         for path in segments(folder):
             with contextlib.suppress(FileNotFoundError):
                 self._count(path, path.stat().st_size)
 
-    def register(self, requests: LiveRequests) -> None:
-        """Put the epoch on record, with the settings of the engine whose turns will follow."""
-        self._header.settings.CopyFrom(self._scribe.watch(requests))
+    def register(self, settings: record_pb2.NodeSettings) -> None:
+        """Put the epoch on record, with the settings of the engine whose entries will follow."""
+        self._header.settings.CopyFrom(settings)
         self.can_record()
         self._close()
 
-    def append(self, turn: Turn) -> bool:
-        """Write the turn's entry. Return False if it is lost."""
-        self._scribe.note(turn)
-        return self._write_or_count(lambda deltas: self._scribe.entry(turn, deltas))
+    def write(self, make: MakeEntry) -> bool:
+        """Return False if the entry is lost."""
+        try:
+            self._write(make)
+        except Exception as error:  # not even a bug here may end the requests in flight
+            if not self._lost:
+                told = "The audit has a gap from here: cannot write %s: %s"
+                log.error(told, self._folder, error, exc_info=not isinstance(error, OSError))
+            self._lost += 1
+            self._close()
+            return False
+        return True
 
     def note_delivery(self, request_id: str, lag_ns: int) -> None:
         """The client took its last token this long after the request had ended."""
         delivery = record_pb2.Delivery(request=request_id, lag_ns=lag_ns)
-        self._write_or_count(lambda _: record_pb2.Entry(delivery=delivery))
+        self.write(lambda _: record_pb2.Entry(delivery=delivery))
 
     def can_record(self) -> bool:
         """Whether there is room for the next entry. If so, any gap is on record by now."""
@@ -123,22 +132,10 @@ class SpoolWriter:
     def seal(self) -> None:
         """End the epoch. Without this, nobody can tell whether its tail is missing."""
         self._max_bytes = self._unshipped_bytes + 1  # a seal is worth its few bytes
-        self._write_or_count(lambda _: record_pb2.Entry(seal=True))
+        self.write(lambda _: record_pb2.Entry(seal=True))
         self._close()
 
-    def _write_or_count(self, make: Callable[[Deltas], record_pb2.Entry]) -> bool:
-        try:
-            self._write(make)
-        except Exception as error:  # not even a bug here may end the requests in flight
-            if not self._lost:
-                told = "The audit has a gap from here: cannot write %s: %s"
-                log.error(told, self._folder, error, exc_info=not isinstance(error, OSError))
-            self._lost += 1
-            self._close()
-            return False
-        return True
-
-    def _write(self, make: Callable[[Deltas], record_pb2.Entry]) -> None:
+    def _write(self, make: MakeEntry) -> None:
         current = self._open or self._open_segment()
         entry = make(current.deltas)
         entry.lost_before = self._lost
@@ -151,9 +148,11 @@ class SpoolWriter:
             self._close()
 
     def _close(self) -> None:
-        if (current := self._open) is None:
+        current = self._open
+        if current is None:
             return
-        self._open, path = None, current.path
+        self._open = None
+        path = current.path
         with contextlib.suppress(OSError):  # unlocked, an open file is shipped all the same
             path = path.rename(path.with_suffix(CLOSED))
         with contextlib.suppress(OSError):
@@ -171,8 +170,10 @@ class SpoolWriter:
             self._unshipped_bytes -= self._unshipped.popleft()[1]
         if self._unshipped_bytes >= self._max_bytes:
             raise OSError(f"the spool has reached --spool-max-bytes ({self._max_bytes})")
-        header, now = self._header, time.monotonic_ns()
-        header.opened_ns, header.utc_offset_ns = now, time.time_ns() - now
+        header = self._header
+        now = time.monotonic_ns()
+        header.opened_ns = now
+        header.utc_offset_ns = time.time_ns() - now
         self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder / f"{header.epoch}-{header.sequence:012d}{OPEN}"
         # It gets its name only once it is locked, or a shipper would take it for an orphan.

@@ -15,7 +15,8 @@ Sample = tuple[Work, int]  # and its duration in nanoseconds
 
 # Which of the terms (base, tokens, samples, context, pairs) a fit uses. Tokens always cost.
 _SUBSETS = np.array([subset for subset in product((0.0, 1.0), repeat=5) if subset[1]])
-_SHAPES_KEPT, _SAMPLES_PER_SHAPE = 64, 4
+_SHAPES_KEPT = 64
+_SAMPLES_PER_SHAPE = 4
 _STEPS_BETWEEN_FITS = 256
 
 
@@ -27,11 +28,13 @@ def fit_step_cost(samples: Sequence[Sample]) -> StepCost:
     work = np.array([(1, *size) for size, _ in samples], np.float64)
     durations = np.array([max(1, duration) for _, duration in samples], np.float64)
     # The knee is the number of tokens at which arithmetic overtakes the floor.
-    low, high = 1.0, work[:, 1].max()
+    low = 1.0
+    high = work[:, 1].max()
     for _ in range(3):
         knees = np.geomspace(low, high, 9)
         best, terms = _fit_at_knees(work, durations, knees)
-        low, high = knees[max(best - 1, 0)], knees[min(best + 1, len(knees) - 1)]
+        low = knees[max(best - 1, 0)]
+        high = knees[min(best + 1, len(knees) - 1)]
     base, token, *others = (round(term * PS_PER_NS) for term in terms)
     return StepCost(base, round(token * knees[best]), token, *others)
 

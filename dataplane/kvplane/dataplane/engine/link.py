@@ -37,7 +37,8 @@ class FrontEndLink:
     def receive(self, wait: bool) -> list[Command]:
         """Return the commands that have come. With `wait`, block until there is input."""
         while not self.closed and (ready := self._selector.select(None if wait else 0)):
-            wait, data = False, b""
+            wait = False
+            data = b""
             if ready[0][0].fileobj is self._rung:
                 self._rung.recv(1 << 12)
                 continue
@@ -45,7 +46,8 @@ class FrontEndLink:
                 data = self._connection.recv(1 << 18)
             self._buffer += data
             self.closed = not data
-        received, start = [], 0
+        received = []
+        start = 0
         while (body := start + messages.LENGTH.size) <= len(self._buffer):
             end = body + messages.LENGTH.unpack_from(self._buffer, start)[0]
             if end > len(self._buffer):

@@ -7,6 +7,7 @@ from kvplane.dataplane.audit.spool import SpoolWriter
 from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.link import FrontEndLink
 from kvplane.dataplane.engine.loop import Loop, Pace
+from kvplane.dataplane.engine.records.entries import EntryWriter
 from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.dataplane.engine.records.reporter import Reporter
 from kvplane.dataplane.engine.requests.grammar_wait import Compiler, GrammarWait
@@ -30,12 +31,13 @@ class EngineServer:
         self._link = link
         self._spool = spool
         self._audit_required = audit_required
+        self._entries = EntryWriter(spool, engine.requests)
         self._reporter = Reporter(engine)
 
     def serve(self, pace: Pace) -> None:
         """Until the front end closes the link."""
         loop = Loop(self._engine, self, pace)
-        self._spool.register(self._requests)
+        self._entries.register()
         try:
             while not self._link.closed:
                 loop.step()
@@ -57,7 +59,7 @@ class EngineServer:
     def publish(self, turn: Turn) -> None:
         cache_events = self._requests.ledger.take_cache_events()
         if turn or cache_events:
-            recorded = not turn or self._spool.append(turn)
+            recorded = not turn or self._entries.append(turn)
             report = self._reporter.report(turn, recorded)
             report.cache_events = cache_events
             self._link.send(report)

@@ -208,8 +208,8 @@ class EngineClient:
             self._in_flight[request_id].note_accepted()
         for request_id, logprobs in report.prompt_logprobs.items():
             self._in_flight[request_id].prompt_logprobs = logprobs
-        for request_id, entry in report.logprobs.items():
-            self._in_flight[request_id].logprobs.append(entry)
+        for request_id, logprobs in report.logprobs.items():
+            self._in_flight[request_id].logprobs += logprobs
         yielding = map(self._in_flight.__getitem__, report.yielded)
         for stream, token in zip(yielding, report.tokens, strict=True):
             stream.note_token(token, now_ns)

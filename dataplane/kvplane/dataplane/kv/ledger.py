@@ -45,12 +45,16 @@ class Ledger:
     def __init__(
         self, footprint: Footprint, kv_blocks: int, prefix_caching: bool, swap_blocks: int = 0
     ) -> None:
-        self._width, self._full = len(footprint.windows), footprint.windows.count(FULL_ATTENTION)
+        self._width = len(footprint.windows)
+        self._full = footprint.windows.count(FULL_ATTENTION)
         assert not any(footprint.windows[: self._full]), "the groups with full attention lead"
-        self.footprint, self.kv_blocks, self.swap_blocks = footprint, kv_blocks, swap_blocks
+        self.footprint = footprint
+        self.kv_blocks = kv_blocks
+        self.swap_blocks = swap_blocks
         self.prefix_caching = prefix_caching
         self._cache = PrefixCache(footprint.block_size, self._full)
-        self._pool, self._swap_space = FreeList(kv_blocks), FreeList(swap_blocks)
+        self._pool = FreeList(kv_blocks)
+        self._swap_space = FreeList(swap_blocks)
         self._windows = WindowCache(footprint, self._cache, self._pool)
         self._uncommitted: dict[Account, None] = {}  # each has a full block that awaits a token
         # The audit stores these hashes. Without a secret, it would confirm a guessed prompt.
@@ -67,7 +71,13 @@ class Ledger:
     def open(self, number: int, prompt: "array[int]", scope: str) -> Account:
         digest = hashlib.blake2b(scope.encode(), key=self._key, digest_size=16).digest()
         prompt_blocks = len(prompt) // self.footprint.block_size
-        account = Account(prompt, prompt_blocks, digest, self._cache.root, number)
+        account = Account(
+            tokens=prompt,
+            prompt_blocks=prompt_blocks,
+            scope=digest,
+            leaf=self._cache.root,
+            number=number,
+        )
         self._hash_blocks(account, prompt_blocks)
         self._cache.stale.add(account)
         return account
@@ -90,7 +100,8 @@ class Ledger:
 
     def take_cache_events(self) -> list[CacheEvent]:
         """All that has happened since the last call, from `announce_cache` on."""
-        if not (events := self._cache.events):
+        events = self._cache.events
+        if not events:
             return []
         self._cache.events = []
         return events
@@ -100,19 +111,27 @@ class Ledger:
 
         This looks up the cache hits that `apply` will pin.
         """
-        cache, block_size = self._cache, self.footprint.block_size
+        cache = self._cache
+        block_size = self.footprint.block_size
         found: dict[bytes, Hit] = {}
         # Sorted, because the order decides which blocks are reclaimed first.
         for account in sorted(cache.stale, key=attrgetter("number")):
             if not account.table:
                 self._look_up(account, found)
-        stale, cache.stale = cache.stale, set()
+        stale = cache.stale
+        cache.stale = set()
         for account in stale:
             computed = self._start(account)
             swaps_in = not account.table and computed > account.hit * block_size
             swapped = computed - account.leaf.end * block_size if swaps_in else 0
             shared = next((r for r in account.leaf.path() if len(r.members) > 1), cache.root)
-            yield account.number, Holding(computed, swapped, shared.id, shared.end * self._full)
+            holding = Holding(
+                computed=computed,
+                swapped=swapped,
+                shared_run=shared.id,
+                shared_blocks=shared.end * self._full,
+            )
+            yield account.number, holding
 
     def shared_runs(self, ids: list[int]) -> tuple[list[int], list[tuple[int, int, int]]]:
         """A snapshot's table of these runs and their ancestors, and the row of each id in it."""
@@ -120,7 +139,8 @@ class Ledger:
         indexes = {self._cache.root: NO_RUN}
         leaves = [self._cache.runs[run_id] for run_id in ids]
         for leaf in leaves:
-            unlisted, run = [], leaf
+            unlisted = []
+            run = leaf
             while run not in indexes:
                 unlisted.append(run)
                 assert run.parent is not None
@@ -133,13 +153,18 @@ class Ledger:
 
     def apply(self, victims: Sequence[tuple[Account, bool]], grants: Chunks) -> Moves:
         """Evict the victims, each with a swap or without, and give every grant its blocks."""
-        footprint, block_size, width = self.footprint, self.footprint.block_size, self._width
-        admitted, growing, needed = [], [], 0
+        footprint = self.footprint
+        block_size = self.footprint.block_size
+        width = self._width
+        admitted = []
+        growing = []
+        needed = 0
         for account, chunk in grants:
             if (account.computed + chunk) * width <= len(account.table) * block_size:
                 continue
             start = self._start(account)
-            growing.append((account, blocks := footprint.growth(start, chunk)))
+            blocks = footprint.growth(start, chunk)
+            growing.append((account, blocks))
             needed += blocks
             if not account.table:
                 needed += footprint.held(start) - account.leaf.end * self._full
@@ -148,7 +173,7 @@ class Ledger:
         leaving = sum(footprint.held(account.computed) for account, swap in victims if swap)
         assert leaving <= self.free_swap_blocks, "the swap space overflows"
 
-        moves = Moves([], [], [])
+        moves = Moves(outgoing=[], incoming=[], within=[])
         for account, swap in victims:
             if swap:
                 self._swap_out(account, moves)
@@ -193,7 +218,8 @@ class Ledger:
             self._uncommitted[account] = None
 
     def _look_up(self, account: Account, found: dict[bytes, Hit]) -> None:
-        cache, block_size = self._cache, self.footprint.block_size
+        cache = self._cache
+        block_size = self.footprint.block_size
         # The last token is always computed, since its logits are wanted.
         usable = min((len(account.tokens) - 1) // block_size, len(account.hashes))
         if not account.reads_cache:
@@ -217,7 +243,8 @@ class Ledger:
         self._cache.await_block(account, None)
         self._cache.stale.add(account)
         self._windows.forget(account)
-        account.computed, account.published = self._start(account), account.leaf.end
+        account.computed = self._start(account)
+        account.published = account.leaf.end
         account.table = array("i", [NO_BLOCK]) * self.footprint.growth(0, account.computed)
         self._adopt_runs(account)
         if account.computed > account.hit * self.footprint.block_size:
@@ -242,7 +269,8 @@ class Ledger:
     def _take(self, count: int) -> list[int]:
         blocks = self._pool.take(count)
         while (missing := count - len(blocks)) > 0:
-            in_tree, in_windows = self._cache.idlest, self._windows.idlest
+            in_tree = self._cache.idlest
+            in_windows = self._windows.idlest
             if in_windows and not (in_tree and in_tree < in_windows):
                 blocks += self._windows.reclaim()
             else:
@@ -270,7 +298,8 @@ class Ledger:
 
     def _drop_swapped(self, account: Account) -> None:
         self._swap_space.give_back([block for block in account.swap_table if block != NO_BLOCK])
-        account.swap_table, account.swapped = [], 0
+        account.swap_table = []
+        account.swapped = 0
 
     def _free_after(self, victims: Sequence[Account], admitted: Sequence[Account]) -> int:
         if not victims and not admitted:
@@ -288,9 +317,11 @@ class Ledger:
         self._hash_blocks(account, full)
         if self._windows:
             self._windows.publish(account, range(account.published, full))
-        account.published, start = full, account.leaf
+        account.published = full
+        start = account.leaf
         self._cache.follow(account, full)
-        if (twin := account.leaf) is not start:
+        twin = account.leaf
+        if twin is not start:
             # Someone else has computed the same blocks. Keep one copy.
             self._cache.pin(twin)
             self._cache.unpin(start)
@@ -307,14 +338,16 @@ class Ledger:
         return blocks
 
     def _adopt_runs(self, account: Account) -> None:
-        blocks, end = _blocks_of(account.leaf), account.leaf.end * self._width
+        blocks = _blocks_of(account.leaf)
+        end = account.leaf.end * self._width
         for group in range(self._full):
             account.table[group : end : self._width] = array("i", blocks[group :: self._full])
 
     def _hash_blocks(self, account: Account, count: int) -> None:
         if not self.prefix_caching:
             return
-        size, hashes = self.footprint.block_size, account.hashes
+        size = self.footprint.block_size
+        hashes = account.hashes
         digest = hashes[-1] if hashes else account.scope
         for start in range(len(hashes) * size, count * size, size):
             block = account.tokens[start : start + size].tobytes()

@@ -23,13 +23,14 @@ Idleness = tuple[bool, int]
 class PrefixCache:
     def __init__(self, block_size: int, width: int) -> None:
         """`width` is the number of layer groups with full attention."""
-        self.root = Run(0, None, 0, [], [], array("i"))
+        self.root = Run(id=0, parent=None, end=0, hashes=[], blocks=[], tokens=array("i"))
         self.runs = {0: self.root}
         self.idle_blocks = 0
         self.stale: set[Account] = set()
         self.events: list[CacheEvent] | None = None  # None until somebody listens
         self.clock = count()
-        self._block_size, self._width = block_size, width
+        self._block_size = block_size
+        self._width = width
         self._ids = count(1)
         self._awaited: dict[bytes, set[Account]] = {}
         # Idle runs that nobody hits, and those that somebody does. Children stand before their
@@ -45,7 +46,8 @@ class PrefixCache:
 
     def announce(self) -> None:
         """Begin `events` anew, with all that is cached."""
-        self.events, runs = [Cleared()], list(self.root.children.values())
+        self.events = [Cleared()]
+        runs = list(self.root.children.values())
         for run in runs:
             assert run.parent is not None
             self._note_stored(run.parent, run.hashes, run.tokens)
@@ -53,7 +55,8 @@ class PrefixCache:
 
     def follow(self, account: Account, up_to: int) -> None:
         """Move an account down the tree as far as its first `up_to` hashes are cached."""
-        start, hashes = account.leaf, account.hashes
+        start = account.leaf
+        hashes = account.hashes
         run = start
         while run.end < up_to and (child := run.children.get(hashes[run.end])):
             if child.end > up_to or child.hashes[-1] != hashes[child.end - 1]:
@@ -115,7 +118,8 @@ class PrefixCache:
 
     def extend(self, account: Account, blocks: list[int]) -> None:
         """Add a holder's newly written blocks below its leaf."""
-        leaf, size = account.leaf, self._block_size
+        leaf = account.leaf
+        size = self._block_size
         end = leaf.end + len(blocks) // self._width
         hashes = account.hashes[leaf.end : end]
         tokens = account.tokens[leaf.end * size : end * size]
@@ -127,7 +131,16 @@ class PrefixCache:
             leaf.tokens += tokens
             leaf.end = end
         else:
-            account.leaf = Run(next(self._ids), leaf, end, hashes, blocks, tokens, {account}, 1)
+            account.leaf = Run(
+                id=next(self._ids),
+                parent=leaf,
+                end=end,
+                hashes=hashes,
+                blocks=blocks,
+                tokens=tokens,
+                members={account},
+                holders=1,
+            )
             self._link(account.leaf)
 
     def reclaim(self, wanted: int) -> list[int]:
@@ -173,10 +186,18 @@ class PrefixCache:
     def _split(self, run: Run, length: int) -> Run:
         """Cut off the first `length` hashes as a new parent. `run` still ends where it did."""
         assert run.parent is not None
-        blocks, tokens = length * self._width, length * self._block_size
-        front = run.hashes[:length], run.blocks[:blocks], run.tokens[:tokens]
-        end = run.parent.end + length
-        upper = Run(next(self._ids), run.parent, end, *front, set(run.members), run.holders)
+        blocks = length * self._width
+        tokens = length * self._block_size
+        upper = Run(
+            id=next(self._ids),
+            parent=run.parent,
+            end=run.parent.end + length,
+            hashes=run.hashes[:length],
+            blocks=run.blocks[:blocks],
+            tokens=run.tokens[:tokens],
+            members=set(run.members),
+            holders=run.holders,
+        )
         del run.hashes[:length], run.blocks[:blocks], run.tokens[:tokens]
         run.parent = upper
         self._link(upper)

@@ -19,7 +19,9 @@ Hit = tuple[int, set[bytes]]  # its rows, and the hashes of those whose window b
 
 class WindowCache:
     def __init__(self, footprint: Footprint, tree: PrefixCache, pool: FreeList) -> None:
-        self._footprint, self._tree, self._pool = footprint, tree, pool
+        self._footprint = footprint
+        self._tree = tree
+        self._pool = pool
         self._width = len(footprint.windows)
         self._groups = [(group, size) for group, size in enumerate(footprint.windows) if size]
         self._blocks: dict[_Key, int] = {}
@@ -48,7 +50,8 @@ class WindowCache:
         self.forget(account)
         if not rows:
             return 0
-        if (last := account.hashes[rows - 1]) not in found:
+        last = account.hashes[rows - 1]
+        if last not in found:
             found[last] = self._find(account.hashes, rows)
         rows, self._hits[account] = found[last]
         for digest in self._hits[account]:
@@ -65,7 +68,8 @@ class WindowCache:
         """Put the idle blocks of its hit in its table. Return the others, each with its place."""
         held_by_others = []
         for row, group in self._seen_after(account.hit):
-            block, place = self._blocks[group, account.hashes[row]], row * self._width + group
+            block = self._blocks[group, account.hashes[row]]
+            place = row * self._width + group
             if self._idle.pop(block, None):
                 account.table[place] = block
             else:
@@ -74,14 +78,17 @@ class WindowCache:
 
     def publish(self, account: Account, rows: range) -> None:
         for row in rows:
-            self._tree.wake(digest := account.hashes[row])
+            digest = account.hashes[row]
+            self._tree.wake(digest)
             for group, _ in self._groups:
-                if (block := account.table[row * self._width + group]) != NO_BLOCK:
+                block = account.table[row * self._width + group]
+                if block != NO_BLOCK:
                     self._blocks.setdefault((group, digest), block)
 
     def slide(self, account: Account, chunk: int) -> None:
         """Give back the blocks that the last chunk has left behind."""
-        behind, computed = self._footprint.behind, account.computed
+        behind = self._footprint.behind
+        computed = account.computed
         for group, window in self._groups:
             for row in range(behind(computed - chunk, window), behind(computed, window)):
                 self._give_back(account, row, group)
@@ -107,19 +114,23 @@ class WindowCache:
 
     def _give_back(self, account: Account, row: int, group: int) -> None:
         place = row * self._width + group
-        block, account.table[place] = account.table[place], NO_BLOCK
+        block = account.table[place]
+        account.table[place] = NO_BLOCK
         written = row < min(account.computed // self._footprint.block_size, len(account.hashes))
-        if written and self._blocks.setdefault(key := (group, account.hashes[row]), block) == block:
-            self._idle[block] = key, next(self._tree.clock)
-        else:
-            self._pool.give_back([block])
+        if written:
+            key = group, account.hashes[row]
+            if self._blocks.setdefault(key, block) == block:
+                self._idle[block] = key, next(self._tree.clock)
+                return
+        self._pool.give_back([block])
 
     def _find(self, hashes: list[bytes], rows: int) -> Hit:
         while (gap := self._last_gap(hashes, rows)) is not None:
             rows = gap
         keys = [(group, hashes[row]) for row, group in self._seen_after(rows)]
         for key in keys:
-            if (block := self._blocks[key]) in self._idle:
+            block = self._blocks[key]
+            if block in self._idle:
                 self._idle[block] = key, next(self._tree.clock)
                 self._idle.move_to_end(block)
         return rows, {digest for _, digest in keys}

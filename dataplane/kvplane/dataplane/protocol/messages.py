@@ -60,7 +60,7 @@ class Ended(msgspec.Struct):
     detail: str = ""
     cached_tokens: int = 0
     retry_after_s: int | None = None
-    priority: int = 0  # as the door settled it
+    priority: int = 0  # as the engine settled it
     admitted_ns: int | None = None
     first_token_ns: int | None = None
     ended_ns: int | None = None
@@ -99,7 +99,7 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     """One turn of the engine. Its audit entry is in the spool before this is sent."""
 
     accepted: list[str]
-    yielded: list[str]
+    yielded: list[str]  # a request is there once for each of its tokens
     tokens: list[int]  # one for each of `yielded`
     ends: list[Ended]
     running: int
@@ -109,9 +109,10 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     prompt_tokens: int  # of the requests admitted for the first time
     cached_tokens: int  # of those prompt tokens
     recorded: bool
+    stepped: bool = False
     decided: Decided | None = None
     changes: list[Changed] = []
-    logprobs: dict[str, Logprobs] = {}  # for those of `yielded` that asked
+    logprobs: dict[str, list[Logprobs]] = {}  # for those of `yielded` that asked
     prompt_logprobs: dict[str, list[Logprobs]] = {}  # with a request's first token
     classes: tuple[ServiceClass, ...] | None = None  # when the scheduler's have changed
     cache_events: list[CacheEvent] = []

@@ -49,7 +49,7 @@ class Submission(msgspec.Struct, frozen=True, tag=True):
     tpot_target_ns: int | None = None
     objective: str = ""  # llm-d's name for a class; it counts only if there is such a class
     best_class: str = ""  # the best that the caller may have: a class's name, or a priority
-    asked_priority: int | None = None  # set at the door, if `best_class` made `priority` worse
+    asked_priority: int | None = None  # set by the engine, if `best_class` made `priority` worse
     cache_scope: str | None = None  # only equal scopes share blocks; by default the tenant
     trace_id: str = ""  # 32 hex digits
 

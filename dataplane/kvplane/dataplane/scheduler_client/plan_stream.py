@@ -29,7 +29,8 @@ class PlanStream:
         self.replica = replica
         self.fault: str | None = None
         self.costly = False  # whether the fault kept the asker waiting, or is likely to recur
-        self._channel, self._failed = channel, failed
+        self._channel = channel
+        self._failed = failed
         self._outgoing: SimpleQueue[decision_pb2.Snapshot | None] = SimpleQueue()
         self._leaving: SimpleQueue[None] = SimpleQueue()
         self._unanswered: deque[tuple[Snapshot, SimpleQueue[Answer | None]]] = deque()
@@ -63,7 +64,8 @@ class PlanStream:
 
     def _fail(self, fault: str, *, costly: bool) -> None:
         if self.fault is None:
-            self.costly, self.fault = costly, fault
+            self.costly = costly
+            self.fault = fault
             self._failed.set()
 
     def _feed(self) -> Iterator[decision_pb2.Snapshot]:
@@ -88,7 +90,8 @@ class PlanStream:
     def _deliver(self, message: decision_pb2.Plan) -> None:
         if not self._unanswered:
             raise MalformedError("it sent a plan that nobody asked for")
-        (snapshot, answer), plan = self._unanswered[0], wire.decode_plan(message)
+        (snapshot, answer) = self._unanswered[0]
+        plan = wire.decode_plan(message)
         if unsafe := safety_fault(snapshot, plan):
             raise MalformedError(f"its plan is unsafe: {unsafe}")
         self._unanswered.popleft()

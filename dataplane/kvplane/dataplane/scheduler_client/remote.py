@@ -49,7 +49,8 @@ class Remote(Decider):
     ) -> None:
         """The last policy settings are kept in `folder`."""
         self._replicas = replicas
-        self._timeout_s, self._fallback = timeout_s, fallback
+        self._timeout_s = timeout_s
+        self._fallback = fallback
         self.settings = fallback.settings
         self._kept = KeptPolicy(folder) if folder else None
         if self._kept and (settings := self._kept.read()):
@@ -57,7 +58,8 @@ class Remote(Decider):
         self.last_fault = f"no address is known for {self._replicas.names}"
         self._stream: PlanStream | None = None  # only the keeper changes it
         self._warned: set[Replica] = set()
-        self._wake, self._closed = threading.Event(), False
+        self._wake = threading.Event()
+        self._closed = False
         self._keeper = threading.Thread(target=self._keep_connected, name="link", daemon=True)
         self._keeper.start()
 
@@ -69,9 +71,9 @@ class Remote(Decider):
 
     def wait_until_connected(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
-        while not (connected := self.address is not None) and time.monotonic() < deadline:
+        while self.address is None and time.monotonic() < deadline:
             time.sleep(0.01)
-        return connected
+        return self.address is not None
 
     def __call__(self, snapshot: Snapshot) -> Answer:
         answer = self.ask(snapshot)()
@@ -109,7 +111,8 @@ class Remote(Decider):
     def _keep_connected(self) -> None:
         while not self._closed:
             self._wake.clear()
-            if (stream := self._stream) and stream.fault:
+            stream = self._stream
+            if stream and stream.fault:
                 self._stream = None
                 self._give_up(stream, costly=stream.costly)
                 log.warning("Deciding in process until a scheduler answers (%s)", self.last_fault)
@@ -139,7 +142,8 @@ class Remote(Decider):
         if self._kept:
             self._kept.write(self.settings)
         self._warned.clear()
-        former, self._stream = self._stream, stream
+        former = self._stream
+        self._stream = stream
         if former:  # the engine may be waiting on it
             closing = threading.Timer(self._timeout_s + _ROUND_S, former.close)
             closing.daemon = True

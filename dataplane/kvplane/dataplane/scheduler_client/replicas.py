@@ -27,7 +27,8 @@ Lookup = Callable[[str], list[str]]
 
 CONNECT_TIMEOUT_S = 3.0
 _LOOKUP_S = 5.0
-_SHORTEST_REST_S, _LONGEST_REST_S = 1.0, 16.0
+_SHORTEST_REST_S = 1.0
+_LONGEST_REST_S = 16.0
 _FORGIVEN_AFTER_S = 60.0
 _RECORD_ATTEMPTS = 3
 _OPEN = Access()
@@ -59,7 +60,9 @@ class Replicas:
 
     def __init__(self, names: str, access: Access = _OPEN, lookup: Lookup = _system_lookup) -> None:
         """`names` is HOST:PORT, or several with commas between them."""
-        self.names, self._access, self._lookup = names, access, lookup
+        self.names = names
+        self._access = access
+        self._lookup = lookup
         self._key = secrets.token_bytes(16)
         self._found: dict[str, list[Replica]] = {name: [] for name in names.split(",")}
         self._next_lookup = 0.0

@@ -62,8 +62,10 @@ class Scoreboard:
         return self.ended == self._requests and not self.lost
 
     def note_completed(self, row: Row, first_token_ns: int, ended_ns: int) -> None:
-        targets, tally = self.class_of(row), self._tally(row)
-        ttft_ns, later_ns = first_token_ns - row.arrival_ns, ended_ns - first_token_ns
+        targets = self.class_of(row)
+        tally = self._tally(row)
+        ttft_ns = first_token_ns - row.arrival_ns
+        later_ns = ended_ns - first_token_ns
         later_tokens = max(0, row.output_tokens - 1)
         self.ended += 1
         tally.ttft_ns.append(ttft_ns)

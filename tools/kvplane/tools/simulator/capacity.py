@@ -11,7 +11,8 @@ from kvplane.contract.cost import StepCost, Work, pairs
 from kvplane.tools.traces.trace import NS_PER_S, Trace
 
 RUNG = 1.02
-_LOWEST, _HIGHEST = -465, 698  # about 0.0001 and 1,000,000 requests a second
+_LOWEST = -465  # about 0.0001 requests a second
+_HIGHEST = 698  # about 1,000,000
 
 
 def rate_of(rung: int) -> float:

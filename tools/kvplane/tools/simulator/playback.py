@@ -22,7 +22,8 @@ class Playback(TimedModel):
 
     def __init__(self, traffic: Traffic, cost: StepCost, block_size: int) -> None:
         super().__init__(cost, block_size)
-        self._traffic, self._recorded_block = traffic, traffic.node.block_size
+        self._traffic = traffic
+        self._recorded_block = traffic.node.block_size
         records = [each.record for each in traffic.requests]
         typical = median_low([r.output_tokens for r in records if r.outcome in COMPLETED] or [0])
         self._scripts = [self._script(each, typical) for each in traffic.requests]
@@ -62,7 +63,8 @@ class Playback(TimedModel):
     @staticmethod
     def _script(recorded: Recorded, typical_output: int) -> tuple[list[int], int | None]:
         """An id for each known block, and the length at which the model stops, if it does."""
-        record, output = recorded.record, None
+        record = recorded.record
+        output = None
         if record.outcome == Outcome.STOP:
             output = record.output_tokens
         elif record.outcome in (Outcome.SHED, Outcome.EXPIRED) and typical_output:

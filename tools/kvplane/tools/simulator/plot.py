@@ -31,7 +31,8 @@ def draw(scoreboard: Scoreboard, title: str, path: Path) -> None:
     figure.suptitle(title, parse_math=False)
     panels = figure.subplots(1, 2, sharey=True)
     for index, targets in enumerate(scoreboard.classes):
-        color, targets_ns = f"C{index}", (targets.ttft_ns, targets.tpot_ns)
+        color = f"C{index}"
+        targets_ns = (targets.ttft_ns, targets.tpot_ns)
         for panel, values_ns, target_ns in zip(
             panels, scoreboard.latencies_ns(index), targets_ns, strict=True
         ):

@@ -48,16 +48,16 @@ class Result(NamedTuple):
 def as_recorded(traffic: Traffic, classes: Sequence[ServiceClass]) -> list[Result]:
     return [
         Result(
-            r.id,
-            class_of(r.priority, classes),
-            r.outcome in _JUDGED,
-            r.outcome or "unfinished",
-            r.first_token_ns - r.arrived_ns if r.HasField("first_token_ns") else None,
-            r.ended_ns - r.arrived_ns if r.outcome else None,
-            r.output_tokens,
-            r.preemptions or traffic.preemptions[r.id],
-            r.cached_tokens,
-            r.recomputed_tokens,
+            id=r.id,
+            service_class=class_of(r.priority, classes),
+            judged=r.outcome in _JUDGED,
+            outcome=r.outcome or "unfinished",
+            ttft_ns=r.first_token_ns - r.arrived_ns if r.HasField("first_token_ns") else None,
+            latency_ns=r.ended_ns - r.arrived_ns if r.outcome else None,
+            output_tokens=r.output_tokens,
+            preemptions=r.preemptions or traffic.preemptions[r.id],
+            cached_tokens=r.cached_tokens,
+            recomputed_tokens=r.recomputed_tokens,
         )
         for r in (each.record for each in traffic.requests)
     ]
@@ -77,7 +77,8 @@ def simulated(
     after = {result.id: result for result in before}
     for request in _run(traffic, node, rate_multiple):
         assert request.ended_ns is not None
-        result, arrived_ns = recounted(after[request.id], request), request.submission.arrived_ns
+        result = recounted(after[request.id], request)
+        arrived_ns = request.submission.arrived_ns
         if result.outcome != "unfinished":
             result = result._replace(
                 outcome=str(request.outcome) if result.judged else result.outcome,

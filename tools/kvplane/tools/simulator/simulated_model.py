@@ -50,7 +50,8 @@ class TimedModel(SimulatedModel):
     def __init__(self, cost: StepCost, block_size: int) -> None:
         super().__init__()
         self.now_ns = 0
-        self._cost, self._block_size = cost, block_size
+        self._cost = cost
+        self._block_size = block_size
 
     def clock(self) -> int:
         return self.now_ns

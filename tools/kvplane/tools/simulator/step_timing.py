@@ -38,9 +38,12 @@ class StepTimer:
         self, node: RealNode, temperature: float, on_sample: Callable[[], object] = lambda: None
     ) -> None:
         self.samples: list[Sample] = []
-        self._node, self._temperature, self._on_sample = node, temperature, on_sample
+        self._node = node
+        self._temperature = temperature
+        self._on_sample = on_sample
         self._longest = min(LONGEST_PROMPT, node.max_model_len // 2)
-        self._prompt_ranges, self._draw = cycle(_PROMPT_RANGES), random.Random(0)
+        self._prompt_ranges = cycle(_PROMPT_RANGES)
+        self._draw = random.Random(0)
 
     async def measure(self, duration_s: float) -> list[Sample]:
         await self.warm_up()
@@ -54,7 +57,8 @@ class StepTimer:
 
     async def ramp(self, duration_s: float) -> None:
         """Grow a batch until time is up, a request ends, or the slots or half the pool are full."""
-        until, prompt_range = time.monotonic() + duration_s, next(self._prompt_ranges)
+        until = time.monotonic() + duration_s
+        prompt_range = next(self._prompt_ranges)
         streams: list[Stream] = []
         try:
             while (
@@ -99,13 +103,16 @@ class StepTimer:
 
 def prefill_sample(running: Sequence[Stream], joined: Stream) -> Sample | None:
     """The step that took in a whole prompt beside the decodes of `running`."""
-    began_ns, ended_ns = joined.sent_ns, joined.token_times_ns[0]
+    began_ns = joined.sent_ns
+    ended_ns = joined.token_times_ns[0]
     if running:
         times = running[0].token_times_ns
         index = min(range(1, len(times)), key=lambda index: abs(times[index] - ended_ns))
-        began_ns, ended_ns = times[index - 1], times[index]
+        began_ns = times[index - 1]
+        ended_ns = times[index]
     context = _context(running, (began_ns + ended_ns) // 2)
-    rows, prompt_tokens = len(running), joined.prompt_tokens
+    rows = len(running)
+    prompt_tokens = joined.prompt_tokens
     work = Work(rows + prompt_tokens, rows + 1, context, pairs(0, prompt_tokens))
     # Tokens that came in one bunch tell nothing of the step between them.
     return (work, ended_ns - began_ns) if ended_ns - began_ns > NS_PER_S // 10_000 else None

@@ -78,12 +78,14 @@ class _Reader:
 
     def _take_step(self, entry: record_pb2.Entry, snapshot: Snapshot, plan: Plan) -> None:
         """A step's time runs from the end of the one before, so the engine's own work counts."""
-        step, granted = entry.step, plan.rows.tokens > 0
+        step = entry.step
+        granted = plan.rows.tokens > 0
         tokens = plan.rows.tokens[granted]
         starts = snapshot.requests.computed[granted]
         yielding = int((tokens == snapshot.owed[granted]).sum())
         if leased := step.number - snapshot.step:
-            starts, tokens = starts + tokens + leased - 1, np.ones_like(tokens)
+            starts = starts + tokens + leased - 1
+            tokens = np.ones_like(tokens)
         ended_ns = step.started_ns + step.duration_ns
         began_ns = step.started_ns - entry.decision.waited_ns
         if self.busy_since_ns is not None and snapshot.requests.arrived_ns[0] < self.busy_since_ns:
@@ -95,7 +97,8 @@ class _Reader:
 
 def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
     """None if no request both arrives and gets a verdict in these segments."""
-    reader, settings = _Reader(), None
+    reader = _Reader()
+    settings = None
     for segment in segments:
         reader.take(segment)
         settings = segment.header.settings if segment.header.HasField("settings") else None
@@ -103,7 +106,8 @@ def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
         return None
     snapshot, plan = reader.last
     requests = sorted(reader.requests.values(), key=lambda each: each.record.arrived_ns)
-    limits, footprint = snapshot.limits, snapshot.footprint
+    limits = snapshot.limits
+    footprint = snapshot.footprint
     settings = settings or record_pb2.NodeSettings(  # format 1 leaves them to be inferred
         max_model_len=footprint.most_tokens(
             limits.kv_blocks, limits.max_num_batched_tokens, LARGEST_SETTING
@@ -135,7 +139,8 @@ def with_equal_outputs(traffic: Traffic) -> Traffic | None:
     Each is taken to be that of the requests with its prompt, as in greedy decoding. Return None
     if none has such a twin.
     """
-    block_size, by_prompt = traffic.node.block_size, defaultdict[object, list[Recorded]](list)
+    block_size = traffic.node.block_size
+    by_prompt = defaultdict[object, list[Recorded]](list)
     for each in traffic.requests:
         if each.record.number:
             length = each.record.prompt_tokens

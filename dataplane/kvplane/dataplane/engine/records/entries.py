@@ -6,7 +6,8 @@ from typing import Any
 
 from kvplane.contract.record.deltas import Deltas
 from kvplane.contract.record.segment import PREFIX_HASH_BYTES
-from kvplane.contract.settings import PolicySettings, class_of
+from kvplane.contract.settings import class_of
+from kvplane.dataplane.audit.spool import SpoolWriter
 from kvplane.dataplane.engine.records.journal import Change, Turn
 from kvplane.dataplane.engine.records.latency_split import LatencySplit, Split
 from kvplane.dataplane.engine.requests.live import LiveRequests
@@ -15,41 +16,40 @@ from kvplane.v1 import record_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_POLICY = PolicySettings()
-
 
 class EntryWriter:
-    def __init__(self) -> None:
-        self._requests: LiveRequests | None = None
-        self._latency_split = LatencySplit()
-        self._splits: list[Split] = []
-
-    def watch(self, requests: LiveRequests) -> pb.NodeSettings:
+    def __init__(self, spool: SpoolWriter, requests: LiveRequests) -> None:
+        self._spool = spool
         self._requests = requests
-        return pb.NodeSettings(
-            max_model_len=requests.max_model_len,
-            swap_blocks=requests.ledger.swap_blocks,
-            prefix_caching=requests.ledger.prefix_caching,
-            **asdict(requests.bounds),
-        )
+        self._latency_split = LatencySplit()
 
-    def note(self, turn: Turn) -> None:
-        """Every turn must come here, even one whose entry is then lost."""
+    def register(self) -> None:
+        settings = pb.NodeSettings(
+            max_model_len=self._requests.max_model_len,
+            swap_blocks=self._requests.ledger.swap_blocks,
+            prefix_caching=self._requests.ledger.prefix_caching,
+            **asdict(self._requests.bounds),
+        )
+        self._spool.register(settings)
+
+    def append(self, turn: Turn) -> bool:
+        """Write the turn's entry. Return False if it is lost."""
         try:
-            self._splits = self._latency_split.follow(turn)
+            splits = self._latency_split.follow(turn)
         except Exception:  # a bug there may cost the splits, but not the record or the requests
             log.exception("The split of latencies starts again")
             self._latency_split = LatencySplit()
-            self._splits = [Split(spent_ns={}, neighbour="")] * len(turn.ends)
+            splits = [Split(spent_ns={}, neighbour="")] * len(turn.ends)
+        return self._spool.write(lambda deltas: self._entry(turn, splits, deltas))
 
-    def entry(self, turn: Turn, deltas: Deltas) -> pb.Entry:
+    def _entry(self, turn: Turn, splits: list[Split], deltas: Deltas) -> pb.Entry:
         entry = pb.Entry()
         for request in turn.arrivals:
             hashes = request.account.hashes[: request.account.prompt_blocks]
             entry.arrivals.add(**self._submitted(request), prefix_hashes=_shortened(hashes))
         for change in turn.changes:
             entry.changes.add(**_change(change))
-        for request, split in zip(turn.ends, self._splits, strict=True):
+        for request, split in zip(turn.ends, splits, strict=True):
             # An end repeats the arrival's fields, so that it stands alone if the arrival was lost.
             entry.ends.add(**self._submitted(request), **_end(request, split))
         if turn.step:
@@ -60,18 +60,17 @@ class EntryWriter:
             entry.decision.fallback = turn.decision.fallback
             entry.decision.asked_ahead = turn.decision.asked_ahead
             entry.decision.waited_ns = turn.decision.waited_ns
-        if self._requests is not None:
-            ledger = self._requests.ledger
-            load = entry.load
-            load.waiting = len(self._requests.waiting)
-            load.running = len(self._requests) - load.waiting
-            load.kv_blocks = ledger.kv_blocks
-            load.used_blocks = ledger.kv_blocks - ledger.free_blocks
+        ledger = self._requests.ledger
+        load = entry.load
+        load.waiting = len(self._requests.waiting)
+        load.running = len(self._requests) - load.waiting
+        load.kv_blocks = ledger.kv_blocks
+        load.used_blocks = ledger.kv_blocks - ledger.free_blocks
         return entry
 
     def _submitted(self, request: Request) -> dict[str, Any]:
         submission = request.submission
-        policy = _DEFAULT_POLICY if self._requests is None else self._requests.policy
+        policy = self._requests.policy
         return {
             "id": submission.id,
             "number": request.number,

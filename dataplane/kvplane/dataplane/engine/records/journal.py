@@ -24,7 +24,9 @@ BEYOND_WINDOW = Verdict.DEFERRED * _REASONS + Reason.BEYOND_WINDOW
 
 def verdict_codes(rows: Verdicts) -> Column:
     """Packs all that counts as a change of verdict: the verdict, its reason, and being late."""
-    return rows.verdict * _REASONS + rows.reason + (rows.outlook == Outlook.LATE.value) * _LATE
+    late = rows.outlook == Outlook.LATE.value
+    codes: Column = rows.verdict * _REASONS + rows.reason + late * _LATE
+    return codes
 
 
 class Decision(NamedTuple):
@@ -72,7 +74,7 @@ class Turn:
     step: StepTimes | None = None
     yielded: list[Request] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # one for each of `yielded`
-    logprobs: dict[str, Logprobs] = field(default_factory=dict)  # by id
+    logprobs: dict[str, list[Logprobs]] = field(default_factory=dict)  # by id, for each token
     prompt_logprobs: dict[str, list[Logprobs]] = field(default_factory=dict)
     ends: list[Request] = field(default_factory=list)
 

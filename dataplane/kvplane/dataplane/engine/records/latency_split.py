@@ -15,7 +15,8 @@ from kvplane.contract.plan import Reason, Verdict
 from kvplane.dataplane.engine.records.journal import Change, Decision, StepTimes, Turn
 from kvplane.dataplane.engine.requests.request import Request
 
-_RUNNING, _NEIGHBOUR = "running", "neighbour_prefill"
+_RUNNING = "running"
+_NEIGHBOUR = "neighbour_prefill"
 
 
 class Split(NamedTuple):
@@ -58,7 +59,8 @@ class LatencySplit:
 
     def follow(self, turn: Turn) -> list[Split]:
         """Return a split for each of the turn's ends."""
-        step, decision = turn.step, turn.decision
+        step = turn.step
+        decision = turn.decision
         if step and not (decision or turn.arrivals or turn.ends):  # most turns are like this
             self._note_step(step, None)
             return []
@@ -76,10 +78,12 @@ class LatencySplit:
         watch = _Watch(request, request.submission.arrived_ns)
         if self._prefills:  # it may have come during one, and waited for the step to end
             ended_ns, (step, delay_ns, other) = self._prefills[-1]
-            if (overlap_ns := min(ended_ns - watch.since_ns, step.duration_ns)) > 0:
-                share_ns = delay_ns * overlap_ns // step.duration_ns
-                watch.spent[_NEIGHBOUR], watch.worst = share_ns, (share_ns, other)
-                watch.since_ns += share_ns
+            overlap_ns = min(ended_ns - watch.since_ns, step.duration_ns)
+            if overlap_ns > 0:
+                part_ns = delay_ns * overlap_ns // step.duration_ns
+                watch.spent[_NEIGHBOUR] = part_ns
+                watch.worst = (part_ns, other)
+                watch.since_ns += part_ns
         return watch
 
     def _note_decision(self, decision: Decision, changes: tuple[Change, ...]) -> None:
@@ -97,7 +101,8 @@ class LatencySplit:
             if change.verdict == Verdict.DEFERRED:
                 watch.state = Reason(change.reason).name.lower()
             elif change.verdict == Verdict.PREEMPTED:
-                watch.state, watch.furthest = "preempted", max(watch.furthest, change.tokens)
+                watch.state = "preempted"
+                watch.furthest = max(watch.furthest, change.tokens)
             else:
                 watch.state = _RUNNING
 
@@ -108,7 +113,8 @@ class LatencySplit:
                 watch.spent[part] += now - then
                 rest_ns -= now - then
         watch.spent["between_steps" if watch.state == _RUNNING else watch.state] += rest_ns
-        watch.since_ns, watch.totals = now_ns, self._totals
+        watch.since_ns = now_ns
+        watch.totals = self._totals
 
     def _stop(self, request: Request) -> Split:
         assert request.ended_ns is not None
@@ -124,24 +130,26 @@ class LatencySplit:
         spent = +watch.spent
         excess_ns = spent.total() - watch.spent.total()
         for part, ns in spent.most_common():
-            spent[part] -= (taken_ns := min(ns, excess_ns))
+            taken_ns = min(ns, excess_ns)
+            spent[part] -= taken_ns
             excess_ns -= taken_ns
         return Split(dict(+spent), watch.worst[1] if spent[_NEIGHBOUR] else "")
 
     def _note_step(self, step: StepTimes, decision: Decision | None) -> None:
-        delay_ns = self._share_prefill(step, decision) if decision else 0
-        scheduler, swap, neighbour_prefill, decode = self._totals
+        delay_ns = self._charge_prefill(step, decision) if decision else 0
         self._totals = _Totals(
-            scheduler,
-            swap + step.swap_ns,
-            neighbour_prefill + delay_ns,
-            decode + step.duration_ns - step.swap_ns - delay_ns,
+            scheduler=self._totals.scheduler,
+            swap=self._totals.swap + step.swap_ns,
+            neighbour_prefill=self._totals.neighbour_prefill + delay_ns,
+            decode=self._totals.decode + step.duration_ns - step.swap_ns - delay_ns,
         )
 
-    def _share_prefill(self, step: StepTimes, decision: Decision) -> int:
+    def _charge_prefill(self, step: StepTimes, decision: Decision) -> int:
         """Mend the accounts of those that prefill. Return what their prefill added to the step."""
-        snapshot, tokens = decision.snapshot, decision.plan.rows.tokens
-        granted, requests = tokens > 0, snapshot.requests
+        snapshot = decision.snapshot
+        tokens = decision.plan.rows.tokens
+        granted = tokens > 0
+        requests = snapshot.requests
         chunks = [
             (int(tokens[row]), watch, row)
             for row in (granted > snapshot.decodes).nonzero()[0].tolist()
@@ -151,7 +159,9 @@ class LatencySplit:
             return 0
         chunks.sort(key=itemgetter(0), reverse=True)
         contexts = requests.known[granted & snapshot.decodes]
-        decodes = Work(len(contexts), len(contexts), int(contexts.sum()), 0)
+        decodes = Work(
+            tokens=len(contexts), samples=len(contexts), context=int(contexts.sum()), pairs=0
+        )
         computing_ns = step.duration_ns - step.swap_ns
         delay_ns = max(0, computing_ns - snapshot.cost.step_ns(decodes))
         total = sum(size for size, _, _ in chunks)
@@ -170,5 +180,7 @@ class LatencySplit:
         while self._prefills and self._prefills[-1][1].delay_ns <= delay_ns:
             self._prefills.pop()
         ended_ns = step.started_ns + step.duration_ns
-        self._prefills.append((ended_ns, _Prefill(step, delay_ns, leaders[0])))
+        self._prefills.append(
+            (ended_ns, _Prefill(step=step, delay_ns=delay_ns, request_id=leaders[0]))
+        )
         return delay_ns

@@ -34,6 +34,7 @@ class Reporter:
             recorded=recorded,
             logprobs=turn.logprobs,
             prompt_logprobs=turn.prompt_logprobs,
+            stepped=turn.step is not None,
             decided=_decided(turn.decision) if turn.decision else None,
             changes=[_changed(change, turn.decision) for change in turn.changes],
         )

@@ -1,4 +1,4 @@
-"""The door: what can never run is refused here, so the scheduler has no such case."""
+"""What a request may have: the longest length that fits the pool, and its service class."""
 
 import logging
 from collections.abc import Sequence
@@ -52,7 +52,8 @@ def with_class(submission: Submission, classes: Sequence[ServiceClass]) -> Submi
     by_gateway = _named(submission.objective, classes), _by_targets(submission, classes)
     asks = *by_gateway, named, submission.priority
     asked = next(priority for priority in asks if priority is not None)
-    if submission.best_class and asked < (best := _best(submission.best_class, tuple(classes))):
+    best = _best(submission.best_class, tuple(classes)) if submission.best_class else asked
+    if asked < best:
         return msgspec.structs.replace(submission, priority=best, asked_priority=asked)
     return msgspec.structs.replace(submission, priority=asked)
 
@@ -63,17 +64,20 @@ def _named(name: str, classes: Sequence[ServiceClass]) -> int | None:
 
 def _by_targets(submission: Submission, classes: Sequence[ServiceClass]) -> int | None:
     """The worst class that meets the request's targets, or the best if none does."""
-    ttft, tpot = submission.ttft_target_ns, submission.tpot_target_ns
+    ttft = submission.ttft_target_ns
+    tpot = submission.tpot_target_ns
     if ttft is None and tpot is None:
         return None
-    ttft, tpot = ttft or LONGEST_NS, tpot or LONGEST_NS
+    ttft = ttft or LONGEST_NS
+    tpot = tpot or LONGEST_NS
     enough = [c.priority for c in classes if c.ttft_ns <= ttft and c.tpot_ns <= tpot]
     return max(enough, default=min(c.priority for c in classes))
 
 
 @lru_cache(maxsize=256)  # so that it warns once
 def _best(best_class: str, classes: tuple[ServiceClass, ...]) -> int:
-    if (named := _named(best_class, classes)) is not None:
+    named = _named(best_class, classes)
+    if named is not None:
         return named
     with suppress(ValueError):
         return min(int(best_class), LARGEST_SETTING)

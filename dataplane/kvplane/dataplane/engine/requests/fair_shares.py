@@ -28,10 +28,8 @@ class Shares:
 
         `queues` says whether a tenant has other requests waiting in a class.
         """
-        peers, tenant = (
-            self._indexes.setdefault(request.class_priority, {}),
-            request.submission.tenant,
-        )
+        peers = self._indexes.setdefault(request.class_priority, {})
+        tenant = request.submission.tenant
         if tenant not in peers:
             if not self._free:
                 size = len(self.served)
@@ -39,7 +37,8 @@ class Shares:
                 self.served = np.pad(self.served, (0, size + 1))
                 self.weights = np.pad(self.weights, (0, size + 1))
             index = peers[tenant] = self._free.pop()
-            self.served[index], self.weights[index] = 0, self._settings.weight_of(tenant)
+            self.served[index] = 0
+            self.weights[index] = self._settings.weight_of(tenant)
         if self._settings.fair_shares and not queues(request.class_priority, tenant):
             everyone = list(peers.values())
             rivals = [
@@ -47,12 +46,15 @@ class Shares:
             ]
             floor = self.served[rivals].min() if rivals else self.served[everyone].max()
             self.served[everyone] = np.maximum(self.served[everyone] - floor, 0)
-        self._members[index := peers[tenant]] += 1
+        index = peers[tenant]
+        self._members[index] += 1
         return index
 
     def leave(self, request: Request) -> None:
-        peers, tenant = self._indexes[request.class_priority], request.submission.tenant
-        self._members[index := peers[tenant]] -= 1
+        peers = self._indexes[request.class_priority]
+        tenant = request.submission.tenant
+        index = peers[tenant]
+        self._members[index] -= 1
         if not self._members[index]:
             self._free.append(peers.pop(tenant))
             if not peers:

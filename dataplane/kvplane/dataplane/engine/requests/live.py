@@ -388,7 +388,8 @@ class LiveRequests:
             so_far = step.requests[row].prompt_logprobs
             assert so_far is not None
             so_far += logprobs
-        owners, indexes = step.requests, step.indexes
+        owners = step.requests
+        indexes = step.indexes
         if output.counts.count(1) < len(owners):
             owners = list(chain.from_iterable(map(repeat, owners, output.counts)))
             indexes = indexes.repeat(output.counts)
@@ -403,7 +404,7 @@ class LiveRequests:
             turn.tokens.append(token)
             if token in request.notable:
                 if at in output.logprobs:
-                    turn.logprobs[request.id] = output.logprobs[at]
+                    turn.logprobs.setdefault(request.id, []).append(output.logprobs[at])
                 self._judge(request, token, step)
 
     def _count_extra_tokens(self, step: Step, counts: list[int]) -> None:

@@ -35,7 +35,8 @@ class Unstarted:
         self.tokens += request.prompt_tokens
 
     def remove(self, request: Request) -> None:
-        key = request.class_priority, (tenant := request.submission.tenant)
+        tenant = request.submission.tenant
+        key = request.class_priority, tenant
         del self._oldest_first[request], self._queues[key][request]
         if not self._queues[key]:
             del self._queues[key]
@@ -49,7 +50,8 @@ class Unstarted:
 
     def overdue(self, now_ns: int) -> list[Request]:
         overdue = []
-        if (timeout := self._bounds.queue_timeout_ns) is not None:
+        timeout = self._bounds.queue_timeout_ns
+        if timeout is not None:
             for request in self._oldest_first:
                 if now_ns - request.submission.arrived_ns < timeout:
                     break
@@ -63,10 +65,12 @@ class Unstarted:
 
         Requests that arrived by `aged_by` have aged, and do not give way to a better class.
         """
-        bounds, per_tenant = self._bounds, self._bounds.max_num_queued_reqs_per_tenant
+        bounds = self._bounds
+        per_tenant = self._bounds.max_num_queued_reqs_per_tenant
         shed: dict[Request, None] = {}
         orders: dict[Rejection, Iterator[Request]] = {}
-        requests, tokens = len(self._oldest_first) + 1, self.tokens + arrival.prompt_tokens
+        requests = len(self._oldest_first) + 1
+        tokens = self.tokens + arrival.prompt_tokens
         own = self._per_tenant[arrival.tenant] + 1
         while True:
             only_own = own > (per_tenant or own)
@@ -87,10 +91,12 @@ class Unstarted:
                 orders[met] = self._worse_than(
                     arrival, class_priority, aged_by, only_own, by_tokens
                 )
-            if (request := next((r for r in orders[met] if r not in shed), None)) is None:
+            request = next((r for r in orders[met] if r not in shed), None)
+            if request is None:
                 return Full(met, f"{full}. Try again later.")
             shed[request] = None
-            requests, tokens = requests - 1, tokens - request.prompt_tokens
+            requests -= 1
+            tokens -= request.prompt_tokens
             own -= request.submission.tenant == arrival.tenant
 
     def _worse_than(

@@ -206,6 +206,7 @@ class Metrics(Observer):
         self._kv_usage = gauge("vllm:kv_cache_usage_perc", "Fraction of KV blocks held, 0 to 1.")
         self._prompt = counter("vllm:prompt_tokens", "Prompt tokens of admitted requests.")
         self._generated = counter("vllm:generation_tokens", "Output tokens.")
+        self._steps = counter("kvplane:steps", "Forward passes of the model.")
         self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
         self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found at first admission.")
         self._lost = counter("kvplane:audit_lost_entries", "Entries the spool could not hold.")
@@ -238,6 +239,7 @@ class Metrics(Observer):
         self._queued.set(report.waiting_tokens)
         self._kv_usage.set(1 - report.free_blocks / self._kv_blocks)
         self._generated.inc(len(report.tokens))
+        self._steps.inc(report.stepped)
         if not report.recorded:
             self._lost.inc()
             self._gaps.inc(self._recording)
