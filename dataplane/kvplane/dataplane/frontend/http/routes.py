@@ -16,7 +16,12 @@ from kvplane.dataplane.frontend.http.openai import tokens
 from kvplane.dataplane.frontend.http.openai.chat import ChatBody, ChatModel
 from kvplane.dataplane.frontend.http.openai.parsing import SomeBody, parse
 from kvplane.dataplane.frontend.http.openai.requests import CompletionBody
-from kvplane.dataplane.frontend.http.openai.responses import MessageWriter, Reply, TextWriter
+from kvplane.dataplane.frontend.http.openai.responses import (
+    LAST_EVENT,
+    MessageWriter,
+    Reply,
+    TextWriter,
+)
 from kvplane.dataplane.frontend.http.openai.tokens import DetokenizeBody, TokenizeBody
 from kvplane.dataplane.frontend.http.spec import Route, openapi_document
 from kvplane.dataplane.frontend.request import Json
@@ -122,6 +127,7 @@ class Routes:
             with suppress(ConnectionError):  # a write can notice before the cancellation comes
                 await response.prepare(request)
                 await reply.send_events(response.write)
+                await response.write_eof(LAST_EVENT)
             return response
         finally:
             reply.choices.abort()

@@ -22,6 +22,8 @@ from kvplane.dataplane.frontend.streams import Choices, Delta, TokenStream
 from kvplane.dataplane.text.tokenizer import Tokenizer
 from kvplane.dataplane.text.tool_parser import CallPiece
 
+LAST_EVENT = b"data: [DONE]\n\n"
+
 
 def error_object(message: str, kind: str, param: str | None, status: int) -> Json:
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
@@ -227,6 +229,7 @@ class Reply:
         return self._envelope | self._once | {"choices": choices, "usage": self._usage()}
 
     async def send_events(self, send: Callable[[bytes], Awaitable[None]]) -> None:
+        """All but LAST_EVENT, which can go in one write with the end of the response."""
         # OpenAI's client needs each choice opened in order, by a chunk without logprobs. These go
         # with the first token, since benchmarks take the first chunk for it.
         openings = b"".join(
@@ -244,7 +247,6 @@ class Reply:
                 await send(_event(self._envelope | {"choices": [], "usage": self._usage()}))
         except ApiError as error:
             await send(_event(error_of(error)))
-        await send(b"data: [DONE]\n\n")
 
     def _chunk(self, choice: Json, more: Json) -> bytes:
         chunk = {**self._envelope, **more, "choices": [choice]}
