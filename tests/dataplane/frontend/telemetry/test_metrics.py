@@ -14,8 +14,7 @@ from kvplane.dataplane.frontend.auth.caller import identify
 from kvplane.dataplane.frontend.auth.credentials import Rights
 from kvplane.dataplane.frontend.request import GenerationRequest
 from kvplane.dataplane.frontend.streams import TokenStream
-from kvplane.dataplane.frontend.telemetry.histogram import Histogram
-from kvplane.dataplane.frontend.telemetry.metrics import Metrics
+from kvplane.dataplane.frontend.telemetry.metrics import Histogram, Metrics
 from kvplane.dataplane.frontend.telemetry.traces import callers_trace_id
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Ready

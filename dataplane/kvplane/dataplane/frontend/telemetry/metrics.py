@@ -5,18 +5,23 @@ No label takes its value from a client, so the number of series is bounded.
 
 import collections
 import time
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import accumulate
+from math import inf
 from operator import attrgetter
 from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from kvplane.contract.plan import Reason, Verdict
 from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass, class_of
 from kvplane.dataplane.audit.shipper import Shipper
 from kvplane.dataplane.frontend.streams import Observer, TokenStream
-from kvplane.dataplane.frontend.telemetry.histogram import Histogram
 from kvplane.dataplane.protocol.messages import Decided, Ended, Ready, Report
 from kvplane.dataplane.protocol.submission import Outcome, Rejection
 
@@ -33,6 +38,31 @@ _FINISHED_REASONS = {
 _last_token_ns = attrgetter("last_token_ns")
 
 Metric = TypeVar("Metric", Counter, Gauge)
+
+
+class Histogram(Collector):
+    """It takes many equal values at once, as the library's cannot. Only one thread may observe."""
+
+    def __init__(
+        self, name: str, meaning: str, labels: dict[str, str], bounds: Sequence[float]
+    ) -> None:
+        self._name = name
+        self._meaning = meaning
+        self._labels = labels
+        self._bounds = [*bounds, inf]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += times
+        self._sum += value * times
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(self._name, self._meaning, labels=list(self._labels))
+        bounds = map(floatToGoString, self._bounds)
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        family.add_metric(list(self._labels.values()), buckets, self._sum)
+        yield family
 
 
 class _Series:
