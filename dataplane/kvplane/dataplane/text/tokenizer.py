@@ -9,7 +9,6 @@ from typing import Any
 
 import jinja2
 import tokenizers
-from transformers import AutoTokenizer
 
 from kvplane.common.errors import UserError
 
@@ -36,6 +35,9 @@ class _Spellings(dict[int, bytes]):
 
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        # Here, so that a node has started its engine before it spends seconds on this import.
+        from transformers import AutoTokenizer
+
         self.folder = folder
         try:
             self._loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
