@@ -4,6 +4,7 @@ A *row* is a request's place in a snapshot, a plan or a batch. An *index* is its
 request table, which stays the same until it ends.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
@@ -18,7 +19,8 @@ from kvplane.dataplane.engine.requests.request import Phase, Request
 from kvplane.dataplane.engine.requests.table import Columns, RequestTable
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.ledger import Moves
-from kvplane.dataplane.runner.interface import Batch, PromptStretch
+from kvplane.dataplane.protocol.sampling import SamplingParams
+from kvplane.dataplane.runner.interface import Batch, PromptStretch, SamplerState
 from kvplane.dataplane.scheduler_client.decider import Answer, Pending
 
 
@@ -61,12 +63,11 @@ class Grants:
         self.lengths: list[int] = chunks.tolist()
         self.prefills: list[int] = (~decodes).nonzero()[0].tolist()  # rows
         self._decodes = decodes
-        self._sampling = [request.submission.sampling for request in self.requests]
-        self._states = {
-            row: request.sampler_state
-            for row, request in enumerate(self.requests)
-            if request.sampler_state
-        }
+        self._sampling: list[SamplingParams | None] = [
+            request.sampling for request in self.requests
+        ]
+        rows = table.columns.has_sampler_state[indexes].nonzero()[0].tolist()
+        self._states = _sampler_states(self.requests, rows)
 
     @classmethod
     def to_decode(cls, table: RequestTable, indexes: Column) -> "Grants":
@@ -87,7 +88,7 @@ class Grants:
             starts=columns.computed[self.indexes].tolist(),
             lengths=self.lengths,
             block_tables=[account.table for account in self.accounts],
-            sampling=list(self._sampling),
+            sampling=list(self._sampling) if self.prefills else self._sampling,
             states=self._states,
         )
         context = sum(batch.starts) + len(batch.starts)
@@ -156,8 +157,13 @@ class Step:
             block_tables=list(compress(self.batch.block_tables, kept)),
             sampling=list(compress(self.batch.sampling, kept)),
             work=Work.of(starts, [1] * len(starts), samples=len(starts)),
-            states={row: r.sampler_state for row, r in enumerate(self.requests) if r.sampler_state},
+            states=_sampler_states(self.requests, range(len(starts))),
         )
+
+
+def _sampler_states(requests: list[Request], rows: Iterable[int]) -> dict[int, SamplerState]:
+    states = ((row, requests[row].sampler_state) for row in rows)
+    return {row: state for row, state in states if state}
 
 
 def _prompt_stretch(request: Request, start: int, end: int) -> PromptStretch | None:
@@ -167,5 +173,5 @@ def _prompt_stretch(request: Request, start: int, end: int) -> PromptStretch | N
     following = request.tokens[first + 1 : min(end + 1, request.prompt_tokens)]
     if not following:
         return None
-    alternatives = request.submission.sampling.prompt_logprobs or 0
+    alternatives = request.sampling.prompt_logprobs or 0
     return PromptStretch(first=first, following=following, alternatives=alternatives)

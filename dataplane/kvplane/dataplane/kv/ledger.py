@@ -10,6 +10,7 @@ import secrets
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -183,8 +184,9 @@ class Ledger:
         # could be handed a block that the next is about to reuse.
         for account, to_copy in [(account, self._pin_hit(account)) for account in admitted]:
             self._restore(account, to_copy, moves)
+        taken = iter(self._take(sum(count for _, count in growing)))
         for account, count in growing:
-            account.table.extend(self._take(count))
+            account.table.extend(islice(taken, count))
         return moves
 
     def reserve(self, accounts: Sequence[Account], chunks: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ request table or the ledger's accounts, and it keeps the three in agreement.
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain, count, repeat
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from kvplane.dataplane.engine.step import Grants, PendingPlan, Step, Version
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.ledger import Ledger, Moves
 from kvplane.dataplane.protocol.limits import QueueBounds, refusal
+from kvplane.dataplane.protocol.sampling import Logprobs
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 from kvplane.dataplane.runner.interface import Grammar, SamplerState, StepOutput
 from kvplane.dataplane.scheduler_client.decider import Decider
@@ -170,6 +171,7 @@ class LiveRequests:
             del self.unended[request.id]
             self._table.remove(request.index)
         request.phase = Phase.ENDED
+        request.notable = ANY_TOKEN  # a launched step may have a row for it
         request.outcome = outcome
         request.detail = detail
         request.ended_ns = self._clock()
@@ -395,25 +397,27 @@ class LiveRequests:
             indexes = indexes.repeat(output.counts)
             self._count_extra_tokens(step, output.counts)
         self._table.columns.last_token[indexes] = output.tokens
-        ended = Phase.ENDED
-        for at, (request, token) in enumerate(zip(owners, output.tokens, strict=True)):
-            if request.phase is ended:
-                continue
-            request.tokens.append(token)
-            turn.yielded.append(request)
-            turn.tokens.append(token)
-            if token in request.notable:
-                if at in output.logprobs:
-                    turn.logprobs.setdefault(request.id, []).append(output.logprobs[at])
-                self._judge(request, token, step)
+        unwanted = []
+        for at, request, token in zip(count(), owners, output.tokens):
+            if token not in request.notable:
+                request.tokens.append(token)
+            elif request.phase is Phase.ENDED:
+                unwanted.append(at)
+            else:
+                request.tokens.append(token)
+                self._judge(request, token, output.logprobs.get(at), step)
+        turn.yielded = list(owners)
+        turn.tokens = list(output.tokens)
+        for at in reversed(unwanted):
+            del turn.yielded[at], turn.tokens[at]
 
     def _count_extra_tokens(self, step: Step, counts: list[int]) -> None:
         """`reserve` counted one token for a row. Any more have no KV yet, as in a prompt."""
-        for request, count in zip(step.requests, counts, strict=True):
-            if count > 1 and request.phase is Phase.RUNNING:
+        for request, tokens in zip(step.requests, counts, strict=True):
+            if tokens > 1 and request.phase is Phase.RUNNING:
                 known = self._table.columns.known
                 assert known[request.index] == len(request.tokens) + 1, "a later step is prepared"
-                known[request.index] += count - 1
+                known[request.index] += tokens - 1
                 request.notable = ANY_TOKEN
                 self._upset()
 
@@ -424,8 +428,10 @@ class LiveRequests:
         self.ledger.distrust(request.account)
         self._upset()
 
-    def _judge(self, request: Request, token: int, step: Step) -> None:
+    def _judge(self, request: Request, token: int, logprobs: Logprobs | None, step: Step) -> None:
         """Take a closer look at a request's newest token."""
+        if logprobs:
+            step.turn.logprobs.setdefault(request.id, []).append(logprobs)
         if request.first_token_ns is None:
             self._note_first_token(request, step)
         if outcome := request.take(token):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from kvplane.dataplane.kv.account import Account
-from kvplane.dataplane.protocol.sampling import Logprobs
+from kvplane.dataplane.protocol.sampling import Logprobs, SamplingParams
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 from kvplane.dataplane.runner.interface import SamplerState
 
@@ -35,10 +35,10 @@ ANY_TOKEN = _AnyToken()
 class Request:
     submission: Submission
     account: Account
-    # Each step reads these three of every request, so they are copied out of the two above.
+    # Each step reads these of every request, so they are copied out of the two above.
     id: str = field(init=False)
     tokens: "array[int]" = field(init=False)
-    prompt_tokens: int = field(init=False)
+    sampling: SamplingParams = field(init=False)
 
     phase: Phase = Phase.WAITING
     number: int = 0  # order of submission; 0 if it was turned away
@@ -47,7 +47,7 @@ class Request:
     share: int = 0  # the index of its tenant's fair share
     late: bool = False
 
-    notable: Container[int] = ANY_TOKEN  # the next tokens that `take` must see
+    notable: Container[int] = ANY_TOKEN  # the next tokens that call for a closer look
     hits_stop_string: Callable[[int], bool] | None = None
     sampler_state: SamplerState | None = None
     prompt_logprobs: list[Logprobs] | None = None  # so far; None unless they are still due
@@ -71,7 +71,11 @@ class Request:
     def __post_init__(self) -> None:
         self.id = self.submission.id
         self.tokens = self.account.tokens
-        self.prompt_tokens = self.submission.prompt_tokens
+        self.sampling = self.submission.sampling
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.submission.prompt_tokens
 
     @property
     def waits(self) -> bool:

@@ -27,6 +27,7 @@ class Columns(NamedTuple):
     resident: Column
     first_token_ns: Column  # an estimate, while that token is being computed
     late: Column
+    has_sampler_state: Column
     visible: Column  # whether a snapshot has the request
     verdict_code: Column  # its latest verdict and reason, as the journal codes them
     last_token: Column  # of its output; negative while on the device, as in a Batch
@@ -55,6 +56,7 @@ class RequestTable:
         columns.known[index] = request.prompt_tokens
         columns.arrived_ns[index] = request.submission.arrived_ns
         columns.max_tokens[index] = request.submission.max_tokens
+        columns.has_sampler_state[index] = request.sampler_state is not None
         return index
 
     def retire(self, index: int) -> None:
