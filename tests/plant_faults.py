@@ -1,5 +1,6 @@
 """`make faults`: plant one fault at a time in a copy of the source, and see a test catch it.
 
+A control run with no fault must pass first, or any broken test would catch them all.
 The kinds are ways in which other engines' schedulers have failed. docs/testing.md lists them.
 """
 
@@ -14,24 +15,16 @@ from typing import NamedTuple
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 ROOTS = ["proto", "controlplane", "dataplane"]
-POLICY, NODE = "controlplane/kvplane/controlplane/policy/", "dataplane/kvplane/dataplane/"
+POLICY = "controlplane/kvplane/controlplane/policy/"
+NODE = "dataplane/kvplane/dataplane/"
 # Quickest first, since a run stops at the first failure.
 TESTS = [
-    "tests/controlplane/test_policy.py",
-    "tests/controlplane/test_slo.py",
-    "tests/controlplane/test_other_engines_faults.py",
+    *(f"tests/dataplane/engine/test_{name}.py" for name in ("overlap", "engine", "shedding")),
+    "tests/controlplane/policy",
     "tests/dataplane/kv",
     *(
         f"tests/dataplane/engine/test_{name}.py"
-        for name in (
-            "engine",
-            "overload",
-            "fairness",
-            "leases",
-            "asking_ahead",
-            "bridges",
-            "state_machine",
-        )
+        for name in ("fairness", "bridges", "leases", "asking_ahead", "state_machine")
     ),
 ]
 
@@ -52,7 +45,7 @@ FAULTS = [
     ),
     Fault(
         "head-of-line blocking",
-        NODE + "engine/door.py",
+        NODE + "protocol/limits.py",
         "prompt_tokens + max_tokens <= max_model_len",
         "prompt_tokens <= max_model_len",
     ),
@@ -83,7 +76,7 @@ FAULTS = [
     ),
     Fault(
         "starvation: tenants are not charged",
-        NODE + "engine/shares.py",
+        NODE + "engine/requests/fair_shares.py",
         "tokens * SHARE_SCALE // self.weights[indexes]",
         "0",
     ),
@@ -120,28 +113,40 @@ FAULTS = [
     Fault(
         "race: a block is handed on while it is copied",
         NODE + "kv/ledger.py",
-        "        moves = Moves([], [], [])\n",
-        "        moves = Moves([], [], [])\n"
+        "        moves = Moves(outgoing=[], incoming=[], within=[])\n",
+        "        moves = Moves(outgoing=[], incoming=[], within=[])\n"
         "        for account in admitted:\n"
         "            self._swap_space.give_back(account.swap_table[-1:])\n",
     ),
     Fault(
         "race: a lease outlives an end",
-        NODE + "engine/engine.py",
-        "-> None:\n        self._leased = None\n",
-        "-> None:\n        self._leased = self._leased if vacated_slot is not None else None\n",
+        NODE + "engine/pipeline.py",
+        "if leased.version != version:",
+        "if leased.version.upsets != version.upsets:",
     ),
     Fault(
         "race: a plan made ahead evicts for a request that has ended",
-        NODE + "engine/flight.py",
-        "if np.count_nonzero(rows.verdict == Verdict.PREEMPTED.value):",
-        "if False:",
+        NODE + "engine/pipeline.py",
+        "return bool(runs) and not _evicts(rows.verdict)",
+        "return bool(runs)",
     ),
     Fault(
         "race: a bridge runs past its lease",
-        NODE + "engine/engine.py",
-        "min(bridge, flight.lease_left)",
+        NODE + "engine/pipeline.py",
+        "min(bridge, running.lease_left)",
         "bridge",
+    ),
+    Fault(
+        "race: a token that follows the stop token reaches the client",
+        NODE + "engine/requests/live.py",
+        "        request.notable = ANY_TOKEN  # a launched step may have a row for it\n",
+        "",
+    ),
+    Fault(
+        "race: a block is cached before its last token is known",
+        NODE + "kv/ledger.py",
+        "min(account.computed, len(account.tokens))",
+        "account.computed",
     ),
     Fault(
         "footprint: a window's peak leaves out the chunk",
@@ -157,53 +162,62 @@ FAULTS = [
     ),
     Fault(
         "one request kills the engine",
-        NODE + "engine/engine.py",
-        "if NO_TOKEN in tokens or",
-        "assert NO_TOKEN not in tokens\n        if",
+        NODE + "engine/requests/live.py",
+        "        for row in output.failed:",
+        "        assert not output.failed\n        for row in output.failed:",
     ),
     Fault(
         "unbounded queue",
-        NODE + "engine/overload.py",
-        "len(self._oldest_first) + 1,",
-        "len(self._queues) + 1,",
+        NODE + "engine/requests/shedding.py",
+        "len(self._oldest_first) + 1",
+        "len(self._queues) + 1",
     ),
     Fault(
         "metrics that lie: a hit counted again on resume",
-        NODE + "engine/roster.py",
-        "        for request in admitted:\n            if request.admitted_ns is None:",
+        NODE + "engine/requests/live.py",
+        "        for request in first_time:\n",
         "        for request in admitted:\n"
         "            request.cached_tokens = request.account.computed\n"
-        "            if request.admitted_ns is None:",
+        "        for request in first_time:\n",
     ),
 ]
 
 
-def first_failure(fault):
+def run_tests(fault=None):
+    """Return pytest's exit status, and the first test that failed."""
     with tempfile.TemporaryDirectory() as folder:
         for root in ROOTS:
             shutil.copytree(REPOSITORY / root, Path(folder, root))
-        path = Path(folder, fault.file)
-        source = path.read_text()
-        path.write_text(source.replace(fault.right, fault.wrong))
-        search_path = os.pathsep.join(str(Path(folder, root)) for root in ROOTS)
+        if fault:
+            path = Path(folder, fault.file)
+            path.write_text(path.read_text().replace(fault.right, fault.wrong))
+        paths = [*(str(Path(folder, root)) for root in ROOTS), os.environ.get("PYTHONPATH")]
         run = subprocess.run(
             [sys.executable, "-P", "-m", "pytest", "-x", "-q", "--tb=no", *TESTS],
             cwd=REPOSITORY,
-            env=os.environ | {"PYTHONPATH": search_path},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
             capture_output=True,
             text=True,
         )
     failed = re.search(r"^FAILED (\S+)", run.stdout, re.MULTILINE)
-    return failed and failed[1]
+    return run.returncode, failed and failed[1]
+
+
+def misplaced():
+    """The faults whose place in the source has changed."""
+    return [f.kind for f in FAULTS if (REPOSITORY / f.file).read_text().count(f.right) != 1]
 
 
 def main():
-    for fault in FAULTS:
-        places = (REPOSITORY / fault.file).read_text().count(fault.right)
-        assert places == 1, f"{fault.kind}: the place to plant it has changed"
+    if kinds := misplaced():
+        return f"These faults have no single place to be planted: {'; '.join(kinds)}"
+    status, test = run_tests()
+    if status:
+        return f"With no fault planted, pytest exits with {status}. Mend {test or 'that'} first."
+    print("control, with no fault: every test passes", flush=True)
     caught = 0
     for fault in FAULTS:
-        test = first_failure(fault)
+        _, test = run_tests(fault)
         caught += bool(test)
         print(f"{fault.kind}: {test or 'NOT CAUGHT'}", flush=True)
     print(f"{caught} of {len(FAULTS)} planted faults were caught")
