@@ -259,7 +259,8 @@ class Kernels(ABC):
         """A function that waits for all that the device has been given so far, and for no more."""
         if self.device.type == "cpu":
             return lambda: None
-        return torch.cuda.current_stream(self.device).record_event().synchronize
+        event: torch.cuda.Event = torch.cuda.current_stream(self.device).record_event()
+        return event.synchronize
 
     def _staging(self, count: int, dtype: torch.dtype) -> Tensor:
         """A copy from or to memory that is not pinned would wait for all the GPU's work so far."""

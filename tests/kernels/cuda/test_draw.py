@@ -52,6 +52,7 @@ EXTREME = [
 ]
 SHAPES = {
     "flat": lambda noise: 0.02 * noise,
+    "random weights": lambda noise: noise,
     "peaked": lambda noise: 4 * noise,
     "far apart": lambda noise: 300 * noise,
     "tied": lambda noise: noise.round(),
@@ -123,10 +124,11 @@ def test_a_row_that_is_not_numbers_fails_alone(device, poison):
         ("peaked", Settings(temperature=0), 1.01),
         ("peaked", LLAMA, 2.2),
         ("peaked", QWEN, 2.3),
+        ("random weights", LLAMA, 5.1),
         ("flat", LLAMA, 6.1),
         ("flat", QWEN, 3.3),
     ],
-    ids=["greedy", "peaked-llama", "peaked-qwen", "flat-llama", "flat-qwen"],
+    ids=["greedy", "peaked-llama", "peaked-qwen", "random-llama", "flat-llama", "flat-qwen"],
 )
 def test_a_row_is_read_only_a_few_times(shape, how, most):
     case = Case(shape, 151_936, [how])

@@ -26,7 +26,9 @@ from support.cuda.emulator import Emulator
 from support.tiny_model import FAMILIES, build_tiny_llama, build_tiny_model
 from support.world import World, output_of
 
-HALF, BLOCK_SIZE, NEAR_TIE = Variant(torch.float16, 64), 8, 0.02
+HALF = Variant(torch.float16, 64)
+BLOCK_SIZE = 8
+NEAR_TIE = 0.02
 GREEDY = SamplingParams(temperature=0)
 
 
@@ -43,22 +45,22 @@ def checked(folder):
 
 
 @pytest.fixture
-def executor(device, folder, monkeypatch):
+def runner(device, folder, monkeypatch):
     if isinstance(device, Emulator):
         monkeypatch.setattr(worker, "choose_kernels", lambda *_: CudaKernels(device, HALF))
-    executor = ModelRunner(folder, block_size=BLOCK_SIZE, device=device.where.type)
-    assert "cuda kernels" in executor.description
+    runner = ModelRunner(folder, block_size=BLOCK_SIZE, device=device.where.type)
+    assert "cuda kernels" in runner.description
     if device.where.type == "cuda":
-        assert executor.blocks_in_free_memory(2048, 256) > 1000
-    return executor
+        assert runner.blocks_in_free_memory(2048, 256) > 1000
+    return runner
 
 
-def test_the_engine_generates_transformers_tokens_through_eviction_and_swap(executor, folder):
-    executor.allocate(9)
-    swap_blocks = executor.allocate_swap(0.001)
-    executor.warm_up(24, 4, 72)
+def test_the_engine_generates_transformers_tokens_through_eviction_and_swap(runner, folder):
+    runner.allocate(9)
+    swap_blocks = runner.allocate_swap(0.001)
+    runner.warm_up(24, 4, 72)
     limits = {"kv_blocks": 9, "max_num_seqs": 4, "max_num_batched_tokens": 24}
-    world = World(model=executor, prefix_caching=False, swap_blocks=swap_blocks, **limits)
+    world = World(model=runner, prefix_caching=False, swap_blocks=swap_blocks, **limits)
     prompts = [list(range(first, first + length)) for first, length in [(5, 30), (60, 7), (99, 1)]]
     requests = [world.submit(prompt, 20, sampling=GREEDY, priority=1) for prompt in prompts]
     for _ in range(8):
@@ -77,13 +79,13 @@ def test_the_engine_generates_transformers_tokens_through_eviction_and_swap(exec
     assert exact >= 58
 
 
-def test_the_profiling_step_is_the_largest_and_runs_in_one_block(executor):
-    batch = profiling.largest_step(Footprint(BLOCK_SIZE), executor.vocab_size, tokens=50, rows=3)
+def test_the_profiling_step_is_the_largest_and_runs_in_one_block(runner):
+    batch = profiling.largest_step(Footprint(BLOCK_SIZE), runner.vocab_size, tokens=50, rows=3)
     assert (sum(batch.lengths), len(batch.wanted())) == (50, 3)
-    executor.allocate(1)
-    executor.forward(batch)
-    executor.sample(batch)
-    assert len(executor.collect().logprobs) == 3
+    runner.allocate(1)
+    runner.forward(batch)
+    runner.sample(batch)
+    assert len(runner.collect().logprobs) == 3
 
 
 def refusing(error):
@@ -93,17 +95,17 @@ def refusing(error):
     return refuse
 
 
-def test_a_pool_that_leaves_no_room_to_sample_is_refused_at_start_up(executor, monkeypatch):
-    executor.allocate(9)
+def test_a_pool_that_leaves_no_room_to_sample_is_refused_at_start_up(runner, monkeypatch):
+    runner.allocate(9)
     monkeypatch.setattr(worker.Sampler, "draw", refusing(torch.OutOfMemoryError()))
     with pytest.raises(SettingsError, match=r"does not fit.*Lower --max-num-batched-tokens"):
-        executor.warm_up(4, 2, 72)
+        runner.warm_up(4, 2, 72)
 
 
-def test_swap_space_that_cannot_be_pinned_is_named(executor, device, monkeypatch):
+def test_swap_space_that_cannot_be_pinned_is_named(runner, device, monkeypatch):
     monkeypatch.setattr(type(device), "pinned", refusing(RuntimeError("out of memory")))
     with pytest.raises(SettingsError, match=r"refuses to pin 1 MiB.*Lower --swap-space"):
-        executor.allocate_swap(0.001)
+        runner.allocate_swap(0.001)
 
 
 @pytest.mark.system

@@ -69,8 +69,17 @@ def execute(library, launch, grid, order=FORWARD):
     """Return the bytes that the kernel read from global memory."""
     regions = np.array([(t.data_ptr(), t.data_ptr() + t.nbytes) for t in launch.tensors], "u8")
     kernel = ctypes.cast(getattr(library, f"enter_{launch.kernel}"), ctypes.c_void_p)
-    memory = launch.parameters.ctypes.data, regions.ctypes.data, len(regions)
-    described = _Launch(kernel, *memory, order, *grid, launch.threads, launch.shared_bytes)
+    described = _Launch(
+        kernel=kernel,
+        parameters=launch.parameters.ctypes.data,
+        regions=regions.ctypes.data,
+        region_count=len(regions),
+        order=order,
+        grid_x=grid[0],
+        grid_y=grid[1],
+        threads=launch.threads,
+        shared_bytes=launch.shared_bytes,
+    )
     library.emulate(ctypes.byref(described))
     if described.error:
         raise KernelFault(f"{launch.kernel}: {described.error.decode()}")

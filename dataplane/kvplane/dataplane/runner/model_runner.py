@@ -40,14 +40,15 @@ class ModelRunner:
         **options: Any,
     ) -> None:
         """`options` are the fields of ModelOptions, and `remotes` are the workers from 1 on."""
-        self._options = settled = ModelOptions(**options)
-        assert len(remotes) == settled.tensor_parallel_size - 1
-        self._worker, self._remotes = Worker(folder, settled, block_size, 0), remotes
+        self._options = ModelOptions(**options)
+        assert len(remotes) == self._options.tensor_parallel_size - 1
+        self._worker = Worker(folder, self._options, block_size, index=0)
+        self._remotes = remotes
         self._ask("check_weights_fit")
         back_ends, block_bytes = zip(*self._ask("load"), strict=True)
         if remotes:
             for remote in remotes:
-                remote.patience_s = settled.distributed_timeout_seconds
+                remote.patience_s = self._options.distributed_timeout_seconds
             self._require_alike(back_ends)
             self._ask("join", remotes[0].rendezvous)
         self._sampler = self._worker.sampler
@@ -55,7 +56,8 @@ class ModelRunner:
         self._draws: Draws | None = None
         self._prompt_scores: list[_PromptScores] = []  # of the step that `_draws` is of
 
-        config, device = self._worker.whole, self._worker.device
+        config = self._worker.whole
+        device = self._worker.device
         self.vocab_size = config.vocab_size
         self.max_position_embeddings = config.longest_context
         self.eos_token_ids = config.eos_token_ids
@@ -63,14 +65,14 @@ class ModelRunner:
         self.footprint = self._worker.footprint
         self.block_bytes: int = sum(block_bytes)
         place = f"{len(remotes) + 1} {device.type} workers" if remotes else device
-        self.description = (
-            f"{place}, {str(self._worker.dtype).removeprefix('torch.')}, {back_ends[0]}"
-        )
+        dtype = str(self._worker.dtype).removeprefix("torch.")
+        self.description = f"{place}, {dtype}, {back_ends[0]}"
 
     def blocks_in_free_memory(self, max_num_batched_tokens: int, max_num_seqs: int) -> int:
         """A safe pool. Unless its bytes are given, no more than the longest requests can fill."""
         fitting: int = min(self._ask("affordable_blocks", max_num_batched_tokens, max_num_seqs))
-        if (given := self._options.kv_cache_memory_bytes) is None:
+        given = self._options.kv_cache_memory_bytes
+        if given is None:
             longest = self.footprint.blocks(self.max_position_embeddings, max_num_batched_tokens)
             return min(fitting, max_num_seqs * longest)
         if fitting < 1:
@@ -91,7 +93,8 @@ class ModelRunner:
         if gibibytes is None:
             default = DEFAULT_SWAP_GIB[self._worker.device.type] * (len(self._remotes) + 1)
             gibibytes = min(default, free / 2**31)
-        if (size := int(gibibytes * 2**30)) > free:
+        size = int(gibibytes * 2**30)
+        if size > free:
             raise SettingsError(
                 f"--swap-space is {gibibytes:g} GiB, but the host has {free / 2**30:.1f} GiB free."
                 " Lower it."
@@ -140,8 +143,14 @@ class ModelRunner:
         if not batch.lengths:
             return torch.empty(0, self.vocab_size, device=self._worker.device)
         if self._remotes:
-            columns = batch.token_ids, batch.starts, batch.lengths, list(batch.block_tables)
-            call(self._remotes, "logits", Batch(*columns, scored=batch.wanted()))
+            without_sampling = Batch(
+                token_ids=batch.token_ids,
+                starts=batch.starts,
+                lengths=batch.lengths,
+                block_tables=list(batch.block_tables),
+                scored=batch.wanted(),
+            )
+            call(self._remotes, "logits", without_sampling)
         return self._worker.logits(batch, drawn=self._draws.tokens if self._draws else None)
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:

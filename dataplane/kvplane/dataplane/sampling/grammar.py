@@ -59,7 +59,8 @@ class Matcher:
 class Grammars:
     def __init__(self, tokens: Tokens) -> None:
         """This holds the interpreter lock for long, so it belongs before the first request."""
-        self._tokens, self._lock = tokens, threading.Lock()
+        self._tokens = tokens
+        self._lock = threading.Lock()
         self._compiled: OrderedDict[str, LLMatcher | str] = OrderedDict()  # or its fault
         self._trials: Child | None = None
         self._tokenizer: LLTokenizer | str
@@ -71,7 +72,8 @@ class Grammars:
     def known(self, grammar: str) -> Matcher | None:
         """A matcher at once, if the grammar has been compiled."""
         with self._lock:
-            if (compiled := self._compiled.get(grammar)) is None:
+            compiled = self._compiled.get(grammar)
+            if compiled is None:
                 return None
             self._compiled.move_to_end(grammar)
         if isinstance(compiled, str):
@@ -125,7 +127,8 @@ def hold_trials(engine: Connection, tokens: Tokens) -> None:
     with suppress(EOFError):
         while True:
             grammar = engine.recv()
-            if (pid := os.fork()) == 0:
+            pid = os.fork()
+            if pid == 0:
                 for kind, limit in limits.items():
                     with suppress(ValueError):  # it is lower already
                         resource.setrlimit(kind, (limit, limit))

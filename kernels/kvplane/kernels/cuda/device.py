@@ -106,7 +106,8 @@ class Gpu:
         return graph.replay
 
     def fence(self) -> Callable[[], None]:
-        return torch.cuda.current_stream(self.where).record_event().synchronize
+        event: torch.cuda.Event = torch.cuda.current_stream(self.where).record_event()
+        return event.synchronize
 
     def staging(self, count: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.empty(count, dtype=dtype, pin_memory=True)

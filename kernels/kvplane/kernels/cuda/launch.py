@@ -50,7 +50,8 @@ class Variant:
     @cached_property
     def constants(self) -> dict[str, int]:
         """Tiles that leave the sums in registers, and fit the 99 KB of the smallest GPUs."""
-        rows, keys = (64, 32) if self.head_size == 256 else (128, 64)
+        rows = 64 if self.head_size == 256 else 128
+        keys = 32 if self.head_size == 256 else 64
         warps = 2
         stages = {64: 4, 128: 3, 256: 2}[self.head_size]
         row_bytes = 2 * self.head_size
