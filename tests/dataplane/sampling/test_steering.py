@@ -25,11 +25,11 @@ GREEDY = SamplingParams(temperature=0)
 
 
 @pytest.fixture(scope="module")
-def executor(tiny_model):
-    executor = ModelRunner(tiny_model, dtype="float32", block_size=BLOCK_SIZE)
-    executor.allocate(BLOCKS)
-    executor.allocate_swap(0.01)
-    return executor
+def runner(tiny_model):
+    runner = ModelRunner(tiny_model, dtype="float32", block_size=BLOCK_SIZE)
+    runner.allocate(BLOCKS)
+    runner.allocate_swap(0.01)
+    return runner
 
 
 @pytest.fixture(scope="module")
@@ -48,9 +48,9 @@ def grammars(tokenizer):
     return Grammars(Tokens(tokenizer.to_str(), tokenizer.get_vocab_size() + 40, [EOS]))
 
 
-def world_with(executor, **settings):
+def world_with(runner, **settings):
     roomy = {"kv_blocks": BLOCKS, "max_num_seqs": 8, "max_num_batched_tokens": 512}
-    return World(model=executor, block_size=BLOCK_SIZE, **roomy | settings)
+    return World(model=runner, block_size=BLOCK_SIZE, **roomy | settings)
 
 
 def finish(world, request, disturbed=False):
@@ -81,8 +81,8 @@ def assert_logprobs(reported, logits, tokens, alternatives):
 
 
 @pytest.mark.parametrize("budget", [512, 37])
-def test_logprobs_are_the_models_own_for_prompt_and_output(executor, logits_of, budget):
-    world = world_with(executor, max_num_batched_tokens=budget)
+def test_logprobs_are_the_models_own_for_prompt_and_output(runner, logits_of, budget):
+    world = world_with(runner, max_num_batched_tokens=budget)
     world.submit(PROMPT, 1, sampling=GREEDY)  # so that the prompt is cached
     world.drain()
     how = SamplingParams(0.7, seed=3, repetition_penalty=1.3, logprobs=3, prompt_logprobs=2)
@@ -107,11 +107,9 @@ def test_logprobs_are_the_models_own_for_prompt_and_output(executor, logits_of, 
     ],
     ids=str,
 )
-def test_penalties_and_bias_choose_the_token_that_their_definitions_give(
-    executor, logits_of, change
-):
+def test_penalties_and_bias_choose_the_token_that_their_definitions_give(runner, logits_of, change):
     how, prompt = replace(GREEDY, **change), PROMPT[:10]
-    world = world_with(executor)
+    world = world_with(runner)
     plain, request = (world.submit(prompt, 30, sampling=each) for each in (GREEDY, how))
     world.drain()
     tokens = request.account.tokens.tolist()
@@ -126,15 +124,15 @@ def test_penalties_and_bias_choose_the_token_that_their_definitions_give(
         assert logits.argmax() == tokens[end]
 
 
-def test_no_stop_token_comes_before_min_tokens(executor):
-    world, how = world_with(executor), replace(GREEDY, logit_bias=((EOS, 100.0),), min_tokens=5)
+def test_no_stop_token_comes_before_min_tokens(runner):
+    world, how = world_with(runner), replace(GREEDY, logit_bias=((EOS, 100.0),), min_tokens=5)
     request = world.submit(PROMPT[:9], 30, sampling=how, stop_token_ids=frozenset({EOS}))
     world.drain()
     assert (request.outcome, output_of(request).index(EOS)) == ("stop", 5)
 
 
-def test_sampled_frequencies_follow_the_models_distribution(executor, logits_of):
-    world, prompt = world_with(executor, max_num_seqs=100), PROMPT[:3]
+def test_sampled_frequencies_follow_the_models_distribution(runner, logits_of):
+    world, prompt = world_with(runner, max_num_seqs=100), PROMPT[:3]
     requests = [world.submit(prompt, 1, sampling=SamplingParams(seed=seed)) for seed in range(3000)]
     world.drain()
     expected = logits_of(prompt)[-1].double().softmax(0) * len(requests)
@@ -145,14 +143,14 @@ def test_sampled_frequencies_follow_the_models_distribution(executor, logits_of)
 
 
 @pytest.mark.parametrize("swap_blocks", [0, 32])
-def test_eviction_after_every_token_changes_nothing(executor, grammars, swap_blocks):
+def test_eviction_after_every_token_changes_nothing(runner, grammars, swap_blocks):
     pattern = LLMatcher.grammar_from_regex("([a-m][0-9] ){12}")
     penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2}
     how = SamplingParams(1.2, seed=11, grammar=pattern, logprobs=2, prompt_logprobs=1, **penalties)
     results = []
     for disturbed in (False, True):
         settings = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "swap_blocks": swap_blocks}
-        world = world_with(executor, prefix_caching=False, **settings)
+        world = world_with(runner, prefix_caching=False, **settings)
         request = world.submit(PROMPT[:40], 50, sampling=how, grammar=grammars.matcher(pattern))
         logprobs = finish(world, request, disturbed), of_prompt(world, request)
         results.append((output_of(request), [e.logprob for part in logprobs for e in part]))
@@ -163,8 +161,8 @@ def test_eviction_after_every_token_changes_nothing(executor, grammars, swap_blo
 
 @pytest.mark.parametrize("stop_token_ids", [{EOS}, set()])
 @pytest.mark.parametrize("pattern", ["(yes|no)", "[0-9]{1,4}", ""])
-def test_a_request_stops_with_its_grammar(executor, grammars, tokenizer, pattern, stop_token_ids):
-    world, grammar = world_with(executor), LLMatcher.grammar_from_regex(pattern)
+def test_a_request_stops_with_its_grammar(runner, grammars, tokenizer, pattern, stop_token_ids):
+    world, grammar = world_with(runner), LLMatcher.grammar_from_regex(pattern)
     requests = [
         world.submit(
             PROMPT[:5],
@@ -181,10 +179,10 @@ def test_a_request_stops_with_its_grammar(executor, grammars, tokenizer, pattern
         assert re.fullmatch(pattern, tokenizer.decode(output_of(request)))
 
 
-def test_short_prompts_are_scored_together(executor, monkeypatch):
-    passes, logits = [], executor.logits
-    monkeypatch.setattr(executor, "logits", lambda batch: passes.append(batch) or logits(batch))
-    world = world_with(executor, max_num_seqs=30)
+def test_short_prompts_are_scored_together(runner, monkeypatch):
+    passes, logits = [], runner.logits
+    monkeypatch.setattr(runner, "logits", lambda batch: passes.append(batch) or logits(batch))
+    world = world_with(runner, max_num_seqs=30)
     for first in range(30):
         world.submit(PROMPT[first:][:8], 1, sampling=replace(GREEDY, prompt_logprobs=1))
     assert [len(each) for each in world.step().prompt_logprobs.values()] == [7] * 30
@@ -216,9 +214,9 @@ def test_a_bad_grammar_is_named_and_harms_no_other(grammars, grammar, complaint)
     assert not grammars.matcher(schema(const=complaint)).complete
 
 
-def test_bridges_change_no_token_and_no_logprob(executor, grammars):
+def test_bridges_change_no_token_and_no_logprob(runner, grammars):
     def run(bridge):
-        world, coming = world_with(Threaded(executor), max_num_seqs=3), list(range(9))
+        world, coming = world_with(Threaded(runner), max_num_seqs=3), list(range(9))
 
         def arrive():
             if coming:

@@ -140,7 +140,7 @@ def test_staging_memory_is_not_written_again_before_its_copy(runner_on, kind, so
         assert (logits_after_three_decodes(runner) == expected) == sound
 
 
-def generate(runner):
+def generate(runner, overlap=False):
     """Tokens and logprobs of three requests that share two slots, and are swapped out."""
     limits = {"kv_blocks": BLOCKS, "max_num_seqs": 2, "max_num_batched_tokens": 16}
     world = World(
@@ -151,19 +151,27 @@ def generate(runner):
         world.submit(range(10, 10 + length), 8, sampling=how, priority=1)
         for length, how in zip((20, 3, 6), settings, strict=True)
     ]
-    for _ in range(5):
-        world.step()
-    world.submit([7] * 60, 1)  # It takes nearly all blocks, and writes over them.
-    world.drain()
+    arrivals = {5: [7] * 60}  # It takes nearly all blocks, and writes over them.
+
+    def arrive():
+        if len(world.turns) in arrivals:
+            world.submit(arrivals.pop(len(world.turns)), 1)
+
+    while any(request.outcome is None for request in requests):
+        if not overlap or world.takes_commands:
+            arrive()
+        world.step(arrive if overlap else None)
+    assert bool(world.totals()["overlapped"]) == overlap
     assert any(request.swaps for request in requests)
     logprobs = [(turn.logprobs, turn.prompt_logprobs) for turn in world.turns]
     assert sum(len(of_output) for of_output, _ in logprobs) == 16
     return list(map(output_of, requests)), logprobs
 
 
-def test_the_engine_gives_the_same_however_late_the_device_is(runner_on):
-    expected = generate(runner_on(Emulator()))
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_engine_gives_the_same_however_late_the_device_is(runner_on, overlap):
+    expected = generate(runner_on(Emulator()), overlap)
     device = Emulator()
     runner = runner_on(device)
     with device.queue.running_late():
-        assert generate(runner) == expected
+        assert generate(runner, overlap) == expected
