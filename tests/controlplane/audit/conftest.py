@@ -1,6 +1,7 @@
 import json
 import shutil
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -28,8 +29,9 @@ def empty_audit(tmp_path_factory):
 @pytest.fixture
 def premigrated(db_url, empty_audit):
     """Copying a SQLite file is quicker than running the migrations for each test."""
-    if db_url.startswith("sqlite"):
-        shutil.copy(empty_audit, db_url.removeprefix("sqlite:///"))
+    path = Path(db_url.removeprefix("sqlite:///"))
+    if db_url.startswith("sqlite") and not path.exists():  # another fixture may have filled it
+        shutil.copy(empty_audit, path)
 
 
 @pytest.fixture
