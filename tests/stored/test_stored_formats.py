@@ -11,7 +11,7 @@ import pytest
 
 from kvplane.app.cli import main
 from kvplane.common.errors import MalformedError
-from kvplane.contract.record.deltas import FORMAT_2_COLUMNS
+from kvplane.contract.record.deltas import COLUMNS, FORMAT_2_COLUMNS
 from kvplane.contract.record.segment import Segment
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
@@ -103,6 +103,12 @@ def test_format_3_opens_whole(stored_as, path, command):
     replayed = command("replay", "--json")
     assert replayed["after"] == replayed["before"]
     assert replayed["after"]["preemptions"] == 2
+
+
+def test_a_node_lists_its_columns_in_a_header_that_format_2s_readers_take(tmp_path):
+    recording.eviction(tmp_path).write("seal")
+    headers = [Segment.from_payload(payload).header for payload in recording.payloads(tmp_path)]
+    assert {(header.format, *header.columns) for header in headers} == {(2, *COLUMNS)}
 
 
 def test_a_header_must_list_the_columns_that_its_rows_have():

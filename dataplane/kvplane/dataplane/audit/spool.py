@@ -76,9 +76,7 @@ class SpoolWriter:
         self._max_bytes = max_bytes
         # Epochs sort by their start, so a spool is shipped oldest first.
         epoch = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()) + secrets.token_hex(4)
-        self._header = record_pb2.Header(
-            format=segment.FORMAT, node=node, epoch=epoch, model=model, revision=revision
-        )
+        self._header = segment.new_header(node=node, epoch=epoch, model=model, revision=revision)
         self._open: _OpenSegment | None = None
         self._unshipped: deque[tuple[Path, int]] = deque()
         self._unshipped_bytes = 0

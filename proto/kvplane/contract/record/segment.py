@@ -19,7 +19,7 @@ from kvplane.contract.record.deltas import COLUMNS, FORMAT_2_COLUMNS, Deltas, Fo
 from kvplane.contract.snapshot import Snapshot
 from kvplane.v1 import record_pb2
 
-FORMAT = 2
+_STATED_FORMAT = 2
 """What a header states: the oldest format whose readers can read the segment.
 
 Nodes write format 3, which only adds to format 2. So a scheduler of format 2 takes their audit.
@@ -38,7 +38,12 @@ class NewerFormatError(Exception):
 def new_header(node: str, epoch: str, model: str, revision: str) -> record_pb2.Header:
     """For segments whose decisions `Deltas` encodes."""
     return record_pb2.Header(
-        format=FORMAT, columns=COLUMNS, node=node, epoch=epoch, model=model, revision=revision
+        format=_STATED_FORMAT,
+        columns=COLUMNS,
+        node=node,
+        epoch=epoch,
+        model=model,
+        revision=revision,
     )
 
 
