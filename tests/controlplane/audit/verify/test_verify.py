@@ -184,10 +184,10 @@ def test_a_gap_is_listed_and_is_no_fault(spool, db_url, command):
     world = RecordedWorld(spool, turns_per_segment=1)
     world.submit([0], 6, id="during")
     world.step()
-    world.spool._max_bytes = 1
+    world.spool.spool_writer._max_bytes = 1
     world.step()
     world.step()
-    world.spool._max_bytes = 1 << 20
+    world.spool.spool_writer._max_bytes = 1 << 20
     world.drain()
     world.ship(db_url)
     assert "A gap: node-a could not record 2 entries" in command("audit", "verify")
@@ -199,7 +199,7 @@ def test_a_part_can_be_verified(eviction, spool, db_url, sql, command):
     sql("DELETE FROM segments WHERE node = 'node-b' AND sequence = 0")
     assert "4 segments" in command("audit", "verify", "--since", "1h")
     command("audit", "verify", "--node", "node-a")
-    command("audit", "verify", "--epoch", old.spool._header.epoch, status=1)
+    command("audit", "verify", "--epoch", old.spool.spool_writer._header.epoch, status=1)
     assert "No epoch matches" in command("audit", "verify", "--node", "typo", status=2)
 
 
