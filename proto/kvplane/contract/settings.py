@@ -105,7 +105,7 @@ class PolicySettings:
                 f"Choose from {', '.join(POLICIES)}."
             )
 
-    def level(self, priority: int) -> int:
+    def class_priority(self, priority: int) -> int:
         """What a priority counts as on the node. Queues, shedding and fair shares go by it."""
         if self.scheduling_policy == "slo":
             return class_of(priority, self.classes).priority

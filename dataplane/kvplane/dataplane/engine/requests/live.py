@@ -91,7 +91,7 @@ class LiveRequests:
         if isinstance(classified, str):
             return self.turn_away(submission, Outcome.REFUSED, classified)
         aged_by = self._clock() - policy.aging_ns if policy.aging_ns else -1
-        class_priority = policy.level(classified.priority)
+        class_priority = policy.class_priority(classified.priority)
         shed = self.unstarted.make_room(classified, class_priority, aged_by)
         if isinstance(shed, Full):
             return self.turn_away(classified, Outcome.SHED, shed.why, shed.bound)
