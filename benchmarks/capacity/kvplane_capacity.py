@@ -15,7 +15,7 @@ from dataclasses import replace
 from workloads import HERE, PARTS, WORKLOADS, add_selection, class_figures, load, store
 
 from kvplane.app.cli.commands.simulate import simulated_node
-from kvplane.app.cli.main import build_parser
+from kvplane.app.cli.main import parse
 from kvplane.common.terminal import aligned
 from kvplane.common.words import duration
 from kvplane.tools.simulator.capacity import find_capacity
@@ -28,7 +28,7 @@ SCRIPT = "python benchmarks/capacity/kvplane_capacity.py TRACES"
 
 def node_for(workload, traces, flags):
     command = ["simulate", workload.file, *flags, f"--kv-blocks={workload.kv_blocks}"]
-    node = simulated_node(build_parser().parse_args(command))
+    node = simulated_node(parse(command))
     return replace(node, policy=replace(node.policy, classes=workload.classes(traces)))
 
 

@@ -16,7 +16,7 @@ from prediction import MODEL, compare, figures, replay, write_workload
 from workloads import store
 
 from kvplane.app.cli.commands.simulate import simulated_node
-from kvplane.app.cli.main import build_parser
+from kvplane.app.cli.main import parse
 from kvplane.dataplane.engine.cost_meter import fit_step_cost
 from kvplane.tools.simulator.attainment import percentiles
 from kvplane.tools.simulator.cost_file import CostFile, write_cost_file
@@ -64,7 +64,7 @@ def main():
         cost, path = asdict(fit_step_cost(samples)), Path(folder, "cost.json")
         write_cost_file(CostFile(pool_tokens=real.pool_tokens, **cost), path)
         flags = ["simulate", "burst.csv", f"--cost={path}", *NODE_FLAGS]
-        node = simulated_node(build_parser().parse_args(flags))
+        node = simulated_node(parse(flags))
     rates = {}
     for rate, replays in bursts.items():
         runs = [simulate(trace, node) for trace, _ in replays]

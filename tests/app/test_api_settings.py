@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from kvplane.app.cli.main import build_parser
-from kvplane.app.processes.api_settings import load_api
+from kvplane.app.cli.main import parse
+from kvplane.app.processes.api_settings import api_settings_for, chat_template
 from kvplane.common.errors import UserError
 from kvplane.dataplane.frontend.auth.caller import identify
 from kvplane.dataplane.frontend.auth.credentials import Rights
@@ -16,6 +16,7 @@ from kvplane.dataplane.frontend.submission import SubmissionBuilder
 from kvplane.dataplane.frontend.validation import check_fits_queue
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Ready
+from kvplane.dataplane.text.tokenizer import Tokenizer
 
 TEMPLATE = "{{ greeting }}\n{% for m in messages %}é {{ m.content }}\n{% endfor %}"
 
@@ -31,8 +32,10 @@ def folder(tiny_model, tmp_path_factory):
 
 def settler(folder, *flags):
     """Returns a function that settles a request, and the tokenizer."""
-    args = build_parser().parse_args(["serve", str(folder), *map(str, flags)])
-    tokenizer, name, settings = load_api(args, folder)
+    api = parse(["serve", str(folder), *map(str, flags)]).api
+    settings = api_settings_for(api, folder)
+    tokenizer = Tokenizer(folder, chat_template(api))
+    name = (api.served_model_name or [str(folder)])[0]
     engine = Ready(200, 320, frozenset(), 16, 100, 4, ())
     builder = SubmissionBuilder((name, *settings.other_model_names), tokenizer, engine, settings)
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from kvplane.app.cli import main
+from support.flags import COMMANDS
 from support.processes import free_port, kvplane
 
 LOCAL = ["--port", "0", "--grpc-port", "0", "--spool", "spool"]
@@ -12,11 +13,21 @@ LOCAL = ["--port", "0", "--grpc-port", "0", "--spool", "spool"]
 
 def test_help_imports_nothing_heavy():
     program = (
-        "import sys; from kvplane.app.cli import main; main.build_parser().format_help(); "
-        "print(*{'numpy', 'grpc', 'torch', 'sqlalchemy', 'msgspec'} & sys.modules.keys())"
+        "import atexit, sys; from kvplane.app.cli.main import main; atexit.register(lambda: "
+        "print(*{'numpy', 'grpc', 'torch', 'sqlalchemy', 'msgspec'} & sys.modules.keys())); "
+        "main()"
     )
-    assert subprocess.check_output([sys.executable, "-P", "-c", program], text=True) == "\n"
-    assert "--num-gpu-blocks-override" in kvplane("serve", "--help").stdout
+    command = [sys.executable, "-P", "-c", program, "serve", "--help"]
+    *shown, heavy = subprocess.check_output(command, text=True).splitlines()
+    assert heavy == ""
+    assert "--num-gpu-blocks-override" in " ".join(shown)
+
+
+@pytest.mark.parametrize("words", ["", "audit", *COMMANDS])
+def test_every_command_has_help(words, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main.run([*words.split(), "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: kvplane {words}")
 
 
 @pytest.mark.parametrize(

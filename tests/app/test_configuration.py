@@ -1,11 +1,13 @@
-import argparse
 import os
 
 import pytest
 
 from kvplane.app.cli import main
-from kvplane.app.cli.parser import Parser
+from kvplane.app.cli.parser import Command, Menu, read
+from kvplane.app.settings.flags import flag, settings
+from kvplane.app.settings.kinds import Kind
 from kvplane.common.errors import UserError
+from support.flags import COMMANDS, flags_of
 from support.needs import REPOSITORY
 
 SECRET = "hunter2-hunter2"
@@ -15,13 +17,13 @@ SECRET = "hunter2-hunter2"
 def parse(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
-    def parse(line, file=None, parser=None, **variables):
+    def parse(line, file=None, **variables):
         monkeypatch.setattr(os, "environ", variables)
         words = line.split()
         if file is not None:
             (tmp_path / "k.yaml").write_bytes(file if isinstance(file, bytes) else file.encode())
             words += ["--config", "k.yaml"]
-        return (parser or main.build_parser()).parse_args(words)
+        return flags_of(words)
 
     return parse
 
@@ -34,21 +36,17 @@ def test_the_command_line_beats_the_environment_which_beats_the_file(parse):
     assert args.origins == {"--grpc-port": "KVPLANE_GRPC_PORT", "--max-num-seqs": "k.yaml, line 3"}
 
 
-def test_every_flag_of_every_command_reads_its_variable(parse):
-    """Each flag takes the value, or refuses it under the name of the variable."""
-    for command in main.build_parser().commands():
-        for action in command._actions:
-            for flag in (f for f in action.option_strings if f[1] == "-" and f != "--help"):
-                name = "KVPLANE_" + flag[2:].upper().replace("-", "_")
-                parsed = argparse.Namespace(origins={})
-                command._settled.clear()
-                with pytest.MonkeyPatch.context() as patch:
-                    patch.setattr(os, "environ", {name: "1"})
-                    try:
-                        command._apply(command._environment(), parsed)
-                    except UserError as error:
-                        parsed.origins[flag] = str(error).partition(":")[0]
-                assert parsed.origins == {flag: name}
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_of_every_command_reads_its_variable(parse, name):
+    """Two variables for one flag are refused by name, which shows that both were read."""
+    command = COMMANDS[name]
+    line = " ".join([name, *("x" for _, each in command.flags() if each.positional)])
+    for spelling, declared in command.spellings().items():
+        if not spelling.startswith("--") or declared.positional or spelling == "--config":
+            continue
+        variable = spelling[2:].replace("-", "_")
+        with pytest.raises(UserError, match=f"{spelling} sets the same as KVPLANE_"):
+            parse(line, **{f"KVPLANE_{variable.upper()}": "1", f"KVPLANE_{variable}": "1"})
 
 
 def test_what_is_required_may_come_from_elsewhere(parse):
@@ -63,7 +61,7 @@ def test_what_is_required_may_come_from_elsewhere(parse):
 def test_the_manuals_file_is_read(parse):
     manual = (REPOSITORY / "docs/configuration.md").read_text()
     args = parse("serve", manual.split("```")[1].removeprefix("yaml"))
-    assert (args.served_model_name, args.max_model_len) == (["smol", "default"], 8192)
+    assert (args.served_model_name, args.max_model_len) == (("smol", "default"), 8192)
     assert args.override_generation_config == {"temperature": 0.5}
 
 
@@ -91,10 +89,10 @@ def test_true_stands_for_a_flag_without_its_optional_value(parse):
 
 def test_a_list_replaces_the_one_beneath_it(parse):
     file = "stop: [a, 'no']"
-    assert parse("generate m p", file).stop == ["a", "no"]
-    assert parse("generate m p", file, KVPLANE_STOP='["b", "c"]').stop == ["b", "c"]
-    assert parse("generate m p", file, KVPLANE_STOP="[END]").stop == ["[END]"]
-    assert parse("generate m p --stop d", file).stop == ["d"]
+    assert parse("generate m p", file).stop == ("a", "no")
+    assert parse("generate m p", file, KVPLANE_STOP='["b", "c"]').stop == ("b", "c")
+    assert parse("generate m p", file, KVPLANE_STOP="[END]").stop == ("[END]",)
+    assert parse("generate m p --stop d", file).stop == ("d",)
 
 
 @pytest.mark.parametrize(
@@ -124,26 +122,29 @@ def test_a_misspelt_variable_gets_a_warning(parse, capsys):
     assert capsys.readouterr().err == warning
 
 
-def test_flags_that_exclude_each_other_do_so_in_each_source(parse):
-    def parser():
-        built = Parser()
-        group = built.add_mutually_exclusive_group(required=True)
-        group.add_argument("--a")
-        group.add_argument("--b")
-        built.add_config()
-        return built
+def test_a_flag_and_its_alias_are_one_in_each_source(parse):
+    assert parse("serve m", "kv-blocks: 1", KVPLANE_NUM_GPU_BLOCKS_OVERRIDE="2").kv_blocks == 2
+    with pytest.raises(UserError, match="line 2: --num-gpu-blocks-override sets the same as"):
+        parse("serve m", "kv-blocks: 1\nnum-gpu-blocks-override: 2")
 
-    args = parse("", "a: 1", parser(), KVPLANE_B="2")
-    assert (args.a, args.b) == (None, "2")
-    with pytest.raises(UserError, match="line 2: --b sets the same as"):
-        parse("", "a: 1\nb: 2", parser())
+
+def test_on_the_command_line_the_last_use_of_a_flag_counts(parse):
+    args = parse("serve m --port 1 --port 2 --fair-shares --no-fair-shares --api-key a --api-key b")
+    assert (args.port, args.fair_shares, args.api_key) == (2, False, ("a", "b"))
+
+
+def test_replay_changes_only_what_is_given():
+    given = main.parse(["replay", "--tenant-weights", "a=2", "--no-enable-prefix-caching"])
+    assert given.policy.given.keys() == {"tenant_weights", "fair_shares"}
+    assert given.limits.given == {"enable_prefix_caching": False}
+    assert given.queue.given == {}
 
 
 @pytest.mark.parametrize(
     ("file", "variables", "complaint"),
     [
         (None, {"KVPLANE_PORT": "http"}, "KVPLANE_PORT: --port: 'http' is not a whole number"),
-        (None, {"KVPLANE_FAIR_SHARES": "maybe"}, "--fair-shares: give true or false"),
+        (None, {"KVPLANE_FAIR_SHARES": "maybe"}, "--fair-shares: 'maybe' is not true or false"),
         (None, {"KVPLANE_DB": ""}, "KVPLANE_DB: --db is empty"),
         (None, {"KVPLANE_API_KEY_FILE": ""}, "--api-key-file is empty"),
         (None, {"KVPLANE_SSL_CA_CERTS": ""}, "--ssl-ca-certs is empty"),
@@ -171,15 +172,14 @@ def test_a_bad_value_is_named_by_its_place(parse, file, variables, complaint):
     assert SECRET not in str(refusal.value)
 
 
-def test_a_bad_secret_is_not_shown(parse):
-    def refuse(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is too short, so {text} will not do")
+def test_a_bad_secret_is_not_shown(monkeypatch):
+    @settings
+    class Strict:
+        api_key: int | None = flag(Kind("KEY", int, "a number"), "digits only")
 
-    parser = Parser()
-    parser.add_argument("--api-key", type=refuse)
-    parser.add_config()
-    with pytest.raises(UserError, match="VLLM_API_KEY: --api-key: the value is too") as refusal:
-        parse("", parser=parser, VLLM_API_KEY=SECRET)
+    monkeypatch.setenv("VLLM_API_KEY", SECRET)
+    with pytest.raises(UserError, match="VLLM_API_KEY: --api-key: the value is not") as refusal:
+        read(Menu("", {"strict": Command("", Strict)}), ["strict"])
     assert SECRET not in str(refusal.value)
 
 

@@ -3,12 +3,12 @@
 import json
 import subprocess
 import sys
-from argparse import ArgumentParser
 
 import pytest
 
-from kvplane.app.cli.main import run
-from kvplane.app.settings.model import add_model, as_flags, byte_size
+from kvplane.app.cli.commands.calibrate import model_flags_of
+from kvplane.app.cli.main import parse, run
+from kvplane.app.settings.kinds import SIZE
 from support.needs import REPOSITORY
 
 GEMMA_27B = REPOSITORY / "examples/gemma-3-27b"
@@ -116,11 +116,10 @@ def test_the_manual_shows_the_output_and_no_model_library_is_needed():
     ],
 )
 def test_sizes(text, size):
-    assert byte_size(text) == size
+    assert SIZE.read(text) == size
 
 
 def test_flags_can_be_passed_on_but_for_the_token():
-    add_model(parser := ArgumentParser())
     flags = ["-tp", "2", "--enforce-eager", "--hf-overrides", '{"a": 1}', "--dtype", "half"]
-    passed_on = as_flags(parser.parse_args(["m", *flags, "--hf-token", "secret"]))
-    assert parser.parse_args(["m", *passed_on]) == parser.parse_args(["m", *flags])
+    passed_on = model_flags_of(parse(["calibrate", "m", *flags, "--hf-token", "secret"]).model)
+    assert parse(["calibrate", "m", *passed_on]) == parse(["calibrate", "m", *flags])

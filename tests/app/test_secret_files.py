@@ -6,7 +6,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 from kvplane.app.cli import main
-from kvplane.app.settings.key_file import check_security, read_keyring
+from kvplane.app.settings.key_file import node_authenticator, read_keyring
 from kvplane.common import watched
 from kvplane.common.errors import UserError
 from kvplane.dataplane.frontend.auth.credentials import Keyring, Rights, digest
@@ -78,7 +78,9 @@ def folder(tmp_path_factory):
 
 def check(flags):
     argv = ["node", "model", "--scheduler", "127.0.0.1:1", *flags.split()]
-    check_security(main.build_parser().parse_args(argv))
+    settings = main.parse(argv)
+    node_authenticator(settings.security)
+    settings.login.to_access()
 
 
 @pytest.mark.parametrize(

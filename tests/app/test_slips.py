@@ -13,20 +13,22 @@ import pytest
 import trustme
 
 from kvplane.app.cli import main
-from kvplane.app.settings.model import fetch
+from kvplane.app.processes.preparing import prepare
+from kvplane.common.access import Access
 from kvplane.common.errors import UserError
 from kvplane.tools.simulator.real_node import real_node
+from support.flags import flags_of
 from support.processes import kvplane
 
 
 def parse(line):
-    return main.build_parser().parse_args(line.split())
+    return flags_of(line.split())
 
 
 @pytest.mark.parametrize(
     ("line", "name", "value"),
     [
-        ("serve m --queue-timeout 1m30s", "queue_timeout", 90),
+        ("serve m --queue-timeout 1m30s", "queue_timeout", 90 * 10**9),
         ("serve m --scheduler-timeout 200ms", "scheduler_timeout", 0.2),
         ("serve m --shutdown-timeout 0s", "shutdown_timeout", 0),
         ("serve m --swap-space 512MiB", "swap_space", 0.5),
@@ -64,8 +66,9 @@ def test_a_slip_gets_its_cure(line, complaint):
 
 def test_too_long_a_context_is_refused_before_the_weights_are_looked_for(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "m", ignore=lambda *_: ["model.safetensors"])
+    settings = main.parse(["serve", str(folder), "--max-model-len", "1M"])
     with pytest.raises(UserError, match="--max-model-len is 1048576, but the model's context is"):
-        fetch(parse(f"serve {folder} --max-model-len 1M"))
+        prepare(settings, scheduler="", access=Access(), spool=tmp_path)
 
 
 def test_bench_names_a_grpc_port(capsys):

@@ -3,16 +3,16 @@ import shlex
 
 import pytest
 
-from kvplane.app.cli import main
 from kvplane.app.settings import vllm
 from kvplane.common.errors import UserError
+from support.flags import COMMANDS, flags_of
 from support.needs import REPOSITORY
 
 MANUAL = (REPOSITORY / "docs/migrating-from-vllm.md").read_text
 
 
 def serve(line):
-    return main.build_parser().parse_args(["serve", *shlex.split(line)])
+    return flags_of(["serve", *shlex.split(line)])
 
 
 def test_a_typical_line_is_understood():
@@ -26,7 +26,7 @@ def test_a_typical_line_is_understood():
     )
     assert (args.model, args.port, args.tensor_parallel_size) == ("org/m", 8001, 2)
     assert (args.max_model_len, args.max_num_batched_tokens) == (32768, 8500)
-    assert (args.api_key, args.served_model_name) == (["a", "b"], ["one", "two"])
+    assert (args.api_key, args.served_model_name) == (("a", "b"), ("one", "two"))
     assert (args.enable_prefix_caching, args.enable_log_requests) == (False, False)
 
 
@@ -45,15 +45,15 @@ def test_one_message_lists_all_that_is_not_supported(tmp_path):
     listed = str(refusal.value).removeprefix("not supported: ").split("; ")
     assert [item.split()[0] for item in listed] == [
         *("--speculative-config", "-q", "--enable-lora", "--hf-overrides.a"),
-        *("--reasoning-parser", "--load-format"),
         *("--kv-cache-dtype", "--tool-call-parser", "--data-parallel-size"),
+        *("--reasoning-parser", "--load-format"),
     ]
     assert "--kv-cache-dtype fp8 (choose from auto)" in listed
 
 
 def test_the_model_may_follow_one_served_name():
     args = serve("--served-model-name tiny org/m")
-    assert (args.model, args.served_model_name) == ("org/m", ["tiny"])
+    assert (args.model, args.served_model_name) == ("org/m", ("tiny",))
 
 
 def test_grpc_takes_the_port():
@@ -82,5 +82,4 @@ def test_the_manual_is_true_to_the_parser():
     tables = *vllm.NO_EFFECT_VALUES, *vllm.NO_EFFECT_AT
     assert {*vllm.NO_EFFECT_SWITCHES, *(names[0] for names in tables)} <= named
     same = MANUAL().partition("### The same")[2].partition("###")[0]
-    [command] = [c for c in main.build_parser().commands() if c.prog == "kvplane serve"]
-    assert set(re.findall(r"`(--[\w-]+)", same)) - command._flags.keys() == set()
+    assert set(re.findall(r"`(--[\w-]+)", same)) - COMMANDS["serve"].spellings().keys() == set()

@@ -3,13 +3,12 @@
 import json
 import re
 import tomllib
-from argparse import SUPPRESS
 
 import pytest
 
-from kvplane.app.cli.main import build_parser
 from support import needs
 from support.cluster import CHART, helm, render
+from support.flags import COMMANDS, flags_of
 
 pytestmark = pytest.mark.system
 
@@ -32,7 +31,7 @@ def container(workload):
 
 def parsed(workload):
     words = container(workload)["command"] + container(workload)["args"]
-    return build_parser().parse_args(words[1:])
+    return flags_of(words[1:])
 
 
 @pytest.mark.parametrize("profile", [(), CPU], ids=["gpu", "cpu"])
@@ -54,7 +53,7 @@ def test_a_node_names_its_back_end_and_gets_its_flags_whole(tmp_path):
     values = {"node": {"gpus": 4, "flags": flags, "shutdownTimeoutSeconds": 0}}
     args = parsed(render(tmp_path, values)["StatefulSet/kvplane-node"])
     assert (args.kernels, args.device, args.tensor_parallel_size) == ("cuda", "cuda", 4)
-    assert (args.kv_blocks, args.queue_timeout, args.shutdown_timeout) == (2_000_000, 0.5, 0)
+    assert (args.kv_blocks, args.queue_timeout, args.shutdown_timeout) == (2_000_000, 5e8, 0)
     assert (args.enable_prefix_caching, args.hf_overrides) == (False, {"rope_theta": 5})
 
     node = render(tmp_path, None, *CPU)["StatefulSet/kvplane-node"]
@@ -64,9 +63,8 @@ def test_a_node_names_its_back_end_and_gets_its_flags_whole(tmp_path):
 
 @pytest.mark.parametrize("command", ["node", "scheduler"])
 def test_the_schema_lists_each_flag_of_the_command(command):
-    [parser] = [each for each in build_parser().commands() if each.prog == f"kvplane {command}"]
-    shown = [action for action in parser._actions if action.help != SUPPRESS]
-    flags = {flag[2:] for action in shown for flag in action.option_strings if flag[1] == "-"}
+    spellings = COMMANDS[command].spellings().items()
+    flags = {name[2:] for name, flag in spellings if flag.help and name.startswith("--")}
     schema = json.loads((CHART / "values.schema.json").read_text())
     listed = schema["properties"][command]["properties"]["flags"]["propertyNames"]["enum"]
     assert set(listed) == {flag for flag in flags if not NOT_IN_FLAGS.fullmatch(flag)}

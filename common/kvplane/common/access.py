@@ -35,10 +35,11 @@ class Access(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         return f"Access({self.tls}, token_file={self.token_file!r})"
 
-    def check(self) -> None:
+    def checked(self) -> "Access":
         """Raise UserError now, if a file would cause one later."""
         _tokens(self)
         _pems(self.tls)
+        return self
 
 
 @cache

@@ -55,7 +55,7 @@ def test_a_damaged_cell_is_shown_and_verify_finds_it(eviction, sql, command, cha
 
 @cache
 def parse(line, url):
-    return main.build_parser().parse_args([*line.split(), "--db", url])
+    return main.parse([*line.split(), "--db", url])
 
 
 def read_page(url, route):

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import threading
-from argparse import ArgumentParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -16,8 +15,8 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from kvplane.app.cli.main import run
-from kvplane.app.settings.model import add_model, fetch
+from kvplane.app.cli.main import parse, run
+from kvplane.app.processes.preparing import fetch
 from kvplane.common.errors import UserError
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.source import ModelSource, fetch_model
@@ -216,9 +215,8 @@ def test_only_needed_files_are_downloaded_and_the_cache_then_suffices(hub, folde
 
 
 def test_the_flags_choose_the_token_the_cache_and_the_tokenizer(hub, folder, tmp_path):
-    add_model(parser := ArgumentParser())
     flags = ["--hf-token", "let-in", "--download-dir", str(tmp_path / "chosen")]
-    source = fetch(parser.parse_args([str(folder), "--tokenizer", "owner/gated", *flags]))
+    source = fetch(parse(["serve", str(folder), "--tokenizer", "owner/gated", *flags]).model)
     assert source.folder == folder
     assert source.tokenizer_folder.is_relative_to(tmp_path / "chosen")
     assert hub.served == {

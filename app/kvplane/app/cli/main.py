@@ -1,121 +1,76 @@
 """The `kvplane` command. Nothing heavy is imported until the arguments are known to be good."""
 
-import argparse
 import importlib
 import os
 import re
 import sys
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
-from kvplane.app.cli.parser import Parser
-from kvplane.app.settings import (
-    api,
-    audit,
-    bench,
-    common,
-    doctor,
-    engine,
-    fleet,
-    model,
-    observability,
-    policy,
-    sampling,
-    security,
-    simulation,
-    vllm,
-)
+from kvplane.app.cli.parser import Command, Menu, read
+from kvplane.app.settings import audit, model, serving, tools
 from kvplane.common.errors import UserError
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
 
+_AUDIT = {
+    "verify": Command(
+        "Check the chain, the rows and every plan. Exit 1 on a fault.", audit.VerifySettings
+    ),
+    "export": Command("Print the audit as JSON lines.", audit.ExportSettings),
+    "prune": Command("Delete what is old. The rest still verifies.", audit.PruneSettings),
+}
+_DB = {"upgrade": Command("Create the schema, or bring it up to date.", audit.DatabaseSettings)}
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
-        from importlib.metadata import version
-
-        print(f"kvplane {version('kvplane')}")
-        parser.exit()
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = Parser(
-        prog="kvplane", description="Serve language models, and explain every scheduling decision."
-    )
-    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary)
-
-    serve = command("serve", "Run a scheduler and a node on this machine.")
-    _add_node(serve, scheduler_timeout_s=5)
-    policy.add_policy(serve)
-    audit.add_db(serve)
-    audit.add_retention(serve)
-
-    scheduler = command("scheduler", "Run the control plane alone.")
-    common.add_host(scheduler)
-    common.add_port(scheduler, "--port", fleet.SCHEDULER_PORT, "gRPC port")
-    policy.add_policy(scheduler)
-    audit.add_db(scheduler)
-    audit.add_retention(scheduler)
-    security.add_scheduler(scheduler)
-    observability.add_telemetry(scheduler, requests=False)
-
-    node = command("node", "Run the data plane alone.")
-    _add_node(node, scheduler_timeout_s=0.2)
-    fleet.add_scheduler(node)
-    security.add_scheduler_access(node)
-
-    generate = command("generate", "Print completions, by the same path as `serve`, and exit.")
-    _add_engine(generate, scheduler_timeout_s=5)
-    generate.add_argument("prompts", metavar="PROMPT", nargs="+", help="text to complete")
-    sampling.add_sampling(generate)
-    policy.add_policy(generate)
-    generate.add_argument("--db", metavar="URL", help="keep the audit here (default: keep none)")
-
-    scenario = command("scenario", "Run a scheduling scenario with a fake model.")
-    scenario.add_argument("file", metavar="FILE", help="a scenario in JSON")
-    common.add_json(scenario, "print one JSON object for each step")
-
-    doctor.add_doctor(command("doctor", "Report versions and the back end, and check it."))
-    model.add_fit(command("fit", "Say what a model needs of a GPU, and how many requests fit."))
-    simulation.add_simulate(command("simulate", "Run a workload trace on a simulated clock."))
-    simulation.add_calibrate(command("calibrate", "Measure a model's step cost for `simulate`."))
-    bench.add_bench(command("bench", "Load a server, and report latency and attainment per class."))
-    audit.add_commands(command)
-    observability.add_ui(command)
-    parser.add_config()
-    return parser
+# The module of the same name in commands/ has the `run` that takes a command's settings.
+_COMMANDS = {
+    "serve": Command(
+        "Run a scheduler and a node on this machine.", serving.ServeSettings, takes_vllm_flags=True
+    ),
+    "scheduler": Command("Run the control plane alone.", serving.SchedulerSettings),
+    "node": Command("Run the data plane alone.", serving.NodeSettings, takes_vllm_flags=True),
+    "generate": Command(
+        "Print completions, by the same path as `serve`, and exit.", serving.GenerateSettings
+    ),
+    "scenario": Command("Run a scheduling scenario with a fake model.", tools.ScenarioSettings),
+    "doctor": Command("Report versions and the back end, and check it.", model.DoctorSettings),
+    "fit": Command(
+        "Say what a model needs of a GPU, and how many requests fit.", model.FitSettings
+    ),
+    "simulate": Command("Run a workload trace on a simulated clock.", tools.SimulateSettings),
+    "calibrate": Command("Measure a model's step cost for `simulate`.", tools.CalibrateSettings),
+    "bench": Command(
+        "Load a server, and report latency and attainment per class.", tools.BenchSettings
+    ),
+    "explain": Command(
+        "Say where a request's time went, and who took its place.", audit.ExplainSettings
+    ),
+    "requests": Command("List the requests in the audit, or their totals.", audit.RequestsSettings),
+    "audit": Menu("Verify, export or prune the audit.", _AUDIT),
+    "replay": Command("Simulate the recorded traffic under other settings.", tools.ReplaySettings),
+    "db": Menu("Manage the audit database.", _DB),
+    "ui": Command("Serve a timeline of the audit, for a browser.", serving.UiSettings),
+}
+COMMANDS = Menu("Serve language models, and explain every scheduling decision.", _COMMANDS)
 
 
-def _add_engine(parser: argparse.ArgumentParser, scheduler_timeout_s: float) -> None:
-    model.add_model(parser)
-    engine.add_engine(parser)
-    fleet.add_scheduler_timeout(parser, scheduler_timeout_s)
-    audit.add_spool(parser)
+def parse(argv: Sequence[str]) -> Any:
+    """The settings of the command that `argv` names."""
+    return read(COMMANDS, argv).settings()
 
 
-def _add_node(parser: argparse.ArgumentParser, scheduler_timeout_s: float) -> None:
-    _add_engine(parser, scheduler_timeout_s)
-    api.add_api(parser)
-    fleet.add_lifecycle(parser)
-    security.add_node(parser)
-    observability.add_telemetry(parser, requests=True)
-    vllm.add_vllm(parser)
-
-
-def run(argv: list[str]) -> int:
+def run(argv: Sequence[str]) -> int:
     """Run a command and return its exit status."""
-    args = argparse.Namespace(origins={})
+    origins: dict[str, str] = {}
     try:
-        args = build_parser().parse_args(argv)
-        observability.export_telemetry(args)
-        status: int = importlib.import_module(f"kvplane.app.cli.commands.{args.command}").run(args)
+        invocation = read(COMMANDS, argv)
+        origins = invocation.origins
+        settings = invocation.settings()
+        status: int = importlib.import_module(f"kvplane.app.cli.commands.{argv[0]}").run(settings)
         sys.stdout.flush()
     except UserError as error:
-        print(f"kvplane: {error}{_origins(str(error), args.origins)}", file=sys.stderr)
+        print(f"kvplane: {error}{_origins(str(error), origins)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -132,4 +87,5 @@ def _origins(message: str, origins: dict[str, str]) -> str:
 
 
 def main() -> NoReturn:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

@@ -1,251 +1,325 @@
-"""A parser that takes each flag from the command line, else the environment, else `--config`."""
+"""Takes each flag from the command line, else the environment, else `--config`.
+
+Every source gives a list of `Setting`s, which are text, and `_Reader` reads them all by the same
+rules. argparse only splits the command line and prints the help.
+"""
 
 import difflib
-import json
 import os
 import re
 import sys
-from argparse import (
-    Action,
-    ArgumentParser,
-    ArgumentTypeError,
-    Namespace,
-    _AppendAction,
-    _SubParsersAction,
-)
-from collections.abc import Iterable, Iterator
+from argparse import SUPPRESS, Action, ArgumentParser
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+from kvplane.app.cli import sources
+from kvplane.app.cli.sources import Setting
 from kvplane.app.settings import vllm
-from kvplane.app.settings.sources import Setting, as_flag, from_environment, from_file
+from kvplane.app.settings.flags import Flag, Group, group_of
+from kvplane.app.settings.kinds import SWITCH, text
 from kvplane.common.errors import UserError
 
+# By name, so that a new flag is covered, and so is one given to the wrong command.
 _SECRET = re.compile(r"--(db|bearer|.*-(key|token|password))")
-_GUARD = re.compile(r"--(.*-(key|token)-file|.*-(certfile|ca-certs))")
-_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
-# Without this, a node that takes the place of vLLM would be open to all.
-_VLLM_VARIABLES = {"VLLM_API_KEY": "--api-key"}
+_SECRET_FILE = re.compile(r"--(.*-(key|token)-file|.*-(certfile|ca-certs))")
+_HELP = ("-h", "--help")
+_CONFIG = Flag(
+    text("FILE"), "more flags, in YAML; KVPLANE_NAME in the environment sets --name too", "--config"
+)
 
 
-class Parser(ArgumentParser):
-    """It parses once. The result's `origins` tells of each flag that came from elsewhere."""
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    settings: type
+    takes_vllm_flags: bool = False
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.allow_abbrev = False
-        self._flags = self._option_string_actions
-        self._all_flags: set[str] = set()
-        self._settled: set[object] = set()
-        self._unsupported: list[str] = []
-        self._secrets: list[str] = []
+    def flags(self) -> Iterator[tuple[str, Flag]]:
+        """Each flag, with the title of its section in --help."""
+        yield from group_of(self.settings).flags()
+        yield "", _CONFIG
+        if self.takes_vllm_flags:
+            yield from ((vllm.TITLE, flag) for flag in vllm.FLAGS)
 
-    def commands(self) -> Iterator["Parser"]:
-        """The parsers that have no commands beneath them."""
-        below = (action for action in self._actions if isinstance(action, _SubParsersAction))
-        children = [child for action in below for child in action.choices.values()]
-        for child in dict.fromkeys(children):
-            yield from child.commands()
-        if not children:
-            yield self
+    def spellings(self) -> dict[str, Flag]:
+        """Every switch has a `--no-` form, so that a command line can undo a file."""
+        found: dict[str, Flag] = {}
+        for _, flag in self.flags():
+            found |= dict.fromkeys((flag.name, *flag.aliases), flag)
+            if flag.kind is SWITCH:
+                found[_negation(flag)] = flag
+        return found
 
-    def add_config(self) -> None:
-        """Call this on the root, once every command has its flags."""
-        all_flags = {flag for command in self.commands() for flag in command._flags}
-        for command in self.commands():
-            command._all_flags = all_flags
-            meaning = "more flags, in YAML; KVPLANE_NAME in the environment sets --name too"
-            command.add_argument("--config", metavar="FILE", help=meaning)
 
+@dataclass(frozen=True)
+class Menu:
+    summary: str
+    entries: Mapping[str, "Command | Menu"]
+
+    def commands(self) -> Iterator[tuple[str, Command]]:
+        """All that are beneath, with names such as `audit verify`."""
+        for name, entry in self.entries.items():
+            if isinstance(entry, Menu):
+                yield from ((f"{name} {action}", each) for action, each in entry.commands())
+            else:
+                yield name, entry
+
+
+class Invocation(NamedTuple):
+    group: Group
+    values: dict[str, Any]  # of the flags that were given, by name
+    origins: dict[str, str]  # of those that came from a variable or a file
+
+    def settings(self) -> Any:
+        return self.group.build(self.values)
+
+
+def read(root: Menu, argv: Sequence[str]) -> Invocation:
+    entry: Command | Menu = root
+    prog = "kvplane"
+    while isinstance(entry, Menu):
+        if not argv or argv[0] not in entry.entries:
+            _answer_without_command(entry, prog, argv[:1], is_root=entry is root)
+        entry = entry.entries[argv[0]]
+        prog += f" {argv[0]}"
+        argv = argv[1:]
+    return _Reader(root, entry, prog, argv).read()
+
+
+class _UsageError(Exception):
+    pass
+
+
+class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Whatever else is wrong, the message lists all that is not supported."""
-        listed = f"not supported: {'; '.join(self._unsupported)}" if self._unsupported else ""
-        message = ". Also, ".join(filter(None, (listed, message)))
-        for secret in self._secrets:
-            message = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", "***", message)
-        raise UserError(f"{message}. See `{self.prog} --help`.")
+        raise _UsageError(message)
 
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        self._secrets = list(_secrets(args or ()))
-        if (
-            self._subparsers
-            and args
-            and re.fullmatch(r"--[\w-]+", flag := args[0].split("=")[0])
-            and flag not in self._flags
-        ):
-            self.error(f"{flag} goes after the command's name")
-        if "--config" not in self._flags or {"-h", "--help"} & set(args):
-            return super().parse_known_args(args, namespace)
-        words = self._read_command_line(args)
-        parsed = Namespace(origins={})
-        self._apply(self._environment(), parsed)
-        self._apply(self._vllm_environment(), parsed)
-        if path := _config_path(words, parsed):
-            self._apply(from_file(Path(path)), parsed)
-        if "--served-model-name" in words:
-            self._settled.add("model")  # it may have taken MODEL for a name
-        for action in self._actions:
-            action.required &= self._choice(action) not in self._settled
-        for group in self._mutually_exclusive_groups:
-            group.required &= group not in self._settled
-        parsed, rest = super().parse_known_args(words, parsed)
-        if self._unsupported:
-            self.error("")
-        vllm.settle(parsed, grpc_port_given="grpc_port" in self._settled)
-        return parsed, rest
 
-    def _check_value(self, action: Action, value: Any, origin: str = "") -> None:
-        """argparse would stop at the first value that is not among its flag's choices."""
-        if not action.option_strings:
-            super()._check_value(action, value)
-        elif action.choices is not None and value not in action.choices:
-            cure = f"choose from {', '.join(map(str, action.choices))}"
-            self._refuse(f"{action.option_strings[0]} {value}", origin, cure)
+def _answer_without_command(menu: Menu, prog: str, words: Sequence[str], is_root: bool) -> NoReturn:
+    """Print the help or the version, or say what is wrong with the first word."""
+    parser = _Parser(prog, description=menu.summary, allow_abbrev=False)
+    name = "".join(words).partition("=")[0]
+    if is_root:
+        from importlib.metadata import version
+
+        parser.add_argument("--version", action="version", version=f"kvplane {version('kvplane')}")
+    choices = parser.add_subparsers(required=True, metavar="COMMAND" if is_root else "ACTION")
+    for word, entry in menu.entries.items():
+        choices.add_parser(word, help=entry.summary)
+    try:
+        parser.parse_args(words)
+    except _UsageError as error:
+        problem = f"{name} goes after the command's name" if re.match(r"--\w", name) else error
+    raise UserError(f"{problem}. See `{prog} --help`.")
+
+
+class _Reader:
+    def __init__(self, root: Menu, command: Command, prog: str, argv: Sequence[str]) -> None:
+        self._root = root
+        self._command = command
+        self._prog = prog
+        self._argv = list(argv)
+        self._flags = command.spellings()
+        self._values: dict[str, Any] = {}
+        self._origins: dict[str, str] = {}
+        self._unsupported: list[str] = []
+        self._problems: list[str] = []
+
+    def read(self) -> Invocation:
+        typed, stray = self._split_command_line()
+        self._take(typed)
+        self._take(self._known_variables())
+        self._take(each for each in sources.from_vllm(os.environ) if each.flag in self._flags)
+        if path := self._values.get(_CONFIG.name):
+            self._take(sources.from_file(Path(path)))
+        if self._unsupported or self._problems:
+            self._fail()
+        vllm.settle(self._values, self._origins)
+        flags = [flag for _, flag in self._command.flags()]
+        if missing := [f.name for f in flags if f.required and f.name not in self._values]:
+            self._fail(f"the following arguments are required: {', '.join(missing)}")
+        if stray:
+            self._fail(f"unrecognized arguments: {' '.join(stray)}")
+        self._values |= {f.implies: True for f in flags if f.implies and f.name in self._values}
+        return Invocation(
+            group=group_of(self._command.settings), values=self._values, origins=self._origins
+        )
+
+    def _split_command_line(self) -> tuple[list[Setting], list[str]]:
+        """The settings, and the words that belong to none."""
+        end = self._argv.index("--") if "--" in self._argv else len(self._argv)
+        words = []
+        for word in map(vllm.respell, self._argv[:end]):
+            name, equals, value = word.partition("=")
+            spelling = sources.as_flag(name) if name.startswith("--") else name
+            if name in _HELP or not re.fullmatch(r"--?[a-zA-Z][\w.-]*", name):
+                words.append(word)
+            elif spelling in self._flags:
+                words.append(spelling + equals + value)
+            else:  # argparse would stop at the first
+                self._refuse_flag(name if name in _secrets(self._argv) else spelling)
+        typed: list[Setting] = []
+        parser = _argument_parser(self._command, self._prog, words, typed)
+        try:
+            return typed, parser.parse_known_args(words + self._argv[end:])[1]
+        except _UsageError as error:
+            self._fail(str(error))
+
+    def _known_variables(self) -> Iterator[Setting]:
+        for setting in sources.from_environment(os.environ):
+            if setting.flag in self._flags:
+                yield setting
+            elif (near := self._nearest(setting.flag, 0.9)) and not self._any_has(setting.flag):
+                warning = f"{setting.origin} sets no flag. The nearest is {near}."
+                print(f"kvplane: {warning}", file=sys.stderr)
+
+    def _take(self, settings: Iterable[Setting]) -> None:
+        """Take from one source what no earlier source has set."""
+        earlier = set(self._values)
+        taken: dict[str, str] = {}
+        for setting in settings:
+            flag = self._flags.get(setting.flag)
+            place = f"{setting.origin}: " if setting.origin else "argument "
+            place += setting.flag
+            if flag is None:
+                self._refuse_flag(setting.flag, setting.origin)
+            elif flag.name in earlier:
+                pass
+            elif setting.origin and not setting.value:
+                # A secret or a path that went missing must not open the door.
+                if _SECRET.fullmatch(flag.name) or _SECRET_FILE.fullmatch(flag.name):
+                    self._problems.append(f"{place} is empty. Give it a value, or leave it out")
+            elif setting.origin and flag.name in taken:
+                self._problems.append(f"{place} sets the same as {taken[flag.name]}. Keep one")
+            else:
+                taken[flag.name] = setting.origin
+                self._set(flag, setting, place)
+
+    def _set(self, flag: Flag, setting: Setting, place: str) -> None:
+        before = self._values.setdefault(flag.name, ())  # even a bad value hides later sources
+        try:
+            texts = setting.texts(flag.kind.several)
+            values = tuple(self._convert(flag, text, setting.origin) for text in texts)
+        except UserError as error:
+            self._problems.append(f"{place}: {str(error).removesuffix('.')}")
+            return
+        if flag.kind.several:
+            value = before + values if flag.kind.repeats else values
+        elif flag.kind is SWITCH and setting.flag == _negation(flag):
+            value = not values[0]
+        else:
+            value = values[0] if values else None
+        self._values[flag.name] = value
+        if setting.origin:
+            self._origins[setting.flag] = setting.origin
+
+    def _convert(self, flag: Flag, text: str, origin: str) -> Any:
+        kind = flag.kind
+        if origin and kind.nargs == "?" and text.lower() in ("true", "false"):  # `hf-token: true`
+            return None
+        with suppress(ValueError, OverflowError, RecursionError):
+            value = kind.read(text)
+            if kind.choices and value not in kind.choices:
+                cure = f"choose from {', '.join(map(str, kind.choices))}"
+                self._refuse(f"{flag.name} {value}", origin, cure)
+            return value
+        shown = "the value" if _SECRET.fullmatch(flag.name) else repr(text)
+        raise UserError(f"{shown} is not {kind.expected}")
+
+    def _refuse_flag(self, spelling: str, origin: str = "") -> None:
+        if (base := spelling.partition(".")[0]) in self._flags:
+            cure = f"give {base} its JSON"
+        elif self._any_has(spelling):
+            cure = "it is a flag of another command"
+        else:
+            near = self._nearest(spelling, 0.82)
+            cure = near and f"the nearest is {near}"
+        self._refuse(spelling, origin, cure)
 
     def _refuse(self, what: str, origin: str, cure: str) -> None:
         self._unsupported.append(what + (origin and f" in {origin}") + (cure and f" ({cure})"))
 
-    def _refuse_flag(self, flag: str, origin: str = "") -> None:
-        if (base := flag.partition(".")[0]) in self._flags.keys() - {"--help"}:
-            cure = f"give {base} its JSON"
-        elif flag in self._all_flags:
-            cure = "it is a flag of another command"
-        else:
-            cure = (near := self._nearest(flag, 0.82)) and f"the nearest is {near}"
-        self._refuse(flag, origin, cure)
+    def _any_has(self, spelling: str) -> bool:
+        return any(spelling in command.spellings() for _, command in self._root.commands())
 
-    def _find(self, flag: str) -> Action | None:
-        """Every switch has a `--no-` form, so that a command line can undo a file."""
-        switch = self._flags.get(flag.replace("--no-", "--", 1))
-        action = self._flags.get(flag) or (switch if switch and switch.nargs == 0 else None)
-        return None if action and action.dest == "help" else action
+    def _nearest(self, spelling: str, cutoff: float) -> str:
+        return "".join(difflib.get_close_matches(spelling, self._flags, n=1, cutoff=cutoff))
 
-    def _choice(self, action: Action) -> object:
-        """What a flag settles. Its aliases, and the flags that exclude it, settle the same."""
-        groups = (g for g in self._mutually_exclusive_groups if action in g._group_actions)
-        return next(groups, action.dest)
-
-    def _read_command_line(self, args: list[str]) -> list[str]:
-        end = args.index("--") if "--" in args else len(args)
-        words = []
-        for word in map(vllm.respell, args[:end]):
-            name, equals, value = word.partition("=")
-            flag = as_flag(name) if name.startswith("--") else name
-            if not re.fullmatch(r"--?[a-zA-Z][\w.-]*", name):
-                words.append(word)
-            elif not (action := self._find(flag)):
-                self._refuse_flag(name if name in self._secrets else flag)
-            elif flag in self._flags or not equals:
-                self._settled.add(self._choice(action))
-                words += [flag + equals + value] if flag in self._flags else []
-                # With --model, a stray word must not pass for MODEL.
-                self._actions[:] = [
-                    a for a in self._actions if a.option_strings or a.dest != action.dest
-                ]
-            else:
-                self.error(f"{flag} takes no value")
-        return words + args[end:]
-
-    def _environment(self) -> Iterator[Setting]:
-        for setting in from_environment(os.environ):
-            if self._find(setting.flag):
-                yield setting
-            elif setting.flag not in self._all_flags and (near := self._nearest(setting.flag, 0.9)):
-                warning = f"{setting.origin} sets no flag. The nearest is {near}."
-                print(f"kvplane: {warning}", file=sys.stderr)
-
-    def _vllm_environment(self) -> Iterator[Setting]:
-        for name, flag in _VLLM_VARIABLES.items():
-            if flag in self._flags and os.environ.get(name):
-                yield Setting(flag, os.environ[name].strip(), name)
-
-    def _apply(self, settings: Iterable[Setting], parsed: Namespace) -> None:
-        """Take from one source what no earlier source has settled."""
-        taken: dict[object, str] = {}
-        for setting in settings:
-            if not (action := self._find(flag := setting.flag)):
-                self._refuse_flag(flag, setting.origin)
-                continue
-            choice, place = self._choice(action), f"{setting.origin}: {flag}"
-            if choice in self._settled:
-                continue
-            if not setting.value:
-                # A secret or a path that went missing must not open the door.
-                if _SECRET.fullmatch(flag) or _GUARD.fullmatch(flag):
-                    raise UserError(f"{place} is empty. Give it a value, or leave it out.")
-                continue
-            if choice in taken:
-                raise UserError(f"{place} sets the same as {taken[choice]}. Keep one.")
-            try:
-                self._set(action, setting, parsed)
-            except ArgumentTypeError as error:
-                raise UserError(f"{place}: {error}. See `{self.prog} --help`.") from None
-            taken[choice] = setting.origin
-            parsed.origins[flag] = setting.origin
-        self._settled.update(taken)
-
-    def _set(self, action: Action, setting: Setting, parsed: Namespace) -> None:
-        flag, together = setting.flag, action.nargs not in (None, "?", 0)
-        texts = _texts(setting.value, several=together or isinstance(action, _AppendAction))
-        if action.nargs == 0:
-            if (text := texts[0].strip().lower()) not in _YES + _NO:
-                raise ArgumentTypeError("give true or false")
-            opposite = flag.replace("--no-", "--") if "--no-" in flag else f"--no-{flag[2:]}"
-            if (meant := flag if text in _YES else opposite) in self._flags:
-                self._flags[meant](self, parsed, [], meant)
-            return
-        if action.nargs == "?" and texts[0].lower() in ("true", "false"):  # `hf-token: true`
-            if texts[0].lower() == "true":
-                action(self, parsed, action.const, flag)
-            return
-        values = [_convert(action, text, bool(_SECRET.fullmatch(flag))) for text in texts]
-        for value in values:
-            self._check_value(action, value, setting.origin)
-        for value in [values] if together else values:
-            action(self, parsed, value, flag)
-
-    def _nearest(self, flag: str, cutoff: float) -> str:
-        return "".join(difflib.get_close_matches(flag, self._flags, n=1, cutoff=cutoff))
+    def _fail(self, *problems: str) -> NoReturn:
+        """Whatever else is wrong, the message lists all that is not supported."""
+        listed = [f"not supported: {'; '.join(self._unsupported)}"] if self._unsupported else []
+        message = ". Also, ".join([*listed, *self._problems, *problems])
+        for secret in _secrets(self._argv):
+            message = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", "***", message)
+        raise UserError(f"{message}. See `{self._prog} --help`.") from None
 
 
-def _secrets(args: Iterable[str]) -> Iterator[str]:
+def _argument_parser(
+    command: Command, prog: str, words: Sequence[str], typed: list[Setting]
+) -> ArgumentParser:
+    """A parser of `words` that converts nothing, and adds what it finds to `typed`."""
+
+    class Note(Action):
+        def __call__(self, _: object, __: object, given: Any, spelling: str | None = None) -> None:
+            if self.nargs == 0:
+                given = "true"
+            if spelling or given is not None:
+                typed.append(Setting(flag=spelling or self.dest, value=given, origin=""))
+
+    parser = _Parser(prog, description=command.summary, allow_abbrev=False)
+    names = {word.partition("=")[0] for word in words}
+    sections = {"": parser.add_argument_group("this command")}
+    needed = []
+    for title, flag in command.flags():
+        if title not in sections:
+            sections[title] = parser.add_argument_group(title)
+        kind = flag.kind
+        shape: dict[str, Any] = {"action": Note, "nargs": kind.nargs, "metavar": kind.metavar}
+        spellings = [flag.name, *flag.aliases]
+        if flag.positional:
+            needed.append(flag.name + " ..." * kind.several)
+            # With --model, a stray word must not pass for MODEL.
+            if names.isdisjoint(flag.aliases):
+                nargs = "?" if flag.aliases else kind.nargs
+                parser.add_argument(flag.name, action=Note, nargs=nargs, help=flag.help)
+            spellings.remove(flag.name)
+        elif flag.required:
+            needed.append(f"{flag.name} {kind.metavar}")
+        if kind is SWITCH and flag.default is False:
+            parser.add_argument(_negation(flag), help=SUPPRESS, **shape)
+        elif kind is SWITCH:
+            spellings.append(_negation(flag))
+        if spellings:
+            sections[title].add_argument(*spellings, help=_help(flag), **shape)
+    parser.usage = " ".join([prog, *needed, "[FLAG ...]"])
+    return parser
+
+
+def _help(flag: Flag) -> str:
+    if flag.positional:
+        return f"another way to give {flag.name}"
+    shown = flag.help
+    if "(default" not in shown and type(flag.default) in (int, float, str):
+        shown += f" (default: {flag.default})"
+    elif flag.default is True:
+        shown += " (default: on)"
+    return shown.replace("%", "%%") or SUPPRESS
+
+
+def _negation(switch: Flag) -> str:
+    return f"--no-{switch.name[2:]}"
+
+
+def _secrets(argv: Iterable[str]) -> Iterator[str]:
     """The values of a command line's secret flags, however misplaced those are."""
     flag = ""
-    for word in args:
+    for word in argv:
         if word.startswith("--"):
             name, _, word = word.partition("=")
-            flag = as_flag(name)
+            flag = sources.as_flag(name)
         if word and _SECRET.fullmatch(flag):
             yield word
             flag = flag if flag == "--api-key" else ""  # the only one that takes several
-
-
-def _config_path(words: list[str], parsed: Namespace) -> str | None:
-    finder = Parser(add_help=False, prog="kvplane")
-    finder.add_argument("--config", default=getattr(parsed, "config", None))
-    path: str | None = ArgumentParser.parse_known_args(finder, words)[0].config
-    return path
-
-
-def _texts(value: str | list[str], several: bool) -> list[str]:
-    if isinstance(value, list):
-        if len(value) > 1 and not several:
-            raise ArgumentTypeError("give one value, not a list")
-        return value
-    if several and value.startswith('["'):
-        with suppress(ValueError):
-            return [str(item) for item in json.loads(value)]
-        raise ArgumentTypeError('give one value, or a JSON list like ["a", "b"]')
-    return [value]
-
-
-def _convert(action: Action, text: str, secret: bool) -> Any:
-    shown = "the value" if secret else repr(text)
-    try:
-        return action.type(text) if callable(action.type) else text
-    except ArgumentTypeError as error:
-        message = str(error).replace(repr(text), shown)
-        raise ArgumentTypeError(message.replace(text, "***") if secret else message) from None
-    except (TypeError, ValueError):
-        raise ArgumentTypeError(f"{shown} is not valid") from None

@@ -1,13 +1,13 @@
 """From flags and the model's folder to what the API does by default."""
 
 import logging
-from argparse import Namespace
+from dataclasses import replace
+from kvplane.app.settings.api import ApiOptions
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from kvplane.app.settings.engine import queue_bounds
 from kvplane.common.errors import UserError
 from kvplane.common.reading import parse_json, read_text
 from kvplane.dataplane.frontend.settings import ApiSettings, SamplingDefaults
@@ -19,33 +19,20 @@ log = logging.getLogger(__name__)
 _NEUTRAL = vars(SamplingDefaults())
 
 
-def load_api(
-    args: Namespace, folder: Path, tokenizer_folder: Path | None = None
-) -> tuple[Tokenizer, str, ApiSettings]:
-    """Return the tokenizer, the name in responses, and the settings."""
-    tokenizer_folder = tokenizer_folder or folder
-    if "generation_config" not in args:  # `generate` has no API flags
-        settings = ApiSettings(defaults=_defaults(_of_model(folder)))
-        return Tokenizer(tokenizer_folder), args.model, settings
-    name, *other_names = args.served_model_name or [args.model]
-    source = args.generation_config
+def api_settings_for(options: ApiOptions, folder: Path) -> ApiSettings:
+    source = options.generation_config
     chosen = {} if source in ("auto", "vllm") else _read(Path(source).expanduser())
-    chosen |= _overrides(args.override_generation_config or {})
+    chosen |= _overrides(options.override_generation_config or {})
     defaults = _defaults((_of_model(folder) if source == "auto" else {}) | chosen)
     changed = {name: value for name, value in vars(defaults).items() if value != _NEUTRAL[name]}
     if changed:
         log.info("Requests default to %s", changed)
-    settings = ApiSettings(
-        other_model_names=tuple(other_names),
+    return replace(
+        options.base,
+        other_model_names=options.served_model_name[1:],
         defaults=defaults,
         most_new_tokens=defaults.max_new_tokens if "max_new_tokens" in chosen else None,
-        max_logprobs=args.max_logprobs,
-        template_kwargs=args.default_chat_template_kwargs or {},
-        tool_call_parser=args.tool_call_parser,
-        share_prefix_cache=args.share_prefix_cache,
-        queue=queue_bounds(args),
     )
-    return Tokenizer(tokenizer_folder, _chat_template(args.chat_template)), name, settings
 
 
 def _of_model(folder: Path) -> dict[str, Any]:
@@ -83,10 +70,12 @@ def _defaults(fields: dict[str, Any]) -> SamplingDefaults:
     return defaults
 
 
-def _chat_template(given: str | None) -> str | None:
+def chat_template(options: ApiOptions) -> str | None:
+    given = options.chat_template
     if given is None or "{{" in given or "{%" in given:
         return given
-    text = read_text(path := Path(given).expanduser())
+    path = Path(given).expanduser()
+    text = read_text(path)
     if "{{" not in text:
         raise UserError(f"{path} is not a chat template: it prints nothing. Name a Jinja file.")
     return text

@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import Tokenizer
 
-from kvplane.app.processes.engine_config import EngineConfig
+from kvplane.app.processes.preparing import Prepared
 from kvplane.app.processes.workers import load_model
+from kvplane.app.settings.engine import EngineSettings
+from kvplane.app.settings.serving import EngineProcessSettings
 from kvplane.common import logs
 from kvplane.common.child import as_socket
 from kvplane.common.errors import SettingsError, UserError
-from kvplane.contract.settings import Limits, PolicySettings
+from kvplane.contract.settings import PolicySettings
 from kvplane.controlplane.policy import decide
 from kvplane.dataplane.audit.spool import SpoolWriter
 from kvplane.dataplane.engine.engine import Engine
@@ -46,19 +48,21 @@ log = logging.getLogger(__name__)
 _FIRST_CONTACT_S = 5
 
 
-def main(front_end: Connection, config: EngineConfig) -> None:
+def main(front_end: Connection, settings: EngineProcessSettings, prepared: Prepared) -> None:
     logs.configure("engine")
     link = FrontEndLink(as_socket(front_end))
     front_end.close()
     fallback = InProcess(decide, PolicySettings())
     remote = Remote(
-        Replicas(config.scheduler, config.access),
-        config.scheduler_timeout,
+        Replicas(prepared.scheduler, prepared.access),
+        settings.scheduler_timeout,
         fallback,
-        Path(config.spool),
+        prepared.spool,
     )
     try:
-        engine, grammars, ready, asks_ahead = load_engine(config, remote, link.vocabulary)
+        engine, grammars, ready, asks_ahead = load_engine(
+            settings, prepared.model_folder, remote, link.vocabulary
+        )
     except UserError as error:
         link.send(Failed(str(error)))
         sys.exit(2)
@@ -70,15 +74,16 @@ def main(front_end: Connection, config: EngineConfig) -> None:
             remote.settings.scheduling_policy,
         )
     spool = SpoolWriter(
-        Path(config.spool),
-        config.spool_max_bytes,
+        prepared.spool,
+        settings.spool.max_bytes,
         socket.gethostname(),
-        config.model,
-        config.revision,
+        settings.model.name,
+        prepared.revision,
     )
     gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
     link.send(ready)
-    server = EngineServer(engine, grammars, link, spool, audit_required=config.audit_required)
+    audit_required = settings.spool.audit_required
+    server = EngineServer(engine, grammars, link, spool, audit_required=audit_required)
     server.serve(Pace(async_scheduling=asks_ahead))
     remote.close()
     os._exit(0)  # all is written, and unloading torch takes a second
@@ -92,18 +97,15 @@ class Loaded(NamedTuple):
 
 
 def load_engine(
-    config: EngineConfig, decider: Decider, await_vocabulary: Callable[[], Vocabulary]
+    settings: EngineProcessSettings,
+    folder: Path,
+    decider: Decider,
+    await_vocabulary: Callable[[], Vocabulary],
 ) -> Loaded:
-    executor = load_model(
-        Path(config.folder), config.options, config.block_size, config.fake_step_ms
-    )
+    config = settings.engine
+    executor = load_model(folder, settings.model.options, config.block_size, config.fake_step_ms)
     vocabulary = await_vocabulary()
-    limits = Limits(
-        kv_blocks=config.kv_blocks or _blocks_from_memory(executor, config),
-        max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=config.max_num_batched_tokens,
-        waiting_window=config.waiting_window or config.max_num_seqs,
-    )
+    limits = config.for_pool(config.kv_blocks or _blocks_from_memory(executor, config))
     model_limit = executor.max_position_embeddings
     max_model_len = classify.fit_max_model_len(
         executor.footprint, limits, model_limit, config.max_model_len
@@ -111,7 +113,7 @@ def load_engine(
     executor.allocate(limits.kv_blocks)
     swap_blocks = executor.allocate_swap(config.swap_space)
     executor.warm_up(limits.max_num_batched_tokens, limits.max_num_seqs, max_model_len)
-    log.info("Running %s on %s", config.model, executor.description)
+    log.info("Running %s on %s", settings.model.name, executor.description)
     log.info(
         "The KV pool has %d blocks of %d tokens (%.0f MiB); max_model_len is %d%s",
         limits.kv_blocks,
@@ -140,7 +142,7 @@ def load_engine(
         limits,
         decider,
         max_model_len=max_model_len,
-        bounds=config.bounds,
+        bounds=settings.queue,
         stop_watcher=watch_for_stop,
     )
     eos_token_ids = executor.eos_token_ids | vocabulary.eos_token_ids
@@ -158,7 +160,7 @@ def load_engine(
     return Loaded(engine, grammars, ready, asks_ahead)
 
 
-def _blocks_from_memory(executor: "ModelRunner | FakeModel", config: EngineConfig) -> int:
+def _blocks_from_memory(executor: "ModelRunner | FakeModel", config: EngineSettings) -> int:
     affordable = executor.blocks_in_free_memory(config.max_num_batched_tokens, config.max_num_seqs)
     if affordable < 1:
         raise SettingsError(

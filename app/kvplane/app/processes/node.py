@@ -5,39 +5,37 @@ import gc
 import logging
 import signal
 import socket
-from argparse import Namespace
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, nullcontext, suppress
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-import msgspec
 import uvloop
 
-from kvplane.app.processes.api_settings import load_api
-from kvplane.app.processes.engine_config import EngineConfig
-from kvplane.app.settings.engine import queue_bounds
-from kvplane.app.settings.key_file import node_gate
-from kvplane.app.settings.security import node_access, port_tls
+from kvplane.app.processes.api_settings import api_settings_for, chat_template
+from kvplane.app.processes.preparing import Prepared
+from kvplane.app.settings.api import ApiOptions
+from kvplane.app.settings.serving import EngineProcessSettings, ServerSettings
 from kvplane.common.child import Child, as_socket
 from kvplane.common.tracing import from_environment
 from kvplane.dataplane.audit.shipper import Shipper
+from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLink, EngineLostError
 from kvplane.dataplane.frontend.ports import open_ports
-from kvplane.dataplane.models.weights.revision import fingerprint
-from kvplane.dataplane.models.weights.source import ModelSource
+from kvplane.dataplane.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _LAST_STEP_S = 30
 
 
-def serve(args: Namespace, source: ModelSource, scheduler: str, spool: Path) -> int:
-    uvloop.run(_serve(args, source, scheduler, spool))
-    return 0
+def serve(settings: ServerSettings, prepared: Prepared, authenticator: Authenticator) -> None:
+    uvloop.run(_serve(settings, prepared, authenticator))
 
 
-async def _serve(args: Namespace, source: ModelSource, scheduler: str, spool: Path) -> None:
+async def _serve(
+    settings: ServerSettings, prepared: Prepared, authenticator: Authenticator
+) -> None:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -49,16 +47,16 @@ async def _serve(args: Namespace, source: ModelSource, scheduler: str, spool: Pa
         signalled.cancel()
         return not signalled.done()
 
-    async with running_node(args, source, scheduler, spool) as running:
+    async with running_node(settings, prepared, settings.api, settings.stall_timeout) as running:
         node = running.node
         ports = await open_ports(
             node,
-            node_gate(args),
-            host=args.host,
-            http_port=args.port,
-            grpc_port=args.grpc_port,
-            tls=port_tls(args),
-            tls_on_grpc=args.ssl_grpc,
+            authenticator,
+            host=settings.host,
+            http_port=settings.port,
+            grpc_port=settings.grpc_port,
+            tls=settings.security.to_tls(),
+            tls_on_grpc=settings.security.ssl_grpc,
         )
         loading = asyncio.create_task(running.load())
         try:
@@ -74,7 +72,7 @@ async def _serve(args: Namespace, source: ModelSource, scheduler: str, spool: Pa
                 if await until_signal(engine):
                     raise EngineLostError
                 log.info("Finishing the requests in flight. A second signal ends them now")
-                await until_signal(asyncio.create_task(node.drain(args.shutdown_timeout)))
+                await until_signal(asyncio.create_task(node.drain(settings.shutdown_timeout)))
         finally:
             loading.cancel()
             await running.stop_engine()
@@ -111,30 +109,22 @@ class RunningNode:
 
 @asynccontextmanager
 async def running_node(
-    args: Namespace, source: ModelSource, scheduler: str, spool_path: Path
+    settings: EngineProcessSettings, prepared: Prepared, api: ApiOptions, stall_timeout_s: float
 ) -> AsyncIterator[RunningNode]:
-    access = node_access(args)
-    given = vars(args) | {
-        "folder": str(source.folder),
-        "revision": source.revision or fingerprint(source.folder),
-        "scheduler": scheduler,
-        "access": access,
-        "spool": str(spool_path),
-        "bounds": queue_bounds(args),
-        "options": vars(args),
-    }
-    child = Child("kvplane.app.processes.engine:main", msgspec.convert(given, EngineConfig))
-    shipper = Shipper(spool_path, scheduler, access)
+    child = Child("kvplane.app.processes.engine:main", settings, prepared)
+    shipper = Shipper(prepared.spool, prepared.scheduler, prepared.access)
     link = EngineLink(*await asyncio.open_connection(sock=as_socket(child.connection)))
     try:
-        tokenizer, name, settings = load_api(args, source.folder, source.tokenizer_folder)
+        name = (api.served_model_name or [settings.model.name])[0]
+        api_settings = replace(api_settings_for(api, prepared.model_folder), queue=settings.queue)
+        tokenizer = Tokenizer(prepared.tokenizer_folder, chat_template(api))
         tracing = from_environment("kvplane-node")
         client = EngineClient(
             link=link,
             tokenizer=tokenizer,
             model_name=name,
-            settings=settings,
-            stall_timeout_s=getattr(args, "stall_timeout", float("inf")),
+            settings=api_settings,
+            stall_timeout_s=stall_timeout_s,
             tracing=tracing,
         )
         client.metrics.watch_audit(shipper)

@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import math
 import sys
-from argparse import Namespace
-from pathlib import Path
+from dataclasses import replace
 
 import uvloop
 
 from kvplane.app.processes.node import running_node
+from kvplane.app.processes.preparing import Prepared
+from kvplane.app.settings.api import ApiOptions
+from kvplane.app.settings.serving import GenerateSettings
 from kvplane.common.errors import UserError
 from kvplane.dataplane.frontend.auth.caller import identify
 from kvplane.dataplane.frontend.auth.credentials import Rights
@@ -16,41 +19,40 @@ from kvplane.dataplane.frontend.engine_client import EngineLostError
 from kvplane.dataplane.frontend.errors import ApiError, Failure
 from kvplane.dataplane.frontend.request import Chat, GenerationRequest
 from kvplane.dataplane.frontend.streams import TokenStream
-from kvplane.dataplane.models.weights.source import ModelSource
 
 
-def print_completions(args: Namespace, source: ModelSource, scheduler: str, spool: Path) -> int:
-    args.max_num_queued_reqs = max(args.max_num_queued_reqs, len(args.prompts))
-    return uvloop.run(_print_completions(args, source, scheduler, spool))
+def print_completions(settings: GenerateSettings, prepared: Prepared) -> None:
+    room = max(settings.queue.max_num_queued_reqs or 0, len(settings.prompts))
+    queue = replace(settings.queue, max_num_queued_reqs=room)
+    uvloop.run(_print_completions(replace(settings, queue=queue), prepared))
 
 
-async def _print_completions(
-    args: Namespace, source: ModelSource, scheduler: str, spool: Path
-) -> int:
-    async with running_node(args, source, scheduler, spool) as running:
+async def _print_completions(settings: GenerateSettings, prepared: Prepared) -> None:
+    async with running_node(settings, prepared, ApiOptions(), math.inf) as running:
         await running.load()
-        starts = [running.node.start(_request(args, prompt)) for prompt in args.prompts]
+        starts = [running.node.start(_request(settings, prompt)) for prompt in settings.prompts]
         started = await asyncio.gather(*starts, return_exceptions=True)
         try:
             for stream in started:
                 if isinstance(stream, BaseException):
                     raise stream
-                await (_print_json if args.json else _print_text)(stream)
+                await (_print_json if settings.json else _print_text)(stream)
         except ApiError as error:
             if error.failure is Failure.UNAVAILABLE:
                 raise EngineLostError from None
             which = f"Prompt {started.index(stream) + 1}: " if len(started) > 1 else ""
             raise UserError(f"{which}{error}") from None
-    return 0
 
 
-def _request(args: Namespace, prompt: str) -> GenerationRequest:
+def _request(settings: GenerateSettings, prompt: str) -> GenerationRequest:
     return GenerationRequest(
-        prompt=Chat([{"role": "user", "content": prompt}]) if args.chat else prompt,
-        max_tokens=args.max_tokens,
+        prompt=Chat([{"role": "user", "content": prompt}]) if settings.chat else prompt,
+        max_tokens=settings.max_tokens,
         caller=identify(Rights(), ()),
-        sampling={name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")},
-        stop=tuple(args.stop),
+        sampling={
+            name: getattr(settings, name) for name in ("temperature", "top_k", "top_p", "seed")
+        },
+        stop=settings.stop,
     )
 
 

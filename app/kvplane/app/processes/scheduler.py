@@ -22,13 +22,13 @@ _SWITCH_INTERVAL_S = 0.0005
 
 
 def start_scheduler(
+    *,
     host: str,
     port: int,
-    settings: PolicySettings,
+    policy: PolicySettings,
     db: str,
     access: Access,
-    kept: Retention,
-    *,
+    retention: Retention,
     patient: bool,
 ) -> SchedulerServer:
     """A `patient` scheduler starts while its database server is away: plans do not need it."""
@@ -43,20 +43,37 @@ def start_scheduler(
         log.warning("%s Nodes keep their audit until it answers", error)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     gc.freeze()  # or each full collection walks all of SQLAlchemy, while nodes wait
-    server = SchedulerServer(host, port, settings, database, access)
-    keep_pruning(database, kept)
-    policy = settings.scheduling_policy
-    log.info("Scheduling by %s at %s, with the audit in %s", policy, server.address, database)
+    server = SchedulerServer(host, port, policy, database, access)
+    keep_pruning(database, retention)
+    log.info(
+        "Scheduling by %s at %s, with the audit in %s",
+        policy.scheduling_policy,
+        server.address,
+        database,
+    )
     return server
 
 
 def main(
-    parent: Connection, port: int, policy: PolicySettings, db: str, access: Access, kept: Retention
+    parent: Connection,
+    port: int,
+    policy: PolicySettings,
+    db: str,
+    access: Access,
+    retention: Retention,
 ) -> None:
     """Tell the parent the address, or the user's mistake. Run until the parent hangs up."""
     logs.configure("scheduler")
     try:
-        server = start_scheduler("127.0.0.1", port, policy, db, access, kept, patient=False)
+        server = start_scheduler(
+            host="127.0.0.1",
+            port=port,
+            policy=policy,
+            db=db,
+            access=access,
+            retention=retention,
+            patient=False,
+        )
     except UserError as error:
         parent.send(UserError(str(error)))
         sys.exit(2)

@@ -1,1 +1,1 @@
-"""The commands' flags, by subject. Their names follow vLLM's where it has one."""
+"""Each command's settings, as dataclasses whose fields are flags. Names follow vLLM's."""

@@ -1,56 +1,46 @@
-"""A node's ports, and how it answers on them."""
+"""How a node answers: its names, its sampling defaults and its chat template."""
 
-from argparse import ArgumentParser
+from typing import Any
 
-from kvplane.app.settings.common import DEFAULT, add_host, add_port, json_object, whole_number
+from kvplane.app.settings.flags import flag, group, settings
+from kvplane.app.settings.kinds import JSON_OBJECT, SWITCH, one_of, several, text, whole_number
+from kvplane.dataplane.frontend.settings import ApiSettings
 
 
-def add_api(parser: ArgumentParser) -> None:
-    add_host(parser)
-    add_port(parser, "--port", 8000, "HTTP port")
-    add_port(parser, "--grpc-port", 50051, "gRPC port")
-    add = parser.add_argument_group("API").add_argument
-    add(
-        "--served-model-name",
-        metavar="NAME",
-        nargs="+",
-        help="the names that clients may use; responses have the first (default: MODEL)",
+@settings
+class ApiOptions:
+    """`api_settings_for` completes `base` from the other fields and the model's files."""
+
+    served_model_name: tuple[str, ...] = flag(
+        several(text("NAME")),
+        "the names that clients may use; responses have the first (default: MODEL)",
+        default=(),
     )
-    add(
-        "--generation-config",
-        metavar="FOLDER",
+    generation_config: str = flag(
+        text("FOLDER"),
+        "where generation_config.json gives the sampling defaults: auto for the model's folder, "
+        "or vllm for none",
         default="auto",
-        help="where generation_config.json gives the sampling defaults: auto for the model's "
-        "folder, or vllm for none" + DEFAULT,
     )
-    add(
-        "--override-generation-config",
-        metavar="JSON",
-        type=json_object,
-        help='defaults that go over those, such as {"temperature": 0.5}',
+    override_generation_config: dict[str, Any] | None = flag(
+        JSON_OBJECT, 'defaults that go over those, such as {"temperature": 0.5}'
     )
-    add(
-        "--max-logprobs",
-        metavar="N",
-        type=whole_number(0),
-        default=20,
-        help="the most alternatives that a request may ask for with each token" + DEFAULT,
+    chat_template: str | None = flag(
+        text("FILE"), "Jinja, in a file or inline (default: the model's)"
     )
-    add("--chat-template", metavar="FILE", help="Jinja, in a file or inline (default: the model's)")
-    add(
-        "--chat-template-content-format",
-        choices=["auto", "string"],
-        help="both join a message's parts into one string",
+    base: ApiSettings = group(
+        ApiSettings,
+        template_kwargs=flag(
+            JSON_OBJECT,
+            'variables for the template, such as {"enable_thinking": false}',
+            name="--default-chat-template-kwargs",
+        ),
+        tool_call_parser=flag(
+            one_of("hermes", "llama3_json", "mistral"),
+            "the form of the model's tool calls (default: the chat template's)",
+        ),
+        max_logprobs=flag(
+            whole_number(0), "the most alternatives that a request may ask for with each token"
+        ),
+        share_prefix_cache=flag(SWITCH, "let tenants reuse each other's prefixes"),
     )
-    add(
-        "--default-chat-template-kwargs",
-        metavar="JSON",
-        type=json_object,
-        help='variables for the template, such as {"enable_thinking": false}',
-    )
-    add(
-        "--tool-call-parser",
-        choices=["hermes", "llama3_json", "mistral"],
-        help="the form of the model's tool calls (default: the chat template's)",
-    )
-    add("--enable-auto-tool-choice", action="store_true", help="always on")

@@ -1,93 +1,92 @@
-"""The engine's limits, and the bounds on its queue."""
+"""The engine's limits, the bounds on its queue, and its spool."""
 
-import math
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
-from kvplane.app.settings.common import DEFAULT, gibibytes, length_or_auto, seconds, whole_number
+from kvplane.app.settings.flags import flag, group, settings, switch
+from kvplane.app.settings.kinds import (
+    COUNT,
+    GIBIBYTES,
+    LENGTH_OR_AUTO,
+    SECONDS_AS_NS,
+    SIZE,
+    SWITCH,
+    text,
+    whole_number,
+)
+from kvplane.contract.settings import Limits
+from kvplane.dataplane.protocol.limits import QueueBounds
 
-if TYPE_CHECKING:
-    from kvplane.dataplane.protocol.limits import QueueBounds
+_SPOOL_SIZE = replace(
+    SIZE, expected="a size that a spool can have, such as 1GiB", valid=lambda it: 0 < it <= 2**62
+)
 
 
-def add_engine(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("engine").add_argument
-
-    def number(*names: str, default: int | None, meaning: str) -> None:
-        meaning += "" if default is None else DEFAULT
-        add(*names, metavar="N", type=whole_number(1), default=default, help=meaning)
-
-    number("--block-size", default=16, meaning="tokens in a KV block")
-    number(
-        "--kv-blocks",
-        "--num-gpu-blocks-override",
-        default=None,
-        meaning="blocks in the KV pool (default: sized from free memory)",
+@settings
+class BatchLimits:
+    block_size: int = flag(COUNT, "tokens in a KV block", default=16)
+    max_model_len: int | None = flag(
+        LENGTH_OR_AUTO, "longest prompt plus output (default: the model's, or what the pool holds)"
     )
-    add(
-        "--max-model-len",
-        metavar="N",
-        type=length_or_auto,
-        help="longest prompt plus output (default: the model's, or what the pool holds)",
-    )
-    number("--max-num-seqs", default=256, meaning="requests that may hold KV at once")
-    number("--max-num-batched-tokens", default=2048, meaning="tokens in one step")
-    number(
-        "--waiting-window",
-        default=None,
-        meaning="requests of each queue that the scheduler sees (default: --max-num-seqs)",
-    )
-    add(
-        "--swap-space",
-        metavar="GIB",
-        type=gibibytes,
-        help="host memory for the KV of evicted requests (default: 4 on a GPU, 0 on a CPU)",
-    )
-    add(
-        "--enable-prefix-caching",
-        action=BooleanOptionalAction,
-        default=True,
-        help="reuse the KV of a prompt's known start (default: on)",
-    )
-    add(
-        "--async-scheduling",
-        action=BooleanOptionalAction,
-        help="ask for the next plan while a step computes (default: on, except on a CPU)",
-    )
-    add(
-        "--fake-step-ms",
-        metavar="MS",
-        type=whole_number(0, 60_000),
-        help="for load tests: load no weights, take this long for a step, and make tokens up",
-    )
-    add_queue_bounds(parser, default_reqs=1024)
+    max_num_seqs: int = flag(COUNT, "requests that may hold KV at once", default=256)
+    max_num_batched_tokens: int = flag(COUNT, "tokens in one step", default=2048)
 
 
-def add_queue_bounds(parser: ArgumentParser, default_reqs: int | None = None) -> None:
-    add = parser.add_argument_group(
-        "overload", "Beyond these, the worst class gets 429."
-    ).add_argument
-    for flag, default, meaning in (
-        ("--max-num-queued-reqs", default_reqs, "requests that may wait to start"),
-        ("--max-num-queued-tokens", None, "prompt tokens that may wait to start"),
-        ("--max-num-queued-reqs-per-tenant", None, "requests of one tenant that may wait to start"),
-    ):
-        meaning += f" (default: {default or 'no bound'})"
-        add(flag, metavar="N", type=whole_number(1), default=default, help=meaning)
-    add(
-        "--queue-timeout",
-        metavar="SECONDS",
-        type=seconds,
-        help="how long a request may wait to start (default: no bound)",
+@settings
+class EngineLimits(BatchLimits):
+    """What a real engine and a simulated one both have."""
+
+    kv_blocks: int | None = flag(
+        COUNT,
+        "blocks in the KV pool (default: sized from free memory, or by a simulation's --cost)",
+        aliases=("--num-gpu-blocks-override",),
+    )
+    waiting_window: int | None = flag(
+        COUNT, "requests of each queue that the scheduler sees (default: --max-num-seqs)"
+    )
+    enable_prefix_caching: bool = switch("reuse the KV of a prompt's known start", default=True)
+
+    def for_pool(self, kv_blocks: int) -> Limits:
+        return Limits(
+            kv_blocks=kv_blocks,
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+            waiting_window=self.waiting_window or self.max_num_seqs,
+        )
+
+
+@settings
+class EngineSettings(EngineLimits):
+    swap_space: float | None = flag(
+        GIBIBYTES, "host memory for the KV of evicted requests (default: 4 on a GPU, 0 on a CPU)"
+    )
+    async_scheduling: bool | None = flag(
+        SWITCH, "ask for the next plan while a step computes (default: on, except on a CPU)"
+    )
+    fake_step_ms: int | None = flag(
+        whole_number(0, 60_000, "MS"),
+        "for load tests: load no weights, take this long for a step, and make tokens up",
     )
 
 
-def queue_bounds(args: Namespace) -> "QueueBounds":
-    from kvplane.dataplane.protocol.limits import QueueBounds
-
-    return QueueBounds(
-        args.max_num_queued_reqs,
-        args.max_num_queued_tokens,
-        args.max_num_queued_reqs_per_tenant,
-        args.queue_timeout and math.ceil(args.queue_timeout * 1e9),
+def queue_bounds(default_reqs: int | None = None) -> QueueBounds:
+    return group(
+        QueueBounds,
+        "queue bounds, beyond which the worst class gets 429",
+        max_num_queued_reqs=flag(COUNT, "requests that may wait to start", default=default_reqs),
+        max_num_queued_tokens=flag(COUNT, "prompt tokens that may wait to start"),
+        max_num_queued_reqs_per_tenant=flag(COUNT, "requests of one tenant that may wait to start"),
+        queue_timeout_ns=flag(
+            SECONDS_AS_NS, "how long a request may wait to start", name="--queue-timeout"
+        ),
     )
+
+
+@settings
+class SpoolSettings:
+    folder: str | None = flag(
+        text("DIR"), "where the audit waits (default: under ~/.local/state)", name="--spool"
+    )
+    max_bytes: int = flag(
+        _SPOOL_SIZE, "beyond this the audit records a gap", default="1GiB", name="--spool-max-bytes"
+    )
+    audit_required: bool = switch("refuse requests while the spool is full")

@@ -1,4 +1,4 @@
-"""A node's gate, from its flags and its key file. No message here may quote a key."""
+"""A node's authenticator, from its flags and its key file. No message here may quote a key."""
 
 import re
 from argparse import Namespace
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from kvplane.app.settings.security import node_access, port_tls
+from kvplane.app.settings.security import NodeSecurity
 from kvplane.common import reading
 from kvplane.common.access import SECRET
 from kvplane.common.errors import UserError
@@ -32,22 +32,19 @@ class _Entry(msgspec.Struct):
     gateway: bool = False
 
 
-def check_security(args: Namespace) -> None:
-    """Find a mistake in a node's certificates, keys or token before the model is fetched."""
-    port_tls(args).context()
-    node_gate(args)
-    node_access(args)
-
-
-def node_gate(args: Namespace) -> Authenticator:
-    keys, path = args.api_key or (), args.api_key_file
+def node_authenticator(security: NodeSecurity) -> Authenticator:
+    """It reads the certificates too, so that a mistake in any of the files shows at once."""
+    tls = security.to_tls()
+    tls.context()
+    keys = security.api_key
+    path = security.api_key_file
     if not all(map(SECRET.fullmatch, keys)):
         raise UserError("An --api-key is empty, or has a space or a character outside ASCII.")
     keyring = Watched([path], lambda: read_keyring(path, keys)) if keys or path else None
     return Authenticator(
         keyring=keyring,
-        needs_certificate=port_tls(args).mutual,
-        grpc_gateways=args.trusted_grpc_gateways,
+        needs_certificate=tls.mutual,
+        grpc_gateways=security.trusted_grpc_gateways,
     )
 
 

@@ -1,194 +1,134 @@
 """TLS, API keys, and how a node and a scheduler know each other."""
 
-import ipaddress
-from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import TYPE_CHECKING
 
+from kvplane.app.settings.flags import flag, settings, switch
+from kvplane.app.settings.kinds import Kind, one_of, several, text
 from kvplane.common.errors import UserError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # they import gRPC, which --help should not wait for
     from kvplane.common.access import Access
     from kvplane.common.tls import Tls
-
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 def _path(text: str) -> str:
     """An unset shell variable must not leave a port open."""
     if not text:
-        raise ArgumentTypeError("the path is empty. Give one, or leave the flag out")
+        raise UserError("the path is empty. Give one, or leave the flag out.")
     return text
 
 
-def networks(text: str) -> tuple[Network, ...]:
+def _networks(text: str) -> tuple[IPv4Network | IPv6Network, ...]:
     try:
-        return tuple(ipaddress.ip_network(item.strip()) for item in text.split(","))
+        return tuple(ip_network(item.strip()) for item in text.split(","))
     except ValueError as error:
-        raise ArgumentTypeError(f"{error}. Give a list like 10.0.0.7,10.1.0.0/16") from None
+        raise UserError(f"{error}. Give a list like 10.0.0.7,10.1.0.0/16.") from None
 
 
-def add_tls(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("TLS on the ports").add_argument
-    add(
-        "--ssl-certfile",
-        metavar="FILE",
-        type=_path,
-        help="the certificate chain in PEM; turns TLS on",
-    )
-    add(
-        "--ssl-keyfile",
-        metavar="FILE",
-        type=_path,
-        help="its private key (default: in the same file)",
-    )
-    add(
-        "--ssl-ca-certs",
-        metavar="FILE",
-        type=_path,
-        help="the authorities that sign clients' certificates",
-    )
-    add(
-        "--ssl-cert-reqs",
-        type=int,
-        choices=(0, 1, 2),
-        help="a client's certificate is 0: not asked for, 1: optional, 2: required "
+SECRET_FILE = Kind("FILE", _path)
+
+
+@settings
+class PortTls:
+    ssl_certfile: str | None = flag(SECRET_FILE, "the certificate chain in PEM; turns TLS on")
+    ssl_keyfile: str | None = flag(SECRET_FILE, "its private key (default: in the same file)")
+    ssl_ca_certs: str | None = flag(SECRET_FILE, "the authorities that sign clients' certificates")
+    ssl_cert_reqs: int | None = flag(
+        one_of(0, 1, 2, parse=int),
+        "a client's certificate is 0: not asked for, 1: optional, 2: required "
         "(default: 2 with --ssl-ca-certs, else 0)",
     )
 
+    def __post_init__(self) -> None:
+        _require(self, "ssl_certfile", by=("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"))
+        _require(self, "ssl_ca_certs", by=("ssl_cert_reqs",))
 
-def add_node(parser: ArgumentParser) -> None:
-    """For `node` and `serve`."""
-    add_tls(parser)
-    add = parser.add_argument_group("authentication").add_argument
-    add(
-        "--api-key",
-        metavar="KEY",
-        nargs="+",
-        action="extend",
-        help="keys of the default tenant. VLLM_API_KEY keeps one out of the process list",
-    )
-    add(
-        "--api-key-file",
-        metavar="FILE",
-        type=_path,
-        help="keys, each with its tenant and best class, in JSON",
-    )
-    add(
-        "--trusted-grpc-gateways",
-        metavar="CIDR,...",
-        type=networks,
-        default=(),
-        help="gRPC callers at these addresses need no key, and may name any tenant",
-    )
-    add(
-        "--ssl-grpc",
-        action=BooleanOptionalAction,
-        default=True,
-        help="whether TLS covers the gRPC port too; smg cannot speak it there (default: on)",
-    )
-    add("--share-prefix-cache", action="store_true", help="let tenants reuse each other's prefixes")
+    def to_tls(self) -> "Tls":
+        from kvplane.common.tls import Tls
 
-
-def add_scheduler_access(parser: ArgumentParser) -> None:
-    """For `node`."""
-    add = parser.add_argument_group("reaching the scheduler").add_argument
-    add(
-        "--scheduler-token-file",
-        metavar="FILE",
-        type=_path,
-        help="send the token on this file's first line",
-    )
-    add(
-        "--scheduler-ca-certs",
-        metavar="FILE",
-        type=_path,
-        help="who signs its certificate; turns TLS on",
-    )
-    add(
-        "--scheduler-certfile",
-        metavar="FILE",
-        type=_path,
-        help="this node's certificate, for mutual TLS",
-    )
-    add(
-        "--scheduler-keyfile",
-        metavar="FILE",
-        type=_path,
-        help="its private key (default: in the same file)",
-    )
-    add(
-        "--scheduler-server-name",
-        metavar="NAME",
-        help="the name in the scheduler's certificate (default: the host of --scheduler)",
-    )
-
-
-def add_scheduler(parser: ArgumentParser) -> None:
-    """For `scheduler`."""
-    add_tls(parser)
-    parser.add_argument(
-        "--scheduler-token-file",
-        metavar="FILE",
-        type=_path,
-        help="a node must send one of this file's lines",
-    )
-
-
-def add_login(parser: ArgumentParser) -> None:
-    """For `ui`."""
-    add_tls(parser)
-    parser.add_argument(
-        "--ui-password",
-        metavar="PASSWORD",
-        help="the browser must give it. KVPLANE_UI_PASSWORD keeps it out of the process list",
-    )
-
-
-def port_tls(args: Namespace) -> "Tls":
-    from kvplane.common.tls import Tls
-
-    _require(args, "ssl_certfile", by=("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"))
-    _require(args, "ssl_ca_certs", by=("ssl_cert_reqs",))
-    cert_reqs = args.ssl_cert_reqs
-    if cert_reqs is None:
-        cert_reqs = 2 if args.ssl_ca_certs else 0
-    return Tls(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs, cert_reqs)
-
-
-def scheduler_access(args: Namespace) -> "Access":
-    """What `kvplane scheduler` asks of nodes."""
-    from kvplane.common.access import Access
-
-    if args.ssl_cert_reqs == 1:
-        raise UserError(
-            "A scheduler has no use for an optional certificate. Give --ssl-cert-reqs 2."
+        default_reqs = 2 if self.ssl_ca_certs else 0
+        return Tls(
+            certfile=self.ssl_certfile,
+            keyfile=self.ssl_keyfile,
+            ca_certs=self.ssl_ca_certs,
+            cert_reqs=default_reqs if self.ssl_cert_reqs is None else self.ssl_cert_reqs,
         )
-    access = Access(port_tls(args), args.scheduler_token_file)
-    access.check()
-    return access
 
 
-def node_access(args: Namespace) -> "Access":
-    """What a node shows its scheduler. Without these flags, the command starts one of its own."""
-    from kvplane.common.access import Access, private_access
-    from kvplane.common.tls import Tls
+@settings
+class NodeSecurity(PortTls):
+    """What a node asks of its clients."""
 
-    if args.command != "node":
-        return private_access()
-    _require(args, "scheduler_ca_certs", by=("scheduler_certfile", "scheduler_server_name"))
-    _require(args, "scheduler_certfile", by=("scheduler_keyfile",))
-    paths = args.scheduler_certfile, args.scheduler_keyfile, args.scheduler_ca_certs
-    access = Access(
-        Tls(*paths, prefix="--scheduler-"),
-        args.scheduler_token_file,
-        server_name=args.scheduler_server_name,
+    ssl_grpc: bool = switch(
+        "whether TLS covers the gRPC port too; smg cannot speak it there", default=True
     )
-    access.check()
-    return access
+    api_key: tuple[str, ...] = flag(
+        several(text("KEY"), repeats=True),
+        "keys of the default tenant. VLLM_API_KEY keeps one out of the process list",
+        default=(),
+    )
+    api_key_file: str | None = flag(
+        SECRET_FILE, "keys, each with its tenant and best class, in JSON"
+    )
+    trusted_grpc_gateways: tuple[IPv4Network | IPv6Network, ...] = flag(
+        Kind("CIDR,...", _networks),
+        "gRPC callers at these addresses need no key, and may name any tenant",
+        default=(),
+    )
 
 
-def _require(args: Namespace, needed: str, by: tuple[str, ...]) -> None:
+@settings
+class SchedulerSecurity(PortTls):
+    """What a scheduler asks of nodes."""
+
+    scheduler_token_file: str | None = flag(
+        SECRET_FILE, "a node must send one of this file's lines"
+    )
+
+    def to_access(self) -> "Access":
+        from kvplane.common.access import Access
+
+        if self.ssl_cert_reqs == 1:
+            raise UserError(
+                "A scheduler has no use for an optional certificate. Give --ssl-cert-reqs 2."
+            )
+        return Access(tls=self.to_tls(), token_file=self.scheduler_token_file).checked()
+
+
+@settings
+class SchedulerLogin:
+    """What a node shows its scheduler."""
+
+    scheduler_token_file: str | None = flag(SECRET_FILE, "send the token on this file's first line")
+    scheduler_ca_certs: str | None = flag(SECRET_FILE, "who signs its certificate; turns TLS on")
+    scheduler_certfile: str | None = flag(SECRET_FILE, "this node's certificate, for mutual TLS")
+    scheduler_keyfile: str | None = flag(SECRET_FILE, "its private key (default: in the same file)")
+    scheduler_server_name: str | None = flag(
+        text("NAME"), "the name in the scheduler's certificate (default: the host of --scheduler)"
+    )
+
+    def __post_init__(self) -> None:
+        _require(self, "scheduler_ca_certs", by=("scheduler_certfile", "scheduler_server_name"))
+        _require(self, "scheduler_certfile", by=("scheduler_keyfile",))
+
+    def to_access(self) -> "Access":
+        from kvplane.common.access import Access
+        from kvplane.common.tls import Tls
+
+        tls = Tls(
+            certfile=self.scheduler_certfile,
+            keyfile=self.scheduler_keyfile,
+            ca_certs=self.scheduler_ca_certs,
+            prefix="--scheduler-",
+        )
+        return Access(
+            tls=tls, token_file=self.scheduler_token_file, server_name=self.scheduler_server_name
+        ).checked()
+
+
+def _require(group: object, needed: str, by: tuple[str, ...]) -> None:
     for name in by:
-        if getattr(args, name) and not getattr(args, needed):
-            given, missing = (f"--{flag.replace('_', '-')}" for flag in (name, needed))
+        if getattr(group, name) and not getattr(group, needed):
+            given, missing = (f"--{each.replace('_', '-')}" for each in (name, needed))
             raise UserError(f"{given} has no effect without {missing}. Give both, or neither.")

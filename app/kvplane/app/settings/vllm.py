@@ -1,7 +1,11 @@
 """Flags of `vllm serve` that kvplane takes only so that a command line can stay as it is."""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Container
+from typing import Any
 
+from kvplane.app.settings.flags import Flag
+from kvplane.app.settings.kinds import SWITCH, one_of, text
+from kvplane.app.settings.serving import ServerSettings
 from kvplane.common.errors import UserError
 
 # Each tunes a part that kvplane lacks, or asks for what it does anyway.
@@ -59,18 +63,20 @@ NO_EFFECT_AT = {
     ("--tokenizer-mode",): ("auto", "hf"),
 }
 
-
-def add_vllm(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group(
-        "for vLLM's command lines", "docs/migrating-from-vllm.md lists more, which have no effect."
-    ).add_argument
-    add("--model", default=SUPPRESS, help="another way to give MODEL")
-    add("--grpc", action="store_true", help="serve gRPC on --port, and HTTP on a free port")
-    add("--kv-events-config", help=SUPPRESS)
-    for flag in NO_EFFECT_SWITCHES:
-        add(flag, action="store_true", default=SUPPRESS, help=SUPPRESS)
-    for names in (*NO_EFFECT_VALUES, *NO_EFFECT_AT):
-        add(*names, choices=NO_EFFECT_AT.get(names), default=SUPPRESS, help=SUPPRESS)
+TITLE = "for vLLM's command lines (docs/migrating-from-vllm.md lists more, which have no effect)"
+FLAGS = (
+    Flag(SWITCH, "serve gRPC on --port, and HTTP on a free port", "--grpc", default=False),
+    Flag(SWITCH, "always on", "--enable-auto-tool-choice", default=False),
+    Flag(
+        one_of("auto", "string"),
+        "both join a message's parts into one string",
+        "--chat-template-content-format",
+    ),
+    Flag(text("JSON"), "", "--kv-events-config"),
+    *(Flag(SWITCH, "", name) for name in NO_EFFECT_SWITCHES),
+    *(Flag(text("VALUE"), "", names[0], names[1:]) for names in NO_EFFECT_VALUES),
+    *(Flag(one_of(*values), "", names[0], names[1:]) for names, values in NO_EFFECT_AT.items()),
+)
 
 
 def respell(word: str) -> str:
@@ -83,16 +89,20 @@ def respell(word: str) -> str:
     return base + equals + value if ignored else word
 
 
-def settle(args: Namespace, grpc_port_given: bool) -> None:
-    if "served_model_name" in args and args.model is None:
-        if len(args.served_model_name) != 2:
+def settle(values: dict[str, Any], not_typed: Container[str]) -> None:
+    """Change the values of the given flags to what vLLM would take them to mean."""
+    names = values.get("--served-model-name")
+    if names and "MODEL" not in values and "--served-model-name" not in not_typed:
+        if len(names) != 2:
             raise UserError("There is no MODEL. Put it before --served-model-name.")
-        args.model = args.served_model_name.pop()
-    if getattr(args, "grpc", False):
-        if grpc_port_given:
+        values["--served-model-name"] = names[:1]
+        values["MODEL"] = names[1]
+    if values.get("--grpc"):
+        if "--grpc-port" in values:
             raise UserError("--grpc puts gRPC on --port, so it excludes --grpc-port. Keep one.")
-        args.grpc_port, args.port = args.port, 0
-    elif getattr(args, "kv_events_config", None):
+        values["--grpc-port"] = values.get("--port", ServerSettings.port)
+        values["--port"] = 0
+    elif values.get("--kv-events-config"):
         raise UserError(
             "--kv-events-config is not supported without --grpc: KV events go out over gRPC only, "
             "to whoever subscribes, and never over ZeroMQ. Leave it out."

@@ -12,7 +12,7 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from kvplane.app.cli import main
-from kvplane.app.settings.observability import export_telemetry
+from kvplane.app.processes.preparing import export_telemetry
 from kvplane.common import tracing
 from kvplane.common.errors import UserError
 from kvplane.v1 import inference_pb2_grpc
@@ -218,7 +218,7 @@ def test_a_bad_variable_is_named(environment, name, value):
     ],
 )
 def test_the_flag_takes_each_usual_form(environment, given, variable, url, protocol):
-    export_telemetry(main.build_parser().parse_args(["scheduler", "--otlp-traces-endpoint", given]))
+    export_telemetry(main.parse(["scheduler", "--otlp-traces-endpoint", given]).telemetry)
     assert environment[f"OTEL_EXPORTER_OTLP_{variable}"] == url
     assert tracing.protocol(url) == protocol
 

@@ -1,6 +1,5 @@
 """`kvplane audit verify`, `export` and `prune`"""
 
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import msgspec
 from tqdm import tqdm
 
+from kvplane.app.settings.audit import ExportSettings, PruneSettings, VerifySettings
 from kvplane.common.errors import UserError
 from kvplane.common.reading import read_text
 from kvplane.common.terminal import print_json, print_lines
@@ -24,18 +24,24 @@ _COUNTS = ("epochs", "segments", "decisions", "replayed", "requests", "events", 
 _HEADS_CURE = "Give a file from `kvplane audit export --heads`."
 
 
-def run(args: Namespace) -> int:
-    return {"verify": _verify, "export": _export, "prune": _prune}[args.action](args)
+def run(settings: VerifySettings | ExportSettings | PruneSettings) -> int:
+    match settings:
+        case VerifySettings():
+            return _verify(settings)
+        case ExportSettings():
+            return _export(settings)
+        case PruneSettings():
+            return _prune(settings)
 
 
-def _verify(args: Namespace) -> int:
-    heads = _read_heads(Path(args.heads)) if args.heads is not None else []
-    selection = Selection(args.node, args.epoch, args.since)
-    with reading(args.db) as database, tqdm(unit=" segments", leave=False, disable=None) as bar:
+def _verify(settings: VerifySettings) -> int:
+    heads = _read_heads(settings.heads) if settings.heads else []
+    selection = Selection(node=settings.node, epoch=settings.epoch, since=settings.since)
+    with reading(settings.db) as database, tqdm(unit=" segments", leave=False, disable=None) as bar:
         findings = verify(database, selection, heads, bar.update)
-    if (args.node or args.epoch) and not findings.checked["epochs"] and not findings.faults:
+    if (settings.node or settings.epoch) and not findings.checked["epochs"] and not findings.faults:
         raise UserError("No epoch matches. `kvplane audit export --heads` lists them.")
-    if args.json:
+    if settings.json:
         counts = {name: findings.checked[name] for name in _COUNTS}
         print_json(vars(findings) | {"checked": counts})
     else:
@@ -44,7 +50,8 @@ def _verify(args: Namespace) -> int:
 
 
 def _in_words(findings: Findings) -> Iterator[str]:
-    checked, faults = findings.checked, findings.faults
+    checked = findings.checked
+    faults = findings.faults
     yield from (f"FAULT {fault}" for fault in faults[:_MOST_FAULTS])
     if len(faults) > _MOST_FAULTS:
         yield f"... and {len(faults) - _MOST_FAULTS:,} more, which --json lists."
@@ -96,24 +103,26 @@ def _read_heads(path: Path) -> list[Head]:
     return heads
 
 
-def _export(args: Namespace) -> int:
-    selection = Selection(args.node, args.epoch, args.since, args.until)
-    with reading(args.db) as database:
-        for line in export(database, selection, args.heads):
+def _export(settings: ExportSettings) -> int:
+    selection = Selection(
+        node=settings.node, epoch=settings.epoch, since=settings.since, until=settings.until
+    )
+    with reading(settings.db) as database:
+        for line in export(database, selection, settings.heads):
             print_json(line)
     return 0
 
 
-def _prune(args: Namespace) -> int:
-    segments, requests = args.older_than, args.requests_older_than
-    if requests is not None and requests < segments:
+def _prune(settings: PruneSettings) -> int:
+    retention = Retention(segments=settings.older_than, requests=settings.requests_older_than)
+    if retention.requests is not None and retention.requests < settings.older_than:
         raise UserError(
             "A request's row stays as long as its segment. Raise --requests-older-than, "
             "or lower --older-than."
         )
-    with closing(Database(args.db, create=False)) as database:
+    with closing(Database(settings.db, create=False)) as database:
         database.require_current()
-        removed = prune(database, Retention(segments, requests))
+        removed = prune(database, retention)
     nouns = ("segment", "request", "event")
     print(f"Pruned {', '.join(counted(removed[f'{noun}s'], noun) for noun in nouns)}.")
     return 0

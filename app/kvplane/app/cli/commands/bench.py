@@ -4,7 +4,6 @@ import asyncio
 import json
 import resource
 import sys
-from argparse import Namespace
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -13,11 +12,14 @@ from typing import Any
 import aiohttp
 from tqdm import tqdm
 
-from kvplane.app.settings.bench import SYNTHETIC
-from kvplane.app.settings.class_file import read_classes
+from kvplane.app.settings.tools import (
+    SYNTHETIC_OUTPUT_TOKENS,
+    SYNTHETIC_PROMPT_TOKENS,
+    SYNTHETIC_REQUESTS,
+    BenchSettings,
+)
 from kvplane.common.errors import UserError
 from kvplane.common.terminal import printable
-from kvplane.contract.settings import DEFAULT_CLASSES
 from kvplane.tools.bench.client import Client
 from kvplane.tools.bench.driver import Result, drive
 from kvplane.tools.bench.workload import synthetic
@@ -29,16 +31,15 @@ from kvplane.tools.traces.trace_file import read_trace
 _NOTICEABLY_LATE_S = 0.1
 
 
-def run(args: Namespace) -> int:
-    trace = _workload(args)
-    classes = read_classes(Path(args.classes)) if args.classes else DEFAULT_CLASSES
-    result = Result(Scoreboard(trace, classes))
+def run(settings: BenchSettings) -> int:
+    trace = _workload(settings)
+    result = Result(Scoreboard(trace, settings.classes))
     with suppress(ValueError, OSError):  # each request in flight is a connection
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
         )
-    asyncio.run(_load(args, trace, result))
-    print(json.dumps(_as_json(trace, result)) if args.json else _in_words(trace, result))
+    asyncio.run(_load(settings, trace, result))
+    print(json.dumps(_as_json(trace, result)) if settings.json else _in_words(trace, result))
     if result.latest_send_s > _NOTICEABLY_LATE_S:
         print(
             f"This client sent a request {result.latest_send_s:.2f} s late, so the load was "
@@ -48,30 +49,32 @@ def run(args: Namespace) -> int:
     return 0 if result.completed else 1
 
 
-def _workload(args: Namespace) -> Trace:
-    sizes = {name: getattr(args, name) for name in SYNTHETIC}
-    if not args.trace:
-        chosen = {name: sizes[name] or default for name, default in SYNTHETIC.items()}
-        return synthetic(**chosen, rate=args.rate)
-    if args.prompt_tokens or args.output_tokens:
+def _workload(settings: BenchSettings) -> Trace:
+    if not settings.trace:
+        return synthetic(
+            requests=settings.requests or SYNTHETIC_REQUESTS,
+            prompt_tokens=settings.prompt_tokens or SYNTHETIC_PROMPT_TOKENS,
+            output_tokens=settings.output_tokens or SYNTHETIC_OUTPUT_TOKENS,
+            rate=settings.rate,
+        )
+    if settings.prompt_tokens or settings.output_tokens:
         raise UserError("A trace has its own sizes. Leave out --prompt-tokens and --output-tokens.")
-    trace = part(read_trace(Path(args.trace)), *args.part)[: args.requests]
-    return at_rate(trace, args.rate) if args.rate else trace
+    trace = part(read_trace(Path(settings.trace)), *settings.part)[: settings.requests]
+    return at_rate(trace, settings.rate) if settings.rate else trace
 
 
-async def _load(args: Namespace, trace: Trace, result: Result) -> None:
+async def _load(settings: BenchSettings, trace: Trace, result: Result) -> None:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        headers={"authorization": f"Bearer {args.bearer}"} if args.bearer else None,
-        timeout=aiohttp.ClientTimeout(total=args.timeout),
+        headers={"authorization": f"Bearer {settings.bearer}"} if settings.bearer else None,
+        timeout=aiohttp.ClientTimeout(total=settings.timeout),
         read_bufsize=1 << 20,
     ) as session:
-        client = Client(session, args.url, args.chat)
-        fields = {"model": args.model or await client.first_model(), "ignore_eos": True}
+        client = Client(session, settings.url, settings.chat)
+        fields = {"model": settings.model or await client.first_model(), "ignore_eos": True}
+        fields |= settings.extra_body or {}
         with tqdm(total=len(trace), unit=" requests", leave=False, disable=None) as bar:
-            await drive(
-                client, trace, result, fields | args.extra_body, args.concurrency, bar.update
-            )
+            await drive(client, trace, result, fields, settings.concurrency, bar.update)
 
 
 def _as_json(trace: Trace, result: Result) -> dict[str, Any]:

@@ -6,14 +6,16 @@ import signal
 import statistics
 import sys
 import time
-from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from tqdm import tqdm
 
 from kvplane.app.cli import extras
-from kvplane.app.settings.model import as_flags, fetch
+from kvplane.app.processes.preparing import fetch
+from kvplane.app.settings.flags import group_of
+from kvplane.app.settings.model import ModelSettings
+from kvplane.app.settings.tools import CalibrateSettings
 from kvplane.common.errors import UserError
 from kvplane.common.words import duration
 from kvplane.contract.cost import StepCost
@@ -25,24 +27,26 @@ from kvplane.tools.simulator.step_timing import NODE_FLAGS, StepTimer
 _POOR_FIT = 0.15  # as the median error
 
 
-def run(args: Namespace) -> int:
+def run(settings: CalibrateSettings) -> int:
     extras.require_node()
-    if args.output.is_dir() or not args.output.parent.is_dir():
+    if settings.output.is_dir() or not settings.output.parent.is_dir():
         raise UserError(
-            f"Cannot write {args.output}. Give --output a file in a folder that exists."
+            f"Cannot write {settings.output}. Give --output a file in a folder that exists."
         )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the node is stopped too
-    model_flags = as_flags(args)
-    if args.hf_token:
-        os.environ["HF_TOKEN"] = args.hf_token
-    print(f"Starting {args.model}, to time it for {args.duration:g} s", file=sys.stderr)
-    with real_node(args.model, [*model_flags, *NODE_FLAGS]) as node:
-        samples = _time_with_progress(node, args.duration, args.temperature)
+    model = settings.model
+    model_flags = model_flags_of(model)
+    if model.hf_token:
+        os.environ["HF_TOKEN"] = model.hf_token
+    print(f"Starting {model.name}, to time it for {settings.duration:g} s", file=sys.stderr)
+    with real_node(model.name, [*model_flags, *NODE_FLAGS]) as node:
+        samples = _time_with_progress(node, settings.duration, settings.temperature)
     from kvplane.dataplane.models.config import read_config
 
-    config, cost = read_config(fetch(args).folder, args.hf_overrides), fit_step_cost(samples)
+    config = read_config(fetch(model).folder, model.options.hf_overrides)
+    cost = fit_step_cost(samples)
     file = CostFile(
-        about=" ".join([args.model, *model_flags, f"--temperature={args.temperature:g}"]),
+        about=" ".join([model.name, *model_flags, f"--temperature={settings.temperature:g}"]),
         pool_tokens=node.pool_tokens,
         max_model_len=node.max_model_len,
         layer_windows=config.footprint(block_size=1).windows,
@@ -50,13 +54,19 @@ def run(args: Namespace) -> int:
     )
     print(_in_words(cost, samples))
     print(f"The KV pool holds {node.pool_tokens:,} tokens.")
-    write_cost_file(file, args.output)
-    print(f"Next: kvplane simulate TRACE --cost {args.output}")
+    write_cost_file(file, settings.output)
+    print(f"Next: kvplane simulate TRACE --cost {settings.output}")
     return 0
 
 
+def model_flags_of(model: ModelSettings) -> list[str]:
+    """Without the token, since others can read a command line or a cost file."""
+    return list(group_of(ModelSettings).spell(replace(model, hf_token=None)))
+
+
 def _time_with_progress(node: RealNode, duration_s: float, temperature: float) -> list[Sample]:
-    began, layout = time.monotonic(), "Timing steps {percentage:3.0f}%|{bar}|"
+    began = time.monotonic()
+    layout = "Timing steps {percentage:3.0f}%|{bar}|"
     with tqdm(total=duration_s, bar_format=layout, leave=False, disable=None) as bar:
 
         def show() -> None:

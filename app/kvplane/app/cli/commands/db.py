@@ -1,13 +1,13 @@
 """`kvplane db upgrade`"""
 
-from argparse import Namespace
 from contextlib import closing
 
+from kvplane.app.settings.audit import DatabaseSettings
 from kvplane.controlplane.audit.store.database import Database
 
 
-def run(args: Namespace) -> int:
-    with closing(Database(args.db, create=True)) as database:
+def run(settings: DatabaseSettings) -> int:
+    with closing(Database(settings.db, create=True)) as database:
         database.upgrade()
         print(f"{database} is up to date.")
     return 0

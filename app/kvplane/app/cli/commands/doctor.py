@@ -3,11 +3,11 @@
 import json
 import platform
 import tempfile
-from argparse import Namespace
 from importlib import metadata
 from pathlib import Path
 
 from kvplane.app.cli import extras
+from kvplane.app.settings.model import DoctorSettings
 from kvplane.common.errors import UserError
 
 _PACKAGES = ("kvplane", "torch", "transformers", "cupy-cuda13x", "cuda-bindings")
@@ -24,7 +24,7 @@ _SMALL_LLAMA = {
 }
 
 
-def run(args: Namespace) -> int:
+def run(settings: DoctorSettings) -> int:
     _say("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in _PACKAGES:
         _say(package, _version(package))
@@ -34,7 +34,7 @@ def run(args: Namespace) -> int:
         _say("back end", f"none, which is enough for a scheduler. {error}")
         return 0
     _describe_gpus()
-    return _check(args.device)
+    return _check(settings.options.device)
 
 
 def _say(what: str, text: str) -> None:

@@ -1,8 +1,8 @@
 """`kvplane explain`"""
 
-from argparse import Namespace
 from collections.abc import Iterator
 
+from kvplane.app.settings.audit import ExplainSettings
 from kvplane.common.terminal import aligned, print_json, print_lines
 from kvplane.common.words import counted, duration
 from kvplane.controlplane.audit.query.story import Story, stories
@@ -11,11 +11,11 @@ from kvplane.controlplane.audit.store.database import reading
 _MOST_VICTIMS = 5
 
 
-def run(args: Namespace) -> int:
-    with reading(args.db) as database:
-        found = stories(database, args.id)
+def run(settings: ExplainSettings) -> int:
+    with reading(settings.db) as database:
+        found = stories(database, settings.id)
     for number, story in enumerate(found):
-        if args.json:
+        if settings.json:
             print_json(story)
         else:
             print_lines([""] * bool(number) + list(_tell(story)))

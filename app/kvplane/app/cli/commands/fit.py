@@ -1,14 +1,13 @@
 """`kvplane fit`"""
 
 import json
-from argparse import Namespace
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from kvplane.app.cli import extras
-from kvplane.app.settings.model import model_options
+from kvplane.app.settings.model import FitSettings, ModelLocation
 from kvplane.common.errors import SettingsError
 from kvplane.dataplane.engine.requests.classify import SHORTEST_REQUEST
 from kvplane.dataplane.models.config import ModelConfig, read_config
@@ -18,14 +17,20 @@ from kvplane.dataplane.runner.fit import Gpus, without_windows
 _LENGTHS = (1024, 4096, 16_384, 65_536)
 
 
-def run(args: Namespace) -> int:
-    config = read_config(_config_folder(args), args.hf_overrides)
-    step = args.max_num_batched_tokens, args.max_num_seqs
-    gpus = Gpus(model_options(args), args.memory, args.block_size, *step)
-    config.require_context("--max-model-len", args.max_model_len)
-    config.require_context("--request-tokens", args.request_tokens)
-    _require_room(gpus, config, args.max_model_len)
-    longest = args.max_model_len or gpus.max_model_len(config)
+def run(settings: FitSettings) -> int:
+    limits = settings.limits
+    config = read_config(_config_folder(settings.model), settings.options.hf_overrides)
+    gpus = Gpus(
+        options=settings.options,
+        memory=settings.memory,
+        block_size=limits.block_size,
+        max_num_batched_tokens=limits.max_num_batched_tokens,
+        max_num_seqs=limits.max_num_seqs,
+    )
+    config.require_context("--max-model-len", limits.max_model_len)
+    config.require_context("--request-tokens", settings.request_tokens)
+    _require_room(gpus, config, limits.max_model_len)
+    longest = limits.max_model_len or gpus.max_model_len(config)
     usual = [*(tokens for tokens in _LENGTHS if tokens < longest), longest]
     budget = gpus.budget(config)
     report = {
@@ -40,34 +45,36 @@ def run(args: Namespace) -> int:
                 "fit": gpus.requests(config, tokens),
                 "fit_without_windows": gpus.requests(without_windows(config), tokens),
             }
-            for tokens in ([args.request_tokens] if args.request_tokens else usual)
+            for tokens in ([settings.request_tokens] if settings.request_tokens else usual)
         ],
     }
-    print(json.dumps(report) if args.json else _in_words(args, config, report))
+    print(json.dumps(report) if settings.json else _in_words(settings, config, report))
     return 0
 
 
-def _config_folder(args: Namespace) -> Path:
-    if args.model and (folder := Path(args.model).expanduser()).is_dir():
+def _config_folder(model: ModelLocation) -> Path:
+    if model.name and (folder := Path(model.name).expanduser()).is_dir():
         return folder
     extras.require_node()
     from kvplane.dataplane.models.weights.source import Hub
 
-    return Hub(args.download_dir, args.hf_token).find(args.model, args.revision, ["config.json"])
+    return Hub(model.download_dir, model.hf_token).find(model.name, model.revision, ["config.json"])
 
 
 def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) -> None:
-    wanted, fitted = max_model_len or SHORTEST_REQUEST, gpus.max_model_len(config)
+    wanted = max_model_len or SHORTEST_REQUEST
+    fitted = gpus.max_model_len(config)
     if fitted >= wanted:
         return
-    budget, utilization = gpus.budget(config), gpus.options.gpu_memory_utilization
+    budget = gpus.budget(config)
+    utilization = gpus.options.gpu_memory_utilization
     kv_bytes = gpus.blocks_for(config, wanted) * budget.block_bytes
     needed = (budget.weight_bytes + budget.activation_bytes + kv_bytes) / utilization
     cures = [f"It needs --memory of about {_size(needed)}"]
-    for ranks in range(gpus.options.tensor_parallel_size + 1, most_ranks(config) + 1):
-        options = replace(gpus.options, tensor_parallel_size=ranks)
+    for workers in range(gpus.options.tensor_parallel_size + 1, most_ranks(config) + 1):
+        options = replace(gpus.options, tensor_parallel_size=workers)
         if replace(gpus, options=options).max_model_len(config) >= wanted:
-            cures.append(f"--tensor-parallel-size {ranks}")
+            cures.append(f"--tensor-parallel-size {workers}")
             break
     if fitted >= SHORTEST_REQUEST:
         cures.append(f"--max-model-len {fitted}")
@@ -78,24 +85,27 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
     )
 
 
-def _in_words(args: Namespace, config: ModelConfig, report: dict[str, Any]) -> str:
-    groups, ranks = config.groups, args.tensor_parallel_size
+def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]) -> str:
+    name = settings.model.name
+    groups = config.groups
+    workers = settings.options.tensor_parallel_size
     kinds = Counter(groups.windows[group] for group, _ in groups.places)
     layers = " and ".join(
         f"{count} layers " + (f"with a window of {window:,}" if window else "of full attention")
         for window, count in sorted(kinds.items())
     )
-    blocks, longest = report["kv_blocks"], report["max_model_len"]
+    blocks = report["kv_blocks"]
+    longest = report["max_model_len"]
     lines = [
-        f"{args.model}: {report['parameters']:,} parameters in {report['dtype']}, {layers}",
+        f"{name}: {report['parameters']:,} parameters in {report['dtype']}, {layers}",
         "",
         f"Memory         {_size(report['usable_bytes'])}, which is "
-        f"{args.gpu_memory_utilization:.0%} of {_size(args.memory)}"
-        + (f", on each of {ranks} GPUs" if ranks > 1 else ""),
+        f"{settings.options.gpu_memory_utilization:.0%} of {_size(settings.memory)}"
+        + (f", on each of {workers} GPUs" if workers > 1 else ""),
         f"Weights        {_size(report['weight_bytes'])}",
         f"Activations    {_size(report['activation_bytes'])}, estimated",
         f"KV pool        {_size(blocks * report['block_bytes'])}, in {blocks:,} blocks of "
-        f"{args.block_size} tokens and {groups.layers} layers",
+        f"{settings.limits.block_size} tokens and {groups.layers} layers",
         f"KV per token   {_size(report['kv_bytes_per_token'])}" + _beyond_windows(kinds, report),
         f"max_model_len  {longest:,}"
         + (f", of the model's {config.longest_context:,}" * (longest < config.longest_context)),
@@ -105,8 +115,10 @@ def _in_words(args: Namespace, config: ModelConfig, report: dict[str, Any]) -> s
     for row in report["requests"]:
         unaware = f"{row['fit_without_windows']:>17,}" if any(kinds) else ""
         lines.append(f"{row['tokens']:>9,}{row['blocks']:>9,}{row['fit']:>10,}{unaware}")
-    if any(row["fit"] > args.max_num_seqs for row in report["requests"]):
-        lines.append(f"\n--max-num-seqs lets no more than {args.max_num_seqs:,} run at once.")
+    if any(row["fit"] > settings.limits.max_num_seqs for row in report["requests"]):
+        lines.append(
+            f"\n--max-num-seqs lets no more than {settings.limits.max_num_seqs:,} run at once."
+        )
     return "\n".join(lines)
 
 

@@ -1,6 +1,5 @@
 """`kvplane replay`"""
 
-from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
@@ -11,14 +10,12 @@ from typing import Any
 import sqlalchemy as sa
 from tqdm import tqdm
 
-from kvplane.app.settings.engine import queue_bounds
-from kvplane.app.settings.simulation import policy_changes
+from kvplane.app.settings.tools import ReplaySettings, SimulatedLimits
 from kvplane.common.errors import UserError
 from kvplane.common.terminal import aligned, print_json, print_lines
 from kvplane.common.words import counted, duration
 from kvplane.contract.footprint import Footprint
 from kvplane.contract.record.segment import Segment
-from kvplane.contract.settings import PolicySettings
 from kvplane.controlplane.audit.query.selection import Selection
 from kvplane.controlplane.audit.query.story import stories
 from kvplane.controlplane.audit.store.database import Database, reading
@@ -43,15 +40,15 @@ class _Comparison:
     epochs: list[dict[str, Any]] = field(default_factory=list)
 
 
-def run(args: Namespace) -> int:
-    changes, comparison = policy_changes(args), _Comparison()
-    with reading(args.db) as database:
-        selection, followed = _selection(database, args)
+def run(settings: ReplaySettings) -> int:
+    comparison = _Comparison()
+    with reading(settings.db) as database:
+        selection, followed = _selection(database, settings)
         with database.transaction() as connection:
             for epoch in selection.epochs(connection):
                 segments = partial(_with_progress, selection, connection, epoch)
                 if traffic := read_traffic(segments()):
-                    _replay(epoch, segments, traffic, args, changes, comparison)
+                    _replay(epoch, segments, traffic, settings, comparison)
         if not any(followed in (None, result.id) for result in comparison.before):
             whose = followed or "any request"
             raise UserError(
@@ -59,21 +56,25 @@ def run(args: Namespace) -> int:
                 "Check --db, --since and --until; segments stay for --audit-retention."
             )
     sides = {side: _side(getattr(comparison, side), followed) for side in _SIDES}
-    if args.json:
+    if settings.json:
         print_json({"epochs": comparison.epochs, **sides})
     else:
         print_lines(_in_words(comparison.epochs, sides))
     return 0
 
 
-def _selection(database: Database, args: Namespace) -> tuple[Selection, str | None]:
-    if args.request is None:
-        return Selection(args.node, args.epoch, args.since, args.until), None
-    found = stories(database, args.request)
-    story = next((each for each in found if each["id"] == args.request), found[-1])
-    since = args.since or story["arrived_at"] - _AROUND_A_REQUEST
-    until = args.until or (story["ended_at"] and story["ended_at"] + _AROUND_A_REQUEST)
-    return Selection(args.node, story["epoch"], since, until), story["id"]
+def _selection(database: Database, settings: ReplaySettings) -> tuple[Selection, str | None]:
+    if settings.request is None:
+        return Selection(
+            node=settings.node, epoch=settings.epoch, since=settings.since, until=settings.until
+        ), None
+    found = stories(database, settings.request)
+    story = next((each for each in found if each["id"] == settings.request), found[-1])
+    since = settings.since or story["arrived_at"] - _AROUND_A_REQUEST
+    until = settings.until or (story["ended_at"] and story["ended_at"] + _AROUND_A_REQUEST)
+    return Selection(node=settings.node, epoch=story["epoch"], since=since, until=until), story[
+        "id"
+    ]
 
 
 def _with_progress(
@@ -87,22 +88,20 @@ def _replay(
     epoch: sa.RowMapping,
     segments: Callable[[], Iterator[Segment]],
     traffic: Traffic,
-    args: Namespace,
-    changes: dict[str, Any],
+    settings: ReplaySettings,
     comparison: _Comparison,
 ) -> None:
-    def adjust(policy: PolicySettings) -> PolicySettings:
-        return replace(policy, **changes)
-
-    node = _changed(traffic.node, args, adjust(traffic.node.policy))
-    before, after, differs_at = replay.as_recorded(traffic, node.policy.classes), None, None
-    if args.rate_multiple == 1 and not args.cost and node.bounds == traffic.node.bounds:
+    node = _changed(traffic.node, settings)
+    before = replay.as_recorded(traffic, node.policy.classes)
+    after = None
+    differs_at = None
+    if settings.rate_multiple == 1 and not settings.cost and node.bounds == traffic.node.bounds:
         try:
-            run = retrace(segments, traffic, node, adjust)
+            run = retrace(segments, traffic, node, settings.policy.apply)
             after = [replay.recounted(r, run[r.id]) if r.id in run else r for r in before]
         except DivergedError as error:
             differs_at = error.step
-    differences = _differences(traffic.node, node, args.rate_multiple)
+    differences = _differences(traffic.node, node, settings.rate_multiple)
     comparison.epochs.append(
         {
             "epoch": epoch["epoch"],
@@ -111,38 +110,44 @@ def _replay(
             "changes": differences,
             "retraced": after is not None,
             "differs_at_step": differs_at,
-            "cost_error": None if args.cost else traffic.cost_error,
+            "cost_error": None if settings.cost else traffic.cost_error,
         }
     )
-    if (control := after) is None:
+    control = after
+    if control is None:
         control = replay.simulated(traffic, traffic.node, 1, before)
-        if differences or args.cost:
-            after = replay.simulated(traffic, node, args.rate_multiple, before)
+        if differences or settings.cost:
+            after = replay.simulated(traffic, node, settings.rate_multiple, before)
     comparison.before += before
     comparison.control += control
     comparison.after += after or control
 
 
-def _changed(node: SimulatedNode, args: Namespace, policy: PolicySettings) -> SimulatedNode:
-    def given(**values: Any) -> dict[str, Any]:
-        return {name: value for name, value in values.items() if value is not None}
-
+def _changed(node: SimulatedNode, settings: ReplaySettings) -> SimulatedNode:
+    policy = settings.policy.apply(node.policy)
     policy.require_known_policy()
-    new = given(**{name: getattr(args, name) for name in asdict(node.limits)})
-    if node.limits.waiting_window == node.limits.max_num_seqs:  # it was left to its default
-        new = given(waiting_window=args.max_num_seqs) | new
-    limits = replace(node.limits, **new)
-    footprint = Footprint(args.block_size or node.block_size, node.windows)
-    longest = max(node.max_model_len, args.max_model_len or 0)
+    recorded = SimulatedLimits(
+        block_size=node.block_size,
+        swap_blocks=node.swap_blocks,
+        enable_prefix_caching=node.prefix_caching,
+        **asdict(node.limits),
+    )
+    if recorded.waiting_window == recorded.max_num_seqs:  # it was left to its default
+        recorded = replace(recorded, waiting_window=None)
+    wanted = settings.limits.apply(recorded)
+    limits = wanted.for_pool(wanted.kv_blocks or node.limits.kv_blocks)
+    footprint = Footprint(wanted.block_size, node.windows)
+    longest = max(node.max_model_len, wanted.max_model_len or 0)
     return replace(
         node,
         policy=policy,
         limits=limits,
-        block_size=footprint.block_size,
-        max_model_len=classify.fit_max_model_len(footprint, limits, longest, args.max_model_len),
-        bounds=replace(node.bounds, **given(**asdict(queue_bounds(args)))),
-        cost=read_cost_file(args.cost).cost if args.cost else node.cost,
-        **given(swap_blocks=args.swap_blocks, prefix_caching=args.enable_prefix_caching),
+        block_size=wanted.block_size,
+        max_model_len=classify.fit_max_model_len(footprint, limits, longest, wanted.max_model_len),
+        swap_blocks=wanted.swap_blocks or 0,
+        prefix_caching=wanted.enable_prefix_caching,
+        bounds=settings.queue.apply(node.bounds),
+        cost=read_cost_file(settings.cost).cost if settings.cost else node.cost,
     )
 
 
@@ -152,7 +157,8 @@ def _differences(old: SimulatedNode, new: SimulatedNode, rate_multiple: float) -
         del cells["cost"]
         return {**cells.pop("policy"), **cells.pop("limits"), **cells.pop("bounds"), **cells}
 
-    before, after = flat(old) | {"rate_multiple": 1}, flat(new) | {"rate_multiple": rate_multiple}
+    before = flat(old) | {"rate_multiple": 1}
+    after = flat(new) | {"rate_multiple": rate_multiple}
     return {name: [before[name], after[name]] for name in before if before[name] != after[name]}
 
 
@@ -209,7 +215,8 @@ def _about(epoch: dict[str, Any]) -> Iterator[str]:
     if epoch["retraced"]:
         yield "  Every step ran as recorded."
         return
-    step, error = epoch["differs_at_step"], epoch["cost_error"]
+    step = epoch["differs_at_step"]
+    error = epoch["cost_error"]
     cost = "from --cost" if error is None else f"fitted to the record (median error {error:.0%})"
     yield (
         "  " + f"Step {step} runs otherwise. " * bool(step) + f"Simulated with a step cost {cost}."

@@ -1,9 +1,9 @@
 """`kvplane requests`"""
 
 import sys
-from argparse import Namespace
 from typing import Any
 
+from kvplane.app.settings.audit import RequestsSettings
 from kvplane.common.terminal import aligned, print_json, print_lines
 from kvplane.common.words import duration
 from kvplane.controlplane.audit.query import listing
@@ -38,21 +38,25 @@ _TOTALS = {
 }
 
 
-def run(args: Namespace) -> int:
-    equal = {name: getattr(args, name) for name in ("tenant", "service_class", "outcome")}
-    selection = Selection(args.node, args.epoch, args.since, args.until)
-    wanted = listing.Filter(selection, equal, args.slower_than)
-    limit = args.limit + 1 if args.limit else None  # one more shows that there are more
-    with reading(args.db) as database:
-        if args.group_by:
-            by = _COLUMNS.get(args.group_by, args.group_by)
+def run(settings: RequestsSettings) -> int:
+    equal = {name: getattr(settings, name) for name in ("tenant", "service_class", "outcome")}
+    selection = Selection(
+        node=settings.node, epoch=settings.epoch, since=settings.since, until=settings.until
+    )
+    wanted = listing.Filter(selection, equal, settings.slower_than)
+    limit = settings.limit + 1 if settings.limit else None  # one more shows that there are more
+    with reading(settings.db) as database:
+        if settings.group_by:
+            by = _COLUMNS.get(settings.group_by, settings.group_by)
             rows = listing.grouped(database, wanted, by, limit)
-            headings, left = {args.group_by: by} | _TOTALS, range(1)
+            headings = {settings.group_by: by} | _TOTALS
+            left = range(1)
         else:
-            rows = listing.listed(database, wanted, args.sort, limit)
-            headings, left = _LIST, range(_LIST_TEXT_COLUMNS)
-    shown = rows[: args.limit or None]
-    if args.json:
+            rows = listing.listed(database, wanted, settings.sort, limit)
+            headings = _LIST
+            left = range(_LIST_TEXT_COLUMNS)
+    shown = rows[: settings.limit or None]
+    if settings.json:
         for row in shown:
             print_json(row)
     elif shown:

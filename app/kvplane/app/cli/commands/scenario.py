@@ -1,16 +1,15 @@
 """`kvplane scenario`"""
 
 import json
-from argparse import Namespace
-from pathlib import Path
 
+from kvplane.app.settings.tools import ScenarioSettings
 from kvplane.tools.simulator.scenario import Line, transcript
 from kvplane.tools.simulator.scenario_file import read_scenario
 
 
-def run(args: Namespace) -> int:
-    for line in transcript(read_scenario(Path(args.file))):
-        print(json.dumps(line._asdict()) if args.json else _in_words(line))
+def run(settings: ScenarioSettings) -> int:
+    for line in transcript(read_scenario(settings.file)):
+        print(json.dumps(line._asdict()) if settings.json else _in_words(line))
     return 0
 
 

@@ -1,13 +1,15 @@
 """`kvplane serve`"""
 
-from argparse import Namespace
-
 from kvplane.app.cli.commands.node import run_node
 from kvplane.app.processes.local_scheduler import local_scheduler
-from kvplane.app.settings.audit import retention
-from kvplane.app.settings.policy import policy_settings
+from kvplane.app.settings.serving import ServeSettings
+from kvplane.common.access import private_access
 
 
-def run(args: Namespace) -> int:
-    scheduler = local_scheduler(policy_settings(args), args.db, retention(args))
-    return run_node(args, scheduler, audit_destination=args.db)
+def run(settings: ServeSettings) -> int:
+    return run_node(
+        settings,
+        scheduler=local_scheduler(settings.policy, settings.db, settings.retention),
+        access=private_access(),
+        audit_destination=settings.db,
+    )

@@ -3,17 +3,13 @@
 import gc
 import json
 import math
-from argparse import Namespace
-from pathlib import Path
 
 from tqdm import tqdm
 
-from kvplane.app.settings.engine import queue_bounds
-from kvplane.app.settings.policy import policy_settings
-from kvplane.app.settings.simulation import POOL_TOKENS, SWAP_BLOCKS
+from kvplane.app.settings.tools import POOL_TOKENS, SWAP_BLOCKS, SimulateSettings
 from kvplane.common.errors import SettingsError
 from kvplane.contract.footprint import Footprint
-from kvplane.contract.settings import LARGEST_SETTING, Limits
+from kvplane.contract.settings import LARGEST_SETTING
 from kvplane.dataplane.engine.requests import classify
 from kvplane.tools.simulator import plot, summary
 from kvplane.tools.simulator.attainment import GOAL
@@ -26,20 +22,20 @@ from kvplane.tools.traces.trace_file import read_trace
 _FIRST_STRIDE = 8  # rungs, or about a sixth of the rate
 
 
-def run(args: Namespace) -> int:
-    node = simulated_node(args)
-    if args.plot:
-        plot.check_plot(args.plot)
-    trace = part(read_trace(Path(args.trace)), *args.part)
+def run(settings: SimulateSettings) -> int:
+    node = simulated_node(settings)
+    if settings.plot:
+        plot.check_plot(settings.plot)
+    trace = part(read_trace(settings.trace), *settings.part)
     gc.freeze()  # or each full collection walks the trace
     capacity = None
-    if args.find_capacity:
-        capacity, trace, result = _run_at_capacity(trace, node, args.rate)
+    if settings.find_capacity:
+        capacity, trace, result = _run_at_capacity(trace, node, settings.rate)
     else:
-        trace = at_rate(trace, args.rate) if args.rate else trace
+        trace = at_rate(trace, settings.rate) if settings.rate else trace
         result = _run_with_progress(trace, node, "Simulating")
 
-    if args.json:
+    if settings.json:
         facts = summary.as_json(trace, result)
         if capacity is not None:
             facts["capacity"] = capacity if math.isfinite(capacity) else None
@@ -48,41 +44,37 @@ def run(args: Namespace) -> int:
         if capacity is not None:
             print(_capacity_in_words(capacity))
         print(summary.in_words(trace, result))
-    if args.plot:
+    if settings.plot:
         headline = summary.in_words(trace, result).partition("\n")[0]
-        title = f"{Path(args.trace).name} under {node.policy.scheduling_policy}\n{headline}"
-        plot.draw(result.scoreboard, title, args.plot)
+        title = f"{settings.trace.name} under {node.policy.scheduling_policy}\n{headline}"
+        plot.draw(result.scoreboard, title, settings.plot)
     return 0
 
 
-def simulated_node(args: Namespace) -> SimulatedNode:
+def simulated_node(settings: SimulateSettings) -> SimulatedNode:
     """A flag overrides the cost file, and that overrides the defaults."""
-    file = read_cost_file(args.cost) if args.cost else DEFAULT_COST_FILE
+    file = read_cost_file(settings.cost) if settings.cost else DEFAULT_COST_FILE
     pool_tokens = file.pool_tokens or POOL_TOKENS
-    limits = Limits(
-        kv_blocks=args.kv_blocks or max(1, pool_tokens // args.block_size),
-        max_num_seqs=args.max_num_seqs,
-        max_num_batched_tokens=args.max_num_batched_tokens,
-        waiting_window=args.waiting_window or args.max_num_seqs,
-    )
-    if args.swap_blocks and not file.swap_ps:
+    given = settings.limits
+    limits = given.for_pool(given.kv_blocks or max(1, pool_tokens // given.block_size))
+    if given.swap_blocks and not file.swap_ps:
         raise SettingsError(
-            f"{args.cost} has no swap_ps, so swapping would take no time. "
+            f"{settings.cost} has no swap_ps, so swapping would take no time. "
             "Add it, or leave out --swap-blocks."
         )
     default_swap_blocks = SWAP_BLOCKS if file.swap_ps else 0
     windows = tuple(sorted(file.layer_windows))
     model_limit = file.max_model_len or LARGEST_SETTING
     return SimulatedNode(
-        policy=policy_settings(args),
+        policy=settings.policy,
         limits=limits,
-        block_size=args.block_size,
+        block_size=given.block_size,
         max_model_len=classify.fit_max_model_len(
-            Footprint(args.block_size, windows), limits, model_limit, args.max_model_len
+            Footprint(given.block_size, windows), limits, model_limit, given.max_model_len
         ),
-        swap_blocks=default_swap_blocks if args.swap_blocks is None else args.swap_blocks,
-        prefix_caching=args.enable_prefix_caching,
-        bounds=queue_bounds(args),
+        swap_blocks=default_swap_blocks if given.swap_blocks is None else given.swap_blocks,
+        prefix_caching=given.enable_prefix_caching,
+        bounds=settings.queue,
         cost=file.cost,
         windows=windows,
     )

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kvplane.common.errors import UserError
 
-PREFIX = "KVPLANE_"
+_PREFIX = "KVPLANE_"
 
 # For a Service named kvplane or kvplane-grpc, Kubernetes sets KVPLANE_PORT or KVPLANE_GRPC_PORT.
 _SERVICE_LINK = re.compile(r"\w+_PORT(_\d+_[A-Z]+)?=(tcp|udp|sctp)://.*")
@@ -19,8 +20,20 @@ _EXAMPLE = "Write one flag to a line, like `max-num-seqs: 64`."
 @dataclass(frozen=True)
 class Setting:
     flag: str
-    value: str | list[str]  # empty if it was left blank
-    origin: str
+    value: str | list[str] | None  # empty if it was left blank
+    origin: str  # empty for the command line
+
+    def texts(self, several: bool) -> list[str]:
+        if not isinstance(self.value, str):
+            texts = self.value or []
+            if len(texts) > 1 and not several:
+                raise UserError("give one value, not a list.")
+            return texts
+        if several and self.origin and self.value.startswith('["'):
+            with suppress(ValueError):
+                return [str(item) for item in json.loads(self.value)]
+            raise UserError('give one value, or a JSON list like ["a", "b"].')
+        return [self.value]
 
 
 def as_flag(name: str) -> str:
@@ -30,10 +43,20 @@ def as_flag(name: str) -> str:
 def from_environment(environment: Mapping[str, str]) -> list[Setting]:
     return [
         # A Secret made from a file ends with that file's newline.
-        Setting(as_flag(name.removeprefix(PREFIX)), value.rstrip("\r\n") or value, name)
+        Setting(
+            flag=as_flag(name.removeprefix(_PREFIX)),
+            value=value.rstrip("\r\n") or value,
+            origin=name,
+        )
         for name, value in sorted(environment.items())
-        if name.startswith(PREFIX) and not _SERVICE_LINK.fullmatch(f"{name}={value}")
+        if name.startswith(_PREFIX) and not _SERVICE_LINK.fullmatch(f"{name}={value}")
     ]
+
+
+def from_vllm(environment: Mapping[str, str]) -> list[Setting]:
+    """Without this, a node that takes the place of vLLM would be open to all."""
+    key = environment.get("VLLM_API_KEY")
+    return [Setting(flag="--api-key", value=key.strip(), origin="VLLM_API_KEY")] if key else []
 
 
 def from_file(path: Path) -> list[Setting]:
@@ -67,7 +90,7 @@ def _setting(path: Path, key: Any, value: Any) -> Setting:
     if as_flag(key.value) == "--config":
         raise UserError(f"{origin}: --config cannot stand in a config file. Merge the files.")
     texts = [_text(item) for item in value.value] if value.id == "sequence" else _text(value)
-    return Setting(as_flag(key.value), texts, origin)
+    return Setting(flag=as_flag(key.value), value=texts, origin=origin)
 
 
 def _text(node: Any) -> str:

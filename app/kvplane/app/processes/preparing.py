@@ -1,0 +1,91 @@
+"""What a command does with its settings before it starts any process.
+
+Each function imports what it needs: a mistake should be reported without waiting for the model
+libraries, and a scheduler does not have them.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlsplit
+
+from kvplane.app.settings.model import ModelSettings
+from kvplane.app.settings.serving import EngineProcessSettings, TelemetrySettings
+from kvplane.common import logs
+from kvplane.common.access import Access
+
+if TYPE_CHECKING:
+    from kvplane.dataplane.models.weights.source import ModelSource
+
+
+class Prepared(NamedTuple):
+    """What a node's two processes need beside its settings."""
+
+    model_folder: Path
+    tokenizer_folder: Path
+    revision: str
+    scheduler: str
+    access: Access
+    spool: Path
+
+
+def prepare(
+    settings: EngineProcessSettings, *, scheduler: str, access: Access, spool: Path
+) -> Prepared:
+    from kvplane.dataplane.models.weights.revision import fingerprint
+
+    source = fetch(settings.model, settings.engine.max_model_len)
+    return Prepared(
+        model_folder=source.folder,
+        tokenizer_folder=source.tokenizer_folder,
+        revision=source.revision or fingerprint(source.folder),
+        scheduler=scheduler,
+        access=access,
+        spool=spool,
+    )
+
+
+def fetch(model: ModelSettings, max_model_len: int | None = None) -> "ModelSource":
+    from kvplane.dataplane.models.weights.source import TOKENIZER_FILES, Hub, fetch_model
+
+    hub = Hub(model.download_dir, model.hf_token)
+    tokenizer_folder = None
+    if model.tokenizer or model.tokenizer_revision:
+        name = model.tokenizer or model.name
+        revision = model.tokenizer_revision or (model.revision if name == model.name else None)
+        tokenizer_folder = hub.find(name, revision, TOKENIZER_FILES)
+    return fetch_model(
+        model.name,
+        model.revision,
+        hub=hub,
+        options=model.options,
+        tokenizer_folder=tokenizer_folder,
+        max_model_len=max_model_len,
+    )
+
+
+def spool_folder(named: str | None, destination: str) -> Path:
+    """Each destination has a default spool of its own, so leftovers go to the right database."""
+    from kvplane.dataplane.audit import spool
+
+    if destination.startswith("sqlite"):  # its path may be relative
+        destination = str(Path(destination.partition(":///")[2]).absolute())
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path("~/.local/state").expanduser())
+    default = state / "kvplane/spool" / hashlib.sha256(destination.encode()).hexdigest()[:16]
+    folder = Path(named).absolute() if named else default
+    spool.prepare(folder)
+    return folder
+
+
+def export_telemetry(telemetry: TelemetrySettings, log_requests: bool = False) -> None:
+    """Put the settings in the environment, where this process and its children read them."""
+    os.environ[logs.FORMAT] = telemetry.log_format
+    os.environ[logs.LEVEL] = telemetry.log_level
+    os.environ[logs.REQUESTS] = str(log_requests).lower()
+    if endpoint := telemetry.otlp_traces_endpoint:
+        # The SDK adds HTTP's usual path to the general variable, but not to the one for traces.
+        specific = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+        os.environ.pop(specific, None)
+        has_path = urlsplit(endpoint).path.strip("/")
+        os.environ[specific if has_path else "OTEL_EXPORTER_OTLP_ENDPOINT"] = endpoint

@@ -1,0 +1,171 @@
+"""The settings of `serve`, `node`, `scheduler`, `generate` and `ui`."""
+
+from kvplane.app.settings.api import ApiOptions
+from kvplane.app.settings.audit import DatabaseSettings, retention
+from kvplane.app.settings.engine import EngineSettings, SpoolSettings, queue_bounds
+from kvplane.app.settings.flags import argument, flag, group, settings, switch
+from kvplane.app.settings.kinds import (
+    COUNT,
+    HOST,
+    PORT,
+    SECONDS,
+    SECONDS_OR_0,
+    TEMPERATURE,
+    Kind,
+    http_url,
+    one_of,
+    several,
+    text,
+    utf8,
+    whole_number,
+)
+from kvplane.app.settings.model import ModelSettings, model_name
+from kvplane.app.settings.policy import policy_settings
+from kvplane.app.settings.security import NodeSecurity, PortTls, SchedulerLogin, SchedulerSecurity
+from kvplane.contract.settings import PolicySettings
+from kvplane.controlplane.audit.store.retention import Retention
+from kvplane.dataplane.protocol.limits import QueueBounds
+
+_SCHEDULER_PORT = 50050
+
+# vLLM's users write HOST:PORT or grpc://HOST:PORT, and mean no TLS.
+_COLLECTOR = Kind(
+    "URL",
+    lambda text: http_url(text.removeprefix("grpc://")).geturl(),
+    "a collector's address, such as http://HOST:4317",
+)
+
+
+def _addresses(text: str) -> str:
+    addresses = [item.strip() for item in text.split(",")]
+    for address in addresses:
+        host, _, port = address.rpartition(":")
+        if not host or not port.isdecimal() or host.startswith(("http:", "https:", "grpc:")):
+            raise ValueError(address)
+        whole_number(1, 65535).read(port)
+    return ",".join(addresses)
+
+
+def _port(protocol: str, default: int) -> int:
+    return flag(PORT, f"{protocol} port; 0 takes a free one", default=default)
+
+
+def _scheduler_timeout(default: float) -> float:
+    return flag(SECONDS, "wait this long for a plan, then decide in process", default=default)
+
+
+@settings
+class TelemetrySettings:
+    log_format: str = flag(one_of("text", "json"), "json writes one object a line", default="text")
+    log_level: str = flag(
+        one_of("debug", "info", "warning", "error", parse=str.lower),
+        "the least that is logged",
+        default="info",
+    )
+    otlp_traces_endpoint: str | None = flag(
+        _COLLECTOR,
+        "send traces to this collector (default: as the OTEL_* variables say, or nowhere)",
+    )
+
+
+@settings
+class _Listening:
+    host: str = flag(
+        HOST,
+        "address to listen on; 0.0.0.0 is all of IPv4, and :: all of both kinds",
+        default="127.0.0.1",
+    )
+
+
+@settings
+class EngineProcessSettings:
+    """What every command that starts an engine has."""
+
+    model: ModelSettings = group(ModelSettings, "model")
+    engine: EngineSettings = group(EngineSettings, "engine")
+    queue: QueueBounds = queue_bounds(default_reqs=1024)
+    spool: SpoolSettings = group(SpoolSettings, "audit")
+    scheduler_timeout: float = _scheduler_timeout(5)
+
+
+@settings
+class _ServedModel(ModelSettings):
+    name: str = model_name("--model")
+
+
+@settings
+class ServerSettings(EngineProcessSettings, _Listening):
+    """What `serve` and `node` both have."""
+
+    model: ModelSettings = group(_ServedModel, "model")
+    port: int = _port("HTTP", 8000)
+    grpc_port: int = _port("gRPC", 50051)
+    shutdown_timeout: float = flag(
+        SECONDS_OR_0,
+        "how long SIGTERM waits for requests in flight; 0 ends them at once",
+        default=300,
+    )
+    stall_timeout: float = flag(
+        SECONDS, "/health and /health/live fail if work waits this long for a step", default=120
+    )
+    enable_log_requests: bool = switch(
+        "log each request's end, with its ids and times but none of its text"
+    )
+    api: ApiOptions = group(ApiOptions, "API")
+    security: NodeSecurity = group(NodeSecurity, "TLS and authentication")
+    telemetry: TelemetrySettings = group(TelemetrySettings, "logs and traces")
+
+
+@settings
+class ServeSettings(ServerSettings, DatabaseSettings):
+    policy: PolicySettings = policy_settings()
+    retention: Retention = retention()
+
+
+@settings
+class NodeSettings(ServerSettings):
+    scheduler: str = flag(
+        Kind("HOST:PORT,...", _addresses, f"HOST:PORT, such as 127.0.0.1:{_SCHEDULER_PORT}"),
+        "where `kvplane scheduler` listens; nodes spread over all addresses of these hosts",
+        required=True,
+    )
+    scheduler_timeout: float = _scheduler_timeout(0.2)
+    login: SchedulerLogin = group(SchedulerLogin, "reaching the scheduler")
+
+
+@settings
+class SchedulerSettings(DatabaseSettings, _Listening):
+    port: int = _port("gRPC", _SCHEDULER_PORT)
+    policy: PolicySettings = policy_settings()
+    retention: Retention = retention()
+    security: SchedulerSecurity = group(SchedulerSecurity, "TLS and authentication")
+    telemetry: TelemetrySettings = group(TelemetrySettings, "logs and traces")
+
+
+@settings
+class GenerateSettings(EngineProcessSettings):
+    prompts: tuple[str, ...] = argument(several(utf8("PROMPT")), "text to complete")
+    chat: bool = switch("send each prompt as a user's message")
+    max_tokens: int = flag(COUNT, "of output", default=64)
+    temperature: float = flag(TEMPERATURE, "0 is greedy", default=0.0)
+    top_k: int | None = flag(Kind("K", int, "a whole number"), "draw from the K likeliest tokens")
+    top_p: float | None = flag(
+        Kind("P", float, "a number"), "draw from the likeliest that add up to P"
+    )
+    seed: int | None = flag(Kind("N", int, "a whole number"), "makes the draws repeatable")
+    stop: tuple[str, ...] = flag(
+        several(utf8("TEXT"), nargs=None, repeats=True), "end here; may be repeated", default=()
+    )
+    json: bool = switch("print one JSON object for each prompt")
+    db: str | None = flag(text("URL"), "keep the audit here (default: keep none)")
+    policy: PolicySettings = policy_settings()
+
+
+@settings
+class UiSettings(DatabaseSettings, _Listening):
+    port: int = _port("HTTP", 8080)
+    ui_password: str | None = flag(
+        text("PASSWORD"),
+        "the browser must give it. KVPLANE_UI_PASSWORD keeps it out of the process list",
+    )
+    tls: PortTls = group(PortTls, "TLS")
