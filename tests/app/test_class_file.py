@@ -45,20 +45,24 @@ def test_classes_come_in_the_order_of_the_file(read, content):
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
-        ('"ttft_s": 0.5', '"ttf_s": 0.5', "line 4: there is no key 'ttf_s'. Did you mean 'ttft_s'"),
-        ("0.03", "0", "class 2, line 4: tpot_s is 0"),
-        ("0.03", "NaN", "class 2, line 4: tpot_s is NaN"),
-        (', "tpot_s": 1', "", "class 1, line 2: Object missing required field `tpot_s`"),
-        ('"fast"', '"Slow"', "line 3: the name 'Slow' is taken"),
+        (
+            '"ttft_s": 0.5',
+            '"ttf_s": 0.5',
+            "class 2: there is no key 'ttf_s'. Did you mean 'ttft_s'",
+        ),
+        ("0.03", "0", "class 2: tpot_s is 0"),
+        ("0.03", "NaN", "class 2: tpot_s is NaN"),
+        (', "tpot_s": 1', "", "class 1: Object missing required field `tpot_s`"),
+        ('"fast"', '"Slow"', "class 2: the name 'Slow' is taken"),
         ('"fast"', '"fast\\u0000"', "control character"),
-        ("-1", "5", "line 3: 'slow' has priority 5 too"),
+        ("-1", "5", "class 2: 'slow' has priority 5 too"),
         ("0.03}", "0.03},", "remove the comma"),
         ("[", "// ours\n[", "line 1, column 1: this is not valid JSON (it has no comments"),
-        ("]", "]]", "line 5: this is not valid JSON"),
+        ("]", "]]", "line 5, column 2: this is not valid JSON"),
         (TEXT, "[]", "one or more classes"),
         (TEXT, "\n", "is empty"),
     ],
 )
-def test_a_mistake_is_named_with_its_line(read, old, new, complaint):
+def test_a_mistake_is_named_with_its_place(read, old, new, complaint):
     with pytest.raises(UserError, match=re.escape(complaint)):
         read(TEXT.replace(old, new))

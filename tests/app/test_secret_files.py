@@ -37,7 +37,7 @@ def test_a_key_file_gives_each_proof_its_rights(tmp_path):
         ('{"SECRET": "acme"}', "a list of keys"),
         ('{"SECRET": "a", "SECRET": "b"}', "stands twice"),
         ('["SECRET"]', "a JSON object"),
-        ('[\n{"SECRET": "acme"}]', "line 2: a field has an unknown name"),
+        ('[\n{"SECRET": "acme"}]', "entry 1: a field has an unknown name"),
         ('[{"key": ["SECRET"], "tenant": "a"}]', "in quotes"),
         ('[{"key": 7391, "tenant": "a"}]', "in quotes"),
         ('[{"key": "", "tenant": "a"}]', "printable ASCII"),

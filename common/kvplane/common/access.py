@@ -12,8 +12,9 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from kvplane.common.errors import UserError
+from kvplane.common.reading import read_text
 from kvplane.common.tls import Pems, Tls
-from kvplane.common.watched import Watched, read_file
+from kvplane.common.watched import Watched
 
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 
@@ -94,7 +95,7 @@ def _tokens(access: Access) -> Watched[list[str]]:
 
 
 def _read_tokens(path: str) -> list[str]:
-    lines = read_file(path, _FLAG).decode("utf-8-sig", errors="replace").splitlines()
+    lines = read_text(path, _FLAG).splitlines()
     tokens = [line.strip() for line in lines if line.strip()]
     if not tokens or not all(map(SECRET.fullmatch, tokens)):
         raise UserError(

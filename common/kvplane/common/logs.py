@@ -11,7 +11,9 @@ import sys
 from datetime import UTC, datetime
 from typing import Any
 
-FORMAT, LEVEL, REQUESTS = "KVPLANE_LOG_FORMAT", "KVPLANE_LOG_LEVEL", "KVPLANE_ENABLE_LOG_REQUESTS"
+FORMAT = "KVPLANE_LOG_FORMAT"
+LEVEL = "KVPLANE_LOG_LEVEL"
+REQUESTS = "KVPLANE_ENABLE_LOG_REQUESTS"
 
 _TRACING_COMPLAINT_S = 60
 
@@ -57,13 +59,15 @@ class _QuietTracing(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if not record.name.startswith("opentelemetry"):
             return True
-        if due := record.created - self._last_s >= _TRACING_COMPLAINT_S:
+        due = record.created - self._last_s >= _TRACING_COMPLAINT_S
+        if due:
             self._last_s = record.created
         return due
 
 
 def configure(process: str) -> None:
-    handler, as_json = logging.StreamHandler(), os.environ.get(FORMAT) == "json"
+    handler = logging.StreamHandler()
+    as_json = os.environ.get(FORMAT) == "json"
     handler.setFormatter(_Json(process) if as_json else _Text(process))
     handler.addFilter(_QuietTracing())
     level = logging.getLevelNamesMapping().get(os.environ.get(LEVEL, "").upper(), logging.INFO)

@@ -1,41 +1,38 @@
 """Reading the files that people write and save, with errors that name the place and the cure."""
 
-import codecs
 import difflib
+import io
 import json
-import json.scanner
 import re
-from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import webencodings
 
 from kvplane.common.errors import UserError
 
 Shape = TypeVar("Shape", bound=msgspec.Struct)
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
-
-def read_text(path: Path) -> str:
+def read_bytes(path: Path | str, flag: str = "") -> bytes:
     try:
-        data = path.read_bytes()
+        return Path(path).read_bytes()
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    marked = (name for mark, name in _MARKS.items() if data.startswith(mark))
+        named = f"{flag} {path}".lstrip()
+        raise UserError(f"Cannot read {named}: {error.strerror}. Check the path.") from None
+
+
+def read_text(path: Path | str, flag: str = "") -> str:
+    """UTF-8, or UTF-16 with a byte-order mark, with any line ends."""
     try:
-        text = data.decode(next(marked, "utf-8-sig"))
+        text, _ = webencodings.decode(read_bytes(path, flag), "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text)
+    return io.StringIO(text, newline=None).read()
 
 
 class _RepeatedKeyError(Exception):
@@ -54,65 +51,40 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_refuse_repeats)
 
 
-class _Object(dict[str, Any]):
-    """A JSON object that knows the line on which it opens, and the line of each value."""
-
-    line: int
-    lines: dict[str, int]
-
-
-def parse_json(text: str, path: Path) -> Any:
-    """A whole file. `convert` can name the lines of the objects in it."""
+def read_json(path: Path, *, secret: bool = False) -> Any:
+    """No error quotes a `secret` file."""
+    text = read_text(path)
     if not text.strip():
         raise UserError(f"{path} is empty. Check that it was saved.")
-    breaks = [found.start() for found in re.finditer("\n", text)]
-
-    def parse_object(at: tuple[str, int], strict: bool, scan: Any, *hooks: Any) -> Any:
-        lines = []
-
-        def scan_value(text: str, start: int) -> Any:
-            lines.append(bisect_left(breaks, start) + 1)
-            return scan(text, start)
-
-        plain, end = standard_parse_object(at, strict, scan_value, *hooks)
-        located = _Object(plain)
-        located.line = bisect_left(breaks, at[1]) + 1
-        located.lines = dict(zip(plain, lines, strict=True))
-        return located, end
-
-    # Only the library's scanner in Python lets a caller see positions.
-    decoder: Any = json.JSONDecoder(object_pairs_hook=_refuse_repeats)
-    standard_parse_object, decoder.parse_object = decoder.parse_object, parse_object
-    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
-    value, end = parse_json_at(text, len(text) - len(text.lstrip()), path, decoder)
-    if rest := text[end:].lstrip():
-        line = _line_at(text, len(text) - len(rest))
-        raise UserError(f"{path}, line {line}: this is not valid JSON (more follows its end).")
-    return value
+    with _json_errors(path, str(path), secret):
+        return _DECODER.decode(text)
 
 
-def parse_json_at(
-    text: str, start: int, path: Path, decoder: json.JSONDecoder = _DECODER
-) -> tuple[Any, int]:
-    """The value that begins at `start`, and where it ends."""
+def parse_json_at(text: str, start: int, path: Path, line: int) -> tuple[Any, int]:
+    """The value that begins at `start`, which is on `line`, and where it ends."""
+    with _json_errors(path, f"{path}, from line {line}", secret=False):
+        return _DECODER.raw_decode(text, start)
+
+
+@contextmanager
+def _json_errors(path: Path, place: str, secret: bool) -> Iterator[None]:
     try:
-        return decoder.raw_decode(text, start)
+        yield
     except json.JSONDecodeError as error:
         place = f"{path}, line {error.lineno}, column {error.colno}"
         raise UserError(f"{place}: this is not valid JSON ({_cause(error)}).") from None
-    except _RepeatedKeyError as key:
-        raise UserError(
-            f"{path}, from line {_line_at(text, start)}: the key {key.args[0]!r} stands twice in "
-            "one object. Keep one."
-        ) from None
+    except _RepeatedKeyError as error:
+        name = "a name" if secret else f"the key {error.args[0]!r}"
+        raise UserError(f"{place}: {name} stands twice in one object. Keep one.") from None
     except (RecursionError, ValueError):
         raise UserError(
-            f"{path}: the JSON is nested too deeply, or a number is too long."
+            f"{place}: the JSON is nested too deeply, or a number is too long."
         ) from None
 
 
 def _cause(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    before = error.doc[: error.pos].rstrip()
+    after = error.doc[error.pos :]
     if before.endswith(",") and after.startswith(("]", "}")):
         return "remove the comma after the last item"
     if after.startswith(("//", "/*", "#")):
@@ -124,49 +96,45 @@ def _cause(error: json.JSONDecodeError) -> str:
     return error.msg
 
 
-def _line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
-
-
 def plain_name(name: str) -> str:
     """`Max-Num-Seqs`, `maxNumSeqs` and `max num seqs` are all the same name."""
     return re.sub(r"[\W_]", "", name).lower()
 
 
-def unknown(kind: str, name: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name.lower(), known, n=1)
-    cure = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(known)}."
-    return f"there is no {kind} {name!r}. {cure}"
+def unwrapped(value: Any, name: str) -> Any:
+    """A file's list may stand alone, or as the only key of an object."""
+    if isinstance(value, dict) and [*map(plain_name, value)] == [name]:
+        [value] = value.values()
+    return value
 
 
-def place_of(value: Any, place: str, key: str = "") -> str:
-    """Add to a place the line of an object from `parse_json`, or of one of its keys."""
-    if not isinstance(value, _Object):
-        return place
-    return f"{place}, line {value.lines.get(key, value.line)}"
+def convert(
+    value: Any, shape: type[Shape], place: str, kind: str = "key", *, secret: bool = False
+) -> Shape:
+    """Check a JSON object against a shape. A null is the same as leaving the key out.
 
-
-def convert(value: Any, shape: type[Shape], place: str, kind: str = "key") -> Shape:
-    """Check a JSON object against a shape. A null is the same as leaving the key out."""
+    With `secret`, an unknown key is not quoted. Nor is the value of a field of type Any, ever.
+    """
     if not isinstance(value, dict):
         raise UserError(f"{place}: this should be a JSON object, in braces.")
-    names = {plain_name(name): name for name in shape.__struct_fields__}
-    keys: dict[str, str] = {}  # as the file spells each name
-    for key in value:
-        if (name := names.get(plain_name(key))) is None:
-            problem = unknown(kind, key, shape.__struct_fields__)
-            raise UserError(f"{place_of(value, place, key)}: {problem}")
-        if keys.setdefault(name, key) != key:
-            raise UserError(f"{place_of(value, place, key)}: {name} is given twice. Keep one.")
-    given = {
-        name: item.strip() if isinstance(item, str) else item
-        for name, key in keys.items()
-        if (item := value[key]) is not None
-    }
+    known = shape.__struct_fields__
+    names = {plain_name(name): name for name in known}
+    given: dict[str, Any] = {}
+    for key, item in value.items():
+        name = names.get(plain_name(key))
+        if name is None:
+            problem = f"a {kind} has an unknown name" if secret else f"there is no {kind} {key!r}"
+            close = difflib.get_close_matches(key.lower(), known, n=1)
+            cure = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(known)}."
+            raise UserError(f"{place}: {problem}. {cure}")
+        if name in given:
+            raise UserError(f"{place}: {name} is given twice. Keep one.")
+        given[name] = item.strip() if isinstance(item, str) else item
+    given = {name: item for name, item in given.items() if item is not None}
     try:
         return msgspec.convert(given, shape, strict=False)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$.")
         name = where.rstrip("`")
         what = f"{name} is {json.dumps(given[name])[:80]}. " if name in given else ""
-        raise UserError(f"{place_of(value, place, keys.get(name, ''))}: {what}{problem}.") from None
+        raise UserError(f"{place}: {what}{problem}.") from None

@@ -7,7 +7,8 @@ import grpc
 import msgspec
 
 from kvplane.common.errors import UserError
-from kvplane.common.watched import Watched, read_file
+from kvplane.common.reading import read_bytes
+from kvplane.common.watched import Watched
 
 
 class Pems(NamedTuple):
@@ -53,10 +54,14 @@ class Tls(msgspec.Struct, frozen=True):
 
     def _read(self) -> Pems:
         def read(path: str | None, name: str) -> bytes | None:
-            return read_file(path, self.prefix + name) if path else None
+            return read_bytes(path, self.prefix + name) if path else None
 
         chain = read(self.certfile, "certfile")
-        return Pems(read(self.ca_certs, "ca-certs"), read(self.keyfile, "keyfile") or chain, chain)
+        return Pems(
+            authorities=read(self.ca_certs, "ca-certs"),
+            key=read(self.keyfile, "keyfile") or chain,
+            chain=chain,
+        )
 
     def _load_authorities(self, context: ssl.SSLContext, path: str, name: str) -> None:
         try:

@@ -23,7 +23,8 @@ from kvplane.common.errors import UserError
 
 DECISIONS_PER_SPAN = 100  # and every one that evicts
 
-_HTTP, _GRPC = "http/protobuf", "grpc"
+_HTTP = "http/protobuf"
+_GRPC = "grpc"
 _HTTP_PORT = 4318
 _LAST_EXPORT_S = 3.0
 
@@ -60,7 +61,9 @@ class Tracing:
         sampling = self._provider.sampler.should_sample(Context(), trace_id, "")
         if sampling.decision is not Decision.RECORD_AND_SAMPLE:
             return None
-        return SpanContext(trace_id, span_id, True, TraceFlags(TraceFlags.SAMPLED))
+        return SpanContext(
+            trace_id, span_id, is_remote=True, trace_flags=TraceFlags(TraceFlags.SAMPLED)
+        )
 
     def start_as(self, ids: SpanContext, name: str, **options: Any) -> Span:
         """Start a root span with these ids. No other thread may start one meanwhile."""

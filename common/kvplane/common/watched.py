@@ -20,21 +20,25 @@ class Watched(Generic[Value]):
     """`load` raises UserError for bad files. At first that is fatal; later, the old value stays."""
 
     def __init__(self, paths: Iterable[str | None], load: Callable[[], Value]) -> None:
-        self._paths, self._load = [path for path in paths if path], load
+        self._paths = [path for path in paths if path]
+        self._load = load
         self._lock = threading.Lock()
-        self._looked, self._stamps = time.monotonic(), self._stamp()
+        self._looked = time.monotonic()
+        self._stamps = self._stamp()
         self._value = load()
 
     @property
     def value(self) -> Value:
         with self._lock:
-            if (now := time.monotonic()) - self._looked >= LOOK_EVERY_S:
+            now = time.monotonic()
+            if now - self._looked >= LOOK_EVERY_S:
                 self._looked = now
                 self._refresh()
             return self._value
 
     def _refresh(self) -> None:
-        if (stamps := self._stamp()) == self._stamps:
+        stamps = self._stamp()
+        if stamps == self._stamps:
             return
         self._stamps = stamps
         try:
@@ -54,10 +58,3 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
     except OSError:
         return None
     return status.st_ino, status.st_ctime_ns, status.st_size
-
-
-def read_file(path: str, flag: str) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {flag} {path}: {error.strerror}. Check the path.") from None

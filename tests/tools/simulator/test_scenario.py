@@ -83,7 +83,7 @@ def test_a_file_as_people_save_it_gives_the_same_result(run, save):
         ('"block_size": 4,', '"block_size": 4', "line 6"),
         ('": "priority', '": "lifo', "Choose from priority, fcfs"),
         ('"urgent"', '"background"', "2 requests have the id"),
-        ('"step": 3', '"step": 3, "abort_step": 2', "line 12: it is aborted at step 2, before"),
+        ('"step": 3', '"step": 3, "abort_step": 2', "request 2: it is aborted at step 2, before"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(run, old, new, complaint):

@@ -2,17 +2,16 @@
 
 import logging
 from dataclasses import replace
-from kvplane.app.settings.api import ApiOptions
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from kvplane.app.settings.api import ApiOptions
 from kvplane.common.errors import UserError
-from kvplane.common.reading import parse_json, read_text
+from kvplane.common.reading import read_json, read_text
 from kvplane.dataplane.frontend.settings import ApiSettings, SamplingDefaults
 from kvplane.dataplane.frontend.validation import RANGES
-from kvplane.dataplane.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,8 @@ def _of_model(folder: Path) -> dict[str, Any]:
 
 def _read(place: Path) -> dict[str, Any]:
     path = place if place.is_file() else place / "generation_config.json"
-    if not isinstance(fields := parse_json(read_text(path), path), dict):
+    fields = read_json(path)
+    if not isinstance(fields, dict):
         raise UserError(f"{path} is not a JSON object. Restore it.")
     return {name: fields[name] for name in _NEUTRAL if fields.get(name) is not None}
 

@@ -27,8 +27,8 @@ def read_classes(path: Path) -> tuple[ServiceClass, ...]:
     """The classes in the order of the file."""
     classes: list[ServiceClass] = []
     for number, entry in enumerate(_entries(path), 1):
-        given = reading.convert(entry, _Class, f"{path}, class {number}")
-        place = reading.place_of(entry, f"{path}, class {number}")
+        place = f"{path}, class {number}"
+        given = reading.convert(entry, _Class, place)
         if re.search(r"[\x00-\x1f\x7f]", given.name):
             raise UserError(f"{place}: the name {given.name!r} has a control character. Remove it.")
         for earlier in classes:
@@ -39,15 +39,19 @@ def read_classes(path: Path) -> tuple[ServiceClass, ...]:
                     f"{place}: {earlier.name!r} has priority {given.priority} too. "
                     "Give each class its own, since a request can name its class by priority."
                 )
-        targets = round(given.ttft_s * 1e9), round(given.tpot_s * 1e9)
-        classes.append(ServiceClass(given.name, given.priority, *targets))
+        classes.append(
+            ServiceClass(
+                name=given.name,
+                priority=given.priority,
+                ttft_ns=round(given.ttft_s * 1e9),
+                tpot_ns=round(given.tpot_s * 1e9),
+            )
+        )
     return tuple(classes)
 
 
 def _entries(path: Path) -> list[Any]:
-    entries = reading.parse_json(reading.read_text(path), path)
-    if isinstance(entries, dict) and [*map(reading.plain_name, entries)] == ["classes"]:
-        [entries] = entries.values()
+    entries = reading.unwrapped(reading.read_json(path), "classes")
     if not isinstance(entries, list) or not entries:
         raise UserError(f"{path}: this should be a list of one or more classes, like {_EXAMPLE}.")
     return entries

@@ -1,7 +1,6 @@
 """A node's authenticator, from its flags and its key file. No message here may quote a key."""
 
 import re
-from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -53,9 +52,10 @@ def read_keyring(path: str | None, plain_keys: Sequence[str] = ()) -> Keyring:
     by_digest: dict[str, Rights] = {}
     by_certificate: dict[str, Rights] = {}
     for number, value in enumerate(_entries(Path(path)) if path else (), 1):
-        entry = _entry(value, f"{path}, entry {number}")
-        place = reading.place_of(value, f"{path}, entry {number}")
-        proof, table = _proof(entry, place), by_certificate if entry.certificate else by_digest
+        place = f"{path}, entry {number}"
+        entry = reading.convert(value, _Entry, place, "field", secret=True)
+        proof = _proof(entry, place)
+        table = by_certificate if entry.certificate else by_digest
         if proof in table:
             raise UserError(f"{place}: an earlier entry has this key or certificate. Keep one.")
         table[proof] = _rights(entry, place)
@@ -63,28 +63,10 @@ def read_keyring(path: str | None, plain_keys: Sequence[str] = ()) -> Keyring:
 
 
 def _entries(path: Path) -> list[Any]:
-    try:
-        entries = reading.parse_json(reading.read_text(path), path)
-    except UserError as error:
-        raise UserError(
-            re.sub(r"the key .* stands twice", "a name stands twice", str(error))
-        ) from None
-    if isinstance(entries, dict) and [*map(reading.plain_name, entries)] == ["keys"]:
-        [entries] = entries.values()
+    entries = reading.unwrapped(reading.read_json(path, secret=True), "keys")
     if not isinstance(entries, list):
         raise UserError(f"{path}: this should be a list of keys, like {_EXAMPLE}.")
     return entries
-
-
-def _entry(value: Any, place: str) -> _Entry:
-    fields = _Entry.__struct_fields__
-    for name in value if isinstance(value, dict) else ():
-        if reading.plain_name(name) not in map(reading.plain_name, fields):
-            raise UserError(
-                f"{reading.place_of(value, place, name)}: a field has an unknown name. "
-                f"Choose from {', '.join(fields)}."
-            )
-    return reading.convert(value, _Entry, place, "field")
 
 
 def _proof(entry: _Entry, place: str) -> str:
@@ -106,7 +88,8 @@ def _proof(entry: _Entry, place: str) -> str:
 def _rights(entry: _Entry, place: str) -> Rights:
     if entry.gateway == bool(entry.tenant):
         raise UserError(f'{place}: give either a tenant, or "gateway": true to speak for any.')
-    tenant, best_class = entry.tenant or "", "" if entry.best_class is None else entry.best_class
+    tenant = entry.tenant or ""
+    best_class = "" if entry.best_class is None else entry.best_class
     if not f"{tenant}{best_class}".isprintable():
         raise UserError(f"{place}: tenant or best_class has a control character. Remove it.")
-    return Rights(tenant, str(best_class), entry.gateway)
+    return Rights(tenant=tenant, best_class=str(best_class), gateway=entry.gateway)

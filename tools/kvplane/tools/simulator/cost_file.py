@@ -50,7 +50,7 @@ DEFAULT_COST_FILE = CostFile(**asdict(DEFAULT_COST))
 
 
 def read_cost_file(path: Path) -> CostFile:
-    value = reading.parse_json(reading.read_text(path), path)
+    value = reading.read_json(path)
     file = reading.convert(value, CostFile, str(path), kind="setting")
     if not (file.base_ps or file.floor_ps or file.token_ps):
         raise UserError(

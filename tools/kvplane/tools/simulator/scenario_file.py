@@ -61,7 +61,7 @@ class Scenario:
 
 
 def read_scenario(path: Path) -> Scenario:
-    file = reading.convert(reading.parse_json(reading.read_text(path), path), _File, str(path))
+    file = reading.convert(reading.read_json(path), _File, str(path))
     settings = reading.convert(file.settings, _Settings, f"{path}, settings", kind="setting")
     requests = [
         _request(request, f"{path}, request {number}")
@@ -76,8 +76,7 @@ def read_scenario(path: Path) -> Scenario:
         policy = PolicySettings(**{name: v for name, v in given.items() if v is not None})
         policy.require_known_policy()
     except SettingsError as error:
-        place = reading.place_of(file.settings, f"{path}, settings")
-        raise UserError(f"{place}: {error}") from None
+        raise UserError(f"{path}, settings: {error}") from None
     limits = Limits(
         settings.kv_blocks,
         settings.max_num_seqs,
@@ -91,7 +90,6 @@ def read_scenario(path: Path) -> Scenario:
 def _request(value: Any, place: str) -> ScenarioRequest:
     request = reading.convert(value, ScenarioRequest, place)
     if request.abort_step is not None and request.abort_step < request.step:
-        place = reading.place_of(value, place)
         raise UserError(
             f"{place}: it is aborted at step {request.abort_step}, before it arrives at step "
             f"{request.step}. Raise abort_step."

@@ -65,7 +65,15 @@ def read_trace(path: Path) -> Trace:
         if len(pieces) * PIECE_TOKENS < record.prompt_tokens or not pieces:
             pieces.append(("unshared", number))
         named = tuple([names.setdefault(piece, len(names)) for piece in pieces])
-        rows.append(Row(number, times[index], record.prompt_tokens, record.output_tokens, named))
+        rows.append(
+            Row(
+                number=number,
+                arrival_ns=times[index],
+                prompt_tokens=record.prompt_tokens,
+                output_tokens=record.output_tokens,
+                pieces=named,
+            )
+        )
     return rows
 
 
@@ -76,7 +84,8 @@ def _read_csv(text: str, path: Path) -> tuple[list[_Record], int | None]:
     records = []
     try:
         for row in rows:
-            cells, line = [cell.strip() for cell in row], rows.line_num
+            cells = [cell.strip() for cell in row]
+            line = rows.line_num
             if line <= header_line or not any(cells) or cells == header or cells[0][:1] == "#":
                 continue
             if len(cells) <= max(columns.values()) or any(cells[len(header) :]):
@@ -92,13 +101,15 @@ def _read_csv(text: str, path: Path) -> tuple[list[_Record], int | None]:
 
 def _find_header(text: str, path: Path) -> tuple[str, int, list[str]]:
     """The line that names the most known columns. What stands above it is a title."""
-    found, most = None, 0
+    found = None
+    most = 0
     for number, line in enumerate(text.split("\n", _HEADER_WITHIN_LINES)[:_HEADER_WITHIN_LINES], 1):
         for delimiter in _DELIMITERS:
             row = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
             known = len({_ROLES.get(reading.plain_name(cell)) for cell in row} - {None})
             if known > most:
-                found, most = (delimiter, number, [cell.strip() for cell in row]), known
+                found = delimiter, number, [cell.strip() for cell in row]
+                most = known
     if found is None:
         raise UserError(
             f"{path}, line 1: this is no trace. A trace is CSV under the header "
@@ -109,7 +120,8 @@ def _find_header(text: str, path: Path) -> tuple[str, int, list[str]]:
 
 
 def _read_json(text: str, path: Path) -> tuple[list[_Record], int | None]:
-    records, units = [], set()
+    records = []
+    units = set()
     layouts: dict[tuple[str, ...], dict[str, int]] = {}
     for line, entry in _json_objects(text, path):
         keys = tuple(entry)
@@ -125,10 +137,11 @@ def _read_json(text: str, path: Path) -> tuple[list[_Record], int | None]:
 def _json_objects(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Objects one to a line, spread over lines, or in one list, each with its first line."""
     between = re.compile(r"(?:[\s,\[\]\ufeff]+|(?:#|//).*)*+")
-    position, line = 0, 1
+    position = 0
+    line = 1
     while (gap := between.match(text, position)) and gap.end() < len(text):
         line += gap[0].count("\n")
-        entry, position = reading.parse_json_at(text, gap.end(), path)
+        entry, position = reading.parse_json_at(text, gap.end(), path, line)
         if not isinstance(entry, dict):
             raise UserError(f"{path}, line {line}: a request should be a JSON object, in braces.")
         yield line, entry
@@ -173,7 +186,13 @@ def _record(
             raise UserError(f"{place}: {name} is empty. Fill it in, or remove the row.")
     prompt, output = (_tokens(values[columns[r]], names[columns[r]], place) for r in _REQUIRED[1:])
     hash_ids = _hash_ids(values[columns["pieces"]], prompt, place) if "pieces" in columns else ()
-    return _Record(line, str(values[columns["time"]]).strip(), prompt, output, hash_ids)
+    return _Record(
+        line=line,
+        time=str(values[columns["time"]]).strip(),
+        prompt_tokens=prompt,
+        output_tokens=output,
+        hash_ids=hash_ids,
+    )
 
 
 def _tokens(value: Any, name: str, place: str) -> int:
