@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import attrgetter
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from kvplane.common.errors import SettingsError
-from kvplane.contract.footprint import Column
+
+if TYPE_CHECKING:
+    from kvplane.contract.footprint import Column
 
 POLICIES = ("priority", "fcfs", "slo")
 
@@ -43,22 +44,23 @@ class ServiceClass:
 
 
 @lru_cache(maxsize=8)
-def by_priority(classes: tuple[ServiceClass, ...]) -> tuple[tuple[ServiceClass, ...], Column]:
+def by_priority(classes: tuple[ServiceClass, ...]) -> tuple[tuple[ServiceClass, ...], "Column"]:
     """The classes, best first, and the priority at which each but the first begins."""
+    import numpy as np  # not at the top, where --help would wait for it
+
     ordered = tuple(sorted(classes, key=attrgetter("priority")))
     return ordered, np.array([each.priority for each in ordered[1:]], np.int64)
 
 
-def class_indexes(priorities: Column, classes: tuple[ServiceClass, ...]) -> Column:
+def class_indexes(priorities: "Column", classes: tuple[ServiceClass, ...]) -> "Column":
     """Among the classes by priority: the last whose priority is at most this one, or the first."""
     _, borders = by_priority(classes)
     return borders.searchsorted(priorities, side="right")
 
 
 def class_of(priority: int, classes: Sequence[ServiceClass]) -> ServiceClass:
-    classes = tuple(classes)
-    ordered, _ = by_priority(classes)
-    return ordered[int(class_indexes(np.array([priority]), classes)[0])]
+    ordered, borders = by_priority(tuple(classes))
+    return ordered[borders.searchsorted(priority, side="right")]
 
 
 DEFAULT_CLASSES = (
