@@ -139,7 +139,8 @@ class _Reader:
             self._fail()
         vllm.settle(self._values, self._origins)
         flags = [flag for _, flag in self._command.flags()]
-        if missing := [f.name for f in flags if f.required and f.name not in self._values]:
+        missing = [f.name for f in flags if f.required and f.name not in self._values]
+        if missing:
             self._fail(f"the following arguments are required: {', '.join(missing)}")
         if stray:
             self._fail(f"unrecognized arguments: {' '.join(stray)}")

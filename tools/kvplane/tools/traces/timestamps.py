@@ -52,7 +52,8 @@ def _numbers(cells: Sequence[Cell], path: Path, unit_ns: int | None) -> list[int
                 "Write all times one way."
             )
     numbers = [Decimal(text.replace(",", ".")) for _, text in cells]
-    if unit_ns is None and (unit_ns := _unix_unit_ns(numbers)) is None:
+    unit_ns = unit_ns or _unix_unit_ns(numbers)
+    if unit_ns is None:
         line, text = cells[0]
         raise UserError(
             f"{path}, line {line}: the time {text} has no unit. Name the column timestamp_s or "
@@ -105,7 +106,8 @@ def _moment(cell: Cell, path: Path, day_first: bool) -> tuple[datetime, int]:
     line, text = cell
     if ":" not in text:
         raise UserError(f"{path}, line {line}: {text!r} is not a date with a time of day. {_ISO}.")
-    whole, nanoseconds = text, 0
+    whole = text
+    nanoseconds = 0
     if fraction := _FRACTION.search(text):
         whole = text[: fraction.start()] + text[fraction.end() :]
         nanoseconds = int(fraction[1][:9].ljust(9, "0"))

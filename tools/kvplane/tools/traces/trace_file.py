@@ -220,7 +220,8 @@ def _hash_ids(value: Any, prompt_tokens: int, place: str) -> list[int | str]:
     ids = [] if value is None else value
     if not isinstance(ids, list) or not {*map(type, ids)} <= {int, float, str}:
         raise UserError(f"{place}: hash_ids should be a list of ids, like [0, 1, 2].")
-    if len(ids) > (most := -(-prompt_tokens // PIECE_TOKENS)):
+    most = -(-prompt_tokens // PIECE_TOKENS)
+    if len(ids) > most:
         raise UserError(
             f"{place}: there are {len(ids)} hash_ids, but a prompt of {prompt_tokens} tokens has "
             f"room for {most}. Give one id for every {PIECE_TOKENS} tokens."

@@ -86,16 +86,16 @@ class _HeadLine(msgspec.Struct):
 def _read_heads(path: Path) -> list[Head]:
     heads = []
     for number, text in enumerate(read_text(path).split("\n"), 1):
+        if not text.strip():
+            continue
         try:
-            if text.strip() and (line := msgspec.json.decode(text, type=_HeadLine)).type == "epoch":
-                if not (
-                    line.epoch.isprintable()
-                    and line.epoch
-                    and line.head
-                    and 0 < line.segments < 2**63
-                ):
-                    raise ValueError("it needs an epoch, its segments and its head")
-                heads.append(Head(line.epoch, line.segments, bytes.fromhex(line.head)))
+            line = msgspec.json.decode(text, type=_HeadLine)
+            if line.type != "epoch":
+                continue
+            named = line.epoch and line.epoch.isprintable()
+            if not (named and line.head and 0 < line.segments < 2**63):
+                raise ValueError("it needs an epoch, its segments and its head")
+            heads.append(Head(line.epoch, line.segments, bytes.fromhex(line.head)))
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
             raise UserError(f"{path}, line {number}: {error}. {_HEADS_CURE}") from None
     if not heads:

@@ -77,7 +77,8 @@ def _check(device_name: str) -> int:
     with tempfile.TemporaryDirectory(prefix="kvplane-") as folder:
         Path(folder, "config.json").write_text(json.dumps(_SMALL_LLAMA))
         config = read_config(Path(folder))
-    device, dtype = backend.choose_device(device_name, "auto"), backend.choose_dtype("auto", config)
+    device = backend.choose_device(device_name, "auto")
+    dtype = backend.choose_dtype("auto", config)
     try:
         kernels = backend.tuned_kernels(device, config, dtype, _BLOCK_SIZE)
     except KernelError as error:
