@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -21,6 +22,12 @@ def test_help_imports_nothing_heavy():
     *shown, heavy = subprocess.check_output(command, text=True).splitlines()
     assert heavy == ""
     assert "--num-gpu-blocks-override" in " ".join(shown)
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main.run(["--version"])
+    assert capsys.readouterr().out == f"kvplane {version('kvplane')}\n"
 
 
 @pytest.mark.parametrize("words", ["", "audit", *COMMANDS])

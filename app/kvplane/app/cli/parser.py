@@ -102,10 +102,13 @@ def _answer_without_command(menu: Menu, prog: str, words: Sequence[str], is_root
     """Print the help or the version, or say what is wrong with the first word."""
     parser = _Parser(prog, description=menu.summary, allow_abbrev=False)
     name = "".join(words).partition("=")[0]
-    if is_root:
+    if is_root and name == "--version":
         from importlib.metadata import version
 
-        parser.add_argument("--version", action="version", version=f"kvplane {version('kvplane')}")
+        print(f"kvplane {version('kvplane')}")
+        parser.exit()
+    if is_root:
+        parser.add_argument("--version", action="store_true", help="print the version and exit")
     choices = parser.add_subparsers(required=True, metavar="COMMAND" if is_root else "ACTION")
     for word, entry in menu.entries.items():
         choices.add_parser(word, help=entry.summary)
