@@ -3,13 +3,18 @@
 import importlib
 import os
 import re
+import signal
 import sys
+import threading
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from kvplane.app.cli.parser import Command, Menu, read
 from kvplane.app.settings import audit, model, serving, tools
 from kvplane.common.errors import UserError
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -84,6 +89,18 @@ def _origins(message: str, origins: dict[str, str]) -> str:
     """A message may name a flag that is nowhere on the command line."""
     named = dict.fromkeys(re.findall(r"--[\w-]+", message))
     return "".join(f" {flag} comes from {origins[flag]}." for flag in named if flag in origins)
+
+
+def run_as_child(parent: "Connection", argv: Sequence[str]) -> NoReturn:
+    """For a `Child`, such as the node of `calibrate`. It gets SIGTERM when the parent hangs up."""
+
+    def await_hang_up() -> None:
+        parent.poll(timeout=None)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=await_hang_up, daemon=True).start()
+    sys.exit(run(argv))
 
 
 def main() -> NoReturn:

@@ -8,8 +8,6 @@ import json
 import os
 import random
 import re
-import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,8 +17,10 @@ from typing import NamedTuple
 
 import aiohttp
 
+from kvplane.common.child import Child
 from kvplane.common.errors import UserError
 
+_COMMAND_LINE = "kvplane.app.cli.main:run_as_child"
 _LOOPBACK = "127.0.0.1"
 _SERVING = re.compile(r":(\d+) \(gRPC: ")
 _SETTINGS = ("KVPLANE_", "VLLM_API_KEY")
@@ -45,30 +45,25 @@ def real_node(model: str, flags: Sequence[str], log_path: Path | None = None) ->
     env = {name: text for name, text in os.environ.items() if not name.startswith(_SETTINGS)}
     with TemporaryDirectory(prefix="kvplane-") as scratch:
         log_path = log_path or Path(scratch, "log")
-        command = [sys.executable, "-P", "-m", "kvplane.tools", "serve", *flags]
+        command = ["serve", *flags]
         command += ["--host", _LOOPBACK, "--port", "0", "--grpc-port", "0"]
         command += ["--db", f"sqlite:///{scratch}/audit.db", "--spool", f"{scratch}/spool"]
-        with log_path.open("w") as log:
-            process = subprocess.Popen([*command, "--", model], stdout=log, stderr=log, env=env)
+        with log_path.open("wb") as log:
+            child = Child(_COMMAND_LINE, [*command, "--", model], output=log, env=env)
         try:
-            yield _await_serving(process, log_path)
+            yield _await_serving(child, log_path)
         except NodeFailedError as error:
             last_words = log_path.read_text(errors="replace").strip()
-            if process.poll() == 2:  # the user's mistake, which `serve` has put in words
+            if child.process.poll() == 2:  # the user's mistake, which `serve` has put in words
                 raise UserError(last_words.rpartition("kvplane: ")[2]) from None
             raise UserError(f"The node failed: {error}. Its log says:\n{last_words}") from None
         finally:
-            process.terminate()
-            try:
-                process.wait(_STOP_TIMEOUT_S)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+            child.stop(_STOP_TIMEOUT_S)
 
 
-def _await_serving(process: subprocess.Popen[bytes], log_path: Path) -> RealNode:
+def _await_serving(child: Child, log_path: Path) -> RealNode:
     while not (serving := _SERVING.search(log_path.read_text(errors="replace"))):
-        if (status := process.poll()) is not None:
+        if (status := child.process.poll()) is not None:
             raise NodeFailedError(f"it ended with status {status}")
         time.sleep(0.2)
     try:
