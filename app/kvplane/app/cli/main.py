@@ -29,7 +29,7 @@ _AUDIT = {
 _DB = {"upgrade": Command("Create the schema, or bring it up to date.", audit.DatabaseSettings)}
 
 # The module of the same name in commands/ has the `run` that takes a command's settings.
-_COMMANDS = {
+_COMMANDS: dict[str, Command | Menu] = {
     "serve": Command(
         "Run a scheduler and a node on this machine.", serving.ServeSettings, takes_vllm_flags=True
     ),
