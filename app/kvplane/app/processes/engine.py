@@ -60,7 +60,7 @@ def main(front_end: Connection, settings: EngineProcessSettings, prepared: Prepa
         prepared.spool,
     )
     try:
-        engine, grammars, ready, asks_ahead = load_engine(
+        engine, grammars, ready, async_scheduling = load_engine(
             settings, prepared.model_folder, remote, link.vocabulary
         )
     except UserError as error:
@@ -74,17 +74,17 @@ def main(front_end: Connection, settings: EngineProcessSettings, prepared: Prepa
             remote.settings.scheduling_policy,
         )
     spool = SpoolWriter(
-        prepared.spool,
-        settings.spool.max_bytes,
-        socket.gethostname(),
-        settings.model.name,
-        prepared.revision,
+        folder=prepared.spool,
+        max_bytes=settings.spool.max_bytes,
+        node=socket.gethostname(),
+        model=settings.model.name,
+        revision=prepared.revision,
     )
     gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
     link.send(ready)
     audit_required = settings.spool.audit_required
     server = EngineServer(engine, grammars, link, spool, audit_required=audit_required)
-    server.serve(Pace(async_scheduling=asks_ahead))
+    server.serve(Pace(async_scheduling=async_scheduling))
     remote.close()
     os._exit(0)  # all is written, and unloading torch takes a second
 
@@ -93,7 +93,7 @@ class Loaded(NamedTuple):
     engine: Engine
     grammars: Grammars
     ready: Ready
-    asks_ahead: bool
+    async_scheduling: bool
 
 
 def load_engine(
@@ -103,22 +103,22 @@ def load_engine(
     await_vocabulary: Callable[[], Vocabulary],
 ) -> Loaded:
     config = settings.engine
-    executor = load_model(folder, settings.model.options, config.block_size, config.fake_step_ms)
+    runner = load_model(folder, settings.model.options, config.block_size, config.fake_step_ms)
     vocabulary = await_vocabulary()
-    limits = config.for_pool(config.kv_blocks or _blocks_from_memory(executor, config))
-    model_limit = executor.max_position_embeddings
+    limits = config.for_pool(config.kv_blocks or _blocks_from_memory(runner, config))
+    model_limit = runner.max_position_embeddings
     max_model_len = classify.fit_max_model_len(
-        executor.footprint, limits, model_limit, config.max_model_len
+        runner.footprint, limits, model_limit, config.max_model_len
     )
-    executor.allocate(limits.kv_blocks)
-    swap_blocks = executor.allocate_swap(config.swap_space)
-    executor.warm_up(limits.max_num_batched_tokens, limits.max_num_seqs, max_model_len)
-    log.info("Running %s on %s", settings.model.name, executor.description)
+    runner.allocate(limits.kv_blocks)
+    swap_blocks = runner.allocate_swap(config.swap_space)
+    runner.warm_up(limits.max_num_batched_tokens, limits.max_num_seqs, max_model_len)
+    log.info("Running %s on %s", settings.model.name, runner.description)
     log.info(
         "The KV pool has %d blocks of %d tokens (%.0f MiB); max_model_len is %d%s",
         limits.kv_blocks,
         config.block_size,
-        limits.kv_blocks * executor.block_bytes / 2**20,
+        limits.kv_blocks * runner.block_bytes / 2**20,
         max_model_len,
         f", fitted to the pool from the model's {model_limit}"
         if config.max_model_len is None and max_model_len < model_limit
@@ -134,37 +134,37 @@ def load_engine(
         return stop_string_spotter(to_text, prompt, submission.stop, submission.sampling.min_tokens)
 
     # On a CPU a plan made ahead takes a core from the step, and delays arrivals for nothing.
-    blocking = not isinstance(executor, FakeModel) and executor.on_cpu
-    asks_ahead = not blocking if config.async_scheduling is None else config.async_scheduling
+    blocking = not isinstance(runner, FakeModel) and runner.on_cpu
+    async_scheduling = not blocking if config.async_scheduling is None else config.async_scheduling
     engine = Engine(
-        Threaded(executor) if blocking and asks_ahead else executor,
-        Ledger(executor.footprint, limits.kv_blocks, config.enable_prefix_caching, swap_blocks),
+        Threaded(runner) if blocking and async_scheduling else runner,
+        Ledger(runner.footprint, limits.kv_blocks, config.enable_prefix_caching, swap_blocks),
         limits,
         decider,
         max_model_len=max_model_len,
         bounds=settings.queue,
         stop_watcher=watch_for_stop,
     )
-    eos_token_ids = executor.eos_token_ids | vocabulary.eos_token_ids
-    vocab_size = max(executor.vocab_size, tokenizer.get_vocab_size())  # either may be the larger
+    eos_token_ids = runner.eos_token_ids | vocabulary.eos_token_ids
+    vocab_size = max(runner.vocab_size, tokenizer.get_vocab_size())  # either may be the larger
     grammars = Grammars(Tokens(vocabulary.tokenizer_json, vocab_size, sorted(eos_token_ids)))
     ready = Ready(
-        max_model_len,
-        executor.vocab_size,
-        executor.eos_token_ids,
-        config.block_size,
-        limits.kv_blocks,
-        limits.max_num_seqs,
-        decider.settings.classes,
+        max_model_len=max_model_len,
+        vocab_size=runner.vocab_size,
+        eos_token_ids=runner.eos_token_ids,
+        block_size=config.block_size,
+        kv_blocks=limits.kv_blocks,
+        max_num_seqs=limits.max_num_seqs,
+        classes=decider.settings.classes,
     )
-    return Loaded(engine, grammars, ready, asks_ahead)
+    return Loaded(engine=engine, grammars=grammars, ready=ready, async_scheduling=async_scheduling)
 
 
-def _blocks_from_memory(executor: "ModelRunner | FakeModel", config: EngineSettings) -> int:
-    affordable = executor.blocks_in_free_memory(config.max_num_batched_tokens, config.max_num_seqs)
+def _blocks_from_memory(runner: "ModelRunner | FakeModel", config: EngineSettings) -> int:
+    affordable = runner.blocks_in_free_memory(config.max_num_batched_tokens, config.max_num_seqs)
     if affordable < 1:
         raise SettingsError(
             f"With the weights loaded, free memory has no room for a KV block of "
-            f"{executor.block_bytes} bytes. Free some, or lower --max-num-batched-tokens."
+            f"{runner.block_bytes} bytes. Free some, or lower --max-num-batched-tokens."
         )
     return affordable
