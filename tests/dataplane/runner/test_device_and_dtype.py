@@ -1,6 +1,7 @@
 """What `--device` and `--dtype` come to, and what the user is told."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -57,6 +58,12 @@ def test_a_gpu_that_torch_cannot_use_is_explained(machine, caplog, file, setting
     for device, kernels in ("auto", "cuda"), ("cuda", "auto"):
         with pytest.raises(SettingsError, match=cure):
             backend.choose_device(device, kernels)
+
+
+def test_doctor_explains_it_too(machine, capsys):
+    machine("dev/nvidia0", cuda=None)
+    assert main.run(["doctor", "--device", "cpu"]) == 0
+    assert re.search("GPU +This machine has .* Install a build of torch", capsys.readouterr().out)
 
 
 def test_there_is_no_warning_without_a_gpu_or_if_the_cpu_is_named(machine, caplog):

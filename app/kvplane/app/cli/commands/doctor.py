@@ -51,6 +51,7 @@ def _version(package: str) -> str:
 def _describe_gpus() -> None:
     import torch
 
+    from kvplane.dataplane.runner.backend import gpu_problem
     from kvplane.kernels.cuda.compiler import nvrtc_version
     from kvplane.kernels.interface import KernelError
 
@@ -61,7 +62,7 @@ def _describe_gpus() -> None:
     if not torch.cuda.is_available():
         built = torch.version.cuda
         why = f"none that CUDA {built} can use" if built else "torch is built without CUDA"
-        _say("GPU", why)
+        _say("GPU", gpu_problem() or why)
         return
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
