@@ -238,7 +238,7 @@ class World(Decider):
     def takes_commands(self):
         """Whether a node would take commands before its next step."""
         self.engine.await_plan()
-        return not self.engine.committed
+        return not self.engine.next_step_is_settled
 
     def take_commands(self, wait):
         if self._meanwhile and self.pace.running:
@@ -251,7 +251,9 @@ class World(Decider):
     def drain(self, most_steps=2000):
         for _ in range(most_steps):
             self.step()
-            if not (self.live.unended or self.engine.committed or self.engine.journal.turn):
+            if not (
+                self.live.unended or self.engine.next_step_is_settled or self.engine.journal.turn
+            ):
                 break
         assert not self.live.unended, "a request never ends"
         assert self.ledger.free_blocks == self.ledger.kv_blocks
@@ -293,6 +295,18 @@ class World(Decider):
 
     def changes(self, request):
         return [c for turn in self.turns for c in turn.changes if c.request is request]
+
+
+def answer_after(world, snapshot, round_trip_ns):
+    """A plan that takes so long to come on the world's clock, which waiting for it moves on."""
+    plan, came_ns = world(snapshot).plan, world.now + round_trip_ns
+
+    def wait(until_ns=None):
+        in_time = until_ns is None or came_ns <= until_ns
+        world.now = max(world.now, came_ns if in_time else until_ns)
+        return Answer(plan, came_ns=came_ns) if in_time else None
+
+    return wait
 
 
 def _blocks(table):

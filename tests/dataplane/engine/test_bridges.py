@@ -10,8 +10,16 @@ from kvplane.contract.cost import StepCost
 from kvplane.contract.settings import POLICIES
 from kvplane.dataplane.engine.loop import Pace
 from kvplane.dataplane.protocol.sampling import SamplingParams
-from kvplane.dataplane.scheduler_client.decider import Answer
-from support.world import CLASSES, MS, VOCABULARY, HashModel, World, output_of, undisturbed
+from support.world import (
+    CLASSES,
+    MS,
+    VOCABULARY,
+    HashModel,
+    World,
+    answer_after,
+    output_of,
+    undisturbed,
+)
 
 
 class Strict(HashModel):
@@ -107,16 +115,7 @@ class Distant(World):
         return self.model.output
 
     def ask(self, snapshot):
-        plan, came_ns = self(snapshot).plan, self.now + self.round_trip_ns
-
-        def wait(until_ns=None):
-            if until_ns is not None and until_ns < came_ns:
-                self.now = max(self.now, until_ns)
-                return None
-            self.now = max(self.now, came_ns)
-            return Answer(plan, came_ns=came_ns)
-
-        return wait
+        return answer_after(self, snapshot, self.round_trip_ns)
 
     def lost_share(self, steps, arrivals=True):
         """Of the time, with an arrival in each step that takes any."""
@@ -143,7 +142,7 @@ def test_the_engine_bridges_for_as_long_as_plans_come_late(round_trip_ms):
 
 def test_two_late_plans_make_no_bridge_and_no_bridge_is_endless():
     pace = Pace(async_scheduling=True)
-    running = SimpleNamespace(computing_ns=0, due_ns=MS, landed_ns=MS)
+    running = SimpleNamespace(expected_ns=MS, landed_ns=MS)
     decision = SimpleNamespace(asked_ahead=True, asked_ns=0, latency_ns=5000 * MS)
     for expected in (0, 0, 0, 8):
         assert pace.bridge(running, leased_steps=0) == expected

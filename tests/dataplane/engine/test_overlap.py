@@ -2,14 +2,15 @@
 
 import pytest
 
+from kvplane.contract.cost import StepCost, Work
 from kvplane.dataplane.engine.requests.request import Phase
 from kvplane.dataplane.runner.interface import StepOutput
-from support.world import HashModel, World, output_of, undisturbed
+from support.world import MS, HashModel, World, answer_after, output_of, undisturbed
 
 
 class Logged(HashModel):
-    def __init__(self):
-        super().__init__(block_size=2)
+    def __init__(self, windows=(0,)):
+        super().__init__(2, windows)
         self.calls = []
 
     def swap(self, outgoing, incoming):
@@ -82,6 +83,80 @@ def test_an_eviction_and_a_swap_wait_for_the_running_step():
     calls = world.model.calls
     assert [calls[at - 1] for at, call in enumerate(calls) if call == "swap"] == ["collect"] * 2
     world.check_outputs()
+
+
+def test_window_blocks_in_swap_space_wait_for_the_running_step_too():
+    """The snapshot shows no swapped tokens if the blocks of full attention are all cached."""
+    model = Logged(windows=(0, 3))
+    world = World(model=model, windows=(0, 3), kv_blocks=8, swap_blocks=40, max_num_seqs=1)
+    victim = world.submit([0] * 4, 2, priority=1)
+    world.step(lambda: world.submit([1] * 5, 2))  # it writes over the victim's window blocks
+    while victim.outcome is None:
+        world.step(nothing)
+    assert not any(t.decision.snapshot.requests.swapped.any() for t in world.turns if t.decision)
+    calls = model.calls
+    assert [calls[at - 1] for at, call in enumerate(calls) if call == "swap"] == ["collect"] * 2
+
+
+def test_a_plan_whose_step_fails_to_launch_is_on_record():
+    world = World()
+    world.submit([1], 3)
+    world.model.forward = None
+    with pytest.raises(TypeError):
+        world.step()
+    turn = world.engine.take_turn()
+    assert (turn.decision.snapshot.step, turn.step) == (1, None)
+
+
+class Timed(World):
+    """A device whose steps take 5 ms one after another, and a scheduler at some distance."""
+
+    def __init__(self, round_trip_ns):
+        super().__init__(kv_blocks=400, max_lease_steps=1, cost=StepCost())
+        del self.engine.meter.note_step  # so that it measures
+        self.round_trip_ns, self.stall_ns, self._ends_ns = round_trip_ns, 0, [0]
+        self.model.forward, self.model.collect = self.forward, self.collect
+        self.submit([1], 700)
+
+    def forward(self, batch):
+        HashModel.forward(self.model, batch)
+        self._ends_ns.append(max(self.now, self._ends_ns[-1]) + 5 * MS)
+        self.now += self.stall_ns
+
+    def collect(self):
+        self._ends_ns.pop(0)
+        self.now = max(self.now, self._ends_ns[0])
+        return self.model.output
+
+    def ask(self, snapshot):
+        return answer_after(self, snapshot, self.round_trip_ns)
+
+    def run(self, steps):
+        for _ in range(steps):
+            turn = self.step(nothing, bridge=None)
+            self.now -= MS
+        return turn
+
+    @property
+    def estimate_ms(self):
+        return self.engine.meter.cost.step_ns(Work(1, 1, self.engine.next_step, 0)) / MS
+
+
+def test_the_wait_for_a_late_plan_is_not_taken_for_the_time_of_a_step():
+    world = Timed(round_trip_ns=12 * MS)
+    turn = world.run(40)
+    assert (turn.step.duration_ns, turn.decision.waited_ns) == (5 * MS, 7 * MS)
+
+
+def test_a_stall_of_the_host_does_not_make_steps_look_short():
+    world = Timed(round_trip_ns=0)
+    world.run(20)
+    for _ in range(15):
+        world.stall_ns = 9 * MS
+        world.run(1)
+        world.stall_ns = 0
+        world.run(2)
+        assert world.estimate_ms > 4.9
 
 
 class Leaping(HashModel):

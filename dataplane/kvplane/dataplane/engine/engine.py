@@ -11,7 +11,7 @@ from collections.abc import Callable
 from kvplane.contract.settings import Limits
 from kvplane.dataplane.engine.cost_meter import CostMeter
 from kvplane.dataplane.engine.pipeline import AskedAhead, Bridging, Leased, NeedsPlan, Pipeline
-from kvplane.dataplane.engine.records.journal import Decision, Journal, StepTimes
+from kvplane.dataplane.engine.records.journal import Decision, Journal, StepTimes, Turn
 from kvplane.dataplane.engine.requests.live import LiveRequests, StopWatcher
 from kvplane.dataplane.engine.requests.request import Phase
 from kvplane.dataplane.engine.step import Applied, Step
@@ -51,8 +51,9 @@ class Engine:
         self._pipeline = Pipeline(self.requests, decider, self.meter, clock)
         self._runner = runner
         self._clock = clock
-        self._launched: Step | None = None  # behind the running step
+        self._launched: Step | None = None  # and not yet started
         self._landed_ns = 0
+        self._overrun_ns = 0  # how long after its due time the last step landed
 
     @property
     def next_step(self) -> int:
@@ -62,17 +63,17 @@ class Engine:
     @property
     def leased_steps(self) -> int:
         """How many more steps can be prepared without a new plan."""
-        state = self._pipeline.state
+        state = self._pipeline.catch_up()
         return state.steps_left if isinstance(state, Leased) else 0
 
     @property
-    def committed(self) -> bool:
-        """Whether the next step is settled, so that an arrival could not join it."""
-        return bool(self._launched) or isinstance(self._pipeline.state, AskedAhead | Bridging)
+    def next_step_is_settled(self) -> bool:
+        """If so, an arrival could not join it."""
+        return bool(self._launched) or isinstance(self._pipeline.catch_up(), AskedAhead | Bridging)
 
     def skip_to(self, number: int) -> None:
         """Number the next step so. The prefill interval goes by that number."""
-        assert isinstance(self._pipeline.state, NeedsPlan)
+        assert isinstance(self._pipeline.catch_up(), NeedsPlan)
         self._pipeline.next_number = number
 
     def await_plan(self) -> None:
@@ -83,7 +84,6 @@ class Engine:
     def start(self) -> Step | None:
         """Start the next step, after launching it if need be. None if there is nothing to run."""
         step = self._launched or self._launch()
-        self._launched = None
         if step is None:
             return None
         if step.overlapped:
@@ -94,21 +94,27 @@ class Engine:
                 for row, state in step.batch.states.items()
                 if step.requests[row].phase is not Phase.ENDED
             }
-        step.due_ns = step.computing_ns + self.meter.cost.step_ns(step.batch.work)
+        step.expected_ns = self.meter.cost.step_ns(step.batch.work)
         self._runner.sample(step.batch)
-        step.turn = self.journal.take_turn()
-        if step.applied:
-            step.turn.decision = self._decision(step, step.applied)
+        step.turn = self.take_turn()
         self.requests.note_start(step)
         return step
+
+    def take_turn(self) -> Turn:
+        """What has happened since the last step started, with the decision for the next one."""
+        turn = self.journal.take_turn()
+        if self._launched and self._launched.applied:
+            turn.decision = self._decision(self._launched, self._launched.applied)
+        self._launched = None
+        return turn
 
     def ask_ahead(self, running: Step, bridge: int) -> None:
         """Ask for a plan as if no request met a stop token, and bridge the wait with some steps."""
         self._pipeline.ask_ahead(running, bridge)
 
-    def overlap(self, running: Step) -> None:
-        """Launch the next step behind the running one, if its plan comes in time and allows it."""
-        self._pipeline.await_plan(until_ns=running.due_ns)
+    def overlap(self, until_ns: int) -> None:
+        """Launch the next step behind the running one, if its plan comes by then and allows it."""
+        self._pipeline.await_plan(until_ns)
         if not self._pipeline.can_overlap():
             return
         began_ns = self._clock()
@@ -116,20 +122,17 @@ class Engine:
         assert step is not None
         step.overlapped = True
         step.launch_ns = self._clock() - began_ns
-        self._launched = step
 
     def land(self, step: Step) -> None:
         """Wait for a step's tokens, and end the requests that they end."""
         output = self._runner.collect()
         step.landed_ns = self._landed_ns = self._clock()
-        swap_ns = step.computing_ns - step.started_ns
-        # A deadline counts the wait for the plan too.
-        self.meter.note_step(step.batch.work, step.landed_ns - step.began_ns - swap_ns)
+        self._measure(step)
         step.turn.step = StepTimes(
             number=step.number,
             started_ns=step.started_ns,
             duration_ns=step.landed_ns - step.started_ns,
-            swap_ns=swap_ns,
+            swap_ns=step.computing_ns - step.started_ns,
             bridge=step.bridge,
             overlapped=step.overlapped,
         )
@@ -140,7 +143,7 @@ class Engine:
 
     def _launch(self) -> Step | None:
         began_ns = self._clock()
-        step = self._pipeline.take_step()
+        step = self._launched = self._pipeline.take_step()
         if step is None:
             return None
         step.began_ns = began_ns
@@ -158,6 +161,14 @@ class Engine:
         if not step.on_bridge:  # Only now, since it may change block tables that the batch reads.
             self.requests.reserve(step)
         return step
+
+    def _measure(self, step: Step) -> None:
+        # If the host was late for the step before, this one had a head start that nobody saw.
+        head_start = step.overlapped and self._overrun_ns > step.expected_ns // 8
+        self._overrun_ns = step.landed_ns - step.due_ns
+        if not (head_start and step.landed_ns < step.due_ns):
+            waited_ns = step.started_ns - step.began_ns  # for the plan; a deadline counts that too
+            self.meter.note_step(step.batch.work, waited_ns + step.landed_ns - step.computing_ns)
 
     def _decision(self, step: Step, applied: Applied) -> Decision:
         pending = applied.pending

@@ -30,15 +30,16 @@ class Pace:
     def __init__(self, async_scheduling: bool) -> None:
         self._async_scheduling = async_scheduling
         self._asked_during: Step | None = None
+        self._latencies_ns = deque([0], maxlen=4)  # of the last plans
         self._late_ns = deque([0] * _PLANS_REMEMBERED, _PLANS_REMEMBERED)
 
     def looks_ahead(self, step: Step) -> bool:
         """Whoever arrives after that waits a step more, so a long step is left alone."""
-        return self._async_scheduling and 0 < _length_ns(step) <= FURTHEST_AHEAD_NS
+        return self._async_scheduling and 0 < step.expected_ns <= FURTHEST_AHEAD_NS
 
     def bridge(self, step: Step, leased_steps: int) -> int | None:
         """How many steps to run before the next plan, or None if it is too early to ask for it."""
-        steps = self._bridge_length(_length_ns(step))
+        steps = self._bridge_length(step.expected_ns)
         if leased_steps > steps:
             return None
         self._asked_during = step
@@ -47,9 +48,19 @@ class Pace:
     def overlaps(self, step: Step) -> bool:
         return step.on_bridge or self.looks_ahead(step)
 
+    def waits_until_ns(self, step: Step) -> int:
+        """For the next plan, before landing a step. Any wait past its end would pass for its time.
+
+        So the wait ends early, and there is none for a plan that is unlikely to come by then.
+        """
+        until_ns = step.due_ns - step.expected_ns // 8
+        asked_ns = (self._asked_during or step).started_ns
+        return until_ns if asked_ns + min(self._latencies_ns) <= until_ns else 0
+
     def note_start(self, step: Step) -> None:
         decision = step.turn.decision
         if decision and decision.asked_ahead and self._asked_during:
+            self._latencies_ns.append(decision.latency_ns)
             could_launch_ns = decision.asked_ns + decision.latency_ns + step.launch_ns
             self._late_ns.append(could_launch_ns - self._asked_during.landed_ns)
 
@@ -65,21 +76,20 @@ class Loop:
         self._engine = engine
         self._clients = clients
         self._pace = pace
-        self._landed: Turn | None = None  # and not yet published
-        self._running: Turn | None = None
+        self._unpublished: deque[Turn] = deque()  # of steps that have started
 
     def step(self) -> None:
         """Run one step, if there is one. Its turn is published during the next, or before it."""
         engine = self._engine
         engine.await_plan()
-        if not engine.committed:
+        if not engine.next_step_is_settled:
             self.publish_all()
             self._take_commands(wait=not engine.requests)
             self.publish_all()  # a refusal does not wait for the step
         step = engine.start()
         if step is None:
             return
-        self._running = step.turn
+        self._unpublished.append(step.turn)
         self._pace.note_start(step)
         if not step.on_bridge and self._pace.looks_ahead(step):
             engine.requests.project(step)
@@ -89,28 +99,19 @@ class Loop:
                 engine.ask_ahead(step, bridge)
         self.publish_landed()  # while the snapshot is on its way
         if self._pace.overlaps(step):
-            engine.overlap(step)
+            engine.overlap(until_ns=self._pace.waits_until_ns(step))
         engine.land(step)
-        self._landed = step.turn
-        self._running = None
 
     def publish_landed(self) -> None:
-        if self._landed is not None:
-            self._clients.publish(self._landed)
-            self._landed = None
+        while self._unpublished and self._unpublished[0].step:
+            self._clients.publish(self._unpublished.popleft())
 
     def publish_all(self) -> None:
         """With what has happened since the last step, and the turn of a step that failed."""
-        self.publish_landed()
-        if self._running is not None:
-            self._clients.publish(self._running)
-            self._running = None
-        self._clients.publish(self._engine.journal.take_turn())
+        self._unpublished.append(self._engine.take_turn())
+        while self._unpublished:
+            self._clients.publish(self._unpublished.popleft())
 
     def _take_commands(self, wait: bool) -> None:
         self._clients.take_commands(wait)
         self._engine.requests.expire()
-
-
-def _length_ns(step: Step) -> int:
-    return step.due_ns - step.computing_ns

@@ -11,7 +11,7 @@
     ------------------   --------------------------------------------   ----------------------
     NeedsPlan, Leased    `ask_ahead`, while a step runs                 AskedAhead or Bridging
     Leased               a request arrives or leaves                    NeedsPlan
-    AskedAhead           a request arrives                              NeedsPlan
+    AskedAhead           a request fails, or arrives                    NeedsPlan
     AskedAhead           one leaves, and the plan evicts or runs none   NeedsPlan
     Bridging             every request on the bridge has ended          NeedsPlan
 
@@ -72,9 +72,8 @@ class Pipeline:
         self._clock = clock
         self._state: State = NeedsPlan()
 
-    @property
-    def state(self) -> State:
-        """As the latest arrivals and departures leave it. This never waits."""
+    def catch_up(self) -> State:
+        """Make the transitions that arrivals and departures call for. This never waits."""
         version = self._requests.version
         match self._state:
             case Leased() as leased if leased.version != version:
@@ -88,7 +87,7 @@ class Pipeline:
 
     def await_plan(self, until_ns: int | None = None) -> None:
         """Wait for the plan that was asked ahead, if the next step needs it."""
-        state = self.state
+        state = self.catch_up()
         if isinstance(state, AskedAhead) and state.pending.answer is None:
             state.pending.answer = state.pending.wait(until_ns)
 
@@ -98,19 +97,18 @@ class Pipeline:
         An eviction waits, since a request that ends may make it needless. So does a swap, which
         is timed.
         """
-        match self.state:
+        match self.catch_up():
             case Leased() | Bridging():
                 return True
             case AskedAhead(pending) if pending.answer:
-                rows = pending.answer.plan.rows
-                swaps_in = np.count_nonzero(pending.snapshot.requests.swapped * rows.tokens)
-                return not (swaps_in or _evicts(rows.verdict))
+                plan = pending.answer.plan
+                return not (_evicts(plan.rows.verdict) or self._requests.swaps_in(pending, plan))
         return False
 
     def take_step(self) -> Step | None:
         """The next step, with its blocks, or None if no request is live."""
         self.await_plan()
-        match self.state:
+        match self.catch_up():
             case Bridging(steps, then):
                 step = steps.popleft()
                 if not steps:
@@ -130,11 +128,10 @@ class Pipeline:
 
     def ask_ahead(self, running: Step, bridge: int) -> None:
         """Ask for the plan that follows the running step and up to `bridge` steps of its lease."""
-        assert isinstance(self.state, NeedsPlan | Leased)
+        assert isinstance(self.catch_up(), NeedsPlan | Leased)
         steps = self._build_bridge(running, min(bridge, running.lease_left))
         running.bridge = len(steps)
-        step_ns = running.due_ns - running.computing_ns
-        for_ns = running.due_ns + len(steps) * step_ns
+        for_ns = running.due_ns + len(steps) * running.expected_ns
         then = AskedAhead(self._ask(for_ns)) if self._requests else NeedsPlan()
         self._state = Bridging(steps=steps, then=then) if steps else then
 

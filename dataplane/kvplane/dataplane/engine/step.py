@@ -118,7 +118,8 @@ class Grants:
 class Step:
     """It is prepared, then launched, then started, and then it lands. engine.py says what each is.
 
-    Other steps may share its lists, so they are replaced and never changed.
+    Other steps may share its lists, so they are replaced and never changed. The block tables in
+    its batch are the ledger's own.
     """
 
     number: int
@@ -139,9 +140,13 @@ class Step:
     began_ns: int = 0  # to wait for its plan
     started_ns: int = 0
     computing_ns: int = 0  # after its swaps
-    due_ns: int = 0  # when the cost model expects it to end
+    expected_ns: int = 0  # how long the cost model expects it to compute
     landed_ns: int = 0
     turn: Turn = field(init=False)  # from its start on
+
+    @property
+    def due_ns(self) -> int:
+        return self.computing_ns + self.expected_ns
 
     def drop_ended(self) -> None:
         """From a step of decodes that has not been launched, take out the requests that ended."""

@@ -10,7 +10,7 @@ from kvplane.contract.cost import Work
 from kvplane.dataplane.protocol.sampling import Logprobs, SamplingParams
 
 NO_TOKEN = -1
-"""What is drawn for a row whose logits are not numbers. Only that request fails."""
+"""What is drawn for a row whose logits are not numbers. Its request fails."""
 
 
 class GrammarError(Exception):
@@ -100,7 +100,10 @@ class Batch:
 
 @dataclass(slots=True)
 class StepOutput:
-    """What a step gave. A row may have any number of tokens."""
+    """What a step gave. A row may have any number of tokens.
+
+    The engine works ahead on the assumption of one, so more need async scheduling to be off.
+    """
 
     tokens: list[int]  # every row's, end to end
     counts: list[int]  # of tokens, for each row of the batch

@@ -87,8 +87,8 @@ class _Retrace(Decider, Pace):
         self._fed = _NOTHING  # the last turn whose arrivals and aborts the engine has had
         self._landed: Turn | None = None
         self._started = False
-        self._running = False
-        self._has_asked_ahead = False
+        self._in_step = False
+        self._has_worked_ahead = False
         self._cost = node.cost
         self._wanted = self._made = np.zeros((3, 0), np.int64)
 
@@ -104,7 +104,8 @@ class _Retrace(Decider, Pace):
             self._started = True
         self._model.now_ns = recorded.started_ns
         self._landed = None
-        self._running = False
+        self._in_step = False
+        self._has_worked_ahead |= self._works_ahead()
         self._loop.step()
         self._loop.publish_landed()
         self._compare(self._landed)
@@ -122,7 +123,7 @@ class _Retrace(Decider, Pace):
         return lambda until_ns=None: self(snapshot)
 
     def take_commands(self, wait: bool) -> None:
-        if self._running and self._asks():
+        if self._in_step and self._asks():
             self._feed(self._following)
 
     def publish(self, turn: Turn) -> None:
@@ -130,19 +131,21 @@ class _Retrace(Decider, Pace):
             self._landed = turn
 
     def note_start(self, step: Step) -> None:
-        self._running = True
+        self._in_step = True
 
     def looks_ahead(self, step: Step) -> bool:
         """A look that came to no plan is not on record. It changes which blocks are freed first."""
-        self._has_asked_ahead |= self._asks() or self.overlaps(step)
         short = 0 < self._cost.step_ns(step.batch.work) <= FURTHEST_AHEAD_NS
-        return self._asks() or self.overlaps(step) or (self._has_asked_ahead and short)
+        return self._works_ahead() or (self._has_worked_ahead and short)
 
     def bridge(self, step: Step, leased_steps: int) -> int | None:
         return self._turn.entry.step.bridge if self._asks() else None
 
     def overlaps(self, step: Step) -> bool:
         return self._following.entry.step.overlapped
+
+    def _works_ahead(self) -> bool:
+        return self._asks() or self._following.entry.step.overlapped
 
     def _asks(self) -> bool:
         """Whether the node asked for a plan during the step, and used it."""

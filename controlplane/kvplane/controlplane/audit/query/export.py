@@ -54,6 +54,7 @@ def _record(segment: Segment) -> Iterator[Row]:
             line = {"type": "step", **source, "step": step.number}
             line |= {"at": utc(header, step.started_ns), "duration_ns": step.duration_ns}
             line |= {"bridge": step.bridge} if step.bridge else {}
+            line |= {"overlapped": True} if step.overlapped else {}
             if decided:
                 snapshot, plan = decided
                 line |= {"fallback": entry.decision.fallback, "waited_ns": entry.decision.waited_ns}

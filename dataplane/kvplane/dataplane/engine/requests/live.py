@@ -248,6 +248,11 @@ class LiveRequests:
         same: Mask = self._table.columns.number[pending.indexes] == pending.snapshot.requests.number
         return same
 
+    def swaps_in(self, pending: PendingPlan, plan: Plan) -> bool:
+        """Whether the plan admits a request that has KV in swap space."""
+        admits = (plan.rows.tokens > 0) & ~pending.snapshot.resident & self.still_live(pending)
+        return any(r.account.swapped for r in self._table.requests(pending.indexes[admits]))
+
     def take_newly_hidden(self) -> list[Request]:
         hidden = self._newly_hidden
         self._newly_hidden = []
