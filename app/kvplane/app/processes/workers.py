@@ -44,7 +44,7 @@ def load_model(
 
 def _start_remotes(folder: Path, options: ModelOptions, block_size: int) -> list[RemoteWorker]:
     workers = options.tensor_parallel_size
-    scratch = tempfile.mkdtemp(prefix="kvplane-ranks-")
+    scratch = tempfile.mkdtemp(prefix="kvplane-workers-")
     os.environ["OMP_NUM_THREADS"] = str(max(1, usable_threads() // workers))
     children = {
         index: Child(f"{__name__}:main", index, folder, options, block_size, scratch)
@@ -54,7 +54,7 @@ def _start_remotes(folder: Path, options: ModelOptions, block_size: int) -> list
 
     def give_up(index: int, how: str) -> NoReturn:
         first_loss.acquire()
-        log.error("Rank %d %s. The model cannot run without it, so the engine stops", index, how)
+        log.error("Worker %d %s. The model cannot run without it, so the engine stops", index, how)
         for child in children.values():
             child.process.kill()
         shutil.rmtree(scratch, ignore_errors=True)

@@ -11,7 +11,7 @@ from kvplane.app.settings.model import FitSettings, ModelLocation
 from kvplane.common.errors import SettingsError
 from kvplane.dataplane.engine.requests.classify import SHORTEST_REQUEST
 from kvplane.dataplane.models.config import ModelConfig, read_config
-from kvplane.dataplane.models.weights.shard import most_ranks, split
+from kvplane.dataplane.models.weights.shard import most_workers, split
 from kvplane.dataplane.runner.fit import Gpus, without_windows
 
 _LENGTHS = (1024, 4096, 16_384, 65_536)
@@ -71,7 +71,7 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
     kv_bytes = gpus.blocks_for(config, wanted) * budget.block_bytes
     needed = (budget.weight_bytes + budget.activation_bytes + kv_bytes) / utilization
     cures = [f"It needs --memory of about {_size(needed)}"]
-    for workers in range(gpus.options.tensor_parallel_size + 1, most_ranks(config) + 1):
+    for workers in range(gpus.options.tensor_parallel_size + 1, most_workers(config) + 1):
         options = replace(gpus.options, tensor_parallel_size=workers)
         if replace(gpus, options=options).max_model_len(config) >= wanted:
             cures.append(f"--tensor-parallel-size {workers}")

@@ -96,13 +96,13 @@ class Shard:
             yield f"self_attn.{name}.weight", Cut.of(_all_of(size))
 
 
-def most_ranks(config: ModelConfig) -> int:
+def most_workers(config: ModelConfig) -> int:
     return min(config.num_attention_heads, config.intermediate_size, config.vocab_size)
 
 
 def split(config: ModelConfig, workers: int) -> list[Shard]:
     """Shards as even as whole heads allow. With too few KV heads, several workers hold the same."""
-    most = most_ranks(config)
+    most = most_workers(config)
     if not 1 <= workers <= most:
         raise SettingsError(
             f"--tensor-parallel-size is {workers}, but each worker needs one of the model's "
