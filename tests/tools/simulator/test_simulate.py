@@ -153,7 +153,7 @@ def test_a_mistake_is_named(simulate, flags, cost, complaint):
 
 @pytest.mark.parametrize(("trace", "requests"), [("trace.csv", 30), ("conversations.jsonl", 4)])
 def test_the_examples_run_with_no_model_libraries(trace, requests):
-    code = "import sys; sys.modules['torch'] = None; from kvplane.tools import cli; cli.main()"
+    code = "import sys; sys.modules['torch'] = None; import kvplane.tools.__main__"
     command = [sys.executable, "-c", code, "simulate", EXAMPLES / trace, "--json", "--part=:10"]
     command += ["--scheduling-policy=slo", "--classes", EXAMPLES / "classes.json"]
     assert json.loads(subprocess.check_output(command))["completed"] == requests
