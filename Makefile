@@ -6,7 +6,9 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt
 EXTRA := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo cuda || echo node)
 STUBS_OUT ?= proto
 # A file's tests share their servers, so each file stays with one worker.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+# They start many processes, and without cached bytecode each would compile the source again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
+	--numprocesses logical --maxprocesses 4 --dist loadfile
 
 .PHONY: install run test test-system gpu-wheels gpu-check bench soak faults lint format stubs
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from filelock import FileLock
 
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cpu.compiler import host_flags
@@ -45,4 +46,6 @@ def _one_torch_thread():
 
 @pytest.fixture(params=VARIANTS)
 def kernels(request) -> CpuKernels:
-    return build(request.param)
+    # So that test processes that start together compile each variant once.
+    with FileLock(request.config.cache.mkdir("locks") / request.param):
+        return build(request.param)

@@ -11,6 +11,8 @@ import pytest
 
 from kvplane.kernels.cpu.compiler import FLAGS, SOURCE_FOLDER, sources
 
+pytestmark = pytest.mark.system  # cross compilers and QEMU
+
 DRIVER = Path(__file__).with_name("driver.c")
 WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
 
