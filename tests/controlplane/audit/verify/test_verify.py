@@ -162,7 +162,7 @@ def wrong_reason_and_a_new_column(cell):
         (99, wrong_reason, 1, "which is not true"),
         (99, lambda plan: replace(plan, lease=1), 0, "policy version 99: checked, not replayed"),
         (99, lambda p: replace(p, policy=replace(p.policy, scheduling_policy="new")), 0, "99"),
-        (99, wrong_reason_and_a_new_column(1), 0, "policy version 99"),
+        (99, wrong_reason_and_a_new_column(1), 0, "the column verdicts.new, which this"),
         (99, wrong_reason_and_a_new_column(0), 1, "which is not true"),
         (policy.VERSION, wrong_reason_and_a_new_column(1), 1, "which is not true"),
     ],

@@ -68,6 +68,11 @@ def _in_words(findings: Findings) -> Iterator[str]:
         )
     for version, count in sorted(findings.not_replayed.items()):
         yield f"{counted(count, 'decision')} of policy version {version}: checked, not replayed."
+    for column, count in sorted(findings.unknown_columns.items()):
+        yield (
+            f"{counted(count, 'decision')} with the column {column}, which this release does not "
+            "know: kept, not checked. Upgrade kvplane here to check it."
+        )
     if checked["kept_rows"]:
         yield f"{counted(checked['kept_rows'], 'row')} of pruned segments: checked by checksum."
     nouns = ("epoch", "segment", "request", "event", "decision")
