@@ -58,7 +58,7 @@ def their_logits(folder: Path, dtype: torch.dtype = torch.float32) -> torch.Tens
 
 def our_logits(folder: Path, **settings) -> torch.Tensor:
     executor = ModelRunner(folder, device="cpu", **settings)
-    blocks = executor.footprint.growth(0, len(TOKENS)) + 3
+    blocks = executor.footprint.growth(0, len(TOKENS) + 3 * executor.footprint.block_size)
     executor.allocate(blocks)
     table = random.Random(1).sample(range(blocks), blocks)
     logits, start = [], 0
@@ -91,8 +91,10 @@ def test_any_block_size_works(plain, block_size, kernels):
 
 
 @pytest.mark.parametrize("kernels", BACK_ENDS)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [("llama", "bfloat16"), ("llama", "float16"), ("gemma3", "bfloat16"), ("qwen3", "float16")],
+)
 def test_16_bits_are_as_close_to_float32_as_in_transformers(family, dtype, kernels, tmp_path):
     folder = build_tiny_model(tmp_path, dtype=dtype, hidden_size=72, **FAMILIES[family])
     exact = their_logits(folder)

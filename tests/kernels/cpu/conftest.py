@@ -2,10 +2,11 @@
 
 import functools
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cpu.compiler import host_flags
@@ -13,6 +14,10 @@ from kvplane.kernels.cpu.compiler import host_flags
 VARIANTS = ["host", "portable", "other lanes", "pairs", "clang"]
 # The tiles of AVX-512, on whatever instructions the host has.
 WIDE = ["-DLANES=16", "-DREGISTERS=32", "-O1"]
+
+
+def available(variant: str) -> bool:
+    return variant != "clang" or shutil.which("clang") is not None
 
 
 @functools.cache
@@ -28,8 +33,6 @@ def build(variant: str) -> CpuKernels:
         if "AVX-512" in build("host").description:
             return CpuKernels(["-march=haswell"], threads=5)
         return CpuKernels([*host_flags(), *WIDE], threads=5)
-    if shutil.which("clang") is None:
-        pytest.skip("clang is not installed")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CC", "clang")
         return CpuKernels(threads=3)
@@ -44,8 +47,19 @@ def _one_torch_thread():
     torch.set_num_threads(before)
 
 
+@pytest.fixture(scope="session")
+def locks(request):
+    """Test processes that start together share out the compiling."""
+    locks = {name: FileLock(request.config.cache.mkdir("locks") / name) for name in VARIANTS}
+    for name in filter(available, VARIANTS):
+        with suppress(Timeout), locks[name].acquire(blocking=False):
+            build(name)
+    return locks
+
+
 @pytest.fixture(params=VARIANTS)
-def kernels(request) -> CpuKernels:
-    # So that test processes that start together compile each variant once.
-    with FileLock(request.config.cache.mkdir("locks") / request.param):
+def kernels(request, locks) -> CpuKernels:
+    if not available(request.param):
+        pytest.skip("clang is not installed")
+    with locks[request.param]:
         return build(request.param)

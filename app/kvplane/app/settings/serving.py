@@ -22,6 +22,7 @@ from kvplane.app.settings.kinds import (
 from kvplane.app.settings.model import ModelSettings, model_name
 from kvplane.app.settings.policy import policy_settings
 from kvplane.app.settings.security import NodeSecurity, PortTls, SchedulerLogin, SchedulerSecurity
+from kvplane.common.errors import UserError
 from kvplane.contract.settings import PolicySettings
 from kvplane.controlplane.audit.store.retention import Retention
 from kvplane.dataplane.protocol.limits import QueueBounds
@@ -36,12 +37,15 @@ _COLLECTOR = Kind(
 )
 
 
+_ADDRESS = f"HOST:PORT, such as 127.0.0.1:{_SCHEDULER_PORT}"
+
+
 def _addresses(text: str) -> str:
     addresses = [item.strip() for item in text.split(",")]
     for address in addresses:
         host, _, port = address.rpartition(":")
         if not host or not port.isdecimal() or host.startswith(("http:", "https:", "grpc:")):
-            raise ValueError(address)
+            raise UserError(f"{address!r} is not {_ADDRESS}")
         whole_number(1, 65535).read(port)
     return ",".join(addresses)
 
@@ -125,7 +129,7 @@ class ServeSettings(ServerSettings, DatabaseSettings):
 @settings
 class NodeSettings(ServerSettings):
     scheduler: str = flag(
-        Kind("HOST:PORT,...", _addresses, f"HOST:PORT, such as 127.0.0.1:{_SCHEDULER_PORT}"),
+        Kind("HOST:PORT,...", _addresses, _ADDRESS),
         "where `kvplane scheduler` listens; nodes spread over all addresses of these hosts",
         required=True,
     )

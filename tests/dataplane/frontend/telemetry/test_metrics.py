@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import closing
+from copy import deepcopy
 
 import prometheus_client
 import pytest
@@ -73,6 +74,17 @@ class Watched:
 def test_every_name_of_vllms_has_a_series_before_any_request():
     families = {family.name for family in Watched().metrics.registry.collect() if family.samples}
     assert {f"vllm:{name}" for name in VLLM.split()} <= families
+
+
+def test_the_queue_is_counted_by_classes_that_are_equal_to_earlier_ones_but_new():
+    """They come from the engine's process as copies."""
+    watched = Watched(max_num_seqs=1)
+    watched.submit(4, 4)
+    watched.submit(4, 4, priority=7)
+    watched.step()
+    assert watched("kvplane:queue_depth", "class") == {"patient": 1}
+    watched.metrics.note_ready(Ready(16, 3, frozenset(), 2, 8, 4, deepcopy(CLASSES)))
+    assert watched("kvplane:queue_depth", "class") == {"patient": 1}
 
 
 def test_an_eviction_shows_in_the_queue_the_verdicts_and_the_times():

@@ -169,7 +169,7 @@ class _ByClass:
         def depth() -> int:
             classes = self._classes
             waiting = self.waiting.items()
-            return sum(n for priority, n in waiting if class_of(priority, classes) is service_class)
+            return sum(n for priority, n in waiting if class_of(priority, classes) == service_class)
 
         self._series.of(self._depth, service_class.name).set_function(depth)
 
