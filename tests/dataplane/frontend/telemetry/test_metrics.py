@@ -34,15 +34,15 @@ VLLM = """
 
 
 class Watched:
-    def __init__(self, **settings):
-        self.world = World(classes=CLASSES, prefix_caching=False, **settings)
+    def __init__(self, classes=CLASSES, **settings):
+        self.world = World(classes=classes, prefix_caching=False, **settings)
         self.world.now = MS
         self.metrics, self._reporter, self._in_flight = (
             Metrics("m"),
             Reporter(self.world.engine),
             {},
         )
-        self.metrics.note_ready(Ready(16, 3, frozenset(), 2, 8, 4, CLASSES))
+        self.metrics.note_ready(Ready(16, 3, frozenset(), 2, 8, 4, classes))
 
     def submit(self, prompt_tokens, max_tokens, **fields):
         submission = self.world.submit([0] * prompt_tokens, max_tokens, **fields).submission
@@ -76,15 +76,14 @@ def test_every_name_of_vllms_has_a_series_before_any_request():
     assert {f"vllm:{name}" for name in VLLM.split()} <= families
 
 
-def test_the_queue_is_counted_by_classes_that_are_equal_to_earlier_ones_but_new():
-    """They come from the engine's process as copies."""
-    watched = Watched(max_num_seqs=1)
-    watched.submit(4, 4)
-    watched.submit(4, 4, priority=7)
-    watched.step()
-    assert watched("kvplane:queue_depth", "class") == {"patient": 1}
-    watched.metrics.note_ready(Ready(16, 3, frozenset(), 2, 8, 4, deepcopy(CLASSES)))
-    assert watched("kvplane:queue_depth", "class") == {"patient": 1}
+def test_the_queue_is_counted_by_classes_that_are_copies():
+    """They come from another process."""
+    for classes in CLASSES, deepcopy(CLASSES):
+        watched = Watched(classes, max_num_seqs=1)
+        watched.submit(4, 4)
+        watched.submit(4, 4, priority=7)
+        watched.step()
+        assert watched("kvplane:queue_depth", "class") == {"patient": 1}
 
 
 def test_an_eviction_shows_in_the_queue_the_verdicts_and_the_times():
