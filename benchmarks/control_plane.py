@@ -23,12 +23,15 @@ from tables import spread, table
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.source import fetch_model
 
-STEP_MS, RUNNING, QUEUED, MEAN_OUTPUT = 5, 256, 16, 256
-FURTHER_MS = 2, 10
+STEP_MS = 5
+RUNNING = 256
+QUEUED = 16
+MEAN_OUTPUT = 256
 # Short turns, so that the machine's speed changes little within a round.
-WARM_S, TIMED_S, REST_S = 1.5, 2, 0.5
+WARM_S = 1.5
+TIMED_S = 2
+REST_S = 0.5
 MOST_REQUESTS = 2000
-IN_PROCESS = "In process"
 COUNTED = "vllm:generation_tokens_total", "kvplane:steps_total", "kvplane:decisions_total"
 
 
@@ -38,34 +41,53 @@ class Pace(NamedTuple):
     steps_per_plan: float
 
 
+class Case(NamedTuple):
+    name: str
+    remote: bool = True
+    further_ms: int = 0
+    leases: bool = True
+    async_scheduling: bool = True
+
+
+CASES = (
+    Case("In process", remote=False),
+    Case("Remote"),
+    Case("Remote, 2 ms further", further_ms=2),
+    Case("Remote, 10 ms further", further_ms=10),
+    Case("The same without leases, and so without bridges", further_ms=10, leases=False),
+    Case("Remote, without async scheduling", async_scheduling=False),
+)
+
+
+def start(case: Case, folder: Path, scratch: Path, stack: ExitStack) -> Server:
+    """A node with a scheduler of its own. With none, nobody listens where it looks for one."""
+    port, proxy_port = free_ports(2)
+    if case.remote:
+        command = [KVPLANE, "scheduler", "--port", port, "--db", f"sqlite:///{scratch}/{port}.db"]
+        command += [] if case.leases else ["--max-lease-steps", 1]
+        stack.enter_context(process(command, scratch / f"scheduler-{port}.log"))
+    if case.further_ms:
+        arguments = proxy_port, port, case.further_ms / 1000
+        proxy = multiprocessing.get_context("spawn").Process(target=delay, args=arguments)
+        proxy.start()
+        stack.callback(proxy.kill)
+    command = ["node", folder, f"--scheduler=127.0.0.1:{proxy_port if case.further_ms else port}"]
+    command += [] if case.async_scheduling else ["--no-async-scheduling"]
+    options = {"--fake-step-ms": STEP_MS, "--max-num-seqs": RUNNING}
+    return stack.enter_context(node(case.name, command, options, scratch))
+
+
 def run(model: str, rounds: int, scratch: Path) -> str:
     folder = fetch_model(model).folder
-    nobody, port, *delayed = free_ports(2 + len(FURTHER_MS))
-    addresses = {IN_PROCESS: nobody, "Remote": port}
     with ExitStack() as stack:
-        scheduler = [KVPLANE, "scheduler", "--port", port, "--db", f"sqlite:///{scratch}/plane.db"]
-        stack.enter_context(process(scheduler, scratch / "scheduler.log"))
-        for ms, at in zip(FURTHER_MS, delayed, strict=True):
-            addresses[f"Remote, {ms} ms further"] = at
-            proxy = multiprocessing.get_context("spawn").Process(
-                None, delay, args=(at, port, ms / 1000)
-            )
-            proxy.start()
-            stack.callback(proxy.kill)
-        options = {"--fake-step-ms": STEP_MS, "--max-num-seqs": RUNNING}
-        servers = [
-            stack.enter_context(
-                node(name, ["node", folder, f"--scheduler=127.0.0.1:{at}"], options, scratch)
-            )
-            for name, at in addresses.items()
-        ]
+        servers = [start(case, folder, scratch, stack) for case in CASES]
         paces: dict[str, list[Pace]] = {server.name: [] for server in servers}
         for number in range(rounds):
             first = number % len(servers)
             for server in servers[first:] + servers[:first]:
                 pace = asyncio.run(throughput(server, read_config(folder).vocab_size))
                 paces[server.name].append(pace)
-                print(f"{number + 1}. {server.name}: {pace.tokens_per_s:.0f}", file=sys.stderr)
+                print(f"{number + 1}. {server.name}: {pace}", file=sys.stderr)
         for server in servers[1:]:
             require_no_fallback(server)
     rows = [[name, *cells(each)] for name, each in paces.items()]
