@@ -6,12 +6,12 @@ by header. The engine turns what was asked into a priority, since it knows the c
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from urllib.parse import unquote
 
 import msgspec
 from msgspec.structs import replace
+from multidict import MultiDict
 
 from kvplane.contract.settings import LARGEST_SETTING, LONGEST_NS
 from kvplane.dataplane.frontend.auth.credentials import Rights
@@ -68,54 +68,46 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def identify(rights: Rights, header_pairs: Iterable[tuple[str, str]]) -> Caller:
-    """Read HTTP headers or gRPC metadata. Raise ApiError for a malformed value that counts."""
-    headers = _Headers(header_pairs)
-    tracestate = ",".join(headers.all("tracestate"))
+    """Read HTTP headers or gRPC metadata, whose names are in lower case.
+
+    Raise ApiError for a malformed value that counts.
+    """
+    headers = MultiDict((name, value.strip()) for name, value in header_pairs)
+    tracestate = ",".join(headers.getall("tracestate", ()))
     return Caller(
         rights=rights,
         claims=_in_headers(headers, tracestate) if rights.gateway else Claims(tenant=rights.tenant),
-        request_id=next(iter(headers.all("x-request-id")), ""),
-        traceparent=",".join(headers.all("traceparent")),
+        request_id=headers.get("x-request-id", ""),
+        traceparent=",".join(headers.getall("traceparent", ())),
         tracestate=tracestate,
     )
 
 
-def _in_headers(headers: "_Headers", tracestate: str) -> Claims:
+def _in_headers(headers: MultiDict[str], tracestate: str) -> Claims:
     claims = Claims(
-        tenant=headers.one(_TENANT),
-        priority=_priority(headers.one(_PRIORITY)),
-        service_tier=headers.one(_CLASS),
+        tenant=_one(headers, _TENANT),
+        priority=_priority(_one(headers, _PRIORITY)),
+        service_tier=_one(headers, _CLASS),
     )
     if not claims.names_a_class:
         claims = replace(
             claims,
-            objective=headers.one(_OBJECTIVE),
+            objective=_one(headers, _OBJECTIVE),
             ttft_target_ns=_target_ns(headers, _TTFT),
             tpot_target_ns=_target_ns(headers, _TPOT),
         )
     return claims.over(_in_tracestate(tracestate))
 
 
-class _Headers:
-    """HTTP headers or gRPC metadata. Names are in lower case."""
-
-    def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
-        self._values: defaultdict[str, list[str]] = defaultdict(list)
-        for name, value in pairs:
-            self._values[name].append(value.strip())
-
-    def all(self, name: str) -> list[str]:
-        return self._values.get(name, [])
-
-    def one(self, names: Iterable[str]) -> str:
-        for name in names:
-            # A gateway that adds its header and keeps the client's must not be misread.
-            values = set(self.all(name)) - {""}
-            if len(values) > 1:
-                raise invalid(name, f"The header {name} has {len(values)} values. Send one.")
-            if values:
-                return values.pop()
-        return ""
+def _one(headers: MultiDict[str], names: Iterable[str]) -> str:
+    for name in names:
+        # A gateway that adds its header and keeps the client's must not be misread.
+        values = set(headers.getall(name, ())) - {""}
+        if len(values) > 1:
+            raise invalid(name, f"The header {name} has {len(values)} values. Send one.")
+        if values:
+            return values.pop()
+    return ""
 
 
 def _priority(text: str) -> int | None:
@@ -130,8 +122,8 @@ def _priority(text: str) -> int | None:
     )
 
 
-def _target_ns(headers: _Headers, names: tuple[str, ...]) -> int | None:
-    text = headers.one(names)
+def _target_ns(headers: MultiDict[str], names: tuple[str, ...]) -> int | None:
+    text = _one(headers, names)
     if not text:
         return None
     if not re.fullmatch(r"[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?", text):
