@@ -114,10 +114,10 @@ def test_a_node_lists_its_columns_in_a_header_that_format_2s_readers_take(tmp_pa
 def test_a_header_must_list_the_columns_that_its_rows_have():
     segment = Segment.from_payload(recording.payloads(HERE / "format-3/spool")[1])
     assert list(segment.header.columns) == FORMAT_2_COLUMNS
-    assert list(segment.decisions())
+    assert any(decided for _, decided in list(segment.turns()))
     segment.header.columns.append("requests.absent")
     with pytest.raises(MalformedError, match="do not fit together"):
-        list(segment.decisions())
+        list(segment.turns())
 
 
 def test_an_upgrade_hides_no_tampering(path, command):

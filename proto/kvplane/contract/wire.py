@@ -53,16 +53,15 @@ def unpack(table: str, message: _TableMessage) -> Table:
 
 
 def encode_snapshot(snapshot: Snapshot) -> pb.Snapshot:
+    tables: dict[str, Any] = {name: pack(name, snapshot.table(name)) for name in TABLES}
     return pb.Snapshot(
         step=snapshot.step,
         now_ns=snapshot.now_ns,
         limits=_encode_limits(snapshot.limits, snapshot.footprint),
         free_blocks=snapshot.free_blocks,
-        requests=pb.Requests(**pack("requests", snapshot.table("requests"))),
-        runs=pb.Runs(**pack("runs", snapshot.table("runs"))),
-        backlog=pb.Backlog(**pack("backlog", snapshot.table("backlog"))),
         free_swap_blocks=snapshot.free_swap_blocks,
         cost=_encode_cost(snapshot.cost),
+        **tables,
     )
 
 

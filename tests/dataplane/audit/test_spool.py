@@ -57,7 +57,7 @@ def test_segments_chain_and_every_recorded_decision_replays(folder, turns, ship)
     assert list(folder.iterdir()) == []
     assert [s.header.previous_hash for s in segments] == [b"", *(s.hash for s in segments[:-1])]
     assert [e.step.number for s in segments for e in s.entries] == [t.step.number for t in turns]
-    recorded = [decision for segment in segments for decision in segment.decisions()]
+    recorded = [decided for segment in segments for _, decided in segment.turns() if decided]
     made = [turn.decision for turn in turns if turn.decision]
     assert 3 < len(made) < len(turns), "some steps ran under a lease"
     for (snapshot, plan), original in zip(recorded, made, strict=True):

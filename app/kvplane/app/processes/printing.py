@@ -64,6 +64,11 @@ async def _print_text(stream: TokenStream) -> None:
 
 
 async def _print_json(stream: TokenStream) -> None:
-    whole = await stream.whole()
-    fields = {name: getattr(whole, name) for name in ("text", "token_ids", "finish_reason")}
-    print(json.dumps({"id": stream.id, **fields}))
+    deltas = [delta async for delta in stream.deltas()]
+    completion = {
+        "id": stream.id,
+        "text": "".join(delta.text for delta in deltas),
+        "token_ids": stream.tokens,
+        "finish_reason": deltas[-1].finish_reason,
+    }
+    print(json.dumps(completion))

@@ -145,11 +145,6 @@ class TokenStream:
         finally:
             self._report_slow_reader()
 
-    async def whole(self) -> Delta:
-        deltas = [delta async for delta in self.deltas()]
-        text = "".join(delta.text for delta in deltas)
-        return replace(deltas[-1], text=text, token_ids=self.tokens, logprobs=self.logprobs)
-
     @property
     def cached_tokens(self) -> int:
         return self.end.cached_tokens if self.end else 0

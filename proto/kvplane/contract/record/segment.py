@@ -108,6 +108,3 @@ class Segment:
         deltas = Format1Deltas() if self.header.format == 1 else Deltas(self.columns)
         for entry in self.entries:
             yield entry, deltas.decode(entry.decision) if entry.HasField("decision") else None
-
-    def decisions(self) -> Iterator[tuple[Snapshot, Plan]]:
-        return (decision for _, decision in self.turns() if decision)
