@@ -3,6 +3,7 @@
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvplane.app.settings.flags import argument, flag, group, settings, switch
 from kvplane.app.settings.kinds import (
@@ -16,6 +17,9 @@ from kvplane.app.settings.kinds import (
 )
 from kvplane.common.errors import UserError
 from kvplane.controlplane.audit.store.retention import Retention
+
+if TYPE_CHECKING:  # it imports SQLAlchemy, which --help should not wait for
+    from kvplane.controlplane.audit.query.selection import Selection
 
 _LONGEST = timedelta(days=36500)
 _OUTCOMES = "stop length aborted expired refused shed interrupted error unfinished"
@@ -82,6 +86,11 @@ class _Since(DatabaseSettings):
 @settings
 class SelectionSettings(_Since):
     until: datetime | None = flag(_TIME, "in the same forms")
+
+    def to_selection(self) -> "Selection":
+        from kvplane.controlplane.audit.query.selection import Selection
+
+        return Selection(node=self.node, epoch=self.epoch, since=self.since, until=self.until)
 
 
 @settings

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from kvplane.controlplane.audit.query.selection import Selection
 from kvplane.controlplane.audit.store.tables import epochs, events, requests
-from kvplane.tools.timeline.window import Window, on_node, to_ms
+from kvplane.tools.timeline.window import Window, to_ms
 
 MOST_LANES = 400
 MOST_MATCHES = 50
@@ -32,10 +33,8 @@ def in_window(
 ) -> dict[str, Any]:
     """The lanes include the selected request, and the beneficiaries of those that are shown."""
     cell = requests.c
-    heard_since = sa.select(epochs.c.epoch).where(epochs.c.last_at >= window.start)
-    unfinished = cell.ended_at.is_(None) & cell.epoch.in_(heard_since)
-    live = (cell.arrived_at <= window.end) & ((cell.ended_at >= window.start) | unfinished)
-    wanted = live & on_node(requests, window.node) & (_matches(text) if text else sa.true())
+    live = Selection(node=window.node or None, since=window.start, until=window.end).of_requests()
+    wanted = sa.and_(*live, _matches(text) if text else sa.true())
     chosen = set(connection.scalars(sa.select(cell.id).where(wanted).limit(MOST_LANES + 1)))
     total = len(chosen)
     if total > MOST_LANES:

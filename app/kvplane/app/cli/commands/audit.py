@@ -109,9 +109,7 @@ def _read_heads(path: Path) -> list[Head]:
 
 
 def _export(settings: ExportSettings) -> int:
-    selection = Selection(
-        node=settings.node, epoch=settings.epoch, since=settings.since, until=settings.until
-    )
+    selection = settings.to_selection()
     with reading(settings.db) as database:
         for line in export(database, selection, settings.heads):
             print_json(line)

@@ -65,16 +65,13 @@ def run(settings: ReplaySettings) -> int:
 
 def _selection(database: Database, settings: ReplaySettings) -> tuple[Selection, str | None]:
     if settings.request is None:
-        return Selection(
-            node=settings.node, epoch=settings.epoch, since=settings.since, until=settings.until
-        ), None
+        return settings.to_selection(), None
     found = stories(database, settings.request)
     story = next((each for each in found if each["id"] == settings.request), found[-1])
     since = settings.since or story["arrived_at"] - _AROUND_A_REQUEST
     until = settings.until or (story["ended_at"] and story["ended_at"] + _AROUND_A_REQUEST)
-    return Selection(node=settings.node, epoch=story["epoch"], since=since, until=until), story[
-        "id"
-    ]
+    around = Selection(node=settings.node, epoch=story["epoch"], since=since, until=until)
+    return around, story["id"]
 
 
 def _with_progress(

@@ -7,7 +7,6 @@ from kvplane.app.settings.audit import RequestsSettings
 from kvplane.common.terminal import aligned, print_json, print_lines
 from kvplane.common.words import duration
 from kvplane.controlplane.audit.query import listing
-from kvplane.controlplane.audit.query.selection import Selection
 from kvplane.controlplane.audit.store.database import reading
 
 _COLUMNS = {"class": "service_class"}
@@ -40,10 +39,7 @@ _TOTALS = {
 
 def run(settings: RequestsSettings) -> int:
     equal = {name: getattr(settings, name) for name in ("tenant", "service_class", "outcome")}
-    selection = Selection(
-        node=settings.node, epoch=settings.epoch, since=settings.since, until=settings.until
-    )
-    wanted = listing.Filter(selection, equal, settings.slower_than)
+    wanted = listing.conditions(settings.to_selection(), equal, settings.slower_than)
     limit = settings.limit + 1 if settings.limit else None  # one more shows that there are more
     with reading(settings.db) as database:
         if settings.group_by:

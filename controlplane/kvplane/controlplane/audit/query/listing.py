@@ -1,6 +1,5 @@
 """Many requests at a glance: a list, or totals by some column."""
 
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -20,24 +19,21 @@ _ORDERS: dict[str, sa.UnaryExpression[Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Filter:
-    selection: Selection
-    equal: dict[str, str | None]  # by column; None takes any
-    slower_than: timedelta | None = None
-
-    def conditions(self) -> Conditions:
-        conditions = self.selection.of_requests()
-        conditions += (requests.c[name] == v for name, v in self.equal.items() if v is not None)
-        if self.slower_than is not None:
-            old = requests.c.arrived_at < datetime.now(UTC) - self.slower_than
-            slow = self.slower_than.total_seconds() * _NS_PER_S < _LATENCY_NS
-            conditions.append(slow | (requests.c.ended_at.is_(None) & old))
-        return conditions
+def conditions(
+    selection: Selection, equal: dict[str, str | None], slower_than: timedelta | None
+) -> Conditions:
+    """`equal` has a value by column, where None takes any."""
+    wanted = selection.of_requests()
+    wanted += (requests.c[name] == value for name, value in equal.items() if value is not None)
+    if slower_than is not None:
+        old = requests.c.arrived_at < datetime.now(UTC) - slower_than
+        slow = slower_than.total_seconds() * _NS_PER_S < _LATENCY_NS
+        wanted.append(slow | (requests.c.ended_at.is_(None) & old))
+    return wanted
 
 
 def listed(
-    database: Database, wanted: Filter, sort: str, limit: int | None
+    database: Database, wanted: Conditions, sort: str, limit: int | None
 ) -> list[dict[str, Any]]:
     """The newest or the slowest first."""
     hidden = (*BOOKKEEPING, "spent_ns", "latency_ns", "ttft_ns")
@@ -49,7 +45,9 @@ def listed(
     return _fetch(database, query.order_by(_ORDERS[sort], requests.c.id).limit(limit), wanted)
 
 
-def grouped(database: Database, wanted: Filter, by: str, limit: int | None) -> list[dict[str, Any]]:
+def grouped(
+    database: Database, wanted: Conditions, by: str, limit: int | None
+) -> list[dict[str, Any]]:
     """The group with the most tokens first. A prompt counts unless it was turned away."""
     c = requests.c
     prompt = sa.case((c.outcome.in_(("refused", "shed")), 0), else_=c.prompt_tokens)
@@ -79,8 +77,8 @@ def _seconds(ns: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
 
 
 def _fetch(
-    database: Database, query: sa.Select[*tuple[Any, ...]], wanted: Filter
+    database: Database, query: sa.Select[*tuple[Any, ...]], wanted: Conditions
 ) -> list[dict[str, Any]]:
     with database.transaction() as connection:
-        rows = connection.execute(query.select_from(_JOINED).where(*wanted.conditions()))
+        rows = connection.execute(query.select_from(_JOINED).where(*wanted))
         return [dict(row) for row in rows.mappings()]
