@@ -5,8 +5,9 @@ mean time per later token are within the targets.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from fractions import Fraction
+from typing import Any
 
 from kvplane.contract.settings import ServiceClass
 from kvplane.tools.traces.trace import NS_PER_S, Row, Trace
@@ -41,6 +42,11 @@ def percentiles(values_ns: Sequence[float]) -> Percentiles:
         f"p{share}": ordered[(share * len(ordered) - 1) // 100] / NS_PER_S if ordered else None
         for share in PERCENTILES
     }
+
+
+def as_percent(attainment: float | None) -> str:
+    """Rounded down, so that a class that just misses the goal never shows as meeting it."""
+    return "-" if attainment is None else f"{int(attainment * 1000) / 10}%"
 
 
 class Scoreboard:
@@ -99,6 +105,17 @@ class Scoreboard:
             percentiles([ns for tally in self._tallies for ns in tally.ttft_ns]),
             percentiles([ns for tally in self._tallies for ns in tally.tpot_ns]),
         )
+
+    def as_json(self) -> dict[str, Any]:
+        """The part of a report that `simulate` and `bench` share."""
+        classes = self.by_class()
+        ttft_s, tpot_s = self.overall()
+        return {
+            "ttft_s": ttft_s,
+            "tpot_s": tpot_s,
+            "attainment": {name: report.attainment for name, report in classes.items()},
+            "classes": {name: asdict(report) for name, report in classes.items()},
+        }
 
     def latencies_ns(self, class_index: int) -> tuple[Sequence[float], Sequence[float]]:
         return self._tallies[class_index].ttft_ns, self._tallies[class_index].tpot_ns

@@ -1,19 +1,16 @@
 """What a simulated run came to, as JSON and as a table."""
 
-from dataclasses import asdict
 from typing import Any
 
 from kvplane.common.terminal import aligned
 from kvplane.common.words import duration
 from kvplane.dataplane.protocol.submission import Outcome
-from kvplane.tools.simulator.attainment import PERCENTILES, Percentiles, Scoreboard
+from kvplane.tools.simulator.attainment import PERCENTILES, Percentiles, Scoreboard, as_percent
 from kvplane.tools.simulator.simulator import COMPLETED, Run
 from kvplane.tools.traces.trace import NS_PER_S, Trace, mean_rate
 
 
 def as_json(trace: Trace, run: Run) -> dict[str, Any]:
-    classes = run.scoreboard.by_class()
-    ttft_s, tpot_s = run.scoreboard.overall()
     duration_s = run.ended_ns / NS_PER_S
     return {
         "requests": len(trace),
@@ -31,11 +28,8 @@ def as_json(trace: Trace, run: Run) -> dict[str, Any]:
         "recomputed_tokens": run.recomputed_tokens,
         "output_tokens": run.output_tokens,
         "output_tokens_per_s": run.output_tokens / duration_s if duration_s else 0.0,
-        "ttft_s": ttft_s,
-        "tpot_s": tpot_s,
         "sustained": run.scoreboard.sustained,
-        "attainment": {name: report.attainment for name, report in classes.items()},
-        "classes": {name: asdict(report) for name, report in classes.items()},
+        **run.scoreboard.as_json(),
     }
 
 
@@ -70,13 +64,11 @@ def class_table(scoreboard: Scoreboard) -> list[str]:
     reports = scoreboard.by_class()
     for targets in scoreboard.classes:
         report = reports[targets.name]
-        # Rounded down, so that a class that just misses the goal never shows as meeting it.
-        attained = "-" if report.attainment is None else f"{int(report.attainment * 1000) / 10}%"
         rows.append(
             [
                 targets.name,
                 f"{report.requests:,}",
-                attained,
+                as_percent(report.attainment),
                 *_durations(targets.ttft_ns, report.ttft_s),
                 *_durations(targets.tpot_ns, report.tpot_s),
             ]

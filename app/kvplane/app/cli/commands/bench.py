@@ -5,7 +5,6 @@ import json
 import resource
 import sys
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +77,6 @@ async def _load(settings: BenchSettings, trace: Trace, result: Result) -> None:
 
 
 def _as_json(trace: Trace, result: Result) -> dict[str, Any]:
-    classes = result.scoreboard.by_class()
-    ttft_s, tpot_s = result.scoreboard.overall()
     return {
         "requests": len(trace),
         "completed": result.completed,
@@ -88,10 +85,7 @@ def _as_json(trace: Trace, result: Result) -> dict[str, Any]:
         "prompt_tokens": result.prompt_tokens,
         "output_tokens": result.output_tokens,
         "output_tokens_per_s": result.output_tokens / result.duration_s,
-        "ttft_s": ttft_s,
-        "tpot_s": tpot_s,
-        "attainment": {name: report.attainment for name, report in classes.items()},
-        "classes": {name: asdict(report) for name, report in classes.items()},
+        **result.scoreboard.as_json(),
     }
 
 

@@ -21,6 +21,7 @@ from kvplane.controlplane.audit.query.story import stories
 from kvplane.controlplane.audit.store.database import Database, reading
 from kvplane.dataplane.engine.requests import classify
 from kvplane.tools.simulator import replay
+from kvplane.tools.simulator.attainment import as_percent
 from kvplane.tools.simulator.cost_file import read_cost_file
 from kvplane.tools.simulator.replay import Result
 from kvplane.tools.simulator.retrace import DivergedError, retrace
@@ -221,12 +222,11 @@ def _about(epoch: dict[str, Any]) -> Iterator[str]:
 
 
 def _row(name: str, side: str, totals: dict[str, Any]) -> list[str]:
-    attained = totals["attainment"]
     return [
         name if side == "before" else "",
         side,
         *(f"{totals[count]:,}" for count in ("requests", "completed")),
-        "-" if attained is None else f"{int(attained * 1000) / 10}%",
+        as_percent(totals["attainment"]),
         *(duration(totals[time][p]) for time in ("ttft_s", "tpot_s") for p in ("p50", "p99")),
         *(f"{totals[count]:,}" for count in ("preemptions", "recomputed_tokens", "cached_tokens")),
     ]
