@@ -8,7 +8,8 @@ import msgspec
 
 from kvplane.common import reading
 from kvplane.common.errors import UserError
-from kvplane.contract.settings import LARGEST_SETTING, ServiceClass
+from kvplane.contract.bounds import Priority
+from kvplane.contract.settings import ServiceClass
 
 # A target times a count of tokens must stay inside an int64 of nanoseconds.
 Target = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
@@ -18,7 +19,7 @@ _EXAMPLE = '[{"name": "interactive", "priority": 0, "ttft_s": 0.5, "tpot_s": 0.0
 
 class _Class(msgspec.Struct):
     name: Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
-    priority: Annotated[int, msgspec.Meta(ge=-LARGEST_SETTING - 1, le=LARGEST_SETTING)]
+    priority: Priority
     ttft_s: Target
     tpot_s: Target
 

@@ -12,14 +12,13 @@ from kvplane.common import reading
 from kvplane.common.access import SECRET
 from kvplane.common.errors import UserError
 from kvplane.common.watched import Watched
-from kvplane.contract.settings import LARGEST_SETTING
+from kvplane.contract.bounds import Priority
 from kvplane.dataplane.frontend.auth.credentials import Authenticator, Keyring, Rights, digest
 
 _EXAMPLE = '[{"key": "SECRET", "tenant": "acme", "best_class": "standard"}]'
 _PROOFS = "key", "key_sha256", "certificate"
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
-_Priority = Annotated[int, msgspec.Meta(ge=-LARGEST_SETTING - 1, le=LARGEST_SETTING)]
 
 
 class _Entry(msgspec.Struct):
@@ -27,7 +26,7 @@ class _Entry(msgspec.Struct):
     key_sha256: Any = None
     certificate: _Name | None = None
     tenant: _Name | None = None
-    best_class: _Name | _Priority | None = None
+    best_class: _Name | Priority | None = None
     gateway: bool = False
 
 

@@ -8,14 +8,12 @@ import msgspec
 
 from kvplane.common import reading
 from kvplane.common.errors import UserError
+from kvplane.contract.bounds import Count, Positive
 from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import FULL_ATTENTION
-from kvplane.contract.settings import LARGEST_SETTING
 
 Picoseconds = Annotated[int, msgspec.Meta(ge=0, le=10**14)]
-Size = Annotated[int, msgspec.Meta(ge=1, le=LARGEST_SETTING)]
-Window = Annotated[int, msgspec.Meta(ge=FULL_ATTENTION, le=LARGEST_SETTING)]
-LayerWindows = Annotated[tuple[Window, ...], msgspec.Meta(min_length=1, max_length=256)]
+LayerWindows = Annotated[tuple[Count, ...], msgspec.Meta(min_length=1, max_length=256)]
 
 # Estimated for an 8B model on an H100 from its bandwidth and arithmetic rate; not measured.
 DEFAULT_COST = StepCost(
@@ -37,8 +35,8 @@ class CostFile(msgspec.Struct, frozen=True, omit_defaults=True):
     context_ps: Picoseconds = 0
     pair_ps: Picoseconds = 0
     swap_ps: Picoseconds = 0
-    pool_tokens: Size | None = None
-    max_model_len: Size | None = None
+    pool_tokens: Positive | None = None
+    max_model_len: Positive | None = None
     layer_windows: LayerWindows = (FULL_ATTENTION,)
 
     @property

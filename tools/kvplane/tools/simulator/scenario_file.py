@@ -9,13 +9,10 @@ import msgspec
 
 from kvplane.common import reading
 from kvplane.common.errors import SettingsError, UserError
+from kvplane.contract.bounds import Count, Positive, Priority
 from kvplane.contract.footprint import FULL_ATTENTION, Footprint
-from kvplane.contract.settings import LARGEST_SETTING, Limits, PolicySettings
+from kvplane.contract.settings import Limits, PolicySettings
 from kvplane.tools.simulator.cost_file import LayerWindows
-
-Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_SETTING)]
-Positive = Annotated[int, msgspec.Meta(ge=1, le=LARGEST_SETTING)]
-Priority = Annotated[int, msgspec.Meta(ge=-LARGEST_SETTING - 1, le=LARGEST_SETTING)]
 
 LONGEST_PROMPT = 100_000_000  # its tokens are held in memory
 
