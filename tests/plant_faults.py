@@ -133,8 +133,8 @@ FAULTS = [
     Fault(
         "race: a bridge runs past its lease",
         NODE + "engine/pipeline.py",
-        "min(bridge, running.lease_left)",
-        "bridge",
+        "min(length, running.lease_left)",
+        "length",
     ),
     Fault(
         "race: a token that follows the stop token reaches the client",

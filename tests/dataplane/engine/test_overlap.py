@@ -51,6 +51,35 @@ def test_a_forward_pass_is_queued_before_the_last_tokens_are_collected(max_lease
     world.check_outputs()
 
 
+class Watched(World):
+    def ask(self, snapshot):
+        self.model.calls.append("ask")
+        return super().ask(snapshot)
+
+    def publish(self, turn):
+        self.model.calls.append("publish")
+
+    def second_step(self, bridge):
+        """What the loop does, in order, while the first step is yet to be published."""
+        self.submit([1], 20)
+        self.pace.ahead, self.pace.length = True, 0
+        self._loop.step()
+        self.pace.length = bridge
+        self.model.calls.clear()
+        self._loop.step()
+        return self.model.calls
+
+
+def test_a_step_whose_plan_is_there_is_launched_before_the_last_is_published():
+    world = Watched(model=Logged(), kv_blocks=20, max_lease_steps=1)
+    assert world.second_step(bridge=0) == ["sample", "ask", [-1], "publish", "collect"]
+
+
+def test_a_bridge_is_launched_before_its_snapshot_is_taken():
+    world = Watched(model=Logged(), kv_blocks=20, max_lease_steps=3)
+    assert world.second_step(bridge=1) == ["sample", [-1], "ask", "publish", "collect"]
+
+
 def test_the_row_after_a_stop_token_reaches_no_client_and_no_cache():
     first, second = undisturbed([1], 2)
     world = World(model=Logged())

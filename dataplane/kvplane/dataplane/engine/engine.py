@@ -108,12 +108,18 @@ class Engine:
         self._launched = None
         return turn
 
-    def ask_ahead(self, running: Step, bridge: int) -> None:
-        """Ask for a plan as if no request met a stop token, and bridge the wait with some steps."""
-        self._pipeline.ask_ahead(running, bridge)
+    def build_bridge(self, running: Step, length: int) -> None:
+        """Prepare up to `length` more steps of the running step's lease, and end it there."""
+        self._pipeline.build_bridge(running, length)
+
+    def ask_ahead(self, running: Step) -> None:
+        """Ask for the plan that follows the bridge, as if no request met a stop token."""
+        self._pipeline.ask_ahead(running)
 
     def overlap(self, until_ns: int) -> None:
         """Launch the next step behind the running one, if its plan comes by then and allows it."""
+        if self._launched:
+            return
         self._pipeline.await_plan(until_ns)
         if not self._pipeline.can_overlap():
             return

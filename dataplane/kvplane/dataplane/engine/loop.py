@@ -96,10 +96,12 @@ class Loop:
             self._take_commands(wait=False)
             bridge = self._pace.bridge(step, engine.leased_steps)
             if bridge is not None:
-                engine.ask_ahead(step, bridge)
+                engine.build_bridge(step, bridge)
+                self._overlap(step)
+                engine.ask_ahead(step)
+        self._overlap(step)
         self.publish_landed()  # while the snapshot is on its way
-        if self._pace.overlaps(step):
-            engine.overlap(until_ns=self._pace.waits_until_ns(step))
+        self._overlap(step, until_ns=self._pace.waits_until_ns(step))
         engine.land(step)
 
     def publish_landed(self) -> None:
@@ -111,6 +113,11 @@ class Loop:
         self._unpublished.append(self._engine.take_turn())
         while self._unpublished:
             self._clients.publish(self._unpublished.popleft())
+
+    def _overlap(self, step: Step, until_ns: int = 0) -> None:
+        """Tried before each other job, so that none of them keeps the device waiting."""
+        if self._pace.overlaps(step):
+            self._engine.overlap(until_ns)
 
     def _take_commands(self, wait: bool) -> None:
         self._clients.take_commands(wait)

@@ -9,7 +9,8 @@
 
     State                Event                                          Then
     ------------------   --------------------------------------------   ----------------------
-    NeedsPlan, Leased    `ask_ahead`, while a step runs                 AskedAhead or Bridging
+    NeedsPlan, Leased    `build_bridge`, while a step runs              Bridging, or NeedsPlan
+    NeedsPlan            `ask_ahead`, while a step runs                 AskedAhead
     Leased               a request arrives or leaves                    NeedsPlan
     AskedAhead           a request fails, or arrives                    NeedsPlan
     AskedAhead           one leaves, and the plan evicts or runs none   NeedsPlan
@@ -126,14 +127,21 @@ class Pipeline:
                 return self._apply(pending)
         return self._apply(self._ask()) if self._requests else None
 
-    def ask_ahead(self, running: Step, bridge: int) -> None:
-        """Ask for the plan that follows the running step and up to `bridge` steps of its lease."""
+    def build_bridge(self, running: Step, length: int) -> None:
         assert isinstance(self.catch_up(), NeedsPlan | Leased)
-        steps = self._build_bridge(running, min(bridge, running.lease_left))
+        steps = self._prepare_leased(running, min(length, running.lease_left))
         running.bridge = len(steps)
-        for_ns = running.due_ns + len(steps) * running.expected_ns
-        then = AskedAhead(self._ask(for_ns)) if self._requests else NeedsPlan()
-        self._state = Bridging(steps=steps, then=then) if steps else then
+        self._state = Bridging(steps=steps, then=NeedsPlan()) if steps else NeedsPlan()
+
+    def ask_ahead(self, running: Step) -> None:
+        """Ask for the plan that follows the running step and its bridge."""
+        if not self._requests:
+            return
+        asked = AskedAhead(self._ask(running.due_ns + running.bridge * running.expected_ns))
+        if isinstance(self._state, Bridging):
+            self._state.then = asked
+        else:
+            self._state = asked
 
     def _ask(self, for_ns: int | None = None) -> PendingPlan:
         """`for_ns` is when the plan's step is expected to start, if it is asked ahead."""
@@ -183,7 +191,7 @@ class Pipeline:
         else:
             self._state = NeedsPlan()
 
-    def _build_bridge(self, last: Step, length: int) -> deque[Step]:
+    def _prepare_leased(self, last: Step, length: int) -> deque[Step]:
         steps: deque[Step] = deque()
         # A window would give back blocks that the bridge's earlier steps have yet to read.
         while len(steps) < length and not any(self._requests.ledger.footprint.windows):
