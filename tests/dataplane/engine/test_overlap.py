@@ -80,6 +80,26 @@ def test_a_bridge_is_launched_before_its_snapshot_is_taken():
     assert world.second_step(bridge=1) == ["sample", [-1], "ask", "publish", "collect"]
 
 
+def test_tokens_that_have_landed_do_not_wait_for_a_late_plan():
+    published_ns = {}
+
+    class Stalled(World):
+        def ask(self, snapshot):
+            return answer_after(self, snapshot, 5000 * MS if snapshot.step == 3 else 0)
+
+        def publish(self, turn):
+            if turn.step:
+                published_ns[turn.step.number] = self.now
+
+    world = Stalled(kv_blocks=20, max_lease_steps=1)
+    world.submit([1], 20)
+    world.pace.ahead = True
+    for _ in range(4):
+        world._loop.step()
+    assert published_ns[2] < 5 * MS
+    assert published_ns[3] >= 5000 * MS
+
+
 def test_the_row_after_a_stop_token_reaches_no_client_and_no_cache():
     first, second = undisturbed([1], 2)
     world = World(model=Logged())

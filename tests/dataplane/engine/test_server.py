@@ -7,13 +7,14 @@ from contextlib import suppress
 
 import pytest
 
+from kvplane.contract.record.segment import Segment
 from kvplane.contract.settings import POLICIES
 from kvplane.dataplane.engine.loop import Pace
 from kvplane.dataplane.engine.server import EngineServer
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Abort
 from kvplane.dataplane.protocol.submission import Submission
-from support.recording import RecordedWorld
+from support.recording import RecordedWorld, payloads
 from support.world import CLASSES, MS, VOCABULARY, undisturbed
 
 
@@ -116,3 +117,18 @@ def test_reports_come_in_order_and_a_shutdown_ends_each_request_once(tmp_path, p
         seen += front_end.outcomes
     outcomes = {"stop", "length", "aborted", "expired", "shed", "interrupted"}
     assert seen.keys() == {*outcomes, "failure on a bridge"}
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_an_entrys_load_leaves_out_what_later_steps_admit(tmp_path, policy):
+    full = 0
+    for seed in range(20):
+        world, _ = serve(tmp_path / str(seed), seed, policy)
+        slots = world.live.limits.max_num_seqs
+        for payload in payloads(world.folder):
+            entries = Segment.from_payload(payload).entries
+            for entry in (entry for entry in entries if entry.HasField("step")):
+                finished = sum(end.outcome in ("stop", "length") for end in entry.ends)
+                assert entry.load.running + finished <= slots, seed
+                full += entry.load.running == slots
+    assert full > 20

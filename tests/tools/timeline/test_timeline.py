@@ -90,7 +90,7 @@ def test_lanes_tell_each_state_and_the_load_follows_each_step(http, record_eveni
 def test_a_request_counts_as_running_from_the_start_of_its_prefill(tmp_path, max_tokens):
     world = RecordedWorld(tmp_path)
     world.submit([0] * 8, max_tokens)
-    world.write("append", world.engine.journal.take_turn())
+    world.write("append", world.engine.take_turn())
     world.step()
     world.write("close_segment")
     segment = Segment.from_payload(payloads(tmp_path)[-1])

@@ -76,10 +76,9 @@ class Engine:
         assert isinstance(self._pipeline.catch_up(), NeedsPlan)
         self._pipeline.next_number = number
 
-    def await_plan(self) -> None:
-        """Wait for the plan that was asked ahead, if the next step needs it."""
-        if not self._launched:
-            self._pipeline.await_plan()
+    def await_plan(self, until_ns: int | None = None) -> bool:
+        """Wait for the plan that was asked ahead. False if the next step still lacks it."""
+        return bool(self._launched) or self._pipeline.await_plan(until_ns)
 
     def start(self) -> Step | None:
         """Start the next step, after launching it if need be. None if there is nothing to run."""
@@ -103,6 +102,8 @@ class Engine:
     def take_turn(self) -> Turn:
         """What has happened since the last step started, with the decision for the next one."""
         turn = self.journal.take_turn()
+        turn.waiting = len(self.requests.waiting)
+        turn.running = len(self.requests.unended) - turn.waiting
         if self._launched and self._launched.applied:
             turn.decision = self._decision(self._launched, self._launched.applied)
         self._launched = None
@@ -142,7 +143,9 @@ class Engine:
             bridge=step.bridge,
             overlapped=step.overlapped,
         )
+        unended = len(self.requests.unended)
         self.requests.accept(step, output)
+        step.turn.running -= unended - len(self.requests.unended)
         # On a bridge the cache stays as it is, since a plan has been asked for on it.
         if self._launched and not self._launched.on_bridge:
             self.requests.ledger.commit()

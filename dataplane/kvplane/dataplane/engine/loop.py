@@ -81,7 +81,9 @@ class Loop:
     def step(self) -> None:
         """Run one step, if there is one. Its turn is published during the next, or before it."""
         engine = self._engine
-        engine.await_plan()
+        if not engine.await_plan(until_ns=0):
+            self.publish_landed()  # tokens do not wait for a late plan
+            engine.await_plan()
         if not engine.next_step_is_settled:
             self.publish_all()
             self._take_commands(wait=not engine.requests)

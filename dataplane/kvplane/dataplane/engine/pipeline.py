@@ -11,6 +11,7 @@
     ------------------   --------------------------------------------   ----------------------
     NeedsPlan, Leased    `build_bridge`, while a step runs              Bridging, or NeedsPlan
     NeedsPlan            `ask_ahead`, while a step runs                 AskedAhead
+    Bridging             `ask_ahead`, while a step runs                 Bridging, then AskedAhead
     Leased               a request arrives or leaves                    NeedsPlan
     AskedAhead           a request fails, or arrives                    NeedsPlan
     AskedAhead           one leaves, and the plan evicts or runs none   NeedsPlan
@@ -86,11 +87,13 @@ class Pipeline:
                 self._state = NeedsPlan()
         return self._state
 
-    def await_plan(self, until_ns: int | None = None) -> None:
-        """Wait for the plan that was asked ahead, if the next step needs it."""
+    def await_plan(self, until_ns: int | None = None) -> bool:
+        """Wait for the plan that was asked ahead. False if the next step still lacks it."""
         state = self.catch_up()
         if isinstance(state, AskedAhead) and state.pending.answer is None:
             state.pending.answer = state.pending.wait(until_ns)
+            return state.pending.answer is not None
+        return True
 
     def can_overlap(self) -> bool:
         """Whether the next step may be launched before the running one has landed.

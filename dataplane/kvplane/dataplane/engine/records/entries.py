@@ -62,8 +62,8 @@ class EntryWriter:
             entry.decision.waited_ns = turn.decision.waited_ns
         ledger = self._requests.ledger
         load = entry.load
-        load.waiting = len(self._requests.waiting)
-        load.running = len(self._requests) - load.waiting
+        load.waiting = turn.waiting
+        load.running = turn.running
         load.kv_blocks = ledger.kv_blocks
         load.used_blocks = ledger.kv_blocks - ledger.free_blocks
         return entry

@@ -77,6 +77,9 @@ class Turn:
     logprobs: dict[str, list[Logprobs]] = field(default_factory=dict)  # by id, for each token
     prompt_logprobs: dict[str, list[Logprobs]] = field(default_factory=dict)
     ends: list[Request] = field(default_factory=list)
+    # Counted apart from later steps, which may be launched before this turn is published.
+    running: int = 0
+    waiting: int = 0
 
     def __bool__(self) -> bool:
         return bool(self.arrivals or self.step or self.ends or self.decision)
