@@ -20,6 +20,7 @@ import aiohttp
 import torch
 from gpu import DTYPE, Bench, decodes, open_bench, verdict
 from prometheus_client.parser import text_string_to_metric_families
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
 from transformers.generation import BaseStreamer
 
@@ -180,6 +181,8 @@ class Clock(BaseStreamer):
         pass
 
 
+# Not cuDNN's attention, which would make a new plan for the context of each timed step.
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 @torch.inference_mode()
 def pace_of_transformers(model: torch.nn.Module, like: Pace, steps: int) -> float:
     """The rows start from copies of one prompt's KV, since a prefill of them all would not fit."""

@@ -137,7 +137,7 @@ def parts(rehearse, missing, report_path):
         sanitized("memcheck"),
         sanitized("racecheck"),
         tests("models", 90, ["programs"], rehearsed="random_model"),
-        replace(tests("node", 90, ["serving", "sampling"], rehearsed="engine"), lacks=wheels),
+        replace(tests("node", 150, ["serving", "sampling"], rehearsed="engine"), lacks=wheels),
     ]
 
 

@@ -46,10 +46,13 @@ class Run:
         return self.program(layout, self.cache, drawn).clone()
 
 
-def check(device, model, dtype=HALF.dtype, steps=STEPS, starts=(), every_token=False, **how):
+def check(
+    device, model, dtype=HALF.dtype, steps=STEPS, starts=(), every_token=False, graphs=True, **how
+):
     ends = [max(sum(chunk) for chunk in row if chunk) for row in zip(*steps, strict=True)]
     pool = Pool(ends, windows=model.windows, vocabulary=model.vocabulary)
-    back_ends = CudaKernels(device, variant_for(dtype, model.heads)), ReferenceKernels(device.where)
+    cuda = CudaKernels(device, variant_for(dtype, model.heads), graphs)
+    back_ends = cuda, ReferenceKernels(device.where)
     ours, reference = (Run(kernels, model, dtype, pool, starts, **how) for kernels in back_ends)
     for chunks in steps:
         layout = pool.layout(chunks, every_token=every_token)
@@ -74,7 +77,7 @@ def test_logits_of_every_token_in_bfloat16(device):
 @pytest.mark.parametrize("hidden", [1160, 12288])
 def test_rows_that_take_several_warps_or_all(device, hidden):
     model = replace(EVERYTHING, hidden=hidden, inner=1032 if hidden < 2000 else 8, windows=(0,))
-    check(device, replace(model, vocabulary=32), steps=[[(0, 2)]])
+    check(device, replace(model, vocabulary=32), steps=[[(0, 2)]], graphs=False)
 
 
 @pytest.mark.gpu

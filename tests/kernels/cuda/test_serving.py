@@ -1,6 +1,6 @@
 """The CUDA back end inside a node: the start-up check, the engine, and what a failure does.
 
-Unlike the tests of the kernels, this file needs `gpu_check.FOR_THE_NODE`.
+Unlike the tests of the kernels, this file needs the packages of `make gpu-wheels`.
 """
 
 import os
@@ -95,10 +95,18 @@ def refusing(error):
     return refuse
 
 
-def test_a_pool_that_leaves_no_room_to_sample_is_refused_at_start_up(runner, monkeypatch):
+def test_a_pool_that_leaves_no_room_for_a_step_is_refused_at_start_up(runner, monkeypatch):
     runner.allocate(9)
-    monkeypatch.setattr(worker.Sampler, "draw", refusing(torch.OutOfMemoryError()))
-    with pytest.raises(SettingsError, match=r"does not fit.*Lower --max-num-batched-tokens"):
+    for error in (
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ):
+        monkeypatch.setattr(worker.Sampler, "draw", refusing(error))
+        with pytest.raises(SettingsError, match=r"does not fit.*Lower --max-num-batched-tokens"):
+            runner.warm_up(4, 2, 72)
+    monkeypatch.setattr(worker.Sampler, "draw", refusing(RuntimeError("illegal memory access")))
+    with pytest.raises(RuntimeError, match="illegal"):
         runner.warm_up(4, 2, 72)
 
 

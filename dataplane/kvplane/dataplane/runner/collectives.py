@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
+from kvplane.dataplane.runner.profiling import is_out_of_memory
+
 
 @contextmanager
 def _or_exit() -> Iterator[None]:
@@ -17,7 +19,7 @@ def _or_exit() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "out of memory" in str(error):  # NCCL has no error type for it
+        if is_out_of_memory(error):
             raise torch.OutOfMemoryError(str(error)) from error
         raise SystemExit(f"The workers have lost touch: {error}") from None
 

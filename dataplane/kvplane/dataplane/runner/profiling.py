@@ -54,3 +54,9 @@ def bytes_taken(device: torch.device, run: Callable[[], None]) -> int:
     run()
     torch.cuda.synchronize(device)
     return max(0, before - torch.cuda.mem_get_info(device)[0])
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only torch's allocator has a type for it. NCCL, the driver and cuBLAS say it in words."""
+    said = "out of memory" in str(error) or "CUBLAS_STATUS_ALLOC_FAILED" in str(error)
+    return said or isinstance(error, torch.OutOfMemoryError)

@@ -149,7 +149,9 @@ class Worker:
             if samples:
                 self.sampler.draw(logits, batch).wait()
             self._program.capture_graphs(self._cache)  # last: a step that grows buffers drops them
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not profiling.is_out_of_memory(error):
+                raise
             raise StepTooLargeError(
                 f"The largest step does not fit beside the weights and a KV pool of "
                 f"{self._cache.nbytes / 2**20:,.0f} MiB on {self.device}. Lower "
