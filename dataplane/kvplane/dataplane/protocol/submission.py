@@ -52,6 +52,7 @@ class Submission(msgspec.Struct, frozen=True, tag=True):
     asked_priority: int | None = None  # set by the engine, if `best_class` made `priority` worse
     cache_scope: str | None = None  # only equal scopes share blocks; by default the tenant
     trace_id: str = ""  # 32 hex digits
+    prepared_ns: dict[str, int] = {}  # its time before the queue, by part of docs/explain.md
 
     @property
     def prompt_tokens(self) -> int:
