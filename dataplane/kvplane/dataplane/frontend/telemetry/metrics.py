@@ -22,11 +22,10 @@ from kvplane.contract.plan import Reason, Verdict
 from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass, class_of
 from kvplane.dataplane.audit.shipper import Shipper
 from kvplane.dataplane.frontend.streams import Observer, TokenStream
+from kvplane.dataplane.frontend.telemetry import edges
 from kvplane.dataplane.protocol.messages import Decided, Ended, Ready, Report
 from kvplane.dataplane.protocol.submission import Outcome, Rejection
 
-_SECONDS = [float(f"{step}e{power}") for power in range(-4, 4) for step in (1, 2.5, 5)]
-_TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
 _COMPLETED = (Outcome.STOP, Outcome.LENGTH)
 _FINISHED_REASONS = {
     Outcome.STOP: "stop",
@@ -85,28 +84,32 @@ class _Series:
     def counter(self, name: str, meaning: str) -> Counter:
         return self.of(self.family(Counter, name, meaning))
 
-    def histogram(self, name: str, meaning: str, buckets: list[float] = _SECONDS) -> Histogram:
+    def histogram(self, name: str, meaning: str, bounds: Sequence[float]) -> Histogram:
         labels = dict(zip(self.names, self.values, strict=True))
-        histogram = Histogram(name, meaning, labels, buckets)
+        histogram = Histogram(name, meaning, labels, bounds)
         self.registry.register(histogram)
         return histogram
 
 
 class _Latencies:
     def __init__(self, series: _Series) -> None:
-        def seconds(name: str, meaning: str) -> Histogram:
-            return series.histogram(f"vllm:{name}_seconds", meaning)
+        def seconds(name: str, meaning: str, bounds: Sequence[float] = edges.REQUEST) -> Histogram:
+            return series.histogram(f"vllm:{name}_seconds", meaning, bounds)
 
-        self._first_token = seconds("time_to_first_token", "Arrival to first token.")
-        self._between = seconds("inter_token_latency", "Time between two tokens.")
-        self._per_token = seconds("request_time_per_output_token", "A request's mean of those.")
+        def tokens(name: str, meaning: str) -> Histogram:
+            return series.histogram(f"vllm:{name}_tokens", meaning, edges.TOKENS)
+
+        self._first_token = seconds("time_to_first_token", "Arrival to first token.", edges.TTFT)
+        self._between = seconds("inter_token_latency", "Time between two tokens.", edges.TPOT)
+        meaning = "A request's mean of those."
+        self._per_token = seconds("request_time_per_output_token", meaning, edges.TPOT)
         self._whole = seconds("e2e_request_latency", "Arrival to last token.")
         self._queue = seconds("request_queue_time", "Arrival to first admission.")
         self._prefill = seconds("request_prefill_time", "First admission to first token.")
         self._decode = seconds("request_decode_time", "First token to last token.")
         self._inference = seconds("request_inference_time", "First admission to last token.")
-        self._prompt = series.histogram("vllm:request_prompt_tokens", "Prompt size.", _TOKENS)
-        self._output = series.histogram("vllm:request_generation_tokens", "Output size.", _TOKENS)
+        self._prompt = tokens("request_prompt", "Prompt size.")
+        self._output = tokens("request_generation", "Output size.")
 
     def note_tokens(self, streams: list[TokenStream]) -> None:
         """Each gets a token now. Nearly all had their last one together."""
@@ -190,7 +193,8 @@ class _Decisions:
     def __init__(self, series: _Series) -> None:
         self._count = series.counter("kvplane:decisions", "Plans applied.")
         self._fallbacks = series.counter("kvplane:fallback_decisions", "Plans made in process.")
-        self._latency = series.histogram("kvplane:decision_seconds", "Snapshot to plan.")
+        meaning = "Snapshot to plan."
+        self._latency = series.histogram("kvplane:decision_seconds", meaning, edges.SECONDS)
         self._wait = series.counter("kvplane:decision_wait_seconds", "The engine stood still.")
         self._preemptions = series.counter("vllm:num_preemptions", "Evictions.")
         meaning = "Verdicts, one for each live request in each plan."
