@@ -22,7 +22,8 @@ COST = StepCost(base_ps=1000 * MS, token_ps=250_000 * 1000)  # 1 ms, and a quart
 class RecordedWorld(World):
     """Steps take what COST says, plans take `plan_ns`, and each turn goes to a spool at once."""
 
-    def __init__(self, folder, *, age_s=60, plan_ns=0, turns_per_segment=3, node="node-a", **world):
+    def __init__(self, folder, *, age_s=60, plan_ns=0, turns_per_segment=3, **world):
+        place = {name: world.pop(name) for name in ("node", "host", "seat") if name in world}
         super().__init__(cost=COST, **world)
         self.folder, self.plan_ns, self.turns_per_segment = folder, plan_ns, turns_per_segment
         self.now = 1000 * MS
@@ -37,7 +38,7 @@ class RecordedWorld(World):
         self._time = SimpleNamespace(
             monotonic_ns=lambda: self.now, time_ns=lambda: self.now + offset_ns
         )
-        self.spool = writer(folder, node=node)
+        self.spool = writer(folder, **place)
         self.write("register", self.live)
 
     def __call__(self, snapshot):
@@ -159,9 +160,9 @@ class Writer:
         return self._entries.append(turn)
 
 
-def writer(folder, max_bytes=1 << 30, node="node-a"):
+def writer(folder, max_bytes=1 << 30, node="node-a", **place):
     spool.prepare(folder)
-    return Writer(spool.SpoolWriter(folder, max_bytes, node=node, model="tiny", revision="abc123"))
+    return Writer(spool.SpoolWriter(folder, max_bytes, node, "tiny", "abc123", **place))
 
 
 def record(folder, turns, turns_per_segment=3):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import Tokenizer
 
-from kvplane.app.processes.preparing import Prepared
+from kvplane.app.processes.preparing import Prepared, node_name
 from kvplane.app.processes.workers import load_model
 from kvplane.app.settings.engine import EngineSettings
 from kvplane.app.settings.serving import EngineProcessSettings
@@ -22,6 +22,7 @@ from kvplane.common.child import as_socket
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.contract.settings import PolicySettings
 from kvplane.controlplane.policy import decide
+from kvplane.dataplane.audit.seat import take_seat
 from kvplane.dataplane.audit.spool import SpoolWriter
 from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.link import FrontEndLink
@@ -73,18 +74,24 @@ def main(front_end: Connection, settings: EngineProcessSettings, prepared: Prepa
             remote.last_fault,
             remote.settings.scheduling_policy,
         )
-    spool = SpoolWriter(
-        folder=prepared.spool,
-        max_bytes=settings.spool.max_bytes,
-        node=socket.gethostname(),
-        model=settings.model.name,
-        revision=prepared.revision,
-    )
-    gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
-    link.send(ready)
-    audit_required = settings.spool.audit_required
-    server = EngineServer(engine, grammars, link, spool, audit_required=audit_required)
-    server.serve(Pace(async_scheduling=async_scheduling))
+    host = socket.gethostname()
+    with take_seat(prepared.spool, host) as seat:
+        name = node_name(settings, host, seat)
+        log.info("The audit knows this node as %s", name)
+        spool = SpoolWriter(
+            folder=prepared.spool,
+            max_bytes=settings.spool.max_bytes,
+            node=name,
+            model=settings.model.name,
+            revision=prepared.revision,
+            seat=seat,
+            host=host,
+        )
+        gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
+        link.send(ready)
+        audit_required = settings.spool.audit_required
+        server = EngineServer(engine, grammars, link, spool, audit_required=audit_required)
+        server.serve(Pace(async_scheduling=async_scheduling))
     remote.close()
     os._exit(0)  # all is written, and unloading torch takes a second
 

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from kvplane.app.settings.model import ModelSettings
-from kvplane.app.settings.serving import EngineProcessSettings, TelemetrySettings
+from kvplane.app.settings.serving import EngineProcessSettings, ServerSettings, TelemetrySettings
 from kvplane.common import logs
 from kvplane.common.access import Access
 
 if TYPE_CHECKING:
     from kvplane.dataplane.models.weights.source import ModelSource
+
+_USUAL_ADDRESSES = ("127.0.0.1", "localhost", "0.0.0.0", "::")
 
 
 class Prepared(NamedTuple):
@@ -76,6 +78,17 @@ def spool_folder(named: str | None, destination: str) -> Path:
     folder = Path(named).absolute() if named else default
     spool.prepare(folder)
     return folder
+
+
+def node_name(settings: EngineProcessSettings, host: str, seat: str) -> str:
+    """By default it differs from that of any other node on the host, and outlasts a restart."""
+    if settings.spool.node_name:
+        return settings.spool.node_name
+    if not isinstance(settings, ServerSettings) or not (settings.port or settings.grpc_port):
+        return f"{host}:{seat}"
+    # Nodes that listen on different addresses can have the same port.
+    address = "" if settings.host in _USUAL_ADDRESSES else f":{settings.host}"
+    return f"{host}{address}:{settings.port or settings.grpc_port}"
 
 
 def export_telemetry(telemetry: TelemetrySettings, log_requests: bool = False) -> None:

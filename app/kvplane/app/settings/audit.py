@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # it imports SQLAlchemy, which --help should not wait for
     from kvplane.controlplane.audit.query.selection import Selection
 
 _LONGEST = timedelta(days=36500)
-_OUTCOMES = "stop length aborted expired refused shed interrupted error unfinished"
+_OUTCOMES = "stop length aborted expired refused shed interrupted error lost unfinished"
 
 
 def _duration(text: str) -> timedelta:
@@ -78,7 +78,7 @@ class DatabaseSettings:
 
 @settings
 class _Since(DatabaseSettings):
-    node: str | None = flag(utf8("HOST"), "only this node")
+    node: str | None = flag(utf8("NAME"), "only this node, or all nodes of this host")
     epoch: str | None = flag(utf8("EPOCH"), "only this run of a node")
     since: datetime | None = flag(_TIME, "a time ago, such as 15m, or a UTC time")
 
@@ -95,7 +95,7 @@ class SelectionSettings(_Since):
 
 @settings
 class ExplainSettings(DatabaseSettings):
-    id: str = argument(text("ID"), "a response's id, a caller's own, or a trace id")
+    id: str = argument(text("ID"), "a response's id or its start, a caller's own, or a trace id")
     json: bool = switch("print one JSON object for each request")
 
 

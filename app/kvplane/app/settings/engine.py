@@ -1,5 +1,6 @@
 """The engine's limits, the bounds on its queue, and its spool."""
 
+import re
 from dataclasses import replace
 
 from kvplane.app.settings.flags import flag, group, settings, switch
@@ -10,6 +11,7 @@ from kvplane.app.settings.kinds import (
     SECONDS_AS_NS,
     SIZE,
     SWITCH,
+    Kind,
     text,
     whole_number,
 )
@@ -18,6 +20,12 @@ from kvplane.dataplane.protocol.limits import QueueBounds
 
 _SPOOL_SIZE = replace(
     SIZE, expected="a size that a spool can have, such as 1GiB", valid=lambda it: 0 < it <= 2**62
+)
+_NODE_NAME = Kind(
+    "NAME",
+    str,
+    "a name of 1 to 253 ASCII letters, digits and signs, without spaces",
+    lambda name: re.fullmatch("[!-~]{1,253}", name),
 )
 
 
@@ -83,6 +91,7 @@ def queue_bounds(default_reqs: int | None = None) -> QueueBounds:
 
 @settings
 class SpoolSettings:
+    node_name: str | None = flag(_NODE_NAME, "this node's name in the audit (default: HOST:PORT)")
     folder: str | None = flag(
         text("DIR"), "where the audit waits (default: under ~/.local/state)", name="--spool"
     )

@@ -9,7 +9,6 @@ import contextlib
 import fcntl
 import hashlib
 import logging
-import secrets
 import tempfile
 import time
 from collections import deque
@@ -21,6 +20,7 @@ from pathlib import Path
 from kvplane.common.errors import UserError
 from kvplane.contract.record import segment
 from kvplane.contract.record.deltas import Deltas
+from kvplane.contract.record.epoch import new_epoch
 from kvplane.v1 import record_pb2
 
 log = logging.getLogger(__name__)
@@ -71,11 +71,20 @@ class _OpenSegment:
 
 
 class SpoolWriter:
-    def __init__(self, folder: Path, max_bytes: int, node: str, model: str, revision: str) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        max_bytes: int,
+        node: str,
+        model: str,
+        revision: str,
+        *,
+        seat: str | None = None,
+        host: str = "",
+    ) -> None:
         self._folder = folder
         self._max_bytes = max_bytes
-        # Epochs sort by their start, so a spool is shipped oldest first.
-        epoch = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()) + secrets.token_hex(4)
+        epoch = new_epoch(seat, host)
         self._header = segment.new_header(node=node, epoch=epoch, model=model, revision=revision)
         self._open: _OpenSegment | None = None
         self._unshipped: deque[tuple[Path, int]] = deque()

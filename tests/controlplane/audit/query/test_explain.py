@@ -143,7 +143,7 @@ def test_requests_are_filtered_sorted_and_grouped(eviction, spool, db_url, comma
     assert ids("--since", "2020-01-01T00:00+02:00", "--class", "standard") == ["orphan"]
     assert ids("--tenant", "acme") == ids("--sort", "latency", "--limit", 1) == ["background"]
     assert ids("--outcome", "refused") == ["huge"]
-    assert ids("--slower-than", "15ms") == ["background", "orphan"]
+    assert ids("--slower-than", "15ms") == ["background"]
     totals = command("requests", "--since", "15m", "--group-by", "tenant", "--json")
     names = ("tenant", "requests", "completed", "prompt_tokens", "output_tokens", "preemptions")
     assert [[row[name] for name in names] for row in totals] == [

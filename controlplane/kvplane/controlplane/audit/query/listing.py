@@ -1,20 +1,20 @@
 """Many requests at a glance: a list, or totals by some column."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
+from kvplane.controlplane.audit.query.outcomes import AGE_NS, COLUMNS, LATENCY_NS
 from kvplane.controlplane.audit.query.selection import Conditions, Selection
 from kvplane.controlplane.audit.store.database import Database
-from kvplane.controlplane.audit.store.tables import BOOKKEEPING, deliveries, requests
+from kvplane.controlplane.audit.store.tables import BOOKKEEPING, requests
 
 _NS_PER_S = 1e9
-_JOINED = requests.outerjoin(deliveries, deliveries.c.request_id == requests.c.id)
-_LATENCY_NS = requests.c.latency_ns + sa.func.coalesce(deliveries.c.lag_ns, 0)
+_CELLS = {column.name: column for column in COLUMNS}
 _ORDERS: dict[str, sa.UnaryExpression[Any]] = {
     "arrival": requests.c.arrived_at.desc(),
-    "latency": _LATENCY_NS.desc().nulls_last(),
+    "latency": LATENCY_NS.desc().nulls_last(),
     "ttft": requests.c.ttft_ns.desc().nulls_last(),
 }
 
@@ -24,11 +24,9 @@ def conditions(
 ) -> Conditions:
     """`equal` has a value by column, where None takes any."""
     wanted = selection.of_requests()
-    wanted += (requests.c[name] == value for name, value in equal.items() if value is not None)
+    wanted += (_CELLS[name] == value for name, value in equal.items() if value is not None)
     if slower_than is not None:
-        old = requests.c.arrived_at < datetime.now(UTC) - slower_than
-        slow = slower_than.total_seconds() * _NS_PER_S < _LATENCY_NS
-        wanted.append(slow | (requests.c.ended_at.is_(None) & old))
+        wanted.append(slower_than.total_seconds() * _NS_PER_S < AGE_NS)
     return wanted
 
 
@@ -38,9 +36,9 @@ def listed(
     """The newest or the slowest first."""
     hidden = (*BOOKKEEPING, "spent_ns", "latency_ns", "ttft_ns")
     query = sa.select(
-        *(column for column in requests.c if column.name not in hidden),
+        *(column for column in COLUMNS if column.name not in hidden),
         _seconds(requests.c.ttft_ns).label("ttft_s"),
-        _seconds(_LATENCY_NS).label("latency_s"),
+        _seconds(LATENCY_NS).label("latency_s"),
     )
     return _fetch(database, query.order_by(_ORDERS[sort], requests.c.id).limit(limit), wanted)
 
@@ -54,7 +52,7 @@ def grouped(
     computed = _total(prompt) - _total(c.cached_tokens) + _total(c.output_tokens)
     everyone = sa.func.nullif(sa.func.sum(computed).over(), 0)
     query = sa.select(
-        c[by],
+        _CELLS[by],
         sa.func.count().label("requests"),
         _total(sa.case((c.outcome.in_(("stop", "length")), 1), else_=0)).label("completed"),
         _total(prompt).label("prompt_tokens"),
@@ -63,9 +61,11 @@ def grouped(
         (sa.cast(computed, sa.Double) / sa.cast(everyone, sa.Double)).label("share"),
         _total(c.preemptions).label("preemptions"),
         _seconds(sa.func.avg(c.ttft_ns)).label("mean_ttft_s"),
-        _seconds(sa.func.max(_LATENCY_NS)).label("max_latency_s"),
+        _seconds(sa.func.max(LATENCY_NS)).label("max_latency_s"),
     )
-    return _fetch(database, query.group_by(c[by]).order_by(computed.desc()).limit(limit), wanted)
+    return _fetch(
+        database, query.group_by(sa.text("1")).order_by(computed.desc()).limit(limit), wanted
+    )
 
 
 def _total(cells: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
@@ -80,5 +80,5 @@ def _fetch(
     database: Database, query: sa.Select[*tuple[Any, ...]], wanted: Conditions
 ) -> list[dict[str, Any]]:
     with database.transaction() as connection:
-        rows = connection.execute(query.select_from(_JOINED).where(*wanted))
+        rows = connection.execute(query.select_from(requests).where(*wanted))
         return [dict(row) for row in rows.mappings()]

@@ -7,15 +7,23 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from kvplane.common.errors import MalformedError, UserError
+from kvplane.contract.record import epoch as epoch_name
 from kvplane.contract.record.segment import NewerFormatError, Segment
+from kvplane.controlplane.audit.query.sql import part_of
 from kvplane.controlplane.audit.store.tables import PAYLOAD, epochs, requests, segments
 
 Conditions = list[sa.ColumnElement[bool]]
 
 
+def on_node(table: sa.Table, name: str) -> sa.ColumnElement[bool]:
+    """The rows of the node of this name, or of all nodes on the host of this name."""
+    on_host = part_of(table.c.epoch, epoch_name.HOST) == epoch_name.tag(name)
+    return (table.c.node == name) | on_host
+
+
 @dataclass(frozen=True)
 class Selection:
-    node: str | None = None
+    node: str | None = None  # or a host
     epoch: str | None = None
     since: datetime | None = None
     until: datetime | None = None
@@ -59,8 +67,11 @@ class Selection:
     def _where(
         self, table: sa.Table, start: sa.Column[datetime], end: sa.Column[datetime] | None
     ) -> Conditions:
-        names = {"node": self.node, "epoch": self.epoch}
-        conditions = [table.c[name] == value for name, value in names.items() if value is not None]
+        conditions = []
+        if self.node is not None:
+            conditions.append(on_node(table, self.node))
+        if self.epoch is not None:
+            conditions.append(table.c.epoch == self.epoch)
         if self.until:
             conditions.append(start <= self.until)
         if self.since and end is not None:

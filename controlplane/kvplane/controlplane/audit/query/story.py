@@ -2,7 +2,6 @@
 
 from collections import Counter
 from datetime import datetime, timedelta
-from itertools import count
 from typing import Annotated, Any
 
 import msgspec
@@ -11,6 +10,7 @@ import sqlalchemy as sa
 from kvplane.common.errors import UserError
 from kvplane.common.words import counted
 from kvplane.controlplane.audit.query import wording
+from kvplane.controlplane.audit.query.lookup import find
 from kvplane.controlplane.audit.store.cells import DamagedError
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.audit.store.tables import (
@@ -35,33 +35,13 @@ _MOST_NAMED = 3
 def stories(database: Database, name: str) -> list[Story]:
     """The requests of this response, caller's id or trace, oldest first."""
     with database.transaction() as connection:
-        rows = _find(connection, name) if _can_be_stored(name) else []
+        rows = find(connection, name)
         if rows:
             return [_story(connection, dict(row)) for row in rows]
     raise UserError(
         f"The audit in {database} has no request {name!r}. Check the id and --db. A request "
         "appears about a second after it arrives, and stays for --audit-request-retention."
     )
-
-
-def _can_be_stored(name: str) -> bool:
-    return "\0" not in name and name == name.encode(errors="replace").decode()
-
-
-def _find(connection: sa.Connection, name: str) -> list[sa.RowMapping]:
-    def having(column: sa.Column[str], value: str) -> list[sa.RowMapping]:
-        query = sa.select(requests).where(column == value)
-        return list(connection.execute(query.order_by("arrived_at", "id")).mappings())
-
-    if rows := having(requests.c.id, name):
-        for choice in count(1):
-            more = having(requests.c.id, f"{name}-{choice}")
-            if not more:
-                return rows
-            rows += more
-    # A whole `traceparent` header will do for its trace id.
-    trace_id = name.split("-")[1] if name.count("-") == 3 else name
-    return having(requests.c.alias, name) or having(requests.c.trace_id, trace_id.lower())
 
 
 def _story(connection: sa.Connection, row: Story) -> Story:

@@ -53,6 +53,7 @@ _OUTCOMES = {
     "aborted": "its client left",
     "expired": "its deadline passed",
     "unfinished": "has not ended",
+    "lost": "was lost with its node",
     "error": "failed",
 }
 _LACKS = {"no_blocks": "KV blocks", "no_slot": "a slot", "no_budget": "token budget"}
