@@ -36,6 +36,7 @@ class Database:
         """`create` allows a new SQLite file. A reader must not leave an empty one behind."""
         self.url = _parse(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self.is_copy = False  # of an older file, so it gets nothing that is stored later
         self._engine = _sqlite(self.url, create) if self.is_sqlite else _postgres(self.url)
 
     def __str__(self) -> str:
@@ -121,6 +122,7 @@ def reading(url: str) -> Iterator[Database]:
         with closing(Database(f"sqlite:///{folder}/copy.db", create=False)) as copy:
             copy.upgrade()
             copy.url = database.url  # for messages
+            copy.is_copy = True
             yield copy
 
 
