@@ -83,11 +83,11 @@ def eviction(folder, **options):
     return world
 
 
-def busy(folder, seed, policy, asks_ahead, bridge=0):
+def busy(folder, seed, policy, asks_ahead, bridge=0, *, kind=RecordedWorld, drains=True):
     """Random traffic with shared prefixes, follow-up turns, stops, aborts and overload."""
     rng = random.Random(seed)
     windows = LAYER_GROUPS[0] if bridge else rng.choice(LAYER_GROUPS)
-    world = RecordedWorld(
+    world = kind(
         folder,
         plan_ns=rng.choice([0, MS // 10]),
         turns_per_segment=20,
@@ -126,8 +126,9 @@ def busy(folder, seed, policy, asks_ahead, bridge=0):
         if world.takes_commands:
             traffic()
         world.step(traffic if asks_ahead else None, bridge, overlap=rng.random() < 0.8)
-    world.drain()
-    world.step()
+    if drains:
+        world.drain()
+        world.step()
     return world
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from kvplane.contract.settings import POLICIES
+from kvplane.dataplane.protocol.submission import Outcome, Submission
 from support import recording
 from support.recording import RecordedWorld
 
@@ -97,6 +98,35 @@ def test_a_higher_rate_queues_and_prefixes_stay_shared(spool, db_url, command):
     assert after("--no-enable-prefix-caching")["cached_tokens"] == 0
     assert after("--rate-multiple", 50, "--max-num-queued-reqs", 1)["shed"] > 0
     assert after("--kv-blocks", 3)["refused"] == 6
+
+
+@on_sqlite
+def test_the_result_is_broken_down_by_tenant(spool, db_url, command):
+    world = RecordedWorld(spool, max_num_seqs=1, waiting_window=8)
+    for tenant in ["hog"] * 5 + ["acme"]:
+        world.submit([0], 4, tenant=tenant)
+        world.now += 1000
+    world.drain()
+    world.ship(db_url)
+    [replayed] = command("replay", "--fair-shares", "--json")
+    before, after = (replayed[side]["tenants"] for side in ("before", "after"))
+    assert {name: each["requests"] for name, each in after.items()} == {"hog": 5, "acme": 1}
+    assert after["acme"]["ttft_s"]["p99"] < before["acme"]["ttft_s"]["p99"] / 3
+    assert after["hog"]["latency_s"]["p99"] > before["hog"]["latency_s"]["p99"]
+    assert "\nacme    before" in command("replay", "--fair-shares")
+
+
+@on_sqlite
+def test_one_that_ended_before_the_queue_keeps_its_outcome(spool, db_url, command):
+    world = RecordedWorld(spool)
+    for prompt, part in ((b"", "tokenizing_queue"), (bytes(4), "grammar_queue")):
+        submission = Submission(part, prompt, 1, world.now - 5, prepared_ns={part: 5})
+        world.live.turn_away(submission, Outcome.EXPIRED, "")
+    world.submit([0], 2)
+    world.drain()
+    world.ship(db_url)
+    [replayed] = command("replay", "--rate-multiple", 2, "--json")
+    assert [replayed["after"][count] for count in ("expired", "completed", "refused")] == [2, 1, 0]
 
 
 def test_an_empty_audit_has_nothing_to_replay(database, command):

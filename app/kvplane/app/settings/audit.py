@@ -46,6 +46,12 @@ def _moment(text: str) -> datetime:
 
 
 _DURATION = Kind("DURATION", _duration, "a duration such as 500ms, 90s, 15m, 1h30m or 7d")
+_BUCKET = Kind(
+    "DURATION",
+    _duration,
+    "a duration of 1ms or more, such as 10s, 15m or 1h",
+    lambda it: it >= timedelta(milliseconds=1),
+)
 _AGE_KEPT = Kind("AGE", _age_kept, _DURATION.expected)
 _TIME = Kind("TIME", _moment, "a time ago, such as 15m, or a UTC time, such as 2026-03-01T14:30")
 
@@ -109,8 +115,10 @@ class RequestsSettings(SelectionSettings):
         one_of("arrival", "latency", "ttft"), "newest or slowest first", default="arrival"
     )
     group_by: str | None = flag(
-        one_of("tenant", "node", "class", "outcome", "model"), "print totals, the most tokens first"
+        one_of("tenant", "node", "class", "outcome", "model"),
+        "print totals, with the group that caused the most delay first",
     )
+    bucket: timedelta | None = flag(_BUCKET, "print totals for each stretch of this length")
     limit: int = flag(whole_number(0), "0 for all", default=50)
     json: bool = switch("print one JSON object for each row")
 

@@ -3,6 +3,7 @@
 import pytest
 
 from kvplane.dataplane.engine.records.journal import CHANGES_IN_FULL
+from kvplane.dataplane.protocol.submission import Outcome, Submission
 from support.recording import RecordedWorld
 from support.world import MS
 
@@ -22,7 +23,7 @@ def test_it_opens_with_the_answer(eviction, command):
     )
     assert "tenant acme, priority 5 (it asked for 1), class batch" in told
     assert "no_blocks: needs 4 KV block(s); 1 are free" in told
-    assert "held KV and finished: urgent (tenant default, 10 tokens)" in told
+    assert "1.25 ms went to those who held the KV blocks: tenant default 1.25 ms." in told
     assert "kvplane replay --request background --kv-blocks N" in told
     [victim], [beneficiary] = (command("explain", n, "--json") for n in ("background", "urgent"))
     assert split_ms(victim) == {
@@ -88,6 +89,9 @@ def test_changes_that_are_left_out_as_flapping_still_count(spool, db_url, comman
     [story] = command("explain", "flapping", "--json")
     assert any(event["coalesced"] for event in story["events"])
     assert split_ms(story)["prefill_interval"] == 1.25 * (CHANGES_IN_FULL - 1)
+    waits = {wait["resource"]: wait["seconds"] for wait in story["waits"]}
+    assert waits["budget"] + waits[None] == pytest.approx(0.00125 * (CHANGES_IN_FULL - 1))
+    assert any("--prefill-schedule-interval 1" in note for note in story["notes"])
 
 
 def test_refused_aborted_and_unfinished_requests(spool, db_url, command):
@@ -104,6 +108,30 @@ def test_refused_aborted_and_unfinished_requests(spool, db_url, command):
     told = command("explain", "first")
     assert told.startswith("first has taken 3.75 ms: has not ended; waited 2.5 ms for a slot;")
     assert "It still runs, or the node died" in told
+
+
+def test_the_time_before_the_queue_is_told_apart(spool, db_url, command):
+    world = RecordedWorld(spool)
+    prepared = {
+        "tokenizing_queue": 9 * MS,
+        "tokenizing": MS,
+        "grammar_queue": 7 * MS,
+        "grammar": MS,
+    }
+    world.live.submit(Submission("served", bytes(4), 1, world.now - 20 * MS, prepared_ns=prepared))
+    shed = Submission("shed", b"", 0, world.now - 9 * MS, prepared_ns={"tokenizing_queue": 9 * MS})
+    world.live.turn_away(shed, Outcome.SHED, "Too many.")
+    world.drain()
+    world.ship(db_url)
+    [served] = command("explain", "served", "--json")
+    assert split_ms(served) == {p: ns / MS for p, ns in prepared.items()} | {
+        "intake": 2,
+        "prefill": 1.25,
+    }
+    assert served["answer"].startswith("waited 9 ms to be tokenised; waited 7 ms for the grammar")
+    told = command("explain", "shed")
+    assert told.startswith("shed took 9 ms: shed (Too many); waited 9 ms to be tokenised.")
+    assert "0 tokens" not in told
 
 
 def test_a_story_outlives_its_segments(eviction, command):
@@ -147,10 +175,10 @@ def test_requests_are_filtered_sorted_and_grouped(eviction, spool, db_url, comma
     totals = command("requests", "--since", "15m", "--group-by", "tenant", "--json")
     names = ("tenant", "requests", "completed", "prompt_tokens", "output_tokens", "preemptions")
     assert [[row[name] for name in names] for row in totals] == [
-        ["acme", 1, 1, 5, 6, 1],
         ["default", 2, 1, 8, 2, 0],
+        ["acme", 1, 1, 5, 6, 1],
     ]
-    assert totals[0]["share"] == pytest.approx(11 / 21)
+    assert totals[1]["share"] == pytest.approx(11 / 21)
     assert "--limit 0 shows all" in command("requests", "--limit", 1)
     assert "No request matches" in command("requests", "--tenant", "nobody")
     assert "such as 15m" in command("requests", "--since", "yesterday", status=2)

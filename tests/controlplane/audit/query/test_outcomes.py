@@ -50,6 +50,9 @@ def test_silence_proves_nothing_and_does_not_count_as_latency(silent, tmp_path, 
     RecordedWorld(tmp_path / "earlier", node="gpu:8000", age_s=7200).ship(db_url)
     assert ids(command, "--outcome", "unfinished") == ["orphan"]
     assert ids(command, "--slower-than", "1s") == []
+    told = command("explain", "orphan")
+    assert told.startswith("orphan has taken 2.5 ms: its node fell silent; spent 2.5 ms running.")
+    assert "the node has died, hangs, or cannot ship its audit" in told
 
 
 def test_a_busy_node_outlives_the_start_of_a_namesake(spool, db_url, command):

@@ -22,6 +22,7 @@ _JUDGED = (*COMPLETED, Outcome.SHED, Outcome.EXPIRED)
 
 class Result(NamedTuple):
     id: str
+    tenant: str
     service_class: ServiceClass
     judged: bool
     outcome: str
@@ -49,6 +50,7 @@ def as_recorded(traffic: Traffic, classes: Sequence[ServiceClass]) -> list[Resul
     return [
         Result(
             id=r.id,
+            tenant=r.tenant,
             service_class=class_of(r.priority, classes),
             judged=r.outcome in _JUDGED,
             outcome=r.outcome or "unfinished",
@@ -98,7 +100,7 @@ def _run(traffic: Traffic, node: SimulatedNode, rate_multiple: float) -> Iterato
     coming = deque(
         (start_ns + round((record.arrived_ns - start_ns) / rate_multiple), index, record)
         for index, record in enumerate(each.record for each in traffic.requests)
-        if record.number or record.outcome in _JUDGED
+        if _reached_the_queue(record)
     )
     leaving: list[tuple[int, str]] = []
     while coming or engine.requests:
@@ -121,6 +123,14 @@ def _run(traffic: Traffic, node: SimulatedNode, rate_multiple: float) -> Iterato
             yield from turn.ends
 
 
+def _reached_the_queue(record: RequestRecord) -> bool:
+    """Or was turned away there. One that ended while it was prepared keeps its outcome."""
+    if record.number:
+        return True
+    was_compiling = any(part.startswith("grammar") for part in record.spent_ns)
+    return record.outcome in _JUDGED and record.prompt_tokens > 0 and not was_compiling
+
+
 def _left_ns(record: RequestRecord, traffic: Traffic) -> int:
     return record.ended_ns if record.outcome else traffic.ended_ns
 
@@ -137,5 +147,6 @@ def totals(results: Sequence[Result]) -> dict[str, Any]:
         **{name: sum(getattr(result, name) for result in results) for name in counts},
         "attainment": sum(result.attained for result in judged) / len(judged) if judged else None,
         "ttft_s": percentiles([result.ttft_ns or 0 for result in done]),
+        "latency_s": percentiles([result.latency_ns or 0 for result in done]),
         "tpot_s": percentiles([ns for result in done if (ns := result.tpot_ns) is not None]),
     }

@@ -23,7 +23,7 @@ def run(settings: ExplainSettings) -> int:
 
 
 def _tell(story: Story) -> Iterator[str]:
-    took = "has taken" if story["ended_at"] is None else "took"
+    took = {"unfinished": "has taken", "lost": "took at least"}.get(story["outcome"], "took")
     yield f"{story['id']} {took} {duration(story['latency_s'])}: {story['answer']}."
     for section in (_facts(story), _events(story), _split(story), story["notes"]):
         if lines := [f"  {line}" for line in section]:
@@ -38,6 +38,7 @@ def _facts(story: Story) -> Iterator[str]:
     cached = f" ({story['cached_tokens']:,} cached)" if story["cached_tokens"] else ""
     output = "" if story["output_tokens"] is None else f"{story['output_tokens']:,} of "
     first = "" if story["ttft_s"] is None else f", the first after {duration(story['ttft_s'])}"
+    most = counted(story["max_tokens"], "token")
     victims = story["evicted"]
     more = f" and {len(victims) - _MOST_VICTIMS} more" * (len(victims) > _MOST_VICTIMS)
     facts = {
@@ -47,8 +48,9 @@ def _facts(story: Story) -> Iterator[str]:
         "caller": f"tenant {story['tenant']}, {priority}{in_class}",
         "its own id": story["alias"],
         "trace": story["trace_id"],
-        "prompt": counted(story["prompt_tokens"], "token") + cached,
-        "output": f"{output}at most {counted(story['max_tokens'], 'token')}{first}",
+        # A request that ends before it is tokenised has no sizes.
+        "prompt": story["prompt_tokens"] and counted(story["prompt_tokens"], "token") + cached,
+        "output": story["max_tokens"] and f"{output}at most {most}{first}",
         "evicted": ", ".join(victims[:_MOST_VICTIMS]) + more,
     }
     yield from aligned([[name, fact] for name, fact in facts.items() if fact], left=(0, 1))
@@ -58,7 +60,7 @@ def _events(story: Story) -> list[str]:
     rows = []
     for event in story["events"]:
         if skipped := event["coalesced"]:
-            rows.append(["", "", f"({skipped} more changes between granted and deferred)"])
+            rows.append(["", "", f"({counted(skipped, 'change')} left out)"])
         after_s = (event["at"] - story["arrived_at"]).total_seconds()
         rows.append([f"{after_s:.3f} s", f"step {event['step']}", event["text"]])
     return aligned(rows, left=(1, 2))

@@ -16,8 +16,8 @@ from kvplane.common.terminal import aligned, print_json, print_lines
 from kvplane.common.words import counted, duration
 from kvplane.contract.footprint import Footprint
 from kvplane.contract.record.segment import Segment
+from kvplane.controlplane.audit.query.lookup import require
 from kvplane.controlplane.audit.query.selection import Selection
-from kvplane.controlplane.audit.query.story import stories
 from kvplane.controlplane.audit.store.database import Database, reading
 from kvplane.dataplane.engine.requests import classify
 from kvplane.tools.simulator import replay
@@ -31,6 +31,9 @@ from kvplane.tools.traces.trace import NS_PER_S
 
 _SIDES = ("before", "control", "after")
 _AROUND_A_REQUEST = timedelta(minutes=10)
+_MOST_TENANTS = 10
+_HEADINGS = ["requests", "completed", "attained", "TTFT p50", "p99", "TPOT p50", "p99"]
+_HEADINGS += ["preemptions", "recomputed", "cached"]
 
 
 @dataclass
@@ -67,12 +70,13 @@ def run(settings: ReplaySettings) -> int:
 def _selection(database: Database, settings: ReplaySettings) -> tuple[Selection, str | None]:
     if settings.request is None:
         return settings.to_selection(), None
-    found = stories(database, settings.request)
-    story = next((each for each in found if each["id"] == settings.request), found[-1])
-    since = settings.since or story["arrived_at"] - _AROUND_A_REQUEST
-    until = settings.until or (story["ended_at"] and story["ended_at"] + _AROUND_A_REQUEST)
-    around = Selection(node=settings.node, epoch=story["epoch"], since=since, until=until)
-    return around, story["id"]
+    with database.transaction() as connection:
+        found = require(database, connection, settings.request)
+    row = next((each for each in found if each["id"] == settings.request), found[-1])
+    since = settings.since or row["arrived_at"] - _AROUND_A_REQUEST
+    until = settings.until or (row["ended_at"] and row["ended_at"] + _AROUND_A_REQUEST)
+    around = Selection(node=settings.node, epoch=row["epoch"], since=since, until=until)
+    return around, row["id"]
 
 
 def _with_progress(
@@ -166,9 +170,15 @@ def _side(results: list[Result], followed: str | None) -> dict[str, Any]:
         by_class[result.service_class.name].append(result)
     side = replay.totals(results)
     side["classes"] = {name: replay.totals(members) for name, members in by_class.items()}
+    by_tenant = defaultdict(list)
+    for result in results:
+        by_tenant[result.tenant].append(result)
+    busiest_first = sorted(by_tenant, key=lambda name: (-len(by_tenant[name]), name))
+    side["tenants"] = {name: replay.totals(by_tenant[name]) for name in busiest_first}
     for result in (each for each in results if each.id == followed):
         side["request"] = {
             "id": result.id,
+            "tenant": result.tenant,
             "outcome": result.outcome,
             "ttft_s": result.ttft_ns and result.ttft_ns / NS_PER_S,
             "latency_s": result.latency_ns and result.latency_ns / NS_PER_S,
@@ -180,10 +190,7 @@ def _side(results: list[Result], followed: str | None) -> dict[str, Any]:
 def _in_words(epochs: list[dict[str, Any]], sides: dict[str, dict[str, Any]]) -> Iterator[str]:
     for epoch in epochs:
         yield from _about(epoch)
-    rows = [
-        ["class", "", "requests", "completed", "attained", "TTFT p50", "p99", "TPOT p50", "p99"]
-    ]
-    rows[0] += ["preemptions", "recomputed", "cached"]
+    rows = [["class", "", *_HEADINGS]]
     controlled = any(
         not each["retraced"] and (each["changes"] or each["cost_error"] is None) for each in epochs
     )
@@ -192,6 +199,7 @@ def _in_words(epochs: list[dict[str, Any]], sides: dict[str, dict[str, Any]]) ->
         rows += (_row(name, side, sides[side]["classes"][name]) for side in shown)
     rows += (_row("all", side, sides[side]) for side in shown)
     yield from ("", *aligned(rows, left=(0, 1)))
+    yield from _by_tenant(sides, shown)
     if controlled:
         yield from ("", "The control is simulated with nothing changed. Judge a change against it.")
     for side in shown:
@@ -201,6 +209,27 @@ def _in_words(epochs: list[dict[str, Any]], sides: dict[str, dict[str, Any]]) ->
                 f"{one['id']} {side}: {one['outcome']} after {duration(one['latency_s'])}, first "
                 f"token after {duration(one['ttft_s'])}, {counted(one['preemptions'], 'eviction')}."
             )
+
+
+def _by_tenant(sides: dict[str, dict[str, Any]], shown: list[str]) -> Iterator[str]:
+    """The busiest tenants, those that the change moves most, and that of the request followed."""
+    tenants = list(sides["before"]["tenants"])
+    if len(tenants) < 2:
+        return
+
+    def moved(name: str) -> float:
+        old, new = (sides[side]["tenants"][name]["ttft_s"]["p99"] or 0.0 for side in shown[-2:])
+        return abs(new - old)
+
+    chosen = {*tenants[:_MOST_TENANTS], *sorted(tenants, key=moved, reverse=True)[:_MOST_TENANTS]}
+    if followed := sides["before"].get("request"):
+        chosen.add(followed["tenant"])
+    rows = [["tenant", "", *_HEADINGS]]
+    for name in filter(chosen.__contains__, tenants):
+        rows += (_row(name, side, sides[side]["tenants"][name]) for side in shown)
+    yield from ("", *aligned(rows, left=(0, 1)))
+    if more := len(tenants) - len(chosen):
+        yield f"--json has {counted(more, 'more tenant')}."
 
 
 def _about(epoch: dict[str, Any]) -> Iterator[str]:

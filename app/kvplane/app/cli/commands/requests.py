@@ -7,6 +7,7 @@ from kvplane.app.settings.audit import RequestsSettings
 from kvplane.common.terminal import aligned, print_json, print_lines
 from kvplane.common.words import duration
 from kvplane.controlplane.audit.query import listing
+from kvplane.controlplane.audit.query.totals import totals
 from kvplane.controlplane.audit.store.database import reading
 
 _COLUMNS = {"class": "service_class"}
@@ -27,26 +28,36 @@ _LIST_TEXT_COLUMNS = 6
 _TOTALS = {
     "requests": "requests",
     "completed": "completed",
+    "delay caused": "delay_caused_s",
+    "to others": "delay_to_others_s",
+    "waited": "waited_s",
+    "slot time": "slot_s",
+    "block time": "block_s",
     "prompt": "prompt_tokens",
     "cached": "cached_tokens",
     "output": "output_tokens",
-    "share": "share",
+    "of tokens": "share",
     "evicted": "preemptions",
-    "mean TTFT": "mean_ttft_s",
-    "max latency": "max_latency_s",
+    "TTFT p50": "p50_ttft_s",
+    "TTFT p99": "p99_ttft_s",
+    "latency p50": "p50_latency_s",
+    "latency p99": "p99_latency_s",
 }
 
 
 def run(settings: RequestsSettings) -> int:
     equal = {name: getattr(settings, name) for name in ("tenant", "service_class", "outcome")}
-    wanted = listing.conditions(settings.to_selection(), equal, settings.slower_than)
+    selection = settings.to_selection()
+    wanted = listing.conditions(selection, equal, settings.slower_than)
     limit = settings.limit + 1 if settings.limit else None  # one more shows that there are more
     with reading(settings.db) as database:
-        if settings.group_by:
-            by = _COLUMNS.get(settings.group_by, settings.group_by)
-            rows = listing.grouped(database, wanted, by, limit)
-            headings = {settings.group_by: by} | _TOTALS
-            left = range(1)
+        if settings.group_by or settings.bucket:
+            by = settings.group_by and _COLUMNS.get(settings.group_by, settings.group_by)
+            rows = totals(database, selection, wanted, by, settings.bucket)
+            headings = {"from (UTC)": "bucket"} if settings.bucket else {}
+            headings |= {settings.group_by: by} if settings.group_by and by else {}
+            left = range(len(headings))
+            headings |= _TOTALS
         else:
             rows = listing.listed(database, wanted, settings.sort, limit)
             headings = _LIST
@@ -70,5 +81,7 @@ def _cell(name: str, value: Any) -> str:
         return "-"
     if name.endswith("_s"):
         return duration(value)
+    if name == "bucket":
+        return format(value, "%Y-%m-%d %H:%M:%S.%f")[:-3].removesuffix(".000")
     form = {"arrived_at": "%Y-%m-%d %H:%M:%S", "share": ".0%"}.get(name)
     return format(value, form or ("," if isinstance(value, int) else ""))

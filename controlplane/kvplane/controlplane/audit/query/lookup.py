@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from kvplane.common.errors import UserError
 from kvplane.controlplane.audit.query.outcomes import COLUMNS
 from kvplane.controlplane.audit.query.sql import starts_with
+from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.audit.store.tables import requests
 
 _MOST_CANDIDATES = 5
@@ -36,6 +37,16 @@ def find(connection: sa.Connection, name: str) -> list[sa.RowMapping]:
     if "\0" in name or name != name.encode(errors="replace").decode():  # nothing stored has these
         return []
     return _named(connection, name) or _abbreviated(connection, name.strip())
+
+
+def require(database: Database, connection: sa.Connection, name: str) -> list[sa.RowMapping]:
+    """As `find`, but it is an error if there are none."""
+    if rows := find(connection, name):
+        return rows
+    raise UserError(
+        f"The audit in {database} has no request {name!r}. Check the id and --db. A request "
+        "appears about a second after it arrives, and stays for --audit-request-retention."
+    )
 
 
 def _named(connection: sa.Connection, name: str) -> list[sa.RowMapping]:

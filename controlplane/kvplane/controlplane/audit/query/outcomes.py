@@ -64,3 +64,5 @@ LATENCY_NS = sa.case((OUTCOME != UNFINISHED, AGE_NS))
 _READ_AS = {"outcome": OUTCOME, "ended_at": ENDED_AT}
 COLUMNS = [_READ_AS.get(column.name, column).label(column.name) for column in requests.c]
 """All of `requests`, with the outcome and the end of a lost one."""
+
+CELLS = {column.name: column for column in COLUMNS}

@@ -1,17 +1,21 @@
-"""One request's story. It reads no payload, so it is quick, and outlives the segments."""
+"""One request's story. All but its advice comes from rows, which outlive the segments."""
 
 from collections import Counter
-from datetime import datetime, timedelta
-from typing import Annotated, Any
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
 
-import msgspec
 import sqlalchemy as sa
 
-from kvplane.common.errors import UserError
 from kvplane.common.words import counted
 from kvplane.controlplane.audit.query import wording
-from kvplane.controlplane.audit.query.lookup import find
-from kvplane.controlplane.audit.store.cells import DamagedError
+from kvplane.controlplane.audit.query.advice import advice
+from kvplane.controlplane.audit.query.decisions import decisions
+from kvplane.controlplane.audit.query.lookup import require
+from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL, LOST
+from kvplane.controlplane.audit.query.sql import MICROSECOND
+from kvplane.controlplane.audit.query.usage import Usage, read_split
+from kvplane.controlplane.audit.query.waits import Waits, unattributed, usage_around, waits_of
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.audit.store.tables import (
     BOOKKEEPING,
@@ -25,36 +29,57 @@ from kvplane.controlplane.audit.store.tables import (
 
 Story = dict[str, Any]
 Event = dict[str, Any]
-_Nanoseconds = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 _NS_PER_S = 10**9
 _SEGMENT_SPAN = timedelta(seconds=2)
+_READ_TOGETHER = timedelta(minutes=1)
+_LONG_SILENCE = timedelta(minutes=2)
 _MOST_NAMED = 3
 
 
 def stories(database: Database, name: str) -> list[Story]:
     """The requests of this response, caller's id or trace, oldest first."""
     with database.transaction() as connection:
-        rows = find(connection, name)
-        if rows:
-            return [_story(connection, dict(row)) for row in rows]
-    raise UserError(
-        f"The audit in {database} has no request {name!r}. Check the id and --db. A request "
-        "appears about a second after it arrives, and stays for --audit-request-retention."
-    )
+        return tell(connection, require(database, connection, name))
 
 
-def _story(connection: sa.Connection, row: Story) -> Story:
+def tell(connection: sa.Connection, rows: Sequence[sa.RowMapping]) -> list[Story]:
+    """The stories of rows that `find` gave."""
+    told: dict[str, Story] = {}
+    for neighbours in _neighbourhoods(rows):
+        usage = usage_around(connection, neighbours)
+        told |= {row["id"]: _story(connection, dict(row), usage) for row in neighbours}
+    return [told[row["id"]] for row in rows]
+
+
+def _neighbourhoods(rows: Sequence[sa.RowMapping]) -> Iterator[list[sa.RowMapping]]:
+    """Requests that met much the same others, as the choices of a response do."""
+    group: list[sa.RowMapping] = []
+    for row in sorted(rows, key=lambda row: (row["epoch"], row["arrived_at"])):
+        if group and (
+            row["epoch"] != group[0]["epoch"]
+            or row["arrived_at"] - group[0]["arrived_at"] > _READ_TOGETHER
+        ):
+            yield group
+            group = []
+        group.append(row)
+    if group:
+        yield group
+
+
+def _story(connection: sa.Connection, row: Story, usage: Usage) -> Story:
     epoch = connection.execute(sa.select(epochs).filter_by(epoch=row["epoch"])).first()
-    until = row["ended_at"] or max(row["arrived_at"], epoch.last_at if epoch else row["arrived_at"])
+    until = connection.execute(
+        sa.select(KNOWN_UNTIL).where(requests.c.id == row["id"])
+    ).scalar_one()
     hidden = (*BOOKKEEPING, "spent_ns", "latency_ns", "ttft_ns")
     story = {name: cell for name, cell in row.items() if name not in hidden}
     story["events"] = _events(connection, row["id"])
     stretches = _stretches(story, until)
-    spent = _spent(row["spent_ns"])
+    spent = Counter(read_split(row["spent_ns"]))
     if not spent:
         for event, ended in stretches:
-            spent[_part(event)] += (ended - event["at"]) // timedelta(microseconds=1) * 1000
+            spent[_part(event)] += max(0, (ended - event["at"]) // MICROSECOND * 1000)
     lag = sa.select(deliveries.c.lag_ns).filter_by(request_id=row["id"])
     spent["slow_reader"] = connection.scalar(lag) or 0
     story["ttft_s"] = row["ttft_ns"] and row["ttft_ns"] / _NS_PER_S
@@ -66,20 +91,21 @@ def _story(connection: sa.Connection, row: Story) -> Story:
     ]
     victims = sa.select(events.c.request_id).filter_by(beneficiary=row["id"]).order_by("step")
     story["evicted"] = list(dict.fromkeys(connection.scalars(victims)))
-    story["answer"] = wording.answer(story, _others(connection, story, stretches))
-    story["notes"] = _ahead(connection, story, stretches) + _caveats(connection, row, until)
+    waits = waits_of(usage, row["id"])
+    story["waits"] = waits.causes + _left_out(story, waits)
+    story["ahead"] = _ahead(waits)
+    is_silent = datetime.now(UTC) - until > _LONG_SILENCE
+    story["answer"] = wording.answer(
+        story, waits, _evictors(connection, story), is_silent=is_silent
+    )
+    story["notes"] = [*wording.holders(story, waits), *_caveats(connection, row, until)]
+    if epoch and row["outcome"] in (UNFINISHED, LOST):
+        story["notes"].append(_why_no_end(row["outcome"], until, epoch.sealed, is_silent))
     if epoch and row["sequence"] is not None and row["sequence"] < epoch.pruned:
         story["notes"].append("Its segments are pruned, so its steps cannot be replayed.")
-    elif advice := wording.advice(story):
-        story["notes"].append(advice)
+    else:
+        story["notes"] += _advice(connection, story, stretches, waits)
     return story
-
-
-def _spent(cell: str | None) -> Counter[str]:
-    try:
-        return Counter(msgspec.json.decode(cell or "{}", type=dict[str, _Nanoseconds]))
-    except msgspec.MsgspecError:
-        raise DamagedError(cell, "a split of the latency") from None
 
 
 def _events(connection: sa.Connection, request_id: str) -> list[Event]:
@@ -101,28 +127,29 @@ def _part(event: Event) -> str:
     return "running" if name == "granted" else name
 
 
-def _longest(
-    stretches: list[tuple[Event, datetime]], *reasons: str
-) -> tuple[Event, datetime] | None:
-    waits = (stretch for stretch in stretches if stretch[0].get("reason") in reasons)
-    return max(waits, key=lambda stretch: stretch[1] - stretch[0]["at"], default=None)
+def _left_out(story: Story, waits: Waits) -> list[dict[str, Any]]:
+    """The split counts the waits of a request that flaps, though most of its events are gone."""
+    if not any(event["coalesced"] for event in story["events"]):
+        return []
+    deferred_s = sum(
+        each["seconds"] for each in story["split"] if wording.is_deferral(each["part"])
+    )
+    covered_s = sum(each["seconds"] for each in waits.causes if each["resource"] != "prefill")
+    rest_s = round(deferred_s - covered_s, 6)
+    return [unattributed(rest_s)] if rest_s > 0 else []
 
 
-def _others(
-    connection: sa.Connection, story: Story, stretches: list[tuple[Event, datetime]]
-) -> wording.Others:
+def _ahead(waits: Waits) -> list[dict[str, Any]]:
+    tenants = Counter(other.tenant for other in waits.ahead).most_common()
+    return [{"tenant": tenant, "requests": count} for tenant, count in tenants]
+
+
+def _evictors(connection: sa.Connection, story: Story) -> list[str]:
     evictors = dict.fromkeys(e["beneficiary"] for e in story["events"] if "beneficiary" in e)
     named = [_named(connection, evictor) for evictor in list(evictors)[:_MOST_NAMED]]
     if len(evictors) > _MOST_NAMED:
         named[-1] += f" and {len(evictors) - _MOST_NAMED} more"
-    ahead = ""
-    lacked = ""
-    if behind := _longest(stretches, "behind"):
-        ahead = behind[0].get("waits_for", "")
-        then = sa.select(events.c.reason).filter_by(request_id=ahead)
-        then = then.where(events.c.at < behind[1], events.c.verdict == "deferred")
-        lacked = connection.scalar(then.order_by(events.c.step.desc()).limit(1)) or ""
-    return wording.Others(evictors=named, ahead=ahead, lacked=lacked)
+    return named
 
 
 def _named(connection: sa.Connection, request_id: str) -> str:
@@ -130,28 +157,30 @@ def _named(connection: sa.Connection, request_id: str) -> str:
     return request_id if priority is None else f"{request_id} (priority {priority})"
 
 
-def _ahead(
-    connection: sa.Connection, story: Story, stretches: list[tuple[Event, datetime]]
+def _advice(
+    connection: sa.Connection, story: Story, stretches: list[tuple[Event, datetime]], waits: Waits
 ) -> list[str]:
-    """Who had the room that it waited for."""
-    wait = _longest(stretches, "no_blocks", "no_slot", "behind", "beyond_window")
-    if not wait:
+    """By the decision that began its longest wait, or else its longest run."""
+    if not story["events"]:
         return []
-    tokens = (requests.c.prompt_tokens + requests.c.output_tokens).label("tokens")
-    query = sa.select(requests.c.id, requests.c.tenant, tokens, sa.func.count().over().label("all"))
-    query = query.where(
-        requests.c.ended_at.between(wait[0]["at"], wait[1]),
-        # As a sum it is no use to an index, so the narrow one on the time is taken.
-        requests.c.epoch + "" == story["epoch"],
-        requests.c.id != story["id"],
-        requests.c.output_tokens > 0,
-    )
-    rows = connection.execute(query.order_by(tokens.desc()).limit(_MOST_NAMED)).all()
-    if not rows:
-        return []
-    largest = ", ".join(f"{r.id} (tenant {r.tenant}, {counted(r.tokens, 'token')})" for r in rows)
-    more = f" and {rows[0].all - len(rows):,} smaller" if rows[0].all > len(rows) else ""
-    return [f"During its longest wait, these held KV and finished: {largest}{more}."]
+    event, _ = max(stretches[1:], key=lambda each: ("reason" in each[0], each[1] - each[0]["at"]))
+    source = sa.select(events.c.sequence).filter_by(request_id=story["id"], step=event["step"])
+    sequence = connection.scalar(source) or 0
+    for snapshot, plan in decisions(connection, story["node"], story["epoch"], sequence):
+        if snapshot.step >= event["step"]:
+            return advice(story, waits, snapshot, plan)
+    return []
+
+
+def _why_no_end(outcome: str, until: datetime, is_sealed: bool, is_silent: bool) -> str:
+    if is_sealed:
+        return "Its node has shut down, and its end is in a gap or in a segment that is missing."
+    ends = f"The record of its node ends at {until:%Y-%m-%d %H:%M:%S} UTC, without its end."
+    if outcome == LOST:
+        return f"{ends} The node stopped without warning, and another has taken its place."
+    if is_silent:
+        return f"{ends} Since then the node has died, hangs, or cannot ship its audit."
+    return f"{ends} It still runs, or the node died, or the rest was not shipped."
 
 
 def _caveats(connection: sa.Connection, row: Story, until: datetime) -> list[str]:
@@ -163,11 +192,6 @@ def _caveats(connection: sa.Connection, row: Story, until: datetime) -> list[str
     )
     lost, fallback = tuple[Any, ...](connection.execute(query).one())
     notes = []
-    if row["outcome"] == UNFINISHED:
-        notes.append(
-            f"The record of its node ends at {until:%Y-%m-%d %H:%M:%S} UTC, without its end. "
-            "It still runs, or the node died, or the rest was not shipped."
-        )
     if not row["spent_ns"] and row["ended_at"] != row["arrived_at"]:
         notes.append("The split comes from its events, so the time that it ran is not divided.")
     if lost:

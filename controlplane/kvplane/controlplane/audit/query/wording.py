@@ -1,50 +1,58 @@
 """The sentences of a story. They hold callers' text as it came; whoever shows them escapes it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kvplane.common.words import counted, duration
+from kvplane.controlplane.audit.query.waits import Wait, Waits
 
 # A delay is worth a mention from this fraction of the latency.
 _NOTABLE = 0.05
 _MOST_DELAYS = 3
+_MOST_NAMED = 3
 
 
 class _Part(NamedTuple):
     label: str
-    delay: str = ""  # as a clause of the answer; empty for the request's own work
-    cure: str = ""  # flags of `replay` that may shorten it
+    delay: str = ""  # as a clause of the answer; empty for a part that has none of its own
+    is_deferral: bool = False
 
 
-_BLOCKS = "--kv-blocks N"
-_SLOTS = "--max-num-seqs N"
-_CHUNKS = "--max-num-batched-tokens N"
+def _deferral(label: str, delay: str) -> _Part:
+    return _Part(label, delay, is_deferral=True)
+
+
+_OWN_WORK = ("prefill", "decode", "running")
 _PARTS = {
     "prefill": _Part("computing its prompt"),
     "decode": _Part("computing its output"),
     "running": _Part("running"),
-    "intake": _Part("getting to its first verdict", "took {} to get to its first verdict"),
-    "no_blocks": _Part("waiting for KV blocks", "waited {} for KV blocks", _BLOCKS),
-    "no_slot": _Part("waiting for a slot", "waited {} for a slot", _SLOTS),
-    "no_budget": _Part(
-        "waiting for a share of the token budget",
-        "waited {} for a share of the token budget",
-        "--long-prefill-token-threshold N",
+    "tokenizing_queue": _Part("waiting to be tokenised", "waited {} to be tokenised"),
+    "tokenizing": _Part("tokenising its prompt", "took {} to be tokenised"),
+    "grammar_queue": _Part(
+        "waiting for the grammar compiler", "waited {} for the grammar compiler"
     ),
-    "behind": _Part("waiting behind a better-ranked request", "waited {} behind"),
-    "prefill_interval": _Part(
-        "waiting for the prefill interval",
-        "waited {} for the prefill interval",
-        "--prefill-schedule-interval 1",
+    "grammar": _Part("compiling its grammar", "took {} to compile its grammar"),
+    "intake": _Part("getting to its first verdict", "spent {} before any verdict"),
+    "no_blocks": _deferral("waiting for KV blocks", "waited {} for KV blocks"),
+    "no_slot": _deferral("waiting for a slot", "waited {} for a slot"),
+    "no_budget": _deferral(
+        "waiting for a share of the token budget", "waited {} for a share of the token budget"
     ),
-    "beyond_window": _Part("waiting far back in its queue", "waited {} in a long queue", _SLOTS),
-    "no_slack": _Part("yielding to others' targets", "waited {} so that others met their targets"),
-    "paced": _Part("waiting while prefill was paced", "waited {} while prefill was paced"),
-    "preempted": _Part("the steps that evicted it", "lost {} in steps that evicted it", _BLOCKS),
-    "recompute": _Part("computing evicted KV again", cure=_BLOCKS),
-    "swap": _Part("copying KV to and from swap space", "lost {} to swapping", _BLOCKS),
-    "neighbour_prefill": _Part("neighbours' prefill", "lost {} to neighbours' prefill", _CHUNKS),
+    "behind": _deferral("waiting behind better-ranked requests", "waited {} behind"),
+    "prefill_interval": _deferral(
+        "waiting for the prefill interval", "waited {} for the prefill interval"
+    ),
+    "beyond_window": _deferral("waiting far back in its queue", "waited {} behind"),
+    "no_slack": _deferral(
+        "yielding to others' targets", "waited {} for the sake of others' targets"
+    ),
+    "paced": _deferral("waiting while prefill was paced", "waited {} while prefill was paced"),
+    "preempted": _deferral("the steps that evicted it", "lost {} in steps that evicted it"),
+    "recompute": _Part("computing evicted KV again"),
+    "swap": _Part("copying KV to and from swap space", "lost {} to swapping"),
+    "neighbour_prefill": _Part("neighbours' prefill", "lost {} to neighbours' prefill"),
     "scheduler": _Part("waiting for the scheduler", "waited {} for the scheduler"),
     "between_steps": _Part("the engine's work between steps", "lost {} between steps"),
     "slow_reader": _Part("a slow reader, after the last token", "lost {} to a slow reader"),
@@ -56,14 +64,20 @@ _OUTCOMES = {
     "lost": "was lost with its node",
     "error": "failed",
 }
-_LACKS = {"no_blocks": "KV blocks", "no_slot": "a slot", "no_budget": "token budget"}
+_RESOURCES = {
+    "slots": "the slots",
+    "blocks": "the KV blocks",
+    "budget": "the token budget",
+    "room": "the slots and KV blocks",
+    "prefill": "others' prefill",
+}
 _REASONS = {
     "no_blocks": "needs {needed} KV block(s); {available} are free or could be freed for it",
-    "no_slot": "all {available} slots are taken, none by a worse class",
+    "no_slot": "all {available} slots are taken, none by a request that it may evict",
     "no_budget": "is owed {needed} token(s); the step's budget went to requests ahead of it",
-    "behind": "{waits_for} ranks better and waits too",
+    "behind": "in this step, {waits_for} ranks better and waits too",
     "prefill_interval": "decodes and prefill share only one step in {needed}",
-    "beyond_window": "at least {available} older requests wait in its queue",
+    "beyond_window": "at least {available} requests wait ahead of it",
     "no_slack": "it makes the step {needed_ms} ms, and {waits_for} allows {available_ms} ms",
     "paced": "no prompt is pressed for time, so the step is kept to {available} tokens",
 }
@@ -74,44 +88,64 @@ _OUTLOOKS = {
 }
 
 
-class Others(NamedTuple):
-    evictors: list[str]
-    ahead: str  # the request behind which it waited longest
-    lacked: str  # the reason why that one waited
-
-
 def part(name: str) -> str:
     return _part(name).label
 
 
-def answer(story: dict[str, Any], others: Others) -> str:
+def is_deferral(name: str) -> bool:
+    return _part(name).is_deferral
+
+
+def notable(story: dict[str, Any], pieces: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [piece for piece in pieces if piece["seconds"] >= _NOTABLE * story["latency_s"]]
+
+
+def answer(story: dict[str, Any], waits: Waits, evictors: list[str], *, is_silent: bool) -> str:
+    """`is_silent`: nothing has been heard of its node for long."""
     clauses: list[str] = []
     outcome = story["outcome"]
-    if outcome not in ("stop", "length"):
+    if outcome == "unfinished" and is_silent:
+        clauses.append("its node fell silent")
+    elif outcome not in ("stop", "length"):
         why = f" ({story['detail'].rstrip('.')})" if story["detail"] else ""
         clauses.append(_OUTCOMES.get(outcome, outcome) + why * (outcome != "expired"))
-    if not story["events"] and outcome in ("refused", "shed", "interrupted"):
-        return clauses[0]
-    delays = [piece for piece in _notable(story) if _part(piece["part"]).delay][:_MOST_DELAYS]
-    clauses += (_delay(piece, story, others) for piece in delays)
+    delays = _delays(story)
+    clauses += (_delay(piece, waits) for piece in delays)
+    clauses += _chief_holder(story, waits)
     if evictions := sum(event["verdict"] == "preempted" for event in story["events"]):
         times = {1: "once", 2: "twice"}.get(evictions, f"{evictions} times")
-        clauses.append(f"evicted {times} for {', '.join(others.evictors)}")
+        clauses.append(f"evicted {times} for {', '.join(evictors)}")
     if story["recomputed_tokens"]:
         clauses.append(f"recomputed {counted(story['recomputed_tokens'], 'token')}")
-    own = [piece for piece in _notable(story) if piece["part"] in ("prefill", "decode", "running")]
-    if own and 2 * sum(piece["seconds"] for piece in own) > story["latency_s"]:
+    own = [piece for piece in notable(story, story["split"]) if piece["part"] in _OWN_WORK]
+    own_s = sum(piece["seconds"] for piece in own)
+    if 2 * own_s > story["latency_s"]:
+        # `running` hides what it lost to others as it ran, and small delays add up.
+        is_divided = own[0]["part"] != "running"
+        is_smooth = is_divided and not clauses and own_s >= (1 - 2 * _NOTABLE) * story["latency_s"]
         work = " and ".join(_own_work(piece, story) for piece in own)
-        clauses.append(f"spent {work}" + ("" if delays or evictions else ", with no notable delay"))
-    return "; ".join(clauses) or "ran without delay"
+        clauses.append(f"spent {work}" + ", with no notable delay" * is_smooth)
+    return "; ".join(clauses) or "no one part of its time stands out"
 
 
-def advice(story: dict[str, Any]) -> str:
-    cures = (_part(piece["part"]).cure or _cure_of_waiting(piece) for piece in _notable(story))
-    cure = next(filter(None, cures), "")
-    if not cure:
-        return ""
-    return f"To try another setting: kvplane replay --request {story['id']} {cure}"
+def holders(story: dict[str, Any], waits: Waits) -> Iterator[str]:
+    """A note for each notable wait."""
+    for wait in notable(story, waits.causes):
+        if not wait["requests"]:
+            continue
+        tenants = [f"tenant {each['tenant']} {_seconds(each)}" for each in wait["tenants"]]
+        named = [f"{each['id']} {_seconds(each)}" for each in wait["requests"]]
+        rest = {
+            "other tenants": wait["other_tenants_s"] + _total(wait["tenants"][_MOST_NAMED:]),
+            "nobody on record": wait["unattributed_s"],
+        }
+        shares = tenants[:_MOST_NAMED] + [f"{who} {duration(s)}" for who, s in rest.items() if s]
+        what = _RESOURCES[wait["resource"]]
+        cause = what if wait["resource"] == "prefill" else f"those who held {what}"
+        yield (
+            f"{_seconds(wait)} went to {cause}: {', '.join(shares)}. "
+            f"The largest shares: {', '.join(named[:_MOST_NAMED])}."
+        )
 
 
 def event(row: dict[str, Any]) -> str:
@@ -123,30 +157,81 @@ def event(row: dict[str, Any]) -> str:
     if row["verdict"] == "preempted":
         form = "preempted for {beneficiary}; the KV of {tokens} tokens is {kv}"
     cells = defaultdict(lambda: "?", row | times)
+    if row.get("available", 0) < 0:  # the residents still need more than is free
+        cells["available"] = 0
     return form.format_map(cells) + _OUTLOOKS.get(row.get("outlook", ""), "")
 
 
 def _part(name: str) -> _Part:
     """A later release's scheduler may give a reason that has no name here."""
-    return _PARTS.get(name) or _Part(f"waiting, as {name}", "waited {} for an unknown reason")
+    return _PARTS.get(name) or _deferral(f"waiting, as {name}", "waited {} for an unknown reason")
 
 
-def _notable(story: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    return (piece for piece in story["split"] if piece["seconds"] >= _NOTABLE * story["latency_s"])
+def _seconds(piece: dict[str, Any]) -> str:
+    return duration(piece["seconds"])
 
 
-def _cure_of_waiting(piece: dict[str, Any]) -> str:
-    return f"{_BLOCKS} {_SLOTS}" if piece["part"] == "behind" else ""
+def _total(pieces: list[dict[str, Any]]) -> float:
+    return float(sum(piece["seconds"] for piece in pieces))
 
 
-def _delay(piece: dict[str, Any], story: dict[str, Any], others: Others) -> str:
-    clause = _part(piece["part"]).delay.format(duration(piece["seconds"]))
+def _delays(story: dict[str, Any]) -> list[dict[str, Any]]:
+    """The longest few. The two ways of waiting behind others count as one."""
+    seconds = defaultdict[str, float](float)
+    for piece in story["split"]:
+        seconds["behind" if piece["part"] == "beyond_window" else piece["part"]] += piece["seconds"]
+    if not story["events"] and story["outcome"] in ("refused", "shed", "interrupted"):
+        seconds.pop("intake", None)  # it was turned away at once
+    delays = [{"part": name, "seconds": s} for name, s in seconds.items() if _part(name).delay]
+    return sorted(notable(story, delays), key=lambda piece: -piece["seconds"])[:_MOST_DELAYS]
+
+
+def _delay(piece: dict[str, Any], waits: Waits) -> str:
+    clause = _part(piece["part"]).delay.format(_seconds(piece))
     if piece["part"] == "behind":
-        lacked = f", which lacked {_LACKS[others.lacked]}" if others.lacked in _LACKS else ""
-        return f"{clause} {others.ahead or 'a better-ranked request'}{lacked}"
-    if piece["part"] == "neighbour_prefill" and story["neighbour"]:
-        return f"{clause}, above all that of {story['neighbour']}"
+        return f"{clause} {_ahead(waits)}"
+    if piece["part"] == "neighbour_prefill":
+        for wait in (each for each in waits.causes if each["resource"] == "prefill"):
+            if request := _majority(wait, "requests"):
+                return f"{clause}, above all that of {request['id']}"
+            if tenant := _majority(wait, "tenants"):
+                return f"{clause}, above all that of tenant {tenant['tenant']}"
     return clause
+
+
+def _ahead(waits: Waits) -> str:
+    if not waits.ahead:
+        return "better-ranked requests"
+    count = len(waits.ahead)
+    tenants = Counter(other.tenant for other in waits.ahead)
+    [(tenant, most)] = tenants.most_common(1)
+    if waits.sole_ahead:
+        return f"{waits.sole_ahead}, of tenant {tenant}"
+    many = (
+        counted(count, "request")
+        if count < 10
+        else f"about {int(float(f'{count:.2g}')):,} requests"
+    )
+    if most == count:
+        return f"{many} of tenant {tenant}"
+    if 2 * most > count:
+        return f"{many}, mostly of tenant {tenant}"
+    return f"{many} of {counted(len(tenants), 'tenant')}"
+
+
+def _chief_holder(story: dict[str, Any], waits: Waits) -> Iterator[str]:
+    """Of what it waited longest for, if that is another tenant."""
+    causes = [each for each in notable(story, waits.causes) if each["resource"] != "prefill"]
+    for wait in (each for each in causes[:1] if each["resource"] != "room"):
+        if (tenant := _majority(wait, "tenants")) and tenant["tenant"] != story["tenant"]:
+            yield (
+                f"tenant {tenant['tenant']} held most of {_RESOURCES[wait['resource']]} "
+                f"({tenant['seconds'] / wait['seconds']:.0%})"
+            )
+
+
+def _majority(wait: Wait, kind: str) -> dict[str, Any] | None:
+    return next((each for each in wait[kind] if 2 * each["seconds"] > wait["seconds"]), None)
 
 
 def _own_work(piece: dict[str, Any], story: dict[str, Any]) -> str:
@@ -154,5 +239,8 @@ def _own_work(piece: dict[str, Any], story: dict[str, Any]) -> str:
     if piece["part"] == "running":
         return f"{time} running"
     if piece["part"] == "prefill":
-        return f"{time} on {counted(story['prompt_tokens'], 'prompt token')}"
+        tokens = story["prompt_tokens"] - (story["cached_tokens"] or 0)
+        kind = "uncached prompt token" if story["cached_tokens"] else "prompt token"
+        whole = "" if story["ttft_s"] is not None else "some of "
+        return f"{time} on {whole}{counted(tokens, kind)}"
     return f"{time} on {counted(story['output_tokens'] or 0, 'output token')}"

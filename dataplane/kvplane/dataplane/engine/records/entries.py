@@ -4,6 +4,8 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from kvplane.contract.record.deltas import Deltas
 from kvplane.contract.record.segment import PREFIX_HASH_BYTES
 from kvplane.contract.settings import class_of
@@ -107,7 +109,10 @@ def _end(request: Request, split: Split) -> dict[str, Any]:
 
 
 def _shortened(hashes: list[bytes]) -> bytes:
-    return b"".join([digest[:PREFIX_HASH_BYTES] for digest in hashes])
+    if not hashes:
+        return b""
+    digests = np.frombuffer(b"".join(hashes), np.uint8).reshape(len(hashes), -1)
+    return digests[:, :PREFIX_HASH_BYTES].tobytes()
 
 
 def _change(change: Change) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from kvplane.dataplane.engine.requests.request import Request
 
 _RUNNING = "running"
 _NEIGHBOUR = "neighbour_prefill"
+_OF_A_STEP = ("prefill", "decode", "recompute", "swap", "scheduler", _NEIGHBOUR)
 
 
 class Split(NamedTuple):
@@ -75,7 +76,10 @@ class LatencySplit:
         return [early.get(request) or self._stop(request) for request in turn.ends]
 
     def _start(self, request: Request) -> _Watch:
-        watch = _Watch(request, request.submission.arrived_ns)
+        submission = request.submission
+        watch = _Watch(request, submission.arrived_ns)
+        watch.spent.update(submission.prepared_ns)
+        watch.since_ns += watch.spent.total()
         if self._prefills:  # it may have come during one, and waited for the step to end
             ended_ns, (step, delay_ns, other) = self._prefills[-1]
             overlap_ns = min(ended_ns - watch.since_ns, step.duration_ns)
@@ -129,8 +133,8 @@ class LatencySplit:
         # One that left in the middle of a step was charged all of it.
         spent = +watch.spent
         excess_ns = spent.total() - watch.spent.total()
-        for part, ns in spent.most_common():
-            taken_ns = min(ns, excess_ns)
+        for part in sorted(spent, key=lambda part: (part not in _OF_A_STEP, -spent[part])):
+            taken_ns = min(spent[part], excess_ns)
             spent[part] -= taken_ns
             excess_ns -= taken_ns
         return Split(dict(+spent), watch.worst[1] if spent[_NEIGHBOUR] else "")
