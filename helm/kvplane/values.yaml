@@ -156,7 +156,7 @@ gateway:
   priorityClassName: ""
   runtimeClassName: ""
 
-# It limits what comes in. Only nodes reach schedulers.
+# It limits what comes in. Only nodes reach schedulers, and only `scrapers` their metrics.
 networkPolicy:
   enabled: false
   # NetworkPolicy peers that may send requests. By default, every pod of the namespace.

@@ -8,6 +8,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvplane.app.cli import main
 from support import needs
 from support.cluster import render
 
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.system
 
 ON = {"enabled": True}
 POD = 'namespace="llm",job="kvplane-node",pod="a"'
+SCHEDULER = 'namespace="llm",job="kvplane-scheduler"'
 SHED, MISSED = 'class="batch",outcome="shed"', 'class="batch",result="missed"'
 # An hour of each series, a sample a minute, in promtool's notation.
 HEALTHY = {
@@ -36,6 +38,14 @@ HEALTHY = {
     ("kvplane:audit_lag_seconds", ""): "1x60",
     ("kvplane:audit_spool_bytes", ""): "1000000x60",
     ("kvplane:audit_lost_entries_total", ""): "0x60",
+    ("up", SCHEDULER): "1x60",
+    ("kvplane:scheduler_audit_up", ""): "1x48 0 1x10",
+    ("kvplane:scheduler_segments_total", 'result="refused"'): "0x60",
+    ("kvplane:scheduler_segments_total", 'result="failed"'): "0x45 3x15",
+    ("kvplane:scheduler_database_replacements_total", ""): "0x60",
+    ("kvplane:scheduler_prune_failures_total", ""): "0x45 1x15",
+    ("kvplane:scheduler_policy_info", 'pod="a",settings="1"'): "1x60",
+    ("kvplane:scheduler_policy_info", 'pod="b",settings="1"'): "1x60",
 }
 STILL = {("vllm:generation_tokens_total", ""): "7x60", ("kvplane:decisions_total", ""): "7x60"}
 STILL[("kvplane:fallback_decisions_total", "")] = "0x60"
@@ -52,6 +62,12 @@ TROUBLES = [
     (["AuditLagging"], {("kvplane:audit_lag_seconds", ""): "0+60x60"}),
     (["SpoolFilling"], {("kvplane:audit_spool_bytes", ""): "5000000000x60"}),
     (["AuditGap"], {("kvplane:audit_lost_entries_total", ""): "0+3x60"}),
+    (["AuditFailing"], {("kvplane:scheduler_audit_up", ""): "1x45 0x15"}),
+    (["SegmentsRefused"], {("kvplane:scheduler_segments_total", 'result="refused"'): "0x45 1x15"}),
+    (["DatabaseReplaced"], {("kvplane:scheduler_database_replacements_total", ""): "0x45 1x15"}),
+    (["PruningFailing"], {("kvplane:scheduler_prune_failures_total", ""): "0+1x60"}),
+    (["SchedulerDown"], {("up", SCHEDULER): "0x60"}),
+    (["PoliciesDiffer"], {("kvplane:scheduler_policy_info", 'pod="c",settings="2"'): "1x60"}),
 ]
 
 
@@ -78,13 +94,19 @@ def queries(objects):
     return [*(rule["expr"] for rule in rules(objects)), *scaling_queries(objects).values(), *drawn]
 
 
+def series(name, labels):
+    if labels == SCHEDULER:
+        return f"{name}{{{labels}}}"
+    return f"{name}{{{SCHEDULER if name.startswith('kvplane:scheduler_') else POD},{labels}}}"
+
+
 def promtool(folder, rule_list, cases):
     """Each case is the series that differ from HEALTHY, and the samples that each query gives."""
     tests = [
         {
             "interval": "1m",
             "input_series": [
-                {"series": f"{name}{{{POD},{labels}}}", "values": values}
+                {"series": series(name, labels), "values": values}
                 for (name, labels), values in (HEALTHY | changed).items()
             ],
             "promql_expr_test": [
@@ -125,17 +147,49 @@ def test_every_query_is_valid_and_scaling_counts_only_the_chosen_classes(objects
     promtool(tmp_path, recorded, [({}, expected)])
 
 
-def test_a_real_node_has_every_series_that_a_query_names(objects, tiny_model, processes):
-    scraped = objects["ServiceMonitor/kvplane"]["spec"]["selector"]["matchLabels"].items()
+def test_a_real_node_and_scheduler_have_every_series_that_a_query_names(
+    objects, tiny_model, processes
+):
     services = {name: o for name, o in objects.items() if o["kind"] == "Service"}
-    jobs = [name for name, o in services.items() if scraped <= o["metadata"]["labels"].items()]
-    assert jobs == ["Service/kvplane-node"]
+    for monitor, job in (("kvplane", "kvplane-node"), ("kvplane-scheduler", "kvplane-scheduler")):
+        spec = objects[f"ServiceMonitor/{monitor}"]["spec"]
+        scraped = spec["selector"]["matchLabels"].items()
+        jobs = [name for name, o in services.items() if scraped <= o["metadata"]["labels"].items()]
+        assert jobs == [f"Service/{job}"]
+        assert spec["endpoints"][0]["port"] in [
+            p["name"] for p in services[jobs[0]]["spec"]["ports"]
+        ]
 
-    text = processes.serve(tiny_model, "--fake-step-ms", 0).http.get("/metrics").text
-    samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+    node = processes.serve(tiny_model, "--fake-step-ms", 0, "--scheduler-metrics-port", 0)
+    urls = {
+        "kvplane-node": f"{node.url}/metrics",
+        "kvplane-scheduler": node.wait_for(r"metrics are at (\S+)")[1],
+    }
+    samples = {
+        job: [s for f in text_string_to_metric_families(node.http.get(url).text) for s in f.samples]
+        for job, url in urls.items()
+    }
     named = re.findall(r"(\w+:\w+)\{([^}]*)\}", " ".join(queries(objects)))
-    assert len(named) > 30
+    assert len(named) > 40
     for name, selector in named:
         wanted = dict(re.findall(r'(\w+)="([^"]*)"', selector))
-        assert (wanted.pop("namespace"), wanted.pop("job")) == ("llm", "kvplane-node")
-        assert any(s.name == name and wanted.items() <= s.labels.items() for s in samples), name
+        assert wanted.pop("namespace") == "llm"
+        served = samples[wanted.pop("job")]
+        assert any(s.name == name and wanted.items() <= s.labels.items() for s in served), name
+
+
+@pytest.mark.parametrize(("flags", "port"), [({}, 9400), ({"metrics-port": 7000}, 7000)])
+def test_scrapers_reach_the_port_on_which_a_scheduler_serves_metrics(
+    tmp_path, monkeypatch, flags, port
+):
+    scrapers = [{"namespaceSelector": {"matchLabels": {"name": "monitoring"}}}]
+    values = {"scheduler": {"flags": flags}, "networkPolicy": ON | {"scrapers": scrapers}}
+    objects = render(tmp_path, values)
+    [container] = objects["Deployment/kvplane-scheduler"]["spec"]["template"]["spec"]["containers"]
+    for variable in container["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
+    settings = main.parse([*container["command"][1:], *container["args"]])
+    assert (settings.metrics_host, settings.metrics_port) == ("0.0.0.0", port)
+    assert {"name": "metrics", "containerPort": port} in container["ports"]
+    ingress = objects["NetworkPolicy/kvplane-scheduler"]["spec"]["ingress"]
+    assert {"ports": [{"port": "metrics"}], "from": scrapers} in ingress

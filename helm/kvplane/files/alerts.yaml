@@ -1,4 +1,5 @@
-# The chart fills in $SERIES and $SPOOL_BYTES. docs/operations.md says what to do about each alert.
+# The chart fills in $SERIES (the nodes'), $SCHEDULERS and $SPOOL_BYTES.
+# docs/operations.md says what to do about each alert.
 groups:
   - name: kvplane
     rules:
@@ -77,3 +78,40 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.pod }} has lost audit entries."
+      - alert: KvplaneAuditFailing
+        expr: avg_over_time(kvplane:scheduler_audit_up{$SCHEDULERS}[2m]) < 0.5
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.pod }} cannot commit the audit."
+      - alert: KvplaneSegmentsRefused
+        expr: increase(kvplane:scheduler_segments_total{$SCHEDULERS,result="refused"}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.pod }} has refused a part of the audit."
+      - alert: KvplaneDatabaseReplaced
+        expr: increase(kvplane:scheduler_database_replacements_total{$SCHEDULERS}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The SQLite file of {{ $labels.pod }} was deleted, moved or replaced."
+      - alert: KvplanePruningFailing
+        expr: increase(kvplane:scheduler_prune_failures_total{$SCHEDULERS}[5m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} cannot prune the audit."
+      - alert: KvplaneSchedulerDown
+        expr: up{$SCHEDULERS} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} does not answer Prometheus."
+      - alert: KvplanePoliciesDiffer
+        expr: >-
+          count by (namespace, job) (
+            group by (namespace, job, version, settings) (kvplane:scheduler_policy_info{$SCHEDULERS})
+          ) > 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The schedulers run {{ $value }} different policies."

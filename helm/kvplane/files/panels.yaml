@@ -77,3 +77,24 @@
   queries:
     worst node: >-
       max(kvplane:audit_lag_seconds{$SERIES})
+- title: Schedulers, by policy
+  unit: short
+  queries:
+    "{{policy}} ({{settings}})": >-
+      sum by (policy, settings) (kvplane:scheduler_policy_info{$SCHEDULERS})
+    able to commit: >-
+      sum(kvplane:scheduler_audit_up{$SCHEDULERS})
+- title: Time of a scheduler's work
+  unit: s
+  queries:
+    decision, p99: >-
+      histogram_quantile(0.99, sum by (le) (rate(kvplane:scheduler_decision_seconds_bucket{$SCHEDULERS}[$__rate_interval])))
+    commit, p99: >-
+      histogram_quantile(0.99, sum by (le) (rate(kvplane:scheduler_commit_seconds_bucket{$SCHEDULERS}[$__rate_interval])))
+- title: Audit segments
+  unit: ops
+  queries:
+    "{{result}}": >-
+      sum by (result) (rate(kvplane:scheduler_segments_total{$SCHEDULERS}[$__rate_interval]))
+    pruned: >-
+      sum(rate(kvplane:scheduler_pruned_rows_total{$SCHEDULERS,table="segments"}[$__rate_interval]))

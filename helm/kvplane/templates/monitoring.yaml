@@ -7,6 +7,7 @@ labels: {{ merge $labels (last .).labels | toJson }}
 {{- end }}
 
 {{- $series := include "kvplane.series" . }}
+{{- $schedulers := printf "namespace=%q,job=\"%s-scheduler\"" .Release.Namespace (include "kvplane.name" .) }}
 {{- $security := .Values.security }}
 
 {{- if .Values.serviceMonitor.enabled }}
@@ -35,6 +36,18 @@ spec:
         keySecret: {name: {{ quote . }}, key: tls.key}
         {{- end }}
       {{- end }}
+---
+{{- $metadata := include "kvplane.monitoringMetadata" (list . .Values.serviceMonitor) | fromYaml }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata: {{ set $metadata "name" (print $metadata.name "-scheduler") | toJson }}
+spec:
+  selector:
+    matchLabels: {{- include "kvplane.selector" (list . "scheduler") | nindent 6 }}
+  endpoints:
+    - port: metrics
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval }}
 {{- end }}
 
 {{- if .Values.alerts.enabled }}
@@ -44,13 +57,13 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata: {{- include "kvplane.monitoringMetadata" (list . .Values.alerts) | nindent 2 }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | replace "$SERIES" $series | replace "$SPOOL_BYTES" $spoolBytes | fromYaml | toYaml | nindent 2 }}
+  {{- .Files.Get "files/alerts.yaml" | replace "$SERIES" $series | replace "$SCHEDULERS" $schedulers | replace "$SPOOL_BYTES" $spoolBytes | fromYaml | toYaml | nindent 2 }}
 {{- end }}
 
 {{- if .Values.dashboard.enabled }}
 {{- $source := dict "type" "prometheus" "uid" "${datasource}" }}
 {{- $panels := list }}
-{{- range $index, $panel := .Files.Get "files/panels.yaml" | replace "$SERIES" $series | fromYamlArray }}
+{{- range $index, $panel := .Files.Get "files/panels.yaml" | replace "$SERIES" $series | replace "$SCHEDULERS" $schedulers | fromYamlArray }}
 {{- $targets := list }}
 {{- range $legend, $query := $panel.queries }}
 {{- $targets = append $targets (dict "refId" (printf "%c" (add 65 (len $targets))) "legendFormat" $legend "expr" $query "datasource" $source) }}

@@ -8,7 +8,7 @@
 {{- $grpcClients := ternary $policy.clients list (empty (include "kvplane.grpcForGatewayOnly" .)) }}
 {{- /* Who may reach each port of each component. */}}
 {{- $peers := dict
-  "scheduler" (dict "grpc" $pods.node)
+  "scheduler" (dict "grpc" $pods.node "metrics" $policy.scrapers)
   "node" (dict
     "http" (concat $pods.test $policy.clients $policy.scrapers)
     "grpc" (concat $pods.gateway $grpcClients))

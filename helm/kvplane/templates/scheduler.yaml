@@ -4,6 +4,7 @@
 {{- $sqlite := not .Values.database.urlSecret }}
 {{- $tls := .Values.security.schedulerTls }}
 {{- $secrets := dict "token" .Values.security.schedulerTokenSecret "tls" $tls.secret "node-ca" $tls.clientSecret }}
+{{- $metricsPort := get $scheduler.flags "metrics-port" | default 9400 | int }}
 {{- /* The kubelet's gRPC probe speaks no TLS. */}}
 {{- $probe := ternary "grpc: {port: 50050}" "tcpSocket: {port: grpc}" (empty $tls.secret) }}
 {{- /* With one replica, nodes have nowhere to move during a pause. */}}
@@ -50,12 +51,16 @@ spec:
             {{- end }}
             {{- include "kvplane.flags" $scheduler.flags | indent 12 }}
           env:
+            {{- /* Not flags, which an older scheduler.image would refuse. */}}
+            - {name: KVPLANE_METRICS_HOST, value: {{ quote .Values.listenAddress }}}
+            - {name: KVPLANE_METRICS_PORT, value: {{ quote $metricsPort }}}
             {{- include "kvplane.databaseEnv" . | nindent 12 }}
             {{- include "kvplane.tracingEnv" . | indent 12 }}
             {{- include "kvplane.items" $scheduler.env | indent 12 }}
           ports:
             - {name: grpc, containerPort: 50050}
-          # None of these depends on the database, since plans do not.
+            - {name: metrics, containerPort: {{ $metricsPort }}}
+          # None of these depends on the database, since plans do not. KvplaneAuditFailing does.
           startupProbe: { {{- $probe }}, periodSeconds: 2, timeoutSeconds: 3, failureThreshold: 60}
           readinessProbe: { {{- $probe }}, periodSeconds: 5, timeoutSeconds: 3, failureThreshold: 2}
           livenessProbe: { {{- $probe }}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 3}
@@ -94,6 +99,7 @@ spec:
   selector: {{- include "kvplane.selector" $me | nindent 4 }}
   ports:
     - {name: grpc, port: 50050, targetPort: grpc}
+    - {name: metrics, port: {{ $metricsPort }}, targetPort: metrics}
 ---
 {{ include "kvplane.disruptionBudget" $me }}
 {{- with $scheduler.classes }}

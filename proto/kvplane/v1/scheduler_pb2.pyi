@@ -41,16 +41,22 @@ class Receipt(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DUPLICATE_FIELD_NUMBER: _builtins.int
+    NOW_NS_FIELD_NUMBER: _builtins.int
     duplicate: _builtins.bool
     """the database had the segment already"""
+    now_ns: _builtins.int
+    """The scheduler's time since 1970, or 0 if it doubts its clock. A node whose own clock is far
+    from this dates its audit by it, so that retention means the same for every node.
+    """
     def __init__(
         self,
         *,
         duplicate: _builtins.bool = ...,
+        now_ns: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["duplicate", b"duplicate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duplicate", b"duplicate", "now_ns", b"now_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

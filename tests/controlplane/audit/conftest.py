@@ -71,5 +71,12 @@ def spool(tmp_path):
 
 
 @pytest.fixture
+def sealed_epoch(spool):
+    """The payloads of a whole epoch, not yet stored."""
+    recording.eviction(spool).write("seal")
+    return recording.payloads(spool)
+
+
+@pytest.fixture
 def eviction(spool, db_url, premigrated):
     return recording.eviction(spool).ship(db_url)

@@ -18,12 +18,15 @@ _SUPERVISE_S = 1.0
 
 @contextmanager
 def local_scheduler(
-    policy: PolicySettings, db: str, retention: Retention = KEEP_ALL
+    policy: PolicySettings,
+    db: str,
+    retention: Retention = KEEP_ALL,
+    metrics_port: int | None = None,
 ) -> Iterator[str]:
     """Yield the address of a scheduler, which is started again if it dies."""
 
     def start(port: int) -> tuple[Child, str]:
-        settings = policy, db, private_access(), retention
+        settings = policy, db, private_access(), retention, metrics_port
         child = Child("kvplane.app.processes.scheduler:main", port, *settings)
         try:
             answer = child.connection.recv()

@@ -5,13 +5,13 @@ import logging
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
-from kvplane.common import logs
+from kvplane.common import listening, logs
 from kvplane.common.access import Access
 from kvplane.common.errors import UserError
 from kvplane.contract.settings import PolicySettings
-from kvplane.controlplane.audit.store.database import Database, UnreachableError
-from kvplane.controlplane.audit.store.pruning import keep_pruning
+from kvplane.controlplane.audit.store.database import Database, LockedError, UnreachableError
 from kvplane.controlplane.audit.store.retention import Retention
 from kvplane.controlplane.service import SchedulerServer
 
@@ -19,6 +19,14 @@ log = logging.getLogger(__name__)
 
 # A node stands still while its plan waits for the GIL, which a commit may hold.
 _SWITCH_INTERVAL_S = 0.0005
+# Well within the time that a node gives `Record`, so that its log gets the cause.
+_LOCK_WAIT_S = 4
+
+
+class MetricsPort(NamedTuple):
+    host: str
+    port: int
+    flag: str
 
 
 def start_scheduler(
@@ -29,22 +37,26 @@ def start_scheduler(
     db: str,
     access: Access,
     retention: Retention,
+    metrics: MetricsPort | None,
     patient: bool,
 ) -> SchedulerServer:
-    """A `patient` scheduler starts while its database server is away: plans do not need it."""
-    database = Database(db, create=True)
-    try:
-        if database.is_sqlite:
-            database.upgrade()
-        database.require_current()
-    except UnreachableError as error:
-        if database.is_sqlite or not patient:
-            raise
-        log.warning("%s Nodes keep their audit until it answers", error)
+    """A `patient` scheduler starts while its database server is away: plans do not need it.
+
+    Every scheduler starts while its SQLite file is locked. It logs either, and keeps trying.
+    """
+    if metrics:
+        listening.bind(*metrics).close()  # before anything starts, and for its message
+    database = Database(db, create=True, wait_s=_LOCK_WAIT_S)
+    may_pass = UnreachableError if patient and not database.is_sqlite else LockedError
+    with suppress(may_pass):
+        database.prepare()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     gc.freeze()  # or each full collection walks all of SQLAlchemy, while nodes wait
-    server = SchedulerServer(host, port, policy, database, access)
-    keep_pruning(database, retention)
+    server = SchedulerServer(host, port, policy, database, access, retention)
+    if metrics:
+        log.info(
+            "The scheduler's metrics are at %s", server.metrics.serve(metrics.host, metrics.port)
+        )
     log.info(
         "Scheduling by %s at %s, with the audit in %s",
         policy.scheduling_policy,
@@ -61,9 +73,13 @@ def main(
     db: str,
     access: Access,
     retention: Retention,
+    metrics_port: int | None,
 ) -> None:
     """Tell the parent the address, or the user's mistake. Run until the parent hangs up."""
     logs.configure("scheduler")
+    metrics = None
+    if metrics_port is not None:
+        metrics = MetricsPort("127.0.0.1", metrics_port, "--scheduler-metrics-port")
     try:
         server = start_scheduler(
             host="127.0.0.1",
@@ -72,7 +88,8 @@ def main(
             db=db,
             access=access,
             retention=retention,
-            patient=False,
+            metrics=metrics,
+            patient=port != 0,  # a restart: the first start has shown that --db is right
         )
     except UserError as error:
         parent.send(UserError(str(error)))

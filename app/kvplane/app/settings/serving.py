@@ -124,6 +124,9 @@ class ServerSettings(EngineProcessSettings, _Listening):
 class ServeSettings(ServerSettings, DatabaseSettings):
     policy: PolicySettings = policy_settings()
     retention: Retention = retention()
+    scheduler_metrics_port: int | None = flag(
+        PORT, "serve the scheduler's own /metrics on this port of 127.0.0.1"
+    )
 
 
 @settings
@@ -140,6 +143,10 @@ class NodeSettings(ServerSettings):
 @settings
 class SchedulerSettings(DatabaseSettings, _Listening):
     port: int = _port("gRPC", _SCHEDULER_PORT)
+    metrics_host: str = flag(
+        HOST, "address for /metrics, which asks for no token", default="127.0.0.1"
+    )
+    metrics_port: int = _port("the /metrics", 0)
     policy: PolicySettings = policy_settings()
     retention: Retention = retention()
     security: SchedulerSecurity = group(SchedulerSecurity, "TLS and authentication")

@@ -66,6 +66,12 @@ def _in_words(findings: Findings) -> Iterator[str]:
             f"Epoch {epoch['epoch']} on {epoch['node']} is unsealed, and its record ends at "
             f"{str(epoch['last_at'])[:19]} UTC: the node still runs, or its tail may be missing."
         )
+    for start in findings.begun_elsewhere:
+        yield (
+            f"Epoch {start['epoch']} on {start['node']} begins here at segment "
+            f"{start['sequence']}. This database never got the earlier ones, so they are not "
+            "checked: verify the database that was in use before."
+        )
     for version, count in sorted(findings.not_replayed.items()):
         yield f"{counted(count, 'decision')} of policy version {version}: checked, not replayed."
     for column, count in sorted(findings.unknown_columns.items()):

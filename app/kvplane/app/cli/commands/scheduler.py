@@ -4,7 +4,7 @@ import signal
 import time
 
 from kvplane.app.processes.preparing import export_telemetry
-from kvplane.app.processes.scheduler import start_scheduler
+from kvplane.app.processes.scheduler import MetricsPort, start_scheduler
 from kvplane.app.settings.serving import SchedulerSettings
 from kvplane.common import logs
 
@@ -24,6 +24,7 @@ def run(settings: SchedulerSettings) -> int:
         db=settings.db,
         access=settings.security.to_access(),
         retention=settings.retention,
+        metrics=MetricsPort(settings.metrics_host, settings.metrics_port, "--metrics-port"),
         patient=True,
     )
     # A handler runs only in this thread, and a signal that another thread gets does not wake it.

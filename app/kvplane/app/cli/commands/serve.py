@@ -9,7 +9,9 @@ from kvplane.common.access import private_access
 def run(settings: ServeSettings) -> int:
     return run_node(
         settings,
-        scheduler=local_scheduler(settings.policy, settings.db, settings.retention),
+        scheduler=local_scheduler(
+            settings.policy, settings.db, settings.retention, settings.scheduler_metrics_port
+        ),
         access=private_access(),
         audit_destination=settings.db,
     )

@@ -3,7 +3,6 @@
 import sqlite3
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,54 +11,66 @@ import sqlalchemy as sa
 
 from kvplane import migrations
 from kvplane.common.errors import UserError
+from kvplane.controlplane.audit.store import postgres, sqlite
 from kvplane.controlplane.audit.store.tables import REVISIONS
 
 _URL_FORMS = "Give sqlite:///FILE or postgresql://USER@HOST/NAME."
 _DRIVERS = ("sqlite", "sqlite+pysqlite", "postgresql+psycopg", "postgresql+psycopg2")
 _MIGRATION_LOCK = int.from_bytes(b"kvplane")
-_SQLITE_BUSY_S = 30
-# Without the last three, a server that vanished in a failover holds a commit for hours.
-_TIMEOUTS = {
-    "connect_timeout": 5,
-    "keepalives_idle": 20,
-    "keepalives_interval": 10,
-    "tcp_user_timeout": 60_000,
-}
+_WAIT_S = 30
+# Classes of SQLSTATE that one row can cause: a limit, a trigger, a damaged page.
+_OF_A_ROW = ("54", "P0", "XX")
 
 
 class UnreachableError(UserError):
-    """The database does not answer, which may pass."""
+    """The database does not answer, or takes no writes, which may pass."""
+
+
+class LockedError(UnreachableError):
+    """Another process holds the SQLite file."""
+
+
+class RowError(UnreachableError):
+    """The database fails on some row, and may well work for others."""
+
+
+class NewerSchemaError(UserError):
+    """A later release has upgraded the database."""
 
 
 class Database:
-    def __init__(self, url: str, *, create: bool) -> None:
-        """`create` allows a new SQLite file. A reader must not leave an empty one behind."""
+    def __init__(self, url: str, *, create: bool, wait_s: float | None = None) -> None:
+        """`create` allows a new SQLite file. A reader must not leave an empty one behind.
+
+        `wait_s` bounds each wait for a lock. By default PostgreSQL's writers wait without limit.
+        """
         self.url = _parse(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self.is_copy = False  # of an older file, so it gets nothing that is stored later
-        self._engine = _sqlite(self.url, create) if self.is_sqlite else _postgres(self.url)
+        self._wait_s = wait_s
+        wait_s = wait_s or _WAIT_S
+        self._file = sqlite.SqliteFile(self.url, create, wait_s) if self.is_sqlite else None
+        self._engine = self._file.engine if self._file else postgres.engine(self.url, wait_s)
 
     def __str__(self) -> str:
         shown = self.url.difference_update_query(["password", "sslpassword"])
-        return shown.render_as_string(hide_password=True)
+        text = shown.render_as_string(hide_password=True)
+        host = shown.host or ""
+        return text.replace(f"[{host}]", host) if "," in host else text
 
     @contextmanager
     def transaction(self, *, writes: bool = False) -> Iterator[sa.Connection]:
         try:
-            with self._engine.begin() as connection:
-                if not self.is_sqlite and not writes:
-                    # A reader sees one state, whatever is stored or pruned meanwhile.
-                    connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-                if self.is_sqlite:
-                    # A writer that began as a reader would fail at once rather than wait its turn.
-                    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-                yield connection
+            with self._file.transaction(writes) if self._file else self._engine.begin() as begun:
+                if not self._file:
+                    postgres.begin(begun, writes, self._wait_s)
+                yield begun
         except (sa.exc.IntegrityError, sa.exc.DataError):
             raise
         except sa.exc.DBAPIError as error:
-            cause = str(error.orig).strip().splitlines()[0]
-            message = f"Cannot use the database {self}: {cause}. Check --db."
-            raise UnreachableError(message) from None
+            raise self._explained(error.orig) from None
+        except sa.exc.TimeoutError:
+            raise self._explained(TimeoutError("all connections to it are busy")) from None
 
     def upgrade(self) -> None:
         """Bring the schema up to date. Several processes may do so at once."""
@@ -78,6 +89,12 @@ class Database:
                 command.upgrade(settings, "head")
             backfill(connection)
 
+    def prepare(self) -> None:
+        """For a scheduler. It upgrades a SQLite file itself, and leaves a server to its owner."""
+        if self.is_sqlite:
+            self.upgrade()
+        self.require_current()
+
     def revision(self) -> str | None:
         with self.transaction() as connection:
             return self._revision(connection)
@@ -91,12 +108,22 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
+    def _explained(self, error: BaseException | None) -> UnreachableError:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        told = f"Cannot use the database {self}: {cause}."
+        code = postgres.sqlstate(error)
+        if sqlite.is_locked(error):
+            return LockedError(f"{told} End the other process's transaction on the file.")
+        if code == postgres.READ_ONLY:
+            return UnreachableError(f"{told} Promote the server, or name the primary in --db.")
+        return (RowError if code.startswith(_OF_A_ROW) else UnreachableError)(f"{told} Check --db.")
+
     def _revision(self, connection: sa.Connection) -> str | None:
         if not sa.inspect(connection).has_table("alembic_version"):
             return None
         revision: str | None = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
         if revision and revision not in REVISIONS:
-            raise UserError(
+            raise NewerSchemaError(
                 f"The database {self} has schema {revision}, which this release does not know. "
                 "Upgrade kvplane, or name another database with --db."
             )
@@ -128,7 +155,7 @@ def reading(url: str) -> Iterator[Database]:
 
 def _parse(url: str) -> sa.URL:
     try:
-        parsed = sa.make_url(url)
+        parsed = sa.make_url(postgres.as_one_host(url))
     except (sa.exc.ArgumentError, ValueError):
         raise UserError(f"--db is not a database URL. {_URL_FORMS}") from None
     # The rest of such a password would pass for the host, which messages show.
@@ -139,43 +166,3 @@ def _parse(url: str) -> sa.URL:
     if parsed.drivername not in _DRIVERS:
         raise UserError(f"--db names {parsed.drivername}, which is not supported. {_URL_FORMS}")
     return parsed
-
-
-def _sqlite(url: sa.URL, create: bool) -> sa.Engine:
-    if url.host or not url.database or url.database == ":memory:":
-        raise UserError("--db names no SQLite file. Give sqlite:///FILE, with three slashes.")
-    path = Path(url.database).absolute()
-    if not path.parent.is_dir():
-        raise UserError(f"The folder {path.parent} does not exist. Create it, or change --db.")
-    if not create and not path.exists():
-        raise UserError(f"There is no audit database at {path}. Give the --db of the scheduler.")
-    # With no isolation level the driver opens no transactions, so ours cover DDL too.
-    options = {"timeout": _SQLITE_BUSY_S, "isolation_level": None}
-    engine = sa.create_engine(url, connect_args=options)
-    if create:
-        sa.event.listen(engine, "connect", _let_readers_in)
-    return engine
-
-
-def _let_readers_in(connection: sqlite3.Connection, _: object) -> None:
-    # Of two that make this change at once, SQLite fails one without its usual wait.
-    deadline = time.monotonic() + _SQLITE_BUSY_S
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode=WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
-
-
-def _postgres(url: sa.URL) -> sa.Engine:
-    options = {name: value for name, value in _TIMEOUTS.items() if name not in url.query}
-    try:
-        return sa.create_engine(url, pool_pre_ping=True, connect_args=options)
-    except (ImportError, sa.exc.NoSuchModuleError):
-        raise UserError(
-            f"There is no driver for {url.drivername}. Install kvplane's `postgres` extra, "
-            "and give a postgresql:// URL."
-        ) from None

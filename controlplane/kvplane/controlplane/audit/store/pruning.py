@@ -4,20 +4,20 @@ An epoch loses only the start of its chain, and its row keeps what `verify` need
 Each batch is one transaction under the epoch's lock, so any number of replicas may prune at once.
 """
 
-import logging
-import threading
-import time
 from collections import Counter
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timedelta
 from itertools import takewhile
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from kvplane.common.errors import UserError
+from kvplane.contract.clock import CLOCK_TOLERANCE
 from kvplane.controlplane.audit.store import epochs as epoch_rows
 from kvplane.controlplane.audit.store.backfill import backfill
 from kvplane.controlplane.audit.store.cells import DamagedError
-from kvplane.controlplane.audit.store.database import Database
+from kvplane.controlplane.audit.store.clock import present
+from kvplane.controlplane.audit.store.database import Database, RowError
 from kvplane.controlplane.audit.store.projection import Row
 from kvplane.controlplane.audit.store.retention import Retention
 from kvplane.controlplane.audit.store.tables import (
@@ -29,64 +29,122 @@ from kvplane.controlplane.audit.store.tables import (
     segments,
 )
 
-log = logging.getLogger(__name__)
-
 # SQLite has one writer at a time, so a batch must not keep a node's segment waiting for long.
 _SEGMENTS_PER_BATCH = 200
 _REQUESTS_PER_BATCH = 2000
-_SHORTEST_PAUSE = timedelta(seconds=1)
-_LONGEST_PAUSE = timedelta(minutes=1)
 _MOST_ROWS = 2**55  # a batch of such counts still adds up within 64 bits
-_NEVER = datetime(1900, 1, 1, tzinfo=UTC)
 
 
-def prune(database: Database, retention: Retention, oldest_format: int = 1) -> Counter[str]:
+class _Cutoff(NamedTuple):
+    now: datetime
+    age: timedelta
+
+    @property
+    def before(self) -> datetime:
+        return self.now - self.age
+
+    @property
+    def horizon(self) -> datetime:
+        """A later time comes from a wrong clock."""
+        return self.now + CLOCK_TOLERANCE
+
+
+_Batch = Callable[[sa.Connection, Row, _Cutoff], dict[str, int]]
+
+
+def prune(database: Database, retention: Retention) -> Counter[str]:
     """Return the number of rows that each table has lost."""
-    now = datetime.now(UTC)
-    segments_before = _NEVER if retention.segments is None else now - retention.segments
-    requests_before = _NEVER if retention.requests is None else now - retention.requests
-    has_rows = (epochs.c.kept_rows != 0) | sa.exists().where(requests.c.epoch == epochs.c.epoch)
-    due = ((epochs.c.started_at < segments_before) & (epochs.c.pruned < epochs.c.segments)) | (
-        (epochs.c.started_at < requests_before) & has_rows
-    )
     with database.transaction() as connection:
-        query = sa.select(epochs.c.epoch).where(due, epochs.c.format >= oldest_format)
-        names = connection.scalars(query).all()
-    removed = Counter[str]()
-    for name in names:
-        for batch, before in ((_drop_segments, segments_before), (_drop_rows, requests_before)):
-            while before != _NEVER:
-                with database.transaction(writes=True) as connection:
-                    epoch = epoch_rows.lock(connection, name)
-                    dropped = batch(connection, epoch, before) if epoch else {}
-                if not any(dropped.values()):
-                    break
-                removed.update(dropped)
-    return removed
+        now = present(connection)
+    return sum(_batches(database, retention, now, oldest_format=1), Counter())
 
 
-def tidy(database: Database, retention: Retention) -> None:
+def tidy(
+    database: Database,
+    retention: Retention,
+    clock: Callable[[sa.Connection], datetime] = present,
+    on_batch: Callable[[Counter[str]], object] = lambda _: None,
+) -> None:
+    """What a scheduler does by itself."""
     database.require_current()
     with database.transaction(writes=True) as connection:
         backfill(connection)
+        now = clock(connection)
     # The release that wrote format 1 promised to delete nothing.
-    prune(database, retention, oldest_format=2)
+    for removed in _batches(database, retention, now, oldest_format=2):
+        on_batch(removed)
 
 
-def keep_pruning(database: Database, retention: Retention) -> None:
-    """Prune in the background, for as long as the process lives."""
-    ages = [age / 4 for age in (retention.segments, retention.requests) if age is not None]
-    pause_s = max(_SHORTEST_PAUSE, min([_LONGEST_PAUSE, *ages])).total_seconds()
-
-    def run() -> None:
-        while True:
-            time.sleep(pause_s)
+def _batches(
+    database: Database, retention: Retention, now: datetime, oldest_format: int
+) -> Iterator[Counter[str]]:
+    """Damage is raised last, so that one epoch does not keep the others from being pruned."""
+    has_segments = epochs.c.pruned < epochs.c.segments
+    has_rows = (epochs.c.kept_rows != 0) | sa.exists().where(requests.c.epoch == epochs.c.epoch)
+    damage: Exception | None = None
+    for batch, age, has_some in (
+        (_drop_segments, retention.segments, has_segments),
+        (_drop_rows, retention.requests, has_rows),
+    ):
+        if age is None:
+            continue
+        cutoff = _Cutoff(now, age)
+        due = has_some & ~epochs.c.started_at.between(cutoff.before, cutoff.horizon)
+        with database.transaction() as connection:
+            query = sa.select(epochs.c.epoch).where(due, epochs.c.format >= oldest_format)
+            names = connection.scalars(query).all()
+        for name in names:
             try:
-                tidy(database, retention)
-            except (UserError, sa.exc.SQLAlchemyError) as error:
-                log.warning("The audit is not pruned this time: %s", error)
+                yield from _of_epoch(database, name, batch, cutoff)
+            except (DamagedError, RowError) as error:
+                damage = error
+    if damage:
+        raise damage
 
-    threading.Thread(target=run, name="retention", daemon=True).start()
+
+def _of_epoch(
+    database: Database, name: str, batch: _Batch, cutoff: _Cutoff
+) -> Iterator[Counter[str]]:
+    while True:
+        with database.transaction(writes=True) as connection:
+            epoch = epoch_rows.lock(connection, name)
+            dropped = batch(connection, epoch, cutoff) if epoch else {}
+        if not any(dropped.values()):
+            return
+        yield Counter(dropped)
+
+
+def _first_young(
+    connection: sa.Connection,
+    epoch: Row,
+    cutoff: _Cutoff,
+    dated: sa.Select[Any, Any],
+    first: Sequence[sa.Row[*tuple[Any, ...]]],
+) -> int | None:
+    """The sequence of the first of these rows that must stay.
+
+    `dated` selects the sequence and the time of the epoch's rows, in order. A row from the future
+    is no younger than the next row that is not, nor than the end of its epoch.
+    """
+    sequences, times = dated.selected_columns
+    witness: sa.Row[Any, Any] | None = None
+    exhausted = False
+    for sequence, at, *_ in first:
+        if at and at > cutoff.horizon:
+            if not exhausted and (witness is None or witness[0] <= sequence):
+                later = dated.where(sequences > sequence, times <= cutoff.horizon)
+                witness = connection.execute(later.limit(1)).first()
+                exhausted = witness is None
+            at = witness[1] if witness else _by_the_end(epoch["last_at"], at, cutoff.now)
+        if at is None or at > cutoff.before:
+            return int(sequence)
+    return None
+
+
+def _by_the_end(last_at: datetime, at: datetime, now: datetime) -> datetime:
+    """If the epoch's clock stayed ahead, it is ahead by at least as much as its last time."""
+    ahead = max(last_at - now, timedelta())
+    return min(at, last_at) - ahead
 
 
 def _count(cell: int | None) -> int:
@@ -95,12 +153,14 @@ def _count(cell: int | None) -> int:
     return cell
 
 
-def _drop_segments(connection: sa.Connection, epoch: Row, before: datetime) -> dict[str, int]:
+def _drop_segments(connection: sa.Connection, epoch: Row, cutoff: _Cutoff) -> dict[str, int]:
     own = (segments.c.node == epoch["node"]) & (segments.c.epoch == epoch["epoch"])
     own &= segments.c.sequence >= epoch["pruned"]
-    query = sa.select(*segments.c["sequence", "hash", "closed_at", "final_rows"]).where(own)
-    first = connection.execute(query.order_by("sequence").limit(_SEGMENTS_PER_BATCH)).all()
-    old = list(takewhile(lambda row: row.closed_at and row.closed_at < before, first))
+    dated = sa.select(segments.c.sequence, segments.c.closed_at).where(own).order_by("sequence")
+    query = dated.add_columns(segments.c.hash, segments.c.final_rows)
+    first = connection.execute(query.limit(_SEGMENTS_PER_BATCH)).all()
+    young = _first_young(connection, epoch, cutoff, dated, first)
+    old = list(takewhile(lambda row: row.sequence != young, first))
     if not old:
         return {}
     kept_rows = sum(map(_count, [epoch["kept_rows"], *(row.final_rows for row in old)]))
@@ -110,17 +170,18 @@ def _drop_segments(connection: sa.Connection, epoch: Row, before: datetime) -> d
     return {"segments": len(old)}
 
 
-def _drop_rows(connection: sa.Connection, epoch: Row, before: datetime) -> dict[str, int]:
+def _drop_rows(connection: sa.Connection, epoch: Row, cutoff: _Cutoff) -> dict[str, int]:
     """Drop the rows of the first few pruned segments, if none of them tells of a later time."""
     name = epoch["epoch"]
     end = epoch["pruned"]
     last_at = sa.func.coalesce(requests.c.ended_at, requests.c.arrived_at)
-    query = sa.select(requests.c.sequence, last_at >= before).filter_by(epoch=name)
-    query = query.where(requests.c.sequence < end).order_by("sequence").limit(_REQUESTS_PER_BATCH)
+    dated = sa.select(requests.c.sequence, last_at).filter_by(epoch=name).order_by("sequence")
+    query = dated.where(requests.c.sequence < end).limit(_REQUESTS_PER_BATCH)
     first = connection.execute(query).all()
     if len(first) == _REQUESTS_PER_BATCH:  # the last segment's rows may not all be here
         end = max(first[-1].sequence, first[0].sequence + 1)
-    end = next((sequence for sequence, young in first if young), end)
+    young = _first_young(connection, epoch, cutoff, dated, first)
+    end = end if young is None else young
 
     def drop(table: sa.Table, condition: sa.ColumnElement[bool]) -> int:
         delete = sa.delete(table).where(table.c.epoch == name, table.c.sequence < end, condition)

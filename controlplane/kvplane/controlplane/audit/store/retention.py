@@ -14,5 +14,9 @@ class Retention:
     segments: timedelta | None = None
     requests: timedelta | None = None
 
+    @property
+    def ages(self) -> list[timedelta]:
+        return [age for age in (self.segments, self.requests) if age is not None]
+
 
 KEEP_ALL = Retention()

@@ -3,7 +3,7 @@
 `redecide` judges the plans in each segment, and `stored_rows` reads rows that may be damaged.
 
 A fault is something that an intact audit cannot hold. What a node could not record, or has not
-yet shipped, is reported apart.
+yet shipped, or shipped to another database, is reported apart.
 """
 
 from collections import Counter
@@ -17,6 +17,7 @@ from kvplane.common.errors import MalformedError
 from kvplane.contract.record.segment import NewerFormatError, Segment
 from kvplane.controlplane import policy
 from kvplane.controlplane.audit.query.selection import Selection
+from kvplane.controlplane.audit.store.commit import fitted
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.audit.store.projection import Projection, Row, checksum, is_final
 from kvplane.controlplane.audit.store.tables import PROJECTED, epochs, requests, segments
@@ -37,6 +38,7 @@ class Findings:
     faults: list[str] = field(default_factory=list)
     gaps: list[Row] = field(default_factory=list)
     unsealed: list[Row] = field(default_factory=list)
+    begun_elsewhere: list[Row] = field(default_factory=list)
     checked: Counter[str] = field(default_factory=Counter)
     not_replayed: Counter[int] = field(default_factory=Counter)  # decisions, by policy version
     unknown_columns: Counter[str] = field(default_factory=Counter)  # decisions, by TABLE.COLUMN
@@ -101,7 +103,7 @@ class _Epoch:
             query = query.where(segments.c.sequence >= first.correlate(None).scalar_subquery())
         found = self._connection.scalars(query)
         present = sorted(each for each in found if type(each) is int and expected <= each < end)
-        if selection.since and present:
+        if present and (self._began_elsewhere(own, present[0]) or selection.since):
             expected = present[0]
         for sequence in present:
             if sequence > expected:
@@ -112,6 +114,26 @@ class _Epoch:
             expected = sequence + 1
         if expected < end:
             yield from self._missing(expected, end - 1)
+
+    def _began_elsewhere(self, own: sa.ColumnElement[bool], first: int) -> bool:
+        """Whether this database never had the segments before `first`. If so, note that.
+
+        A deletion leaves the epoch's row naming another start, and may leave the segments' rows.
+        """
+        epoch = self._row
+        if epoch["pruned"] or not epoch["pruned_head"] or not first:
+            return False
+        [segment] = stored.read(self._connection, segments, own, segments.c.sequence == first)
+        earlier = (
+            sa.exists().where(table.c.epoch == epoch["epoch"], table.c.sequence < first)
+            for table in PROJECTED
+        )
+        has_earlier_rows = self._connection.scalar(sa.select(sa.or_(*earlier)))
+        if segment["previous_hash"] != epoch["pruned_head"] or has_earlier_rows:
+            return False
+        where = {name: segment[name] for name in ("node", "epoch", "sequence", "previous_hash")}
+        self._findings.begun_elsewhere.append(where)
+        return True
 
     def _missing(self, first: int, last: int) -> Iterator[str]:
         name = stored.name(segments, self._row | {"sequence": first})
@@ -132,7 +154,7 @@ class _Epoch:
             projection = Projection(segment, row["payload"])
             if row["checksum"] is None:
                 yield f"{name} has no checksum. After an upgrade, run `kvplane db upgrade`"
-            elif wrong := stored.differences(row, projection.segment):
+            elif wrong := stored.differences(row, _as_stored(projection.segment, row)):
                 yield f"{name}: {wrong}"
             if self._previous_hash not in (None, segment.header.previous_hash):
                 yield f"{name} does not continue the chain: it or the one before was replaced"
@@ -161,6 +183,7 @@ class _Epoch:
         found = {stored.key(table, r): r for r in stored.read(self._connection, table, *where)}
         self._findings.checked[table.name] += len(found)
         for row in recorded:
+            row = _as_stored(row, found.get(stored.key(table, row)))
             match = found.pop(stored.key(table, row), None)
             if table is requests:
                 self._unfinished.pop(row["id"], None)
@@ -202,6 +225,11 @@ class _Epoch:
             )
 
 
+def _as_stored(recorded: Row, found: Row | None) -> Row:
+    """A row that its database refused was stored in a form that fits."""
+    return recorded if found and found["checksum"] == recorded["checksum"] else fitted(recorded)
+
+
 def _strays(connection: sa.Connection) -> Iterator[str]:
     """Rows that no epoch's walk has met."""
     for table in (segments, *PROJECTED):
@@ -228,5 +256,9 @@ def _head_faults(connection: sa.Connection, head: Head) -> Iterator[str]:
         found = next((row["hash"] for row in rows), None)
         if epoch["pruned"] == head.segments:
             found = epoch["pruned_head"]
+        elif found is None:  # the head may be the last that another database got
+            after = (segments.c[k] == v for k, v in (where | {"sequence": head.segments}).items())
+            rows = stored.read(connection, segments, *after)
+            found = next((row["previous_hash"] for row in rows), None)
         if found not in (None, head.head):
             yield f"{stored.name(segments, where)} is not the one whose hash was exported"
