@@ -5,51 +5,30 @@ and whether it is sampled, from the step's number and time.
 """
 
 import hashlib
-import os
-import socket
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from opentelemetry.context import Context
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
-from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
-from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import Span, SpanContext, TraceFlags
 
+from kvplane.common import otel_variables
 from kvplane.common.errors import UserError
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.export import SpanExporter
 
 DECISIONS_PER_SPAN = 100  # and every one that evicts
 
-_HTTP = "http/protobuf"
-_GRPC = "grpc"
-_HTTP_PORT = 4318
 _LAST_EXPORT_S = 3.0
 
 
-class _Ids(RandomIdGenerator):
-    """The SDK has no other way to give a span its ids."""
-
-    preset: SpanContext | None = None
-
-    def generate_trace_id(self) -> int:
-        return self.preset.trace_id if self.preset else super().generate_trace_id()
-
-    def generate_span_id(self) -> int:
-        return self.preset.span_id if self.preset else super().generate_span_id()
-
-
 class Tracing:
-    def __init__(self, service: str, exporter: SpanExporter) -> None:
-        defaults = {"service.name": service, "host.name": socket.gethostname()}
-        resource = Resource.create(defaults).merge(OTELResourceDetector().detect())
-        self._ids = _Ids()
-        self._provider = TracerProvider(
-            resource=resource, shutdown_on_exit=False, id_generator=self._ids
-        )
-        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+    def __init__(self, service: str, exporter: "SpanExporter") -> None:
+        from kvplane.common import span_provider
+
+        self._ids = span_provider.Ids()
+        self._provider = span_provider.provider(service, exporter, self._ids)
         self.tracer = self._provider.get_tracer("kvplane")
 
     def decision(self, step: int, now_ns: int, evicts: bool) -> SpanContext | None:
@@ -59,7 +38,7 @@ class Tracing:
         if lot % DECISIONS_PER_SPAN and not evicts:
             return None
         sampling = self._provider.sampler.should_sample(Context(), trace_id, "")
-        if sampling.decision is not Decision.RECORD_AND_SAMPLE:
+        if not sampling.decision.is_sampled():  # type: ignore[no-untyped-call]
             return None
         return SpanContext(
             trace_id, span_id, is_remote=True, trace_flags=TraceFlags(TraceFlags.SAMPLED)
@@ -81,37 +60,23 @@ class Tracing:
 
 
 def from_environment(service: str) -> Tracing | None:
-    endpoint = _setting("ENDPOINT")
-    wanted = os.environ.get("OTEL_TRACES_EXPORTER", "").strip() or ("otlp" if endpoint else "none")
-    if wanted == "none" or os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+    if not otel_variables.wants_traces():
         return None
-    if wanted != "otlp":
-        raise UserError(f"OTEL_TRACES_EXPORTER is {wanted!r}. Set it to otlp or none.")
     try:
-        return Tracing(service, _exporter(protocol(endpoint)))
+        otel_variables.drop_unusable()
+        return Tracing(service, _exporter(otel_variables.otlp("ENDPOINT")))
     except Exception as error:  # the SDK raises several kinds, some of them private
         raise UserError(f"Cannot set up tracing: {error}. Check the OTEL_* variables.") from None
 
 
-def protocol(endpoint: str) -> str:
-    """The one that is set. Otherwise gRPC, unless the endpoint is plainly HTTP's."""
-    url = urlsplit(endpoint)
-    looks_http = url.port == _HTTP_PORT or url.path.endswith("/v1/traces")
-    return _setting("PROTOCOL") or (_HTTP if looks_http else _GRPC)
-
-
-def _exporter(name: str) -> SpanExporter:
-    if name == _GRPC:
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
-
-        return grpc.OTLPSpanExporter()
-    if name == _HTTP:
+def _exporter(endpoint: str) -> "SpanExporter":
+    if otel_variables.protocol(endpoint) == otel_variables.HTTP:
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
 
         return http.OTLPSpanExporter()
-    raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {name!r}, not {_GRPC} or {_HTTP}")
+    from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
 
-
-def _setting(name: str) -> str:
-    general = os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
-    return (os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or general).strip()
+    url = urlsplit(endpoint)
+    if url.scheme == "http" and url.port is None:  # gRPC would take 443, even without TLS
+        endpoint = f"http://{url.netloc}:80"
+    return grpc.OTLPSpanExporter(endpoint or None)

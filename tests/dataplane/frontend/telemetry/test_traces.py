@@ -5,6 +5,7 @@ import socket
 import subprocess
 from contextlib import closing, suppress
 from types import SimpleNamespace
+from unittest import mock
 
 import grpc
 import psutil
@@ -13,7 +14,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from kvplane.app.cli import main
 from kvplane.app.processes.preparing import export_telemetry
-from kvplane.common import tracing
+from kvplane.common import otel_variables, tracing
 from kvplane.common.errors import UserError
 from kvplane.v1 import inference_pb2_grpc
 from kvplane.v1.inference_pb2 import GenerateRequest
@@ -200,13 +201,53 @@ def test_tracing_is_off_unless_asked_for(environment, variables):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
-    [("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json"), ("OTEL_TRACES_EXPORTER", "zipkin")],
+    ("variables", "ignored"),
+    [
+        ({"TRACES_EXPORTER": "zipkin"}, "'zipkin' in OTEL_TRACES_EXPORTER"),
+        ({"TRACES_EXPORTER": "console, OTLP"}, "'console' in OTEL_TRACES_EXPORTER"),
+        ({"SDK_DISABLED": "yes"}, "OTEL_SDK_DISABLED"),
+        ({"EXPORTER_OTLP_PROTOCOL": "http/json"}, "OTEL_EXPORTER_OTLP_PROTOCOL"),
+        ({"EXPORTER_OTLP_TRACES_COMPRESSION": "zstd"}, "OTEL_EXPORTER_OTLP_TRACES_COMPRESSION"),
+        ({"EXPORTER_OTLP_TIMEOUT": "10s"}, "OTEL_EXPORTER_OTLP_TIMEOUT"),
+        ({"BSP_MAX_QUEUE_SIZE": "-1"}, "OTEL_BSP_MAX_QUEUE_SIZE"),
+        ({"ATTRIBUTE_VALUE_LENGTH_LIMIT": "1k"}, "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT"),
+        ({"EXPORTER_OTLP_PROTOCOL": "GRPC"}, None),
+        ({"EXPORTER_OTLP_COMPRESSION": ""}, None),
+        ({"EXPORTER_OTLP_COMPRESSION": "gzip", "EXPORTER_OTLP_TRACES_COMPRESSION": "none"}, None),
+        ({"BSP_MAX_QUEUE_SIZE": "100"}, None),
+    ],
+    ids=str,
 )
-def test_a_bad_variable_is_named(environment, name, value):
-    environment.update({"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", name: value})
-    with pytest.raises(UserError, match=f"{name} is '{value}'"):
+def test_no_odd_value_stops_the_export(environment, caplog, variables, ignored):
+    environment.update({f"OTEL_{name}": value for name, value in variables.items()})
+    with closing(Collector()) as collector:
+        environment["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://{collector.grpc_address}"
+        with closing(tracing.from_environment("test")) as exporting:
+            exporting.tracer.start_span("sent").end()
+        assert eventually(lambda: collector.spans)[0].name == "sent"
+    warnings = [message for message in caplog.messages if message.startswith("Ignoring")]
+    assert len(warnings) == bool(ignored)
+    assert all(ignored in message for message in warnings)
+
+
+@pytest.mark.system
+def test_a_scheduler_starts_whatever_the_variables_say(processes, monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "jaeger")
+    monkeypatch.setenv("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "many")  # the SDK reads it on import
+    assert "WARNING scheduler: Ignoring 'jaeger'" in processes.scheduler().log
+
+
+def test_a_collector_that_is_no_address_is_named(environment):
+    environment["OTEL_EXPORTER_OTLP_ENDPOINT"] = "http://127.0.0.1:port"
+    with pytest.raises(UserError, match="Check the OTEL_"):
         tracing.from_environment("test")
+
+
+def test_grpc_without_tls_or_a_port_goes_to_port_80(environment):
+    environment["OTEL_EXPORTER_OTLP_ENDPOINT"] = "http://collector/"
+    with mock.patch("opentelemetry.exporter.otlp.proto.grpc.exporter.insecure_channel") as connect:
+        tracing.from_environment("test").close()
+    assert connect.call_args.args == ("collector:80",)
 
 
 @pytest.mark.parametrize(
@@ -220,7 +261,7 @@ def test_a_bad_variable_is_named(environment, name, value):
 def test_the_flag_takes_each_usual_form(environment, given, variable, url, protocol):
     export_telemetry(main.parse(["scheduler", "--otlp-traces-endpoint", given]).telemetry)
     assert environment[f"OTEL_EXPORTER_OTLP_{variable}"] == url
-    assert tracing.protocol(url) == protocol
+    assert otel_variables.protocol(url) == protocol
 
 
 def test_about_one_decision_in_a_hundred_is_sampled_and_each_that_evicts(monkeypatch):
