@@ -3,12 +3,16 @@
 import json
 import re
 import tomllib
+from contextlib import closing
 
 import pytest
 
 from support import needs
 from support.cluster import CHART, helm, render
+from support.collector import Collector
 from support.flags import COMMANDS, flags_of
+from support.processes import eventually, free_port
+from support.smg import start_smg, tracing
 
 pytestmark = pytest.mark.system
 
@@ -91,6 +95,9 @@ def test_the_schema_lists_each_flag_of_the_command(command):
             {"security": KEYS, "gateway": GATEWAY | {"apiKeySecret": ""}, "networkPolicy": ON},
             "gateway.apiKeySecret",
         ),
+        ({"tracing": {"endpoint": "http://fd00::1:4317"}}, "fd00::1"),
+        ({"tracing": {"endpoint": "http://collector:43170000"}}, "a port from 1 to 65535"),
+        ({"tracing": {"endpoint": "http://:4317"}}, "Give a host"),
         ({"autoscaling": ON}, "autoscaling.prometheusUrl"),
         ({"autoscaling": AUTOSCALING | {"minReplicas": 9}}, "is above"),
         ({"autoscaling": AUTOSCALING | {"classes": ["gold"]}}, "which is no class"),
@@ -144,6 +151,47 @@ def test_tracing_alone_lets_no_client_of_smg_pass_for_a_tenant(
     args = container(objects["Deployment/kvplane-gateway"])["args"]
     assert args.count("--enable-trace") == passes_tracestate
     assert "--otlp-traces-endpoint=collector:4317" in args
+
+
+def smg_tracing(tmp_path, endpoint, **flags):
+    values = {"gateway": ON | {"flags": flags}, "tracing": {"endpoint": endpoint}}
+    args = container(render(tmp_path, values)["Deployment/kvplane-gateway"])["args"]
+    return [arg for arg in args if "-trace" in arg]
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "address"),
+    [
+        ("http://collector", "collector:80"),
+        ("http://collector:4317/v1/traces", "collector:4317"),
+        ("http://[fd00::1]", "[fd00::1]:80"),
+        ("http://[fd00::1]:4317/", "[fd00::1]:4317"),
+    ],
+)
+def test_smg_gets_its_collector_as_host_and_port(tmp_path, endpoint, address):
+    assert f"--otlp-traces-endpoint={address}" in smg_tracing(tmp_path, endpoint)
+
+
+@pytest.mark.parametrize("endpoint", ["https://otlp.example.com", "https://otlp.example.com:4317"])
+def test_smg_sends_nothing_in_the_clear_to_a_collector_with_tls(tmp_path, endpoint):
+    assert smg_tracing(tmp_path, endpoint) == ["--enable-trace"]
+    own = smg_tracing(tmp_path, endpoint, **{"otlp-traces-endpoint": "agent:4317"})
+    assert own == ["--enable-trace", "--otlp-traces-endpoint=agent:4317"]
+
+
+def test_smg_exports_with_the_flags_that_it_gets(tmp_path, processes):
+    with closing(Collector()) as collector:
+        smg = start_smg(processes, *smg_tracing(tmp_path, f"http://{collector.grpc_address}/"))
+        eventually(lambda: smg._get("/liveness").is_success)
+        smg.chat()
+        assert eventually(lambda: collector.spans)[0].resource["service.name"] == "smg"
+
+
+def test_smg_still_cannot_export_over_tls(processes):
+    """Once it can, the chart should pass an https endpoint on."""
+    smg = start_smg(processes, *tracing(f"https://127.0.0.1:{free_port()}"))
+    smg.wait_for("no TLS feature is enabled")
+    assert smg.popen.wait(100) != 0
 
 
 def test_an_operators_volumes_and_account_reach_nodes_schedulers_and_the_migration(tmp_path):

@@ -113,6 +113,14 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{- /* tracing.endpoint as smg takes it, HOST:PORT. Empty for https, since smg exports without TLS. */ -}}
+{{- define "kvplane.gatewayCollector" -}}
+{{- $url := urlParse .Values.tracing.endpoint }}
+{{- if eq $url.scheme "http" }}
+{{- $url.host }}{{ if not (regexMatch ":[0-9]+$" $url.host) }}:80{{ end }}
+{{- end }}
+{{- end }}
+
 {{- define "kvplane.databaseEnv" -}}
 - name: KVPLANE_DB
   {{- with .Values.database.urlSecret }}

@@ -41,6 +41,14 @@
 {{- end }}
 {{- end }}
 
+{{- with .Values.tracing.endpoint }}
+{{- $address := (urlParse .).host }}
+{{- $port := regexFind ":[0-9]+$" $address | trimPrefix ":" | default "80" | atoi }}
+{{- if not (and (regexMatch `^(\[.+\]|[^:]+)(:[0-9]+)?$` $address) (le 1 $port) (le $port 65535)) }}
+{{- fail (printf "tracing.endpoint is %q. Give a host and a port from 1 to 65535, such as http://collector:4317 or http://[fd00::1]:4317." .) }}
+{{- end }}
+{{- end }}
+
 {{- if $autoscaling.enabled }}
 {{- if not $autoscaling.prometheusUrl }}
 {{- fail "Autoscaling reads its numbers from Prometheus. Set autoscaling.prometheusUrl." }}

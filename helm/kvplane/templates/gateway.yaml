@@ -11,6 +11,9 @@
 {{- if and $traces (not (include "kvplane.trustsGateway" .)) (not (hasKey $flags "enable-trace")) }}
 {{- $_ := set $flags "enable-trace" true }}
 {{- end }}
+{{- if and $traces (not (hasKey $flags "otlp-traces-endpoint")) }}
+{{- with include "kvplane.gatewayCollector" . }}{{ $_ := set $flags "otlp-traces-endpoint" . }}{{ end }}
+{{- end }}
 {{- /* smg has no --no- forms: a switch that is off is left out. */}}
 {{- range $flag, $value := $gateway.flags }}
 {{- if eq (toJson $value) "false" }}{{ $_ := unset $flags $flag }}{{ end }}
@@ -53,9 +56,6 @@ spec:
             {{- if $secrets.tls }}
             - --tls-cert-path=/secrets/tls/tls.crt
             - --tls-key-path=/secrets/tls/tls.key
-            {{- end }}
-            {{- if $traces }}
-            - "--otlp-traces-endpoint={{ (urlParse .Values.tracing.endpoint).host }}"
             {{- end }}
             {{- include "kvplane.flags" $flags | indent 12 }}
           env:
