@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 # What `make run` installs.
 EXTRA := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo cuda || echo node)
@@ -12,24 +13,24 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
 
 .PHONY: install run test test-system gpu-wheels gpu-check bench soak faults lint format stubs
 
-install: .venv/installed
+install: $(VENV)/installed
 
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
 # `dev` includes the other extras, so `make run` then has nothing to install.
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[dev]"
 	$(INSTALL) --no-deps nvidia-cutlass  # tests read its headers
 	touch $@ $@-node $@-cuda
 
 # pip prefers torch's CPU build wherever one of its indexes has it, so on a machine without a GPU
 # name such an index in PIP_EXTRA_INDEX_URL. The usual build for Linux brings gigabytes of CUDA.
-.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[$*]"
 	touch $@
 
-run: .venv/installed-$(EXTRA)
+run: $(VENV)/installed-$(EXTRA)
 	$(BIN)/kvplane serve $(MODEL) $(ARGS)
 
 test: install

@@ -1,6 +1,9 @@
+import json
 import random
+import shutil
 
 import pytest
+import tokenizers
 
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
@@ -22,3 +25,16 @@ def test_byte_level_decoding_is_the_librarys(ours, skip_special_tokens):
     texts = [[token] for token in range(size)] + [dice.choices(odd, k=6) for _ in range(5000)]
     for tokens, text in zip(texts, library.decode_batch(texts, skip_special_tokens), strict=True):
         assert ours.decode(tokens, skip_special_tokens) == text
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_byte_level_tokenizer_under_llamas_class_is_kept(real_model, tmp_path, model_type):
+    """transformers 5.3 to 5.21 rebuild it as SentencePiece, and so lose spaces in silence."""
+    shutil.copy(real_model / "tokenizer.json", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    text = "Tea, or 茶?\n\tBoth, please."
+    tokens = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
+    loaded = Tokenizer(tmp_path)
+    assert loaded.encode(text, add_special_tokens=False) == tokens
+    assert loaded.decode(tokens) == text

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from kvplane.common.errors import UserError
 
-_NODE_MODULES = ("torch", "transformers", "pydantic", "uvloop", "prometheus_client")
+_NODE_MODULES = ("torch", "transformers", "pydantic", "uvloop")
 
 
 def require_node() -> None:
