@@ -1,5 +1,6 @@
 """Serving an aiohttp application, with certificates that can be replaced meanwhile."""
 
+import json
 import logging
 import socket
 import ssl
@@ -8,7 +9,8 @@ from typing import Any
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from kvplane.common.listening import BACKLOG
+from kvplane.common.descriptors import Room, for_clients
+from kvplane.common.http_site import Occupancy, Overflow, Site
 from kvplane.common.tls import Tls
 from kvplane.common.watched import Watched
 
@@ -42,14 +44,27 @@ def https_context(tls: Tls, verify_mode: ssl.VerifyMode) -> ssl.SSLContext | Non
 
 
 async def start_http(
-    app: web.Application, listener: socket.socket, https: ssl.SSLContext | None, grace_s: float
+    app: web.Application,
+    listener: socket.socket,
+    https: ssl.SSLContext | None,
+    grace_s: float,
+    overflow: Overflow | None = None,
 ) -> web.AppRunner:
     """A handler is cancelled when its client leaves, or `grace_s` after the result's `cleanup`."""
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    occupancy = Occupancy(overflow or _of_an_only_port())
+    app.middlewares.insert(0, occupancy.middleware)
     runner = web.AppRunner(
         app,
         handler_cancellation=True,
         shutdown_timeout=grace_s / 2,  # aiohttp waits this long twice
+    )
+    await runner.setup()
+    site = Site(
+        runner,
+        listener,
+        https,
+        occupancy,
         keepalive_timeout=_KEEP_ALIVE_S,
         max_line_size=_LONGEST_HEADER_BYTES,
         max_field_size=_LONGEST_HEADER_BYTES,
@@ -57,9 +72,13 @@ async def start_http(
         auto_decompress=False,
         access_log=None,
     )
-    await runner.setup()
-    await web.SockSite(runner, listener, ssl_context=https, backlog=BACKLOG).start()
+    await site.start()
     return runner
+
+
+def _of_an_only_port() -> Overflow:
+    room = Room("HTTP", for_clients())
+    return Overflow(room=room, body=json.dumps({"error": room.why_full}).encode())
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

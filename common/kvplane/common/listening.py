@@ -7,9 +7,29 @@ import grpc
 from kvplane.common.errors import UserError
 from kvplane.common.tls import Tls, server_credentials
 
-# By default gRPC shares a port with whoever has it, and the two then split the traffic.
-SERVER_OPTIONS = (("grpc.so_reuseport", 0),)
+SERVER_OPTIONS = (
+    # By default gRPC shares a port with whoever has it, and the two then split the traffic.
+    ("grpc.so_reuseport", 0),
+    # By default it also drops a client that pings more than once in five minutes, or, between
+    # calls, in two hours. 0 allows any number, as vLLM does.
+    ("grpc.http2.max_ping_strikes", 0),
+)
 BACKLOG = 2048
+
+# A gRPC port with room for fewer connections than this closes its idle ones.
+SCARCE = 2048
+SCARCE_IDLE_S = 2
+
+
+def connection_options(connections: int) -> list[tuple[str, int]]:
+    """Bound a gRPC server's connections. gRPC closes any more at once, which reads UNAVAILABLE."""
+    options = [("grpc.max_allowed_incoming_connections", connections)]
+    if connections < SCARCE:
+        options += [
+            ("grpc.max_connection_idle_ms", 1000 * SCARCE_IDLE_S),
+            ("grpc.server_handshake_timeout_ms", 1000 * SCARCE_IDLE_S),
+        ]
+    return options
 
 
 def address(host: str, port: int) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from kvplane.app.cli.parser import Command, Menu, read
 from kvplane.app.settings import audit, model, serving, tools
+from kvplane.common import descriptors
 from kvplane.common.errors import UserError
 
 if TYPE_CHECKING:
@@ -105,4 +106,5 @@ def run_as_child(parent: "Connection", argv: Sequence[str]) -> NoReturn:
 
 def main() -> NoReturn:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    descriptors.raise_limit()
     sys.exit(run(sys.argv[1:]))

@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import resource
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +31,6 @@ _NOTICEABLY_LATE_S = 0.1
 def run(settings: BenchSettings) -> int:
     trace = _workload(settings)
     result = Result(Scoreboard(trace, settings.classes))
-    with suppress(ValueError, OSError):  # each request in flight is a connection
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-        )
     asyncio.run(_load(settings, trace, result))
     print(json.dumps(_as_json(trace, result)) if settings.json else _in_words(trace, result))
     if result.latest_send_s > _NOTICEABLY_LATE_S:

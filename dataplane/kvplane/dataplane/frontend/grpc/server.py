@@ -7,12 +7,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvplane.common.listening import SERVER_OPTIONS
+from kvplane.common.descriptors import Room
+from kvplane.common.listening import SCARCE, SERVER_OPTIONS, connection_options
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.grpc import inference
 from kvplane.dataplane.frontend.grpc.calls import Context
 from kvplane.dataplane.frontend.grpc.guard import Guard
+from kvplane.dataplane.frontend.grpc.overflow import Overflow
 from kvplane.dataplane.frontend.grpc.vllm_engine import service as vllm_engine
 from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES
 
@@ -31,9 +33,16 @@ GRPC_OPTIONS = (
 )
 
 
-def create_server(engine: EngineClient, authenticator: Authenticator) -> grpc.aio.Server:
-    guards = [] if authenticator.is_open else [Guard(authenticator)]
-    server = grpc.aio.server(options=GRPC_OPTIONS, interceptors=guards)
+def create_server(
+    engine: EngineClient, authenticator: Authenticator, room: Room
+) -> grpc.aio.Server:
+    interceptors: list[grpc.aio.ServerInterceptor] = []
+    if not authenticator.is_open:
+        interceptors.append(Guard(authenticator))
+    if room.connections < SCARCE:
+        interceptors.append(Overflow(room))
+    options = [*GRPC_OPTIONS, *connection_options(room.connections)]
+    server = grpc.aio.server(options=options, interceptors=interceptors)
     inference.add_service(server, engine, authenticator)
     vllm_engine.add_service(server, engine, authenticator)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(engine), server)
