@@ -26,7 +26,7 @@ _LOCK_WAIT_S = 4
 class MetricsPort(NamedTuple):
     host: str
     port: int
-    flag: str
+    flags: str  # that set them, for a message
 
 
 def start_scheduler(
@@ -44,8 +44,6 @@ def start_scheduler(
 
     Every scheduler starts while its SQLite file is locked. It logs either, and keeps trying.
     """
-    if metrics:
-        listening.bind(*metrics).close()  # before anything starts, and for its message
     database = Database(db, create=True, wait_s=_LOCK_WAIT_S)
     may_pass = UnreachableError if patient and not database.is_sqlite else LockedError
     with suppress(may_pass):
@@ -54,9 +52,7 @@ def start_scheduler(
     gc.freeze()  # or each full collection walks all of SQLAlchemy, while nodes wait
     server = SchedulerServer(host, port, policy, database, access, retention)
     if metrics:
-        log.info(
-            "The scheduler's metrics are at %s", server.metrics.serve(metrics.host, metrics.port)
-        )
+        _serve_metrics(server, metrics)
     log.info(
         "Scheduling by %s at %s, with the audit in %s",
         policy.scheduling_policy,
@@ -64,6 +60,18 @@ def start_scheduler(
         database,
     )
     return server
+
+
+def _serve_metrics(server: SchedulerServer, where: MetricsPort) -> None:
+    try:
+        url = server.metrics.serve(where.host, where.port)
+    except OSError as error:
+        server.stop()
+        raise UserError(
+            f"Cannot serve metrics on {listening.address(where.host, where.port)}: "
+            f"{error.strerror}. Choose another {where.flags}."
+        ) from None
+    log.info("The scheduler's metrics are at %s", url)
 
 
 def main(

@@ -27,9 +27,10 @@ def told_offset_ns(spool: Path) -> int | None:
 
 
 def follow(spool: Path, scheduler_ns: int) -> None:
+    """A scheduler gives 0 if it doubts its own clock, or is of an earlier release."""
     error_ns = time.time_ns() - scheduler_ns
     offset_ns = scheduler_ns - time.monotonic_ns()
-    if abs(error_ns) <= _TOLERANCE_NS:
+    if not scheduler_ns or abs(error_ns) <= _TOLERANCE_NS:
         forget(spool)
     elif abs(offset_ns - (told_offset_ns(spool) or 0)) > _TOLERANCE_NS:
         log.warning(

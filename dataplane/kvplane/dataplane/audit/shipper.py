@@ -80,10 +80,11 @@ class Shipper:
         try:
             self._ship_new()
             self._retry_held()
-        except (OSError, grpc.RpcError) as error:
+        except Exception as error:  # not even a bug here may end the shipping
             if not self._failing:
                 cause = error.details() if isinstance(error, grpc.RpcError) else error
-                log.warning("The audit waits in %s: %s", self._folder, cause)
+                is_bug = not isinstance(error, OSError | grpc.RpcError)
+                log.warning("The audit waits in %s: %s", self._folder, cause, exc_info=is_bug)
             self._failing = True
             return False
         if self._failing:
@@ -155,8 +156,7 @@ class Shipper:
                     raise
                 self._set_aside(path, f"the scheduler refuses it: {error.details()}")
                 return
-            if receipt.now_ns:
-                clock.follow(self._folder, receipt.now_ns)
+            clock.follow(self._folder, receipt.now_ns)
         if end < len(data):
             self._set_aside(path, f"its last {len(data) - end} bytes are torn or damaged")
         else:

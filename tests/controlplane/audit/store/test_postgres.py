@@ -1,7 +1,7 @@
 """PostgreSQL as operators run it: with standbys, behind PgBouncer, and in old encodings."""
 
 import json
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 import httpx
 import psycopg
@@ -47,12 +47,16 @@ def name_of(url):
 
 @system
 @on_postgres
+@pytest.mark.parametrize("pooled", [False, True], ids=["directly", "through PgBouncer"])
 def test_a_read_only_server_shows_at_once_and_is_left_by_itself(
-    db_url, postgres_server, sealed_epoch, command, caplog
+    db_url, postgres_server, sealed_epoch, command, caplog, pooled
 ):
     name = name_of(db_url)
     first, *rest = sealed_epoch
-    with auditing.scheduler(db_url) as scheduler:
+    with (
+        postgres_server.pgbouncer() if pooled else nullcontext(postgres_server.port) as port,
+        auditing.scheduler(f"postgresql://kvplane@127.0.0.1:{port}/{name}") as scheduler,
+    ):
         assert scheduler.record(first) == "OK"
         # A session keeps this setting, as one to a demoted server stays with that server.
         postgres_server.execute(

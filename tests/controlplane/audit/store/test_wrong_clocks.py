@@ -36,18 +36,27 @@ def set_clock(monkeypatch, hours):
     monkeypatch.setattr(clock, "time", SimpleNamespace(**vars(time) | wrong))
 
 
+def await_pruning(scheduler):
+    """A whole round, since one may be under way."""
+    for _ in range(2):
+        last = scheduler.metric("last_prune_timestamp_seconds")
+        eventually(lambda last=last: scheduler.metric("last_prune_timestamp_seconds") > last)
+
+
 @pytest.mark.parametrize(
-    ("hours", "kept"),
+    ("db_url", "hours", "kept"),
     [
-        ([-50, YEAR, -48, -1], [4]),
-        ([YEAR, -49, -48, -1], [4]),
-        ([-50, YEAR, YEAR, YEAR, -48], []),
-        ([-50, YEAR, -1], [2, 3]),
-        ([-50, -49, YEAR], [3]),
-        ([-2, -YEAR, -1], [1, 2, 3]),
-        ([YEAR - 50, YEAR - 30, YEAR - 20, YEAR], [3, 4]),
+        ("sqlite", [-50, YEAR, -48, -1], [4]),
+        ("sqlite", [-50, YEAR, YEAR, YEAR, -48], []),
+        ("sqlite", [-50, YEAR, -1], [2, 3]),
+        ("sqlite", [-50, -49, YEAR], [3]),
+        ("sqlite", [-2, -YEAR, -1], [1, 2, 3]),
+        ("sqlite", [YEAR - 50, YEAR - 30, YEAR - 20, YEAR], [3, 4]),
+        ("sqlite", [YEAR, -49, -48, -1], [4]),
+        pytest.param("postgres", [YEAR, -49, YEAR, -48, -1], [5], marks=pytest.mark.system),
     ],
     ids=str,
+    indirect=["db_url"],
 )
 def test_a_nodes_wrong_time_is_judged_by_its_neighbours(
     spool, db_url, premigrated, command, sql, monkeypatch, hours, kept
@@ -64,15 +73,16 @@ def test_a_nodes_wrong_time_is_judged_by_its_neighbours(
 
 @pytest.mark.system
 @pytest.mark.parametrize("db_url", ["postgres"], indirect=True)
-@pytest.mark.parametrize("error", [YEAR, -YEAR])
 def test_the_database_and_the_nodes_outvote_a_wrong_pruner(
-    spool, db_url, command, sql, monkeypatch, error
+    spool, db_url, command, sql, monkeypatch, caplog
 ):
     record(spool, db_url, [-50, -20, 0])
-    set_clock(monkeypatch, error)
-    command(*ONE_DAY)
-    assert sql("SELECT id FROM requests ORDER BY id") == [("r2",), ("r3",)]
+    for error in (-YEAR, YEAR):
+        set_clock(monkeypatch, error)
+        command(*ONE_DAY)
+        assert sql("SELECT id FROM requests ORDER BY id") == [("r2",), ("r3",)]
     with auditing.scheduler(db_url) as scheduler:
+        eventually(lambda: "clock and the database's differ" in caplog.text)
         recording.RecordedWorld(spool)
         assert scheduler.record(recording.payloads(spool)[0]) == "OK"
         assert scheduler.receipt.now_ns == 0, "a node must not set its audit by this clock"
@@ -86,15 +96,14 @@ def test_a_scheduler_prunes_on_by_the_earlier_time_when_its_clock_leaps(
     monkeypatch.setattr(keeper, "_LONGEST_PAUSE", timedelta(milliseconds=20))
     day = timedelta(days=1)
     with auditing.scheduler(db_url, retention=Retention(day, day)) as scheduler:
-        eventually(lambda: scheduler.metric("last_prune_timestamp_seconds"))
-        set_clock(monkeypatch, YEAR)
+        for error in (0, -YEAR, YEAR):
+            set_clock(monkeypatch, error)
+            await_pruning(scheduler)
         record(spool, db_url, [-50, -1])
-        for _ in range(2):
-            last = scheduler.metric("last_prune_timestamp_seconds")
-            eventually(lambda last=last: scheduler.metric("last_prune_timestamp_seconds") > last)
+        await_pruning(scheduler)
         assert sql("SELECT id FROM requests") == [("r2",)]
         assert scheduler.metric("pruned_rows_total", table="requests") == 1
-    assert "The clock has leapt forward" in caplog.text
+    assert "The clock has leapt" in caplog.text
 
 
 @pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)

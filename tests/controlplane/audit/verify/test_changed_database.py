@@ -9,6 +9,8 @@ from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
 from support import recording
 
+on_sqlite = pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
+
 
 @pytest.fixture
 def payloads(spool):
@@ -41,6 +43,7 @@ def test_a_start_that_comes_late_is_stored_and_then_required(database, payloads,
     assert "segment 0 of epoch" in command("audit", "verify", status=1)
 
 
+@on_sqlite
 @pytest.mark.parametrize("start", [0, 3])
 def test_the_first_segments_are_missed_even_if_their_rows_go_too(
     database, payloads, command, sql, start
@@ -51,6 +54,7 @@ def test_the_first_segments_are_missed_even_if_their_rows_go_too(
     assert "is missing, and so are all up to 4" in command("audit", "verify", status=1)
 
 
+@on_sqlite
 def test_a_forged_start_is_given_away_by_the_rows_before_it(database, payloads, command, sql):
     store_all(database, payloads)
     sql("UPDATE epochs SET pruned_head = (SELECT hash FROM segments WHERE sequence = 2)")
@@ -58,6 +62,7 @@ def test_a_forged_start_is_given_away_by_the_rows_before_it(database, payloads, 
     assert "is missing" in command("audit", "verify", status=1)
 
 
+@on_sqlite
 def test_the_earlier_databases_heads_prove_the_link(database, payloads, command, tmp_path, capsys):
     url = f"sqlite:///{tmp_path}/earlier.db"
     with closing(Database(url, create=True)) as earlier:

@@ -24,7 +24,9 @@ def run(settings: SchedulerSettings) -> int:
         db=settings.db,
         access=settings.security.to_access(),
         retention=settings.retention,
-        metrics=MetricsPort(settings.metrics_host, settings.metrics_port, "--metrics-port"),
+        metrics=MetricsPort(
+            settings.metrics_host, settings.metrics_port, "--metrics-port or --metrics-host"
+        ),
         patient=True,
     )
     # A handler runs only in this thread, and a signal that another thread gets does not wake it.

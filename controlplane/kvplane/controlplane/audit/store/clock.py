@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 _DISAGREEMENT = "This machine's clock and the database's differ. Set the one that is wrong"
 _LEAP = (
-    "The clock has leapt forward, and pruning goes on by the earlier time. "
+    "The clock has leapt, and pruning goes on by the earlier of the two times. "
     "If the new time is right, restart this scheduler"
 )
 
@@ -30,7 +30,7 @@ def present(connection: sa.Connection) -> datetime:
 
 
 class SteadyClock:
-    """The `present`, but a leap forward is believed only once it has lasted for `probation`."""
+    """The `present`, but for `probation` after a leap, the earlier of the two times."""
 
     def __init__(self, probation: timedelta) -> None:
         self._probation = probation
@@ -44,8 +44,8 @@ class SteadyClock:
         doubt = "" if agreed else _DISAGREEMENT
         now = present(connection)
         with self._lock:
-            if earlier := self._before_leap(now):
-                now = earlier
+            if expected := self._without_leap(now):
+                now = min(now, expected)
                 doubt = _LEAP
             else:
                 self._believed = now
@@ -58,16 +58,16 @@ class SteadyClock:
     def trusted_ns(self) -> int:
         """For nodes to check their clocks by. 0 if ours may be the wrong one."""
         with self._lock:
-            in_doubt = not self._believed or self._doubt or self._before_leap(_own_time())
+            in_doubt = not self._believed or self._doubt or self._without_leap(_own_time())
         return 0 if in_doubt else time.time_ns()
 
-    def _before_leap(self, told: datetime) -> datetime | None:
+    def _without_leap(self, told: datetime) -> datetime | None:
         """What the time would be without the leap to `told`, if that is one."""
         passed = _uptime() - self._believed_at
         if self._believed is None or passed >= self._probation:
             return None
         expected = self._believed + passed
-        return expected if told - expected > CLOCK_TOLERANCE else None
+        return expected if abs(told - expected) > CLOCK_TOLERANCE else None
 
 
 def _own_time() -> datetime:

@@ -42,7 +42,7 @@ class Database:
     def __init__(self, url: str, *, create: bool, wait_s: float | None = None) -> None:
         """`create` allows a new SQLite file. A reader must not leave an empty one behind.
 
-        `wait_s` bounds each wait for a lock. By default PostgreSQL's writers wait without limit.
+        `wait_s` bounds each wait for a lock. By default PostgreSQL's own limit holds.
         """
         self.url = _parse(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"

@@ -25,7 +25,8 @@ _DEFAULTS = {
 _HOST_LIST = re.compile(r"(postgres[\w+]*://(?:[^:/]*(?::[^@]*)?@)?+)([^/?]*,[^/?]*)(.*)")
 _HOST = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:\[\]]+))(?::(?P<port>[0-9]{1,5}))?")
 _WRITER = sa.text(
-    "SELECT set_config('DateStyle', 'ISO', true), set_config('lock_timeout', :wait_ms, true), "
+    "SELECT set_config('DateStyle', 'ISO', true), "
+    "set_config('lock_timeout', coalesce(:wait, current_setting('lock_timeout')), true), "
     # Or a replica that froze would keep an epoch's lock from the others.
     "set_config('idle_in_transaction_session_timeout', '60s', true)"
 )
@@ -71,7 +72,7 @@ def engine(url: sa.URL, wait_s: float) -> sa.Engine:
 def begin(connection: sa.Connection, writes: bool, wait_s: float | None) -> None:
     """`wait_s` bounds a writer's wait for a lock."""
     if writes:
-        connection.execute(_WRITER, {"wait_ms": str(round(1000 * (wait_s or 0)))})
+        connection.execute(_WRITER, {"wait": f"{round(1000 * wait_s)}ms" if wait_s else None})
     else:
         connection.exec_driver_sql(_READER)
 
