@@ -170,3 +170,23 @@ def test_a_node_that_starts_alone_decides_by_the_policy_on_its_disk(own, tmp_pat
         (tmp_path / "policy.json").write_bytes(damaged)
         assert own(remote_to(Replicas(nowhere), folder=tmp_path)).settings == PolicySettings()
         assert "Ignoring the policy settings" in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["raises", "unsafe"])
+def test_if_the_policy_fails_in_the_node_too_the_default_one_decides(own, caplog, fault):
+    def faulty(state, settings):
+        plan = decide(state, settings)
+        if settings == POLICY:
+            assert fault == "unsafe", "a bug in the policy"
+            plan.rows.tokens[:] = 99
+        return plan
+
+    scheduler = own(Moody())
+    remote = own(Remote(Replicas(scheduler.address), 1, InProcess(faulty, PolicySettings())))
+    assert remote.wait_until_connected(30)
+    scheduler.fault = "failing"
+    for _ in range(2):
+        plan, fallback, _ = remote(STATE)
+        assert (fallback, plan.policy, plan.rows.tokens.tolist()) == (True, PolicySettings(), [5])
+    assert remote.settings == POLICY
+    assert caplog.text.count("the default policy decides") == 1

@@ -42,7 +42,10 @@ class InProcess(Decider):
         self.settings = settings
 
     def __call__(self, snapshot: Snapshot) -> Answer:
-        plan = self._decide(snapshot, self.settings)
+        return Answer(self.decide_by(self.settings, snapshot))
+
+    def decide_by(self, settings: PolicySettings, snapshot: Snapshot) -> Plan:
+        plan = self._decide(snapshot, settings)
         fault = safety_fault(snapshot, plan)
         assert fault is None, fault
-        return Answer(plan)
+        return plan

@@ -57,6 +57,7 @@ class Remote(Decider):
             self._follow(settings)
         self.last_fault = f"no address is known for {self._replicas.names}"
         self._stream: PlanStream | None = None  # only the keeper changes it
+        self._failed_settings: PolicySettings | None = None  # the last that were logged
         self._warned: set[Replica] = set()
         self._wake = threading.Event()
         self._closed = False
@@ -83,14 +84,14 @@ class Remote(Decider):
     def ask(self, snapshot: Snapshot) -> Pending:
         stream = self._stream
         if stream is None or stream.fault:
-            own = Answer(self._fallback(snapshot).plan, fallback=True)
+            own = Answer(self._own_plan(snapshot), fallback=True)
             return lambda until_ns=None: own
         wait = stream.ask(snapshot, self._timeout_s)
 
         def answer(until_ns: int | None = None) -> Answer | None:
             given = wait(until_ns)
             if given is None and stream.fault:
-                plan = self._fallback(snapshot).plan
+                plan = self._own_plan(snapshot)
                 return Answer(plan, fallback=True, came_ns=time.monotonic_ns())
             if given is not None and stream is self._stream:
                 self._follow(given.plan.policy)
@@ -102,6 +103,20 @@ class Remote(Decider):
         self._closed = True
         self._wake.set()
         self._keeper.join(CONNECT_TIMEOUT_S)  # it may be stuck in a lookup
+
+    def _own_plan(self, snapshot: Snapshot) -> Plan:
+        """What made the scheduler fail may be a fault of the policy, which the node has too."""
+        settings = self._fallback.settings
+        try:
+            return self._fallback(snapshot).plan
+        except Exception:
+            if settings != self._failed_settings:
+                self._failed_settings = settings
+                log.exception(
+                    "Policy %s fails, so the default policy decides each step that it cannot",
+                    settings.scheduling_policy,
+                )
+            return self._fallback.decide_by(PolicySettings(), snapshot)
 
     def _follow(self, settings: PolicySettings) -> None:
         if settings.scheduling_policy not in POLICIES:  # of a later release
