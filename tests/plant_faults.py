@@ -169,8 +169,8 @@ FAULTS = [
     Fault(
         "unbounded queue",
         NODE + "engine/requests/shedding.py",
-        "len(self._oldest_first) + 1",
-        "len(self._queues) + 1",
+        "len(self._by_arrival) + len(choices)",
+        "len(self._queues) + len(choices)",
     ),
     Fault(
         "metrics that lie: a hit counted again on resume",

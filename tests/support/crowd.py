@@ -36,8 +36,11 @@ class Crowd:
         self._node, self._output_tokens, self._tenants = node, output_tokens, tenants
         self._rng = random.Random(0)
 
-    def run(self, clients, go_on):
-        """`clients` has a number for each tier. Each sends requests while `go_on()` holds."""
+    def run(self, clients, go_on, ramp_s=0):
+        """`clients` has a number for each tier. Each sends requests while `go_on()` holds.
+
+        They begin at even intervals over `ramp_s`.
+        """
 
         async def everyone():
             options = [("grpc.enable_http_proxy", 0)]
@@ -46,7 +49,10 @@ class Crowd:
                 await asyncio.gather(
                     *(
                         self._client(
-                            tier, self._over_grpc if number % 2 else self._over_http, go_on
+                            tier,
+                            self._over_grpc if number % 2 else self._over_http,
+                            go_on,
+                            ramp_s * number / count,
                         )
                         for tier, count in clients.items()
                         for number in range(count)
@@ -62,7 +68,8 @@ class Crowd:
     def refused(self, tier):
         return [r for r in self.results if r.tier == tier and r.first_token_s is None]
 
-    async def _client(self, tier, call, go_on):
+    async def _client(self, tier, call, go_on, delay_s):
+        await asyncio.sleep(delay_s)
         while go_on():
             prompt = [1] * 16 + self._rng.choices(range(100), k=48)
             tenant = f"tenant-{self._rng.randrange(self._tenants)}"

@@ -23,6 +23,7 @@ from kvplane.dataplane.engine.requests.request import Phase
 from kvplane.dataplane.kv.account import NO_BLOCK
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.limits import QueueBounds
+from kvplane.dataplane.protocol.messages import Submit
 from kvplane.dataplane.protocol.submission import Outcome, Submission
 from kvplane.dataplane.runner.interface import NO_TOKEN, StepOutput
 from kvplane.dataplane.scheduler_client.decider import Answer, Decider
@@ -195,11 +196,18 @@ class World(Decider):
         packed = array("i", prompt).tobytes()
         name = fields.pop("id", f"r{len(self.requests) + 1}")
         grammar = fields.pop("grammar", None)
-        submission = Submission(name, packed, max_tokens, self.now, **fields)
+        submission = Submission(name, packed, max_tokens, **{"arrived_ns": self.now} | fields)
         request = self.live.submit(submission, grammar)
         self.requests.append(request)
         self.check_bounds()
         return request
+
+    def submit_choices(self, n, prompt, max_tokens, **fields):
+        packed = array("i", prompt).tobytes()
+        first = Submission(f"r{len(self.requests) + 1}", packed, max_tokens, self.now, **fields)
+        choices = self.live.submit_choices(Submit([first], n).choices(), [None] * n)
+        self.requests += choices
+        return choices
 
     def __call__(self, snapshot):
         """Decide as the service does, through the wire, and check the plan in full."""

@@ -11,6 +11,7 @@ from kvplane.common.errors import UserError
 from kvplane.dataplane.frontend.auth.caller import identify
 from kvplane.dataplane.frontend.auth.credentials import Rights
 from kvplane.dataplane.frontend.errors import ApiError
+from kvplane.dataplane.frontend.preparing import Preparer
 from kvplane.dataplane.frontend.request import Chat, GenerationRequest
 from kvplane.dataplane.frontend.submission import SubmissionBuilder
 from kvplane.dataplane.frontend.validation import check_fits_queue
@@ -37,11 +38,12 @@ def settler(folder, *flags):
     tokenizer = Tokenizer(folder, chat_template(api))
     name = (api.served_model_name or [str(folder)])[0]
     engine = Ready(200, 320, frozenset(), 16, 100, 4, ())
-    builder = SubmissionBuilder((name, *settings.other_model_names), tokenizer, engine, settings)
+    names = name, *settings.other_model_names
+    builder = SubmissionBuilder(names, tokenizer, engine, settings, Preparer(settings.queue))
 
     def settle(prompt="Z", **fields):
         request = GenerationRequest(prompt=prompt, caller=identify(Rights(), ()), **fields)
-        return asyncio.run(builder.build(request))
+        return asyncio.run(builder.build(request, builder.check(request)))
 
     return settle, tokenizer
 

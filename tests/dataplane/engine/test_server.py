@@ -12,7 +12,7 @@ from kvplane.contract.settings import POLICIES
 from kvplane.dataplane.engine.loop import Pace
 from kvplane.dataplane.engine.server import EngineServer
 from kvplane.dataplane.protocol.limits import QueueBounds
-from kvplane.dataplane.protocol.messages import Abort
+from kvplane.dataplane.protocol.messages import Abort, Submit
 from kvplane.dataplane.protocol.submission import Submission
 from support.recording import RecordedWorld, payloads
 from support.world import CLASSES, MS, VOCABULARY, undisturbed
@@ -28,8 +28,8 @@ class FrontEnd:
 
     wake = None
 
-    def receive(self, wait):
-        assert not (wait and self.unended), "the engine sleeps on a request"
+    def receive(self, timeout_s):
+        assert not (timeout_s != 0 and self.unended), "the engine sleeps on a request"
         rng, commands = self._rng, []
         self._world.now += 1
         while rng.random() < 0.4:
@@ -45,7 +45,7 @@ class FrontEnd:
                 stop_token_ids=frozenset({0} if rng.random() < 0.3 else ()),
                 deadline_ns=self._world.now + 9 * MS if rng.random() < 0.1 else None,
             )
-            commands.append(self.unended.setdefault(submission.id, submission))
+            commands.append(Submit([self.unended.setdefault(submission.id, submission)]))
         if self.unended and rng.random() < 0.1:
             commands.append(Abort(rng.choice(list(self.unended))))
         self.closed = self._sent > 20 and rng.random() < 0.2

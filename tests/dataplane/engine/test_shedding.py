@@ -1,3 +1,7 @@
+import random
+
+import pytest
+
 from kvplane.dataplane.protocol.limits import QueueBounds
 from support.world import CLASSES, MS, World
 
@@ -106,3 +110,93 @@ def test_an_arrival_over_two_bounds_sheds_by_the_order_of_each():
     other = world.submit([0] * 8, 1, tenant="b", priority=2)
     urgent = world.submit([0] * 5, 1, tenant="a", priority=0)
     assert (own.outcome, other.outcome, urgent.outcome) == ("shed", "shed", None)
+
+
+def test_the_queue_timeout_counts_from_arrival_for_one_that_was_slow_to_tokenise():
+    world = bounded(queue_timeout_ns=10 * MS)
+    world.submit([0], 15)
+    world.step()
+    world.now = 9 * MS
+    fresh = world.submit([0], 1)
+    slow = world.submit([0], 1, arrived_ns=0)
+    world.step()
+    world.step()
+    assert (slow.outcome, fresh.outcome) == ("shed", None)
+
+
+def test_no_choice_is_shed_once_its_response_has_begun():
+    bounds = QueueBounds(max_num_queued_reqs=6, queue_timeout_ns=3 * MS)
+    world = World(max_num_seqs=4, kv_blocks=40, bounds=bounds)
+    choices = world.submit_choices(6, [0], 8, priority=9)
+    world.step()
+    world.submit_choices(6, [1], 1)
+    world.drain()
+    assert [choice.outcome for choice in choices] == ["length"] * 6
+
+
+def test_the_choices_of_a_response_are_shed_together():
+    world = bounded(max_num_queued_reqs=4)
+    world.submit_choices(3, [0], 3, priority=9)
+    for _ in range(2):
+        world.submit([0], 3)
+    assert shed(world) == ["r1", "r1-1", "r1-2"]
+
+
+def test_nobody_is_shed_for_choices_that_would_not_all_fit():
+    world = bounded(max_num_queued_reqs=3)
+    for priority in (0, 0, 9):
+        world.submit([0], 3, priority=priority)
+    world.submit_choices(2, [0], 3)
+    assert shed(world) == ["r4", "r4-1"]
+
+
+def test_a_request_that_is_turned_away_is_on_record_in_its_class():
+    refused = bounded().submit([0] * 99, 1, service_tier="patient")
+    assert (refused.outcome, refused.submission.priority) == ("refused", 2)
+
+
+def gives_way(queued, arrival, length, is_aged):
+    """The manual's rule for one place, by looking at everyone."""
+
+    def claim(priority, tenant, up_to):
+        ahead = (r for r in queued if r.number <= up_to)
+        same = [r for r in ahead if (r.class_priority, r.submission.tenant) == (priority, tenant)]
+        return priority, sum(length(r.prompt_tokens) for r in same)
+
+    priority, tenant, tokens = arrival
+    own = priority, claim(priority, tenant, float("inf"))[1] + length(tokens)
+    badness = {
+        r: (*claim(r.class_priority, r.submission.tenant, r.number), r.number) for r in queued
+    }
+    worse = [r for r in queued if badness[r][:2] > own]
+    allowed = [r for r in worse if r.class_priority == priority or not is_aged(r)]
+    return sorted(allowed, key=badness.get, reverse=True)
+
+
+@pytest.mark.parametrize("by_tokens", [False, True])
+def test_random_arrivals_shed_whom_a_look_at_everyone_would(by_tokens):
+    rng = random.Random(0)
+    most = 40 if by_tokens else 12
+    length = int if by_tokens else bool
+    bound = {"max_num_queued_tokens" if by_tokens else "max_num_queued_reqs": most}
+    world = bounded(aging_ns=30 * MS, **bound)
+    displaced = 0
+    for _ in range(1500):
+        world.now += MS
+        queued = list(world.live)
+        if queued and rng.random() < 0.3:
+            world.live.abort(rng.choice(queued).id)
+            continue
+        arrival = priority, tenant, tokens = rng.randrange(3), rng.choice("abcd"), rng.randint(1, 6)
+        excess = sum(length(r.prompt_tokens) for r in queued) + length(tokens) - most
+        expected = set()
+        for request in gives_way(
+            queued, arrival, length, lambda r: r.submission.arrived_ns <= world.now - 30 * MS
+        ):
+            if excess > 0:
+                expected.add(request)
+                excess -= length(request.prompt_tokens)
+        new = world.submit([0] * tokens, 1, priority=priority, tenant=tenant)
+        assert {r for r in (*queued, new) if r.outcome} == ({new} if excess > 0 else expected)
+        displaced += not new.outcome and bool(expected)
+    assert displaced > 100

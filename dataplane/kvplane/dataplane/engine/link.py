@@ -27,17 +27,17 @@ class FrontEndLink:
 
     def vocabulary(self) -> Vocabulary:
         """Wait for the first command. No other comes until the engine is ready."""
-        while not (received := self.receive(wait=True)):
+        while not (received := self.receive(timeout_s=None)):
             if self.closed:
                 sys.exit(0)
         [first] = received
         assert isinstance(first, Vocabulary)
         return first
 
-    def receive(self, wait: bool) -> list[Command]:
-        """Return the commands that have come. With `wait`, block until there is input."""
-        while not self.closed and (ready := self._selector.select(None if wait else 0)):
-            wait = False
+    def receive(self, timeout_s: float | None) -> list[Command]:
+        """Return the commands that have come, after waiting so long at most for any input."""
+        while not self.closed and (ready := self._selector.select(timeout_s)):
+            timeout_s = 0
             data = b""
             if ready[0][0].fileobj is self._rung:
                 self._rung.recv(1 << 12)

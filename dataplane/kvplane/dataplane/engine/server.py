@@ -11,8 +11,15 @@ from kvplane.dataplane.engine.records.entries import EntryWriter
 from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.dataplane.engine.records.reporter import Reporter
 from kvplane.dataplane.engine.requests.grammar_wait import Compiler, GrammarWait
-from kvplane.dataplane.protocol.messages import Abort, Command, Delivered, ListCache
-from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
+from kvplane.dataplane.protocol.messages import (
+    Abort,
+    Command,
+    Delivered,
+    ListCache,
+    Submit,
+    TurnAway,
+)
+from kvplane.dataplane.protocol.submission import Outcome, Rejection
 
 
 class EngineServer:
@@ -33,6 +40,7 @@ class EngineServer:
         self._audit_required = audit_required
         self._entries = EntryWriter(spool, engine.requests)
         self._reporter = Reporter(engine)
+        self._reported_compiling: dict[int, int] = {}
 
     def serve(self, pace: Pace) -> None:
         """Until the front end closes the link."""
@@ -50,29 +58,33 @@ class EngineServer:
     def take_commands(self, wait: bool) -> None:
         if wait:
             self._spool.close_segment()
-        for command in self._link.receive(wait):
+        for command in self._link.receive(self._grammar_wait.patience_s() if wait else 0):
             self._obey(command)
-        self._grammar_wait.submit_compiled()
+        self._grammar_wait.settle()
         if self._link.closed:
             self._interrupt_all("The node shut down.")
 
     def publish(self, turn: Turn) -> None:
         cache_events = self._requests.ledger.take_cache_events()
-        if turn or cache_events:
+        compiling = self._grammar_wait.by_priority
+        if turn or cache_events or compiling != self._reported_compiling:
             recorded = not turn or self._entries.append(turn)
             report = self._reporter.report(turn, recorded)
             report.cache_events = cache_events
+            report.compiling = self._reported_compiling = dict(compiling)
             self._link.send(report)
 
     def _obey(self, command: Command) -> None:
         match command:
-            case Submission() if self._audit_required and not self._spool.can_record():
+            case Submit() if self._audit_required and not self._spool.can_record():
                 why = "The node cannot write its audit, and has --audit-required. Try again later."
                 self._requests.turn_away(
-                    command, Outcome.INTERRUPTED, why, Rejection.AUDIT_REQUIRED
+                    command.choices(), Outcome.INTERRUPTED, why, Rejection.AUDIT_REQUIRED
                 )
-            case Submission():
-                self._grammar_wait.submit(command)
+            case Submit():
+                self._grammar_wait.submit(command.choices())
+            case TurnAway(submission, outcome, detail, rejection):
+                self._requests.turn_away([submission], outcome, detail, rejection)
             case Abort():
                 self._grammar_wait.abort(command.id, command.outcome, command.detail)
             case Delivered():

@@ -49,7 +49,7 @@ class Applied(NamedTuple):
     pending: PendingPlan
     answer: Answer
     admitted: list[Request]  # for the first time
-    hidden: list[Request]  # newly beyond the window of their queue
+    hidden: list[tuple[Request, int]]  # newly beyond the window of their queue
 
 
 class Grants:

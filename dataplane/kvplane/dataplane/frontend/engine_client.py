@@ -1,9 +1,9 @@
 """The front end's client of the engine process: it submits requests and hands out the reports."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from kvplane.common.errors import UserError
 from kvplane.common.tracing import Tracing
 from kvplane.dataplane.frontend.errors import ApiError, Failure
+from kvplane.dataplane.frontend.preparing import Preparer, TurnedAwayError
 from kvplane.dataplane.frontend.request import GenerationRequest
 from kvplane.dataplane.frontend.settings import ApiSettings
-from kvplane.dataplane.frontend.streams import Choices, Observer, TokenStream
-from kvplane.dataplane.frontend.submission import SubmissionBuilder, as_choice
+from kvplane.dataplane.frontend.streams import Choices, Observer, TokenStream, leaving
+from kvplane.dataplane.frontend.submission import SubmissionBuilder
 from kvplane.dataplane.frontend.telemetry.metrics import Metrics
 from kvplane.dataplane.frontend.telemetry.request_log import RequestLog
 from kvplane.dataplane.frontend.telemetry.traces import Traces, callers_trace_id
@@ -25,7 +26,16 @@ from kvplane.dataplane.frontend.validation import (
 )
 from kvplane.dataplane.protocol import messages
 from kvplane.dataplane.protocol.limits import refusal
-from kvplane.dataplane.protocol.messages import Ended, Failed, ListCache, Ready, Report, Vocabulary
+from kvplane.dataplane.protocol.messages import (
+    Ended,
+    Failed,
+    ListCache,
+    Ready,
+    Report,
+    Submit,
+    TurnAway,
+    Vocabulary,
+)
 from kvplane.dataplane.protocol.submission import Outcome, Submission
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
@@ -38,14 +48,20 @@ class EngineLostError(Exception):
     """The engine process ended when it should not have."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class EngineLink:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
+    listens: bool = True
 
     def send(self, command: messages.Command) -> None:
-        if not self.writer.is_closing():
+        if self.listens and not self.writer.is_closing():
             self.writer.write(messages.framed(command))
+
+    def hang_up(self) -> None:
+        if self.listens and not self.writer.is_closing():
+            self.writer.write_eof()
+        self.listens = False
 
     async def receive(self) -> messages.Notice | None:
         try:
@@ -71,18 +87,25 @@ class EngineClient:
         self.status_wait_s = _STATUS_WAIT_S + (settings.queue.queue_timeout_ns or 0) / 1e9
         self.model_name = model_name
         self.model_names = (model_name, *settings.other_model_names)
-        self.metrics = Metrics(model_name)
+        self.preparer = Preparer(settings.queue)
+        self.metrics = Metrics(model_name, self.preparer.waiting)
         self._traces = Traces(tracing, model_name) if tracing else None
-        self.observers: list[Observer] = [*filter(None, (self.metrics, self._traces, RequestLog()))]
+        observers = self.preparer, self.metrics, self._traces, RequestLog()
+        self.observers: list[Observer] = [*filter(None, observers)]
         self.ready: Ready | None = None
         self._link = link
         self._stall_timeout_s = stall_timeout_s
         self._builder: SubmissionBuilder | None = None
         self._closed_because: str | None = "The node is still loading the model."
         self._in_flight: dict[str, TokenStream] = {}
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._preparing = 0  # responses that are not yet the engine's
+        self._fewer = asyncio.Event()  # set whenever `in_flight` may have fallen
         self._last_heard = time.monotonic()
+
+    @property
+    def in_flight(self) -> int:
+        """How many requests the node has taken and not ended."""
+        return self._preparing + len(self._in_flight)
 
     @property
     def trouble(self) -> str | None:
@@ -111,7 +134,9 @@ class EngineClient:
             raise EngineLostError
         self.ready = notice
         self._closed_because = None
-        self._builder = SubmissionBuilder(self.model_names, self.tokenizer, notice, self.settings)
+        self._builder = SubmissionBuilder(
+            self.model_names, self.tokenizer, notice, self.settings, self.preparer
+        )
         for observer in self.observers:
             observer.note_ready(notice)
         return notice
@@ -123,6 +148,7 @@ class EngineClient:
                 self._take(report)
         finally:
             self._closed_because = "The engine has stopped."
+            self._link.hang_up()
             for request_id in list(self._in_flight):
                 self._finish(
                     Ended(id=request_id, outcome=Outcome.INTERRUPTED, detail=self._closed_because)
@@ -132,33 +158,32 @@ class EngineClient:
         """Queue a request. The caller must `abort` the result when it has done with it."""
         return (await self.start_choices([request])).streams[0]
 
-    async def start_choices(self, requests: Sequence[GenerationRequest], n: int = 1) -> Choices:
-        """Queue `n` choices for each request, or none at all. The caller must `abort` them too."""
+    async def start_choices(
+        self, requests: Sequence[GenerationRequest], n: int = 1, arrived_ns: int | None = None
+    ) -> Choices:
+        """Queue `n` choices for each request, or none at all. The caller must `abort` them too.
+
+        The requests differ only in their prompts.
+        """
         builder = self.require_open()
         check_choices(len(requests), n)
-        built: list[tuple[GenerationRequest, Submission]] = []
-        for request in requests:
-            if built:
-                await asyncio.sleep(0)  # many short prompts add up to a long one
-            built.append((request, await builder.build(request)))
-        self.require_open()
-        for request, submission in built:
+        submissions = await self._prepare(builder, requests, n, arrived_ns)
+        for request, submission in zip(requests, submissions, strict=True):
             why = refusal(
                 submission.prompt_tokens, submission.max_tokens, builder.ready.max_model_len
             )
             if why:
-                # The engine refuses it too, for the audit. The client need not wait for that.
-                self._submit(request, submission, index=0, n=n)
+                self._turn_away(request, TurnAway(submission, Outcome.REFUSED, why), n)
                 raise ApiError(Failure.INVALID, why, param="prompt", request_id=submission.id)
-        submissions = [submission for _, submission in built]
         check_logprobs_held(submissions, n)
         check_fits_queue(submissions, n, self.settings.queue)
-        response_id = built[0][1].id
-        streams: list[TokenStream] = []
-        for request, submission in built:
-            for draw in range(n):
-                choice = as_choice(submission, response_id, len(streams), draw)
-                streams.append(self._submit(request, choice, index=len(streams), n=n))
+        submit = Submit(submissions, n)
+        streams = [
+            self._follow(requests[index // n], choice, index=index, n=n)
+            for index, choice in enumerate(submit.choices())
+        ]
+        submit.trace_ids = [stream.submission.trace_id for stream in streams]
+        self._link.send(submit)
         choices = Choices(streams, n)
         try:
             for stream in streams:
@@ -175,8 +200,16 @@ class EngineClient:
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, and wait for those in flight."""
         self._closed_because = "The node is shutting down."
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), timeout_s)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while self.in_flight:
+                    self._fewer.clear()
+                    await self._fewer.wait()
+
+    def hang_up(self) -> None:
+        """Have the engine end what is left. `relay` goes on until it has."""
+        self._closed_because = self._closed_because or "The node is shutting down."
+        self._link.hang_up()
 
     def require_open(self) -> SubmissionBuilder:
         """Raise ApiError unless the node takes requests."""
@@ -184,19 +217,63 @@ class EngineClient:
             raise ApiError(Failure.UNAVAILABLE, f"{self._closed_because} Try again later.")
         return self._builder
 
-    def _submit(
+    async def _prepare(
+        self,
+        builder: SubmissionBuilder,
+        requests: Sequence[GenerationRequest],
+        n: int,
+        arrived_ns: int | None,
+    ) -> list[Submission]:
+        """A request that ends meanwhile goes on record, unless it is invalid."""
+        ticket = builder.check(requests[0], arrived_ns)
+
+        def with_times(submission: Submission) -> Submission:
+            return replace(submission, prepared_ns=dict(ticket.spent_ns))
+
+        submissions: list[Submission] = []
+        self._preparing += 1
+        try:
+            for request in requests:
+                if submissions:
+                    await asyncio.sleep(0)  # many short prompts add up to a long one
+                submissions.append(await builder.build(request, ticket))
+        except TurnedAwayError as error:
+            end = TurnAway(
+                with_times(ticket.submission), error.outcome, str(error), error.rejection
+            )
+            self._turn_away(requests[0], end, n)
+            error.request_id = ticket.submission.id
+            raise
+        except asyncio.CancelledError:
+            left = leaving(ticket.submission)
+            end = TurnAway(with_times(ticket.submission), left.outcome, left.detail)
+            self._turn_away(requests[0], end, n)
+            raise
+        finally:
+            self._preparing -= 1
+            self._fewer.set()
+        if not self._link.listens:
+            self.require_open()
+        return list(map(with_times, submissions)) if ticket.spent_ns else submissions
+
+    def _turn_away(self, request: GenerationRequest, end: TurnAway, n: int) -> None:
+        """Tell the engine, for the audit. The client need not wait for that."""
+        if self._link.listens:
+            end.submission = self._follow(request, end.submission, index=0, n=n).submission
+            self._link.send(end)
+
+    def _follow(
         self, request: GenerationRequest, submission: Submission, *, index: int, n: int
     ) -> TokenStream:
+        """Make the stream of a request that is about to go to the engine."""
         if not self._in_flight:
             self._last_heard = time.monotonic()
         trace_id = self._traces.begin(submission, request.caller, n) if self._traces else ""
         submission = replace(submission, trace_id=trace_id or callers_trace_id(request.caller))
         stream = TokenStream(request, submission, self.tokenizer, send=self._link.send, index=index)
         self._in_flight[stream.id] = stream
-        self._idle.clear()
         for observer in self.observers:
             observer.note_start(stream)
-        self._link.send(submission)
         return stream
 
     def _take(self, report: Report) -> None:
@@ -221,5 +298,4 @@ class EngineClient:
         for observer in self.observers:
             observer.note_end(end, stream)
         stream.note_end(end)
-        if not self._in_flight:
-            self._idle.set()
+        self._fewer.set()

@@ -13,7 +13,6 @@ from kvplane.dataplane.frontend.request import Constraint, Json
 from kvplane.dataplane.text.tokenizer import Tokenizer
 from kvplane.dataplane.text.tool_formats import ToolFormat
 
-MAX_CONSTRAINT_CHARS = 256 << 10
 # Its converter is in Python, and its time can grow as the square of the size.
 MAX_GBNF_CHARS = 16 << 10
 
@@ -23,10 +22,6 @@ _TAG = re.compile(r"(</?tool_call>|\[TOOL_CALLS\]|\[ARGS\])")
 
 
 def grammar_of(constraint: Constraint) -> str:
-    size = len(constraint.text) + sum(map(len, constraint.choices)) + len(constraint.choices)
-    if size > MAX_CONSTRAINT_CHARS:
-        message = f"{constraint.param} has {size} characters. The limit is {MAX_CONSTRAINT_CHARS}."
-        raise invalid(constraint.param, message)
     try:
         match constraint.kind:
             case "json_object":

@@ -1,55 +1,57 @@
 """From a prompt to its tokens, without holding up the streams that are running."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from array import array
 
 import msgspec
 
 from kvplane.common.errors import UserError
 from kvplane.dataplane.frontend.errors import ApiError, invalid
+from kvplane.dataplane.frontend.preparing import Preparer, Ticket
 from kvplane.dataplane.frontend.request import Chat, Json, Prompt
 from kvplane.dataplane.frontend.validation import check_token_ids
 from kvplane.dataplane.protocol.messages import Ready
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
-# Longer texts take turns on one thread, so that they cannot hold up the short ones.
-_LONG_CHARS = 20_000
 ALWAYS_COUNTED = 1_000_000  # characters or tokens: so many take about a second
-
-Result = TypeVar("Result")
+_IDS_FOR_A_CHARACTER = 8  # checking and packing so many takes as long as tokenising one
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, ready: Ready, template_kwargs: Json) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, ready: Ready, template_kwargs: Json, preparer: Preparer
+    ) -> None:
         self._tokenizer = tokenizer
         self._ready = ready
         self._template_kwargs = template_kwargs
-        self._long_work = ThreadPoolExecutor(1, "tokenize")
+        self._preparer = preparer
 
     async def tokens(
-        self, prompt: Prompt, add_special_tokens: bool | None, keep: int | None = None
-    ) -> list[int]:
+        self,
+        ticket: Ticket,
+        prompt: Prompt,
+        add_special_tokens: bool | None,
+        keep: int | None = None,
+    ) -> "array[int]":
         """With `keep`, only the last so many."""
         param = "messages" if isinstance(prompt, Chat) else "prompt"
         if isinstance(prompt, list):
-            tokens = prompt[-keep:] if keep else prompt
-            if len(tokens) > max(ALWAYS_COUNTED, self._ready.max_model_len):
-                raise self._too_long(param, f"{len(tokens)} tokens")
+            count = min(len(prompt), keep or len(prompt))
+            if count > max(ALWAYS_COUNTED, self._ready.max_model_len):
+                raise self._too_long(param, f"{count} tokens")
+            size = count // _IDS_FOR_A_CHARACTER
         else:
             size = _characters(prompt)
             self._refuse_if_hopeless(param, size)
-            tokens = await self.offload(size, lambda: self._encode(prompt, add_special_tokens))
-            tokens = tokens[-keep:] if keep else tokens
-        check_token_ids(param, tokens, self._ready.vocab_size)
-        return tokens
 
-    async def offload(self, characters: int, work: Callable[[], Result]) -> Result:
-        """Do some work on a text: on the thread, if the text is long."""
-        if characters < _LONG_CHARS:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(self._long_work, work)
+        def encode() -> "array[int]":
+            tokens = (
+                prompt if isinstance(prompt, list) else self._encode(prompt, add_special_tokens)
+            )
+            tokens = tokens[-keep:] if keep else tokens
+            check_token_ids(param, tokens, self._ready.vocab_size)
+            return array("i", tokens)
+
+        return await self._preparer.run(ticket, "tokenizing", size, encode)
 
     def _refuse_if_hopeless(self, param: str, characters: int) -> None:
         """Counting the tokens of megabytes would take seconds, and hold up sound prompts."""

@@ -42,6 +42,10 @@ class Constraint:
     choices: tuple[str, ...] = ()
     param: str = "structured_outputs"  # what an error names
 
+    @property
+    def size(self) -> int:
+        return len(self.text) + sum(map(len, self.choices)) + len(self.choices)
+
 
 class GenerationRequest(msgspec.Struct, frozen=True, kw_only=True):
     """None asks for the default."""

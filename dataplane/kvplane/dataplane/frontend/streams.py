@@ -36,6 +36,13 @@ def is_at_deadline(submission: Submission, now_ns: int) -> bool:
     return now_ns >= submission.deadline_ns - margin_ns
 
 
+def leaving(submission: Submission) -> Abort:
+    """How a request ends whose client leaves now."""
+    if is_at_deadline(submission, time.monotonic_ns()):
+        return Abort(submission.id, Outcome.EXPIRED, "The client left at its deadline.")
+    return Abort(submission.id)
+
+
 class Delta(msgspec.Struct, frozen=True, kw_only=True):
     """The next piece of one choice's output."""
 
@@ -96,16 +103,8 @@ class TokenStream:
 
     def abort(self) -> None:
         """Free the request's slot and KV. It does nothing once the request has ended."""
-        if self.end:
-            return
-        if is_at_deadline(self.submission, time.monotonic_ns()):
-            self._send(
-                Abort(
-                    id=self.id, outcome=Outcome.EXPIRED, detail="The client left at its deadline."
-                )
-            )
-        else:
-            self._send(Abort(id=self.id))
+        if not self.end:
+            self._send(leaving(self.submission))
 
     async def accepted(self) -> None:
         """Wait until the engine has queued the request. Raise ApiError if it will not."""

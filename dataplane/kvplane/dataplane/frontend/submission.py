@@ -3,19 +3,18 @@
 What depends on the engine's state, such as the classes and the queue, is checked by the engine.
 """
 
-import asyncio
-import hashlib
 import secrets
-import time
 from array import array
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 
 from msgspec.structs import replace
 
 from kvplane.dataplane.frontend import validation
 from kvplane.dataplane.frontend.errors import invalid
 from kvplane.dataplane.frontend.grammars import grammar_of
+from kvplane.dataplane.frontend.preparing import Preparer, Ticket, ticket_for
 from kvplane.dataplane.frontend.prompts import PromptEncoder
 from kvplane.dataplane.frontend.request import Chat, GenerationRequest
 from kvplane.dataplane.frontend.settings import ApiSettings
@@ -27,9 +26,15 @@ from kvplane.dataplane.text.tokenizer import Tokenizer
 
 class SubmissionBuilder:
     def __init__(
-        self, model_names: Sequence[str], tokenizer: Tokenizer, ready: Ready, settings: ApiSettings
+        self,
+        model_names: Sequence[str],
+        tokenizer: Tokenizer,
+        ready: Ready,
+        settings: ApiSettings,
+        preparer: Preparer,
     ) -> None:
-        self.prompts = PromptEncoder(tokenizer, ready, settings.template_kwargs)
+        self.prompts = PromptEncoder(tokenizer, ready, settings.template_kwargs, preparer)
+        self._preparer = preparer
         self._model_names = model_names
         self.ready = ready
         self._settings = settings
@@ -37,49 +42,54 @@ class SubmissionBuilder:
         del self._sampling_defaults["max_new_tokens"]
         self._eos_token_ids = ready.eos_token_ids | tokenizer.eos_token_ids
 
-    async def build(self, request: GenerationRequest) -> Submission:
-        arrived_ns = time.monotonic_ns()
+    def check(self, request: GenerationRequest, arrived_ns: int | None = None) -> Ticket:
+        """Do all the checks that are quick, and give the request its id."""
         validation.check_model(request.model, self._model_names)
-        claims = request.caller.with_body(request.claims)
-        validation.check_labels(request, claims)
+        validation.check_labels(request, request.caller.with_body(request.claims))
         validation.check_sampling(request, self.ready.vocab_size, self._settings.max_logprobs)
-        constraint = request.constraint
-        grammar = await asyncio.to_thread(grammar_of, constraint) if constraint else ""
-        prompt = await self._prompt(request)
-        sampling = self._sampling(request, grammar)
-        timeout_ms = request.timeout_ms
         id_prefix = "chatcmpl-" if isinstance(request.prompt, Chat) else "cmpl-"
-        cache_owner = "" if self._settings.share_prefix_cache else claims.tenant
-        return Submission(
-            id=id_prefix + secrets.token_hex(12),
-            prompt=array("i", prompt).tobytes(),
-            max_tokens=self._max_tokens(request, len(prompt), sampling.min_tokens),
+        return ticket_for(
+            request.caller,
+            request.claims,
+            request_id=id_prefix + secrets.token_hex(12),
             arrived_ns=arrived_ns,
+            timeout_ms=request.timeout_ms,
+            alias=request.alias,
+        )
+
+    async def build(self, request: GenerationRequest, ticket: Ticket) -> Submission:
+        grammar = await self._grammar(request, ticket)
+        prompt = await self._prompt(request, ticket)
+        sampling = self._sampling(request, grammar)
+        cache_owner = "" if self._settings.share_prefix_cache else ticket.submission.tenant
+        return replace(
+            ticket.submission,
+            prompt=prompt.tobytes(),
+            max_tokens=self._max_tokens(request, len(prompt), sampling.min_tokens),
             sampling=sampling,
             stop_token_ids=self._stop_token_ids(request, sampling.min_tokens),
             stop=request.stop,
             skip_special_tokens=request.skip_special_tokens,
-            deadline_ns=None if timeout_ms is None else arrived_ns + timeout_ms * 1_000_000,
-            alias=request.alias,
-            tenant=claims.tenant,
-            priority=claims.priority or 0,
-            service_tier=claims.service_tier,
-            objective=claims.objective,
-            ttft_target_ns=claims.ttft_target_ns,
-            tpot_target_ns=claims.tpot_target_ns,
-            best_class=request.caller.rights.best_class,
             # Quoted, so that no two pairs spell the same scope.
             cache_scope=ascii((cache_owner, request.cache_salt)),
         )
 
-    async def _prompt(self, request: GenerationRequest) -> list[int]:
+    async def _grammar(self, request: GenerationRequest, ticket: Ticket) -> str:
+        constraint = request.constraint
+        if constraint is None:
+            return ""
+        validation.check_constraint(constraint)
+        convert = partial(grammar_of, constraint)
+        return await self._preparer.run(ticket, "grammar", constraint.size, convert)
+
+    async def _prompt(self, request: GenerationRequest, ticket: Ticket) -> "array[int]":
         keep = request.truncate_prompt_tokens
         if keep == 0:
             message = "truncate_prompt_tokens is 0. Give at least 1, or -1 for all that fit."
             raise invalid("truncate_prompt_tokens", message)
         if keep == -1:
             keep = max(1, self.ready.max_model_len - (request.max_tokens or 1))
-        return await self.prompts.tokens(request.prompt, request.add_special_tokens, keep)
+        return await self.prompts.tokens(ticket, request.prompt, request.add_special_tokens, keep)
 
     def _stop_token_ids(self, request: GenerationRequest, min_tokens: int) -> frozenset[int]:
         stops = frozenset(request.stop_token_ids).union(
@@ -111,17 +121,3 @@ class SubmissionBuilder:
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
         )
-
-
-def as_choice(submission: Submission, response_id: str, index: int, draw: int) -> Submission:
-    """Make choice `index` of a response, which is number `draw` of those for its prompt.
-
-    The first choice has the response's id, and the others that id, a hyphen and their index.
-    """
-    sampling = submission.sampling
-    if draw:  # hashed, or seed 1's second choice would be seed 2's first
-        digest = hashlib.blake2b(f"{sampling.seed} {draw}".encode(), digest_size=8).digest()
-        sampling = replace(sampling, seed=int.from_bytes(digest))
-    return replace(
-        submission, id=f"{response_id}-{index}" if index else response_id, sampling=sampling
-    )

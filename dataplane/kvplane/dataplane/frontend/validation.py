@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from kvplane.dataplane.frontend.auth.caller import Claims
 from kvplane.dataplane.frontend.errors import ApiError, Failure, invalid
-from kvplane.dataplane.frontend.request import SAMPLING_NAMES, GenerationRequest
+from kvplane.dataplane.frontend.request import SAMPLING_NAMES, Constraint, GenerationRequest
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.submission import Submission
 
@@ -12,6 +12,7 @@ MAX_BODY_BYTES = 16 << 20
 MAX_JSON_VALUES = 2_000_000
 MAX_JSON_OBJECTS = 200_000  # strings, keys and lists count too
 MAX_CHOICES = 256
+MAX_CONSTRAINT_CHARS = 256 << 10
 MAX_LOGPROBS_HELD = 4_000_000
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
@@ -114,6 +115,13 @@ def check_sampling(request: GenerationRequest, vocab_size: int, max_logprobs: in
     if len(request.stop) > MAX_STOP_STRINGS or not lengths_fit:
         message = f"Give up to {MAX_STOP_STRINGS} stop strings of 1 to {MAX_STOP_CHARS} characters."
         raise invalid("stop", message)
+
+
+def check_constraint(constraint: Constraint) -> None:
+    size = constraint.size
+    if size > MAX_CONSTRAINT_CHARS:
+        message = f"{constraint.param} has {size} characters. The limit is {MAX_CONSTRAINT_CHARS}."
+        raise invalid(constraint.param, message)
 
 
 def check_token_ids(param: str, tokens: Collection[int], vocab_size: int) -> None:

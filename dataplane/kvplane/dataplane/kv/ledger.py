@@ -69,7 +69,10 @@ class Ledger:
     def free_swap_blocks(self) -> int:
         return len(self._swap_space)
 
-    def open(self, number: int, prompt: "array[int]", scope: str) -> Account:
+    def open(
+        self, number: int, prompt: "array[int]", scope: str, twin: Account | None = None
+    ) -> Account:
+        """`twin` is an account with the same prompt and scope, whose hashes need no second go."""
         digest = hashlib.blake2b(scope.encode(), key=self._key, digest_size=16).digest()
         prompt_blocks = len(prompt) // self.footprint.block_size
         account = Account(
@@ -78,6 +81,7 @@ class Ledger:
             scope=digest,
             leaf=self._cache.root,
             number=number,
+            hashes=twin.hashes[:prompt_blocks] if twin else [],
         )
         self._hash_blocks(account, prompt_blocks)
         self._cache.stale.add(account)

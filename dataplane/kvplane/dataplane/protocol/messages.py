@@ -1,12 +1,15 @@
 """What the front end and the engine process tell each other: msgpack after a 4-byte length."""
 
+import hashlib
 import struct
+from itertools import product
 
 import msgspec
+from msgspec.structs import replace
 
 from kvplane.contract.settings import ServiceClass
 from kvplane.dataplane.protocol.cache_events import CacheEvent
-from kvplane.dataplane.protocol.sampling import Logprobs
+from kvplane.dataplane.protocol.sampling import Logprobs, SamplingParams
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 
 LENGTH = struct.Struct("<I")
@@ -17,6 +20,43 @@ class Vocabulary(msgspec.Struct, tag=True):
 
     tokenizer_json: str
     eos_token_ids: frozenset[int]
+
+
+class Submit(msgspec.Struct, tag=True):
+    """The choices of one response: `n` for each prompt. A prompt crosses the link only once."""
+
+    prompts: list[Submission]
+    n: int = 1
+    trace_ids: list[str] = []  # for each choice
+
+    def choices(self) -> list[Submission]:
+        """The first has the response's id, and the others that id, a hyphen and their index."""
+        choices: list[Submission] = []
+        for prompt, draw in product(self.prompts, range(self.n)):
+            index = len(choices)
+            choice = replace(
+                prompt,
+                id=f"{self.prompts[0].id}-{index}" if index else prompt.id,
+                sampling=_reseeded(prompt.sampling, draw) if draw else prompt.sampling,
+                trace_id=self.trace_ids[index] if self.trace_ids else "",
+            )
+            choices.append(choice)
+        return choices
+
+
+def _reseeded(sampling: SamplingParams, draw: int) -> SamplingParams:
+    """By a hash, or seed 1's second choice would be seed 2's first."""
+    digest = hashlib.blake2b(f"{sampling.seed} {draw}".encode(), digest_size=8).digest()
+    return replace(sampling, seed=int.from_bytes(digest))
+
+
+class TurnAway(msgspec.Struct, tag=True):
+    """The request has ended in the front end. The engine puts it on record."""
+
+    submission: Submission
+    outcome: Outcome
+    detail: str
+    rejection: Rejection | None = None
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -109,6 +149,7 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     prompt_tokens: int  # of the requests admitted for the first time
     cached_tokens: int  # of those prompt tokens
     recorded: bool
+    compiling: dict[int, int] = {}  # by priority: those that wait for their grammar
     stepped: bool = False
     decided: Decided | None = None
     changes: list[Changed] = []
@@ -118,7 +159,7 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     cache_events: list[CacheEvent] = []
 
 
-Command = Vocabulary | Submission | Abort | Delivered | ListCache
+Command = Vocabulary | Submit | TurnAway | Abort | Delivered | ListCache
 Notice = Ready | Failed | Report
 
 _encoder = msgspec.msgpack.Encoder()

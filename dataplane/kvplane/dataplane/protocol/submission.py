@@ -26,12 +26,13 @@ class Rejection(StrEnum):
     QUEUED_REQUESTS = "max_num_queued_reqs"
     QUEUED_TOKENS = "max_num_queued_tokens"
     QUEUED_PER_TENANT = "max_num_queued_reqs_per_tenant"
+    QUEUED_TEXT = "queued_text"  # too much waits to be parsed, tokenised or compiled
     DISPLACED = "displaced"
     QUEUE_TIMEOUT = "queue_timeout"
     AUDIT_REQUIRED = "audit_required"
 
 
-class Submission(msgspec.Struct, frozen=True, tag=True):
+class Submission(msgspec.Struct, frozen=True):
     id: str
     prompt: bytes  # int32 token ids in this machine's byte order
     max_tokens: int

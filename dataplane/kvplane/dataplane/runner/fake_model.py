@@ -3,6 +3,8 @@
 import time
 from pathlib import Path
 
+import numpy as np
+
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.families.fields import Fields
 from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
@@ -60,8 +62,21 @@ class FakeModel:
             (last * 31 + position * 7919) % self.vocab_size
             for last, position in zip(lasts, positions, strict=True)
         ]
+        if batch.states:
+            self._follow_grammars(batch, tokens)
         self._output = StepOutput.of_draws(batch, tokens)
 
     def collect(self) -> StepOutput:
         time.sleep(max(0.0, self._sampled_at - time.monotonic()))
         return self._output
+
+    def _follow_grammars(self, batch: Batch, tokens: list[int]) -> None:
+        """Replace each token with one of those that its row's grammar allows."""
+        rows = (row for row, how in enumerate(batch.sampling) if how is not None)
+        for draw, row in enumerate(rows):
+            state = batch.states.get(row)
+            if state and state.grammar:
+                mask = np.frombuffer(state.grammar.allowed(), np.uint8)
+                allowed = np.unpackbits(mask, bitorder="little")[: self.vocab_size].nonzero()[0]
+                if len(allowed):
+                    tokens[draw] = int(allowed[tokens[draw] % len(allowed)])

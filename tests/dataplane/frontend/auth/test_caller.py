@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from kvplane.common.watched import Watched
 from kvplane.contract.settings import DEFAULT_CLASSES
-from kvplane.dataplane.engine.requests.classify import with_class
 from kvplane.dataplane.frontend.auth.caller import Claims, identify
 from kvplane.dataplane.frontend.auth.credentials import (
     GATEWAY,
@@ -18,9 +17,12 @@ from kvplane.dataplane.frontend.auth.credentials import (
     digest,
 )
 from kvplane.dataplane.frontend.errors import ApiError
+from kvplane.dataplane.frontend.preparing import Preparer
 from kvplane.dataplane.frontend.request import GenerationRequest
 from kvplane.dataplane.frontend.settings import ApiSettings
 from kvplane.dataplane.frontend.submission import SubmissionBuilder
+from kvplane.dataplane.protocol.classes import with_class
+from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Ready
 
 RIGHTS = {
@@ -56,9 +58,11 @@ def caller(headers, key=None):
 
 def submitted(sender, claims, salt="", **settings):
     no_text = SimpleNamespace(eos_token_ids=frozenset())
-    builder = SubmissionBuilder(["m"], no_text, READY, ApiSettings(**settings))
+    builder = SubmissionBuilder(
+        ["m"], no_text, READY, ApiSettings(**settings), Preparer(QueueBounds())
+    )
     request = GenerationRequest(prompt=[1], caller=sender, claims=claims, cache_salt=salt)
-    return asyncio.run(builder.build(request))
+    return asyncio.run(builder.build(request, builder.check(request)))
 
 
 def classified(headers, key=None, **body):

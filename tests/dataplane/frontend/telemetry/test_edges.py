@@ -36,7 +36,7 @@ EDGES = {
 
 @pytest.fixture(scope="module")
 def page():
-    return generate_latest(Metrics("m").registry).decode()
+    return generate_latest(Metrics("m", {}).registry).decode()
 
 
 def test_every_histogram_under_a_name_of_vllms_is_listed(page):

@@ -38,7 +38,7 @@ class Watched:
         self.world = World(classes=classes, prefix_caching=False, **settings)
         self.world.now = MS
         self.metrics, self._reporter, self._in_flight = (
-            Metrics("m"),
+            Metrics("m", {}),
             Reporter(self.world.engine),
             {},
         )

@@ -119,9 +119,8 @@ class Journal:
             admitted = verdict == Verdict.GRANTED and not snapshot.requests.resident.item(row)
             self._note(turn, change, always=evicted or admitted)
 
-    def note_hidden(self, turn: Turn, request: Request) -> None:
+    def note_hidden(self, turn: Turn, request: Request, window: int) -> None:
         assert turn.decision is not None
-        window = turn.decision.snapshot.limits.waiting_window
         change = Change(
             request=request,
             step=turn.decision.snapshot.step,

@@ -1,24 +1,11 @@
-"""What a request may have: the longest length that fits the pool, and its service class."""
-
-import logging
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import lru_cache
-
-import msgspec
+"""What a request may have: the longest length that fits the pool."""
 
 from kvplane.common.errors import SettingsError
 from kvplane.contract.footprint import Footprint
-from kvplane.contract.settings import LARGEST_SETTING, LONGEST_NS, Limits, ServiceClass
-from kvplane.dataplane.protocol.submission import Submission
-
-log = logging.getLogger(__name__)
+from kvplane.contract.settings import Limits
 
 # One token of prompt and one of output.
 SHORTEST_REQUEST = 2
-
-# OpenAI's clients send these to mean no preference.
-_ANY_TIER = ("", "auto", "default")
 
 
 def fit_max_model_len(
@@ -41,52 +28,3 @@ def fit_max_model_len(
             f"{limits.kv_blocks}. {lower} --kv-blocks to {needed}."
         )
     return fitted
-
-
-def with_class(submission: Submission, classes: Sequence[ServiceClass]) -> Submission | str:
-    """Give a request the priority that it asks for and may have, or say why not."""
-    named = _named(submission.service_tier, classes)
-    if named is None and submission.service_tier not in _ANY_TIER:
-        names = ", ".join(service_class.name for service_class in classes)
-        return f"There is no service_tier {submission.service_tier!r}. Choose from {names}."
-    by_gateway = _named(submission.objective, classes), _by_targets(submission, classes)
-    asks = *by_gateway, named, submission.priority
-    asked = next(priority for priority in asks if priority is not None)
-    best = _best(submission.best_class, tuple(classes)) if submission.best_class else asked
-    if asked < best:
-        return msgspec.structs.replace(submission, priority=best, asked_priority=asked)
-    return msgspec.structs.replace(submission, priority=asked)
-
-
-def _named(name: str, classes: Sequence[ServiceClass]) -> int | None:
-    return next((c.priority for c in classes if c.name.casefold() == name.casefold()), None)
-
-
-def _by_targets(submission: Submission, classes: Sequence[ServiceClass]) -> int | None:
-    """The worst class that meets the request's targets, or the best if none does."""
-    ttft = submission.ttft_target_ns
-    tpot = submission.tpot_target_ns
-    if ttft is None and tpot is None:
-        return None
-    ttft = ttft or LONGEST_NS
-    tpot = tpot or LONGEST_NS
-    enough = [c.priority for c in classes if c.ttft_ns <= ttft and c.tpot_ns <= tpot]
-    return max(enough, default=min(c.priority for c in classes))
-
-
-@lru_cache(maxsize=256)  # so that it warns once
-def _best(best_class: str, classes: tuple[ServiceClass, ...]) -> int:
-    named = _named(best_class, classes)
-    if named is not None:
-        return named
-    with suppress(ValueError):
-        return min(int(best_class), LARGEST_SETTING)
-    # The classes are the scheduler's and may change. A request should not fail for that.
-    worst = max(classes, key=lambda service_class: service_class.priority)
-    log.warning(
-        "A key's best_class is %r, and there is no such class. It counts as %r. "
-        "Check --api-key-file against --classes",
-        best_class,
-        worst.name,
-    )
-    return worst.priority

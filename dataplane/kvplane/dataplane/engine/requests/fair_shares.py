@@ -4,9 +4,6 @@ Only service under contention counts. A tenant that begins to queue is lifted to
 of those that queue already, so that asking for little earns it no credit to starve them with.
 """
 
-from collections import Counter
-from collections.abc import Callable
-
 import numpy as np
 
 from kvplane.contract.footprint import Column
@@ -15,57 +12,69 @@ from kvplane.dataplane.engine.requests.request import Request
 
 
 class Shares:
+    """A share has an index, which is its place in each column, while it has live requests."""
+
     def __init__(self) -> None:
-        self.served = np.zeros(0, np.int64)
-        self.weights = np.zeros(0, np.int64)
-        self._indexes: dict[int, dict[str, int]] = {}  # by class and tenant
-        self._members: Counter[int] = Counter()
+        self._indexes: dict[tuple[int, str], int] = {}  # by class and tenant
         self._free: list[int] = []
         self._settings = PolicySettings()
+        self._use(np.zeros((5, 0), np.int64))
 
-    def join(self, request: Request, queues: Callable[[int, str], bool]) -> int:
-        """Return the index of the request's share. It also stands for the tenant in snapshots.
-
-        `queues` says whether a tenant has other requests waiting in a class.
-        """
-        peers = self._indexes.setdefault(request.class_priority, {})
-        tenant = request.submission.tenant
-        if tenant not in peers:
-            if not self._free:
-                size = len(self.served)
-                self._free = list(range(2 * size, size - 1, -1))
-                self.served = np.pad(self.served, (0, size + 1))
-                self.weights = np.pad(self.weights, (0, size + 1))
-            index = peers[tenant] = self._free.pop()
-            self.served[index] = 0
-            self.weights[index] = self._settings.weight_of(tenant)
-        if self._settings.fair_shares and not queues(request.class_priority, tenant):
-            everyone = list(peers.values())
-            rivals = [
-                index for other, index in peers.items() if queues(request.class_priority, other)
-            ]
-            floor = self.served[rivals].min() if rivals else self.served[everyone].max()
-            self.served[everyone] = np.maximum(self.served[everyone] - floor, 0)
-        index = peers[tenant]
+    def join(self, request: Request) -> int:
+        """Return the index of the request's share. It also stands for the tenant in snapshots."""
+        key = request.class_priority, request.submission.tenant
+        if key not in self._indexes:
+            self._indexes[key] = self._open(*key)
+        index = self._indexes[key]
         self._members[index] += 1
+        if self._settings.fair_shares and not self._unstarted[index]:
+            self._level(request.class_priority)
+        self._unstarted[index] += 1
         return index
 
+    def stop_queueing(self, request: Request) -> None:
+        """It starts, or leaves without having started."""
+        self._unstarted[request.share] -= 1
+
     def leave(self, request: Request) -> None:
-        peers = self._indexes[request.class_priority]
-        tenant = request.submission.tenant
-        index = peers[tenant]
-        self._members[index] -= 1
-        if not self._members[index]:
-            self._free.append(peers.pop(tenant))
-            if not peers:
-                del self._indexes[request.class_priority]
+        self._members[request.share] -= 1
+        if not self._members[request.share]:
+            self._free.append(
+                self._indexes.pop((request.class_priority, request.submission.tenant))
+            )
 
     def follow(self, settings: PolicySettings) -> None:
-        if settings is not self._settings:
-            self._settings = settings
-            for peers in self._indexes.values():
-                for tenant, index in peers.items():
-                    self.weights[index] = settings.weight_of(tenant)
+        if settings.tenant_weights != self._settings.tenant_weights:
+            for (_, tenant), index in self._indexes.items():
+                self.weights[index] = settings.weight_of(tenant)
+        self._settings = settings
 
     def charge(self, indexes: Column, tokens: Column) -> None:
         np.add.at(self.served, indexes, tokens * SHARE_SCALE // self.weights[indexes])
+
+    def _open(self, class_priority: int, tenant: str) -> int:
+        if not self._free:
+            size = len(self.served)
+            self._free = list(range(2 * size, size - 1, -1))
+            self._use(np.pad(self._cells, ((0, 0), (0, size + 1))))
+        index = self._free.pop()
+        self.served[index] = 0
+        self.weights[index] = self._settings.weight_of(tenant)
+        self._class_priority[index] = class_priority
+        return index
+
+    def _level(self, class_priority: int) -> None:
+        """Count a class's service from its least served tenant that queues, and lift the others."""
+        peers = (self._class_priority == class_priority) & (self._members > 0)
+        rivals = self.served[peers & (self._unstarted > 0)]
+        floor = rivals.min() if len(rivals) else self.served[peers].max()
+        if floor:
+            self.served[peers] = np.maximum(self.served[peers] - floor, 0)
+
+    def _use(self, cells: Column) -> None:
+        self._cells = cells
+        self.served: Column = cells[0]
+        self.weights: Column = cells[1]
+        self._class_priority: Column = cells[2]
+        self._members: Column = cells[3]  # live requests
+        self._unstarted: Column = cells[4]  # of those

@@ -5,7 +5,7 @@ request table or the ledger's accounts, and it keeps the three in agreement.
 """
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count, repeat
 
 import numpy as np
@@ -14,9 +14,10 @@ from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Outlook, Plan, Verdict
 from kvplane.contract.settings import Limits, PolicySettings
-from kvplane.contract.snapshot import Mask, Requests, Runs, Snapshot, columns
+from kvplane.contract.snapshot import Backlog, Mask, Requests, Runs, Snapshot, columns
 from kvplane.dataplane.engine.records.journal import BEYOND_WINDOW, Journal, Turn, verdict_codes
-from kvplane.dataplane.engine.requests.classify import with_class
+from kvplane.dataplane.engine.requests import shortlist
+from kvplane.dataplane.engine.requests.by_time import ByTime
 from kvplane.dataplane.engine.requests.fair_shares import Shares
 from kvplane.dataplane.engine.requests.queues import Queues, by_number
 from kvplane.dataplane.engine.requests.request import ANY_TOKEN, BAD_GRAMMAR, Phase, Request
@@ -25,7 +26,14 @@ from kvplane.dataplane.engine.requests.table import RequestTable
 from kvplane.dataplane.engine.step import Grants, PendingPlan, Step, Version
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.ledger import Ledger, Moves
-from kvplane.dataplane.protocol.limits import QueueBounds, refusal
+from kvplane.dataplane.protocol.classes import in_class, with_class
+from kvplane.dataplane.protocol.limits import (
+    DISPLACED,
+    PAST_DEADLINE,
+    QUEUE_TIMED_OUT,
+    QueueBounds,
+    refusal,
+)
 from kvplane.dataplane.protocol.sampling import Logprobs
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 from kvplane.dataplane.runner.interface import Grammar, SamplerState, StepOutput
@@ -66,8 +74,9 @@ class LiveRequests:
         self._live: dict[int, Request] = {}  # by number
         self._table = RequestTable()
         self._shares = Shares()
-        self._with_deadline: set[Request] = set()
+        self._deadlines = ByTime[Request]()
         self._newly_hidden: list[Request] = []
+        self._newly_left_out: list[Request] = []
         self._submitted = 0
 
     def __len__(self) -> int:
@@ -83,32 +92,55 @@ class LiveRequests:
     # Coming and going
 
     def submit(self, submission: Submission, grammar: Grammar | None = None) -> Request:
-        assert submission.id not in self.unended, "the front end mints a new id for each request"
-        if why := refusal(submission.prompt_tokens, submission.max_tokens, self.max_model_len):
-            return self.turn_away(submission, Outcome.REFUSED, why)
+        return self.submit_choices([submission], [grammar])[0]
+
+    def submit_choices(
+        self, choices: Sequence[Submission], grammars: Iterable[Grammar | None]
+    ) -> list[Request]:
+        """Queue all the choices of a response, or none. They are of one tenant and class."""
         policy = self.policy
-        classified = with_class(submission, policy.classes)
-        if isinstance(classified, str):
-            return self.turn_away(submission, Outcome.REFUSED, classified)
-        aged_by = self._clock() - policy.aging_ns if policy.aging_ns else -1
-        class_priority = policy.class_priority(classified.priority)
-        shed = self.unstarted.make_room(classified, class_priority, aged_by)
+        classified = []
+        for choice in choices:
+            assert choice.id not in self.unended, "the front end mints a new id for each request"
+            why = refusal(choice.prompt_tokens, choice.max_tokens, self.max_model_len)
+            settled = why or with_class(choice, policy.classes)
+            if isinstance(settled, str):
+                return self.turn_away(choices, Outcome.REFUSED, settled)
+            classified.append(settled)
+        if policy.aging_ns:
+            self.unstarted.age(self._clock() - policy.aging_ns)
+        class_priority = policy.class_priority(classified[0].priority)
+        shed = self.unstarted.make_room(classified, class_priority)
         if isinstance(shed, Full):
-            return self.turn_away(classified, Outcome.SHED, shed.why, shed.bound)
+            return self.turn_away(choices, Outcome.SHED, shed.why, shed.bound)
         for other in shed:
-            why = "The queue is full, and a request with a better claim came. Try again later."
             other.rejection = Rejection.DISPLACED
-            self._end(other, Outcome.SHED, why)
-        return self._add(classified, class_priority, grammar)
+            self._end(other, Outcome.SHED, DISPLACED)
+        added: list[Request] = []
+        for choice, grammar in zip(classified, grammars, strict=True):
+            twin = added[-1] if added and added[-1].submission.prompt == choice.prompt else None
+            added.append(self._add(choice, class_priority, grammar, twin))
+        if len(added) > 1:
+            for request in added:
+                request.choices = added
+        return added
 
     def turn_away(
-        self, submission: Submission, outcome: Outcome, why: str, rejection: Rejection | None = None
-    ) -> Request:
-        account = self.ledger.open(0, array("i"), submission.tenant)
-        self.ledger.close(account)
-        request = Request(submission=submission, account=account, rejection=rejection)
-        self._end(request, outcome, why)
-        return request
+        self,
+        choices: Sequence[Submission],
+        outcome: Outcome,
+        why: str,
+        rejection: Rejection | None = None,
+    ) -> list[Request]:
+        """End requests that never queued. They are on record in their class, if they have one."""
+        ended = []
+        for choice in choices:
+            account = self.ledger.open(0, array("i"), choice.tenant)
+            self.ledger.close(account)
+            submission = in_class(choice, self.policy.classes)
+            ended.append(Request(submission=submission, account=account, rejection=rejection))
+            self._end(ended[-1], outcome, why)
+        return ended
 
     def abort(self, request_id: str, outcome: Outcome = Outcome.ABORTED, detail: str = "") -> None:
         """End a request now. One that has ended already is left as it is."""
@@ -118,17 +150,24 @@ class LiveRequests:
 
     def expire(self) -> None:
         now = self._clock()
-        due = [r for r in self._with_deadline if now >= (r.submission.deadline_ns or 0)]
-        for request in sorted(due, key=by_number):
-            self._end(request, Outcome.EXPIRED, "The request's deadline has passed.")
+        for request in sorted(self._deadlines.up_to(now), key=by_number):
+            self._end(request, Outcome.EXPIRED, PAST_DEADLINE)
         for request in self.unstarted.overdue(now):
-            why = "The request has waited for as long as --queue-timeout allows. Try again later."
             request.rejection = Rejection.QUEUE_TIMEOUT
-            self._end(request, Outcome.SHED, why)
+            self._end(request, Outcome.SHED, QUEUE_TIMED_OUT)
 
-    def _add(self, submission: Submission, class_priority: int, grammar: Grammar | None) -> Request:
+    def _add(
+        self,
+        submission: Submission,
+        class_priority: int,
+        grammar: Grammar | None,
+        twin: Request | None,
+    ) -> Request:
         self._submitted += 1
-        account = self.ledger.open(self._submitted, array("i", submission.prompt), submission.scope)
+        prompt = array("i", submission.prompt)
+        account = self.ledger.open(
+            self._submitted, prompt, submission.scope, twin.account if twin else None
+        )
         request = Request(
             submission=submission,
             account=account,
@@ -150,8 +189,8 @@ class LiveRequests:
             assert self._stop_watcher is not None
             request.hits_stop_string = self._stop_watcher(submission)
         if submission.deadline_ns is not None:
-            self._with_deadline.add(request)
-        request.share = self._shares.join(request, self.unstarted.has)
+            self._deadlines.add(request, submission.deadline_ns)
+        request.share = self._shares.join(request)
         request.index = self._table.add(request)
         self._live[request.number] = request
         self.unended[request.id] = request
@@ -182,13 +221,18 @@ class LiveRequests:
         if request.waits:
             self._dequeue(request)
         if request.phase is Phase.WAITING:
-            self.unstarted.remove(request)
+            self._stop_queueing(request)
         self.ledger.close(request.account)
         self._table.retire(request.index)
         self._shares.leave(request)
-        self._with_deadline.discard(request)
+        self._deadlines.discard(request)
         del self._live[request.number]
         self.version = self.version._replace(departures=self.version.departures + 1)
+
+    def _stop_queueing(self, request: Request) -> None:
+        self.unstarted.discard(request)
+        self._shares.stop_queueing(request)
+        request.choices = ()
 
     def _upset(self) -> None:
         self.version = self.version._replace(upsets=self.version.upsets + 1)
@@ -211,7 +255,9 @@ class LiveRequests:
         for number, holding in ledger.changed_holdings():
             self._table.set_holding(self._live[number].index, holding)
         self._shares.follow(self.policy)
-        indexes, cells = self._table.gather()
+        left_out = self._off_the_shortlist()
+        indexes, cells = self._table.gather(but=left_out)
+        backlog = self.waiting.backlog() + [self._as_backlog(group) for group in left_out]
         leaves, runs = self._shared_runs(cells.shared_run)
         requests = Requests(
             number=cells.number,
@@ -237,7 +283,7 @@ class LiveRequests:
             free_blocks=ledger.free_blocks,
             requests=requests,
             runs=runs,
-            backlog=self.waiting.backlog(),
+            backlog=Backlog(*columns(backlog, len(Backlog._fields))),
             free_swap_blocks=ledger.free_swap_blocks,
             cost=cost,
         )
@@ -253,10 +299,15 @@ class LiveRequests:
         admits = (plan.rows.tokens > 0) & ~pending.snapshot.resident & self.still_live(pending)
         return any(r.account.swapped for r in self._table.requests(pending.indexes[admits]))
 
-    def take_newly_hidden(self) -> list[Request]:
-        hidden = self._newly_hidden
+    def take_newly_hidden(self) -> list[tuple[Request, int]]:
+        """Those that the last snapshot may be the first to leave out, each with its window."""
+        visible = self._table.columns.visible
+        window = self.limits.waiting_window
+        hidden = [(r, window) for r in self._newly_hidden if r.waits and not visible[r.index]]
+        hidden += ((r, shortlist.length(self.limits)) for r in self._newly_left_out)
         self._newly_hidden = []
-        return [r for r in hidden if r.waits and not self._table.columns.visible[r.index]]
+        self._newly_left_out = []
+        return hidden
 
     def apply(self, pending: PendingPlan, plan: Plan) -> tuple[Grants, Moves, list[Request]]:
         """Admit and evict as a plan says. The list has those that get KV for the first time."""
@@ -273,7 +324,11 @@ class LiveRequests:
         moves = self.grow(grants, self._evict(pending.indexes, plan))
         for request in first_time:
             request.cached_tokens = request.account.computed
-            self.unstarted.remove(request)
+            self._table.columns.started[request.index] = True
+            for choice in request.choices:  # its stream begins, so none of them may be shed
+                self.unstarted.discard(choice)
+                choice.choices = ()
+            self._stop_queueing(request)
         late = plan.rows.outlook == Outlook.LATE.value
         self._flip_late(pending.indexes[live & (self._table.columns.late[pending.indexes] != late)])
         return grants, moves, first_time
@@ -319,6 +374,24 @@ class LiveRequests:
     def last_tokens(self, indexes: Column) -> list[int]:
         tokens: list[int] = self._table.columns.last_token[indexes].tolist()
         return tokens
+
+    def _off_the_shortlist(self) -> list[Column]:
+        table = self._table.columns
+        most = shortlist.length(self.limits)
+        self._newly_left_out = []
+        if len(self.waiting) <= most:
+            return []
+        left_out = shortlist.left_out(table, self._shares.served, self.policy, most)
+        for indexes in left_out:
+            newly = indexes[table.verdict_code[indexes] != BEYOND_WINDOW]
+            self._newly_left_out += self._table.requests(newly)
+        return left_out
+
+    def _as_backlog(self, indexes: Column) -> tuple[int, int, int, int]:
+        """One row stands for all that a class's shortlist leaves out, under the oldest's queue."""
+        table = self._table.columns
+        oldest = indexes[table.number[indexes].argmin()]
+        return table.priority[oldest], table.share[oldest], len(indexes), table.number[oldest]
 
     def _shared_runs(self, run_ids: Column) -> tuple[Column, Runs]:
         """A snapshot's table of shared runs, and each request's row in it."""
@@ -366,10 +439,10 @@ class LiveRequests:
         if np.count_nonzero(changed):
             table.verdict_code[indexes[changed]] = codes[changed]
             self._journal.note_verdicts(step.turn, changed, self._live)
-        for request in step.applied.hidden:
+        for request, window in step.applied.hidden:
             if request.waits and table.verdict_code[request.index] != BEYOND_WINDOW:
                 table.verdict_code[request.index] = BEYOND_WINDOW
-                self._journal.note_hidden(step.turn, request)
+                self._journal.note_hidden(step.turn, request, window)
         for request in step.applied.admitted:
             request.admitted_ns = step.turn.decision.at_ns
             step.turn.admissions.append(request)

@@ -9,7 +9,6 @@ from bisect import bisect_left
 from operator import attrgetter
 from typing import NamedTuple
 
-from kvplane.contract.snapshot import Backlog, columns
 from kvplane.dataplane.engine.requests.request import Phase, Request
 
 by_number = attrgetter("number")
@@ -58,12 +57,12 @@ class Queues:
             del self._queues[key]
         return queue[self._window - 1] if len(queue) >= self._window else None
 
-    def backlog(self) -> Backlog:
-        rows = [
+    def backlog(self) -> list[tuple[int, int, int, int]]:
+        """Rows of a snapshot's `Backlog`."""
+        return [
             (key.priority, key.share, len(queue) - self._window, queue[self._window].number)
             for key, queue in self._long.items()
         ]
-        return Backlog(*columns(rows, len(Backlog._fields)))
 
     def _count(self, priority: int, change: int) -> None:
         self._length += change

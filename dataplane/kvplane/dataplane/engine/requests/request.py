@@ -1,7 +1,7 @@
 """A request as the engine tracks it."""
 
 from array import array
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -46,6 +46,7 @@ class Request:
     index: int = 0  # in the request table
     share: int = 0  # the index of its tenant's fair share
     late: bool = False
+    choices: Sequence["Request"] = ()  # all of its response, while it has several and none has run
 
     notable: Container[int] = ANY_TOKEN  # the next tokens that call for a closer look
     hits_stop_string: Callable[[int], bool] | None = None

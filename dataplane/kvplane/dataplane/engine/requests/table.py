@@ -3,6 +3,7 @@
 Only `LiveRequests` writes it.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from kvplane.dataplane.kv.ledger import Holding
 class Columns(NamedTuple):
     number: Column  # 0 where no live request is
     priority: Column
+    class_priority: Column
     share: Column
     prompt: Column
     known: Column  # counts the tokens that prepared steps are yet to give
@@ -24,11 +26,12 @@ class Columns(NamedTuple):
     swapped: Column
     shared_run: Column
     shared_blocks: Column
+    started: Column  # whether it has ever held KV
     resident: Column
     first_token_ns: Column  # an estimate, while that token is being computed
     late: Column
     has_sampler_state: Column
-    visible: Column  # whether a snapshot has the request
+    visible: Column  # whether it runs, or is in its queue's window
     verdict_code: Column  # its latest verdict and reason, as the journal codes them
     last_token: Column  # of its output; negative while on the device, as in a Batch
 
@@ -51,6 +54,7 @@ class RequestTable:
         columns = self.columns
         columns.number[index] = request.number
         columns.priority[index] = request.submission.priority
+        columns.class_priority[index] = request.class_priority
         columns.share[index] = request.share
         columns.prompt[index] = request.prompt_tokens
         columns.known[index] = request.prompt_tokens
@@ -78,9 +82,12 @@ class RequestTable:
         found: list[Request] = self._requests[indexes].tolist()
         return found
 
-    def gather(self) -> tuple[Column, Columns]:
+    def gather(self, but: Iterable[Column]) -> tuple[Column, Columns]:
         """The indexes of the visible requests in order of submission, and a copy of their cells."""
-        indexes = self.columns.visible.nonzero()[0]
+        shown = self.columns.visible > 0
+        for left_out in but:
+            shown[left_out] = False
+        indexes = shown.nonzero()[0]
         indexes = indexes[self.columns.number[indexes].argsort()]
         return indexes, Columns(*self._cells.take(indexes, axis=1))
 

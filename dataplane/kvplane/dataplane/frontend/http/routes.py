@@ -1,9 +1,9 @@
 """The HTTP routes. A handler is cancelled the moment that its client leaves."""
 
-import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from aiohttp import HttpVersion11, web
@@ -24,13 +24,12 @@ from kvplane.dataplane.frontend.http.openai.responses import (
 )
 from kvplane.dataplane.frontend.http.openai.tokens import DetokenizeBody, TokenizeBody
 from kvplane.dataplane.frontend.http.spec import Route, openapi_document
+from kvplane.dataplane.frontend.preparing import Preparer, Result, ticket_for
 from kvplane.dataplane.frontend.request import Json
 from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES, check_model
 from kvplane.dataplane.text.tool_formats import find_tool_style
 
 CALLER = web.RequestKey("caller", Caller)
-
-_LARGE_BODY_BYTES = 100_000
 
 
 class Routes:
@@ -91,27 +90,43 @@ class Routes:
 
     async def create_completion(self, request: web.Request) -> web.StreamResponse:
         engine = self._engine
-        body = await _read(request, CompletionBody)
-        asked = body.requests(request[CALLER])
-        choices = await engine.start_choices(asked, body.choices_per_prompt)
+        upload = await self._read(request)
+        body = await upload.parse(CompletionBody)
+        asked = await upload.convert(body.requests)
+        choices = await engine.start_choices(asked, body.choices_per_prompt, upload.arrived_ns)
         writers = [TextWriter(body, stream, engine.tokenizer) for stream in choices.streams]
         return await self._send(request, Reply(body, choices, writers, engine.model_name))
 
     async def create_chat_completion(self, request: web.Request) -> web.StreamResponse:
         engine = self._engine
-        body = await _read(request, ChatBody)
-        asked = body.chat_request(self._model, request[CALLER])
-        choices = await engine.start_choices([asked], body.choices_per_prompt)
+        upload = await self._read(request)
+        body = await upload.parse(ChatBody)
+        asked = await upload.convert(partial(body.chat_request, self._model))
+        choices = await engine.start_choices([asked], body.choices_per_prompt, upload.arrived_ns)
         writers = [MessageWriter(body, stream, self._model) for stream in choices.streams]
         return await self._send(request, Reply(body, choices, writers, engine.model_name))
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        body = await _read(request, TokenizeBody)
-        return json_response(await tokens.tokenize(self._engine, self._model.style, body))
+        upload = await self._read(request)
+        body = await upload.parse(TokenizeBody)
+        answer = await tokens.tokenize(self._engine, upload.ticket, self._model.style, body)
+        return json_response(answer)
 
     async def detokenize(self, request: web.Request) -> web.Response:
-        body = await _read(request, DetokenizeBody)
-        return json_response(await tokens.detokenize(self._engine, body))
+        upload = await self._read(request)
+        body = await upload.parse(DetokenizeBody)
+        return json_response(await tokens.detokenize(self._engine, upload.ticket, body))
+
+    async def _read(self, request: web.Request) -> "_Upload":
+        try:
+            data = await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            message = f"The body is over {MAX_BODY_BYTES} bytes. Shorten the prompt."
+            raise ApiError(Failure.TOO_LARGE, message) from None
+        except web.RequestPayloadError:
+            message = "The body's chunked encoding is broken. Check the client."
+            raise invalid(None, message) from None
+        return _Upload(self._engine.preparer, request[CALLER], data)
 
     async def _send(self, request: web.Request, reply: Reply) -> web.StreamResponse:
         """However this ends, the reply's requests end with it."""
@@ -145,17 +160,24 @@ class Routes:
         }
 
 
-async def _read(request: web.Request, kind: type[SomeBody]) -> SomeBody:
-    try:
-        data = await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        message = f"The body is over {MAX_BODY_BYTES} bytes. Shorten the prompt."
-        raise ApiError(Failure.TOO_LARGE, message) from None
-    except web.RequestPayloadError:
-        raise invalid(None, "The body's chunked encoding is broken. Check the client.") from None
-    if len(data) < _LARGE_BODY_BYTES:
-        return parse(kind, data)
-    return await asyncio.to_thread(parse, kind, data)  # so that streams get turns meanwhile
+class _Upload:
+    """A body that has come whole. Until it is parsed, only its headers can rank it."""
+
+    def __init__(self, preparer: Preparer, caller: Caller, data: bytes) -> None:
+        self.ticket = ticket_for(caller)
+        self.arrived_ns = self.ticket.submission.arrived_ns
+        self._preparer = preparer
+        self._caller = caller
+        self._data = data
+
+    async def parse(self, kind: type[SomeBody]) -> SomeBody:
+        return await self._run(partial(parse, kind, self._data))
+
+    async def convert(self, to_request: Callable[[Caller], Result]) -> Result:
+        return await self._run(partial(to_request, self._caller))
+
+    async def _run(self, work: Callable[[], Result]) -> Result:
+        return await self._preparer.run(self.ticket, "parsing", len(self._data), work)
 
 
 def json_response(

@@ -7,11 +7,11 @@ import collections
 import time
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from math import inf
 from operator import attrgetter
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 from prometheus_client.core import HistogramMetricFamily
@@ -21,6 +21,7 @@ from prometheus_client.utils import floatToGoString
 from kvplane.contract.plan import Reason, Verdict
 from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass, class_of
 from kvplane.dataplane.audit.shipper import Shipper
+from kvplane.dataplane.frontend.preparing import Stage
 from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.frontend.telemetry import edges
 from kvplane.dataplane.protocol.messages import Decided, Ended, Ready, Report
@@ -138,8 +139,32 @@ class _Latencies:
         self._output.observe(len(stream.tokens))
 
 
+class _Waiting:
+    """The requests that hold no KV, wherever in the node they are. They are counted at a scrape."""
+
+    def __init__(self, series: _Series, preparing: Mapping[tuple[Stage, int], int]) -> None:
+        self.queued: Mapping[int, int] = {}  # these two by priority
+        self.compiling: Mapping[int, int] = {}
+        self._preparing = preparing
+        whole = series.gauge("vllm:num_requests_waiting", "Requests that hold no KV yet.")
+        whole.set_function(lambda: sum(count for _, _, count in self.counts()))
+        meaning = "Those of them that are not yet in the queue."
+        by_stage = series.family(Gauge, "kvplane:requests_preparing", meaning, "stage")
+        for stage in get_args(Stage):
+            series.of(by_stage, stage).set_function(partial(self._in_stage, stage))
+
+    def counts(self) -> Iterator[tuple[str, int, int]]:
+        """As stage, priority and count."""
+        yield from (("queue", *entry) for entry in self.queued.items())
+        yield from (("grammar", *entry) for entry in self.compiling.items())
+        yield from ((*key, count) for key, count in self._preparing.items())
+
+    def _in_stage(self, wanted: str) -> int:
+        return sum(count for stage, _, count in self.counts() if stage == wanted)
+
+
 class _ByClass:
-    def __init__(self, series: _Series) -> None:
+    def __init__(self, series: _Series, waiting: _Waiting) -> None:
         self._series = series
         family = series.family
         self._counter = cache(series.of)  # a lookup by labels costs more than the count
@@ -147,7 +172,7 @@ class _ByClass:
         self._ends = family(Counter, "kvplane:requests", "Ended requests.", "class", "outcome")
         meaning = "Ended requests, by whether they met their class's targets."
         self._attainment = family(Counter, "kvplane:attainment", meaning, "class", "result")
-        self.waiting: Mapping[int, int] = {}
+        self._waiting = waiting
         self._classes: tuple[ServiceClass, ...] = DEFAULT_CLASSES
 
     def follow(self, classes: tuple[ServiceClass, ...]) -> None:
@@ -171,8 +196,10 @@ class _ByClass:
     def _watch_depth(self, service_class: ServiceClass) -> None:
         def depth() -> int:
             classes = self._classes
-            waiting = self.waiting.items()
-            return sum(n for priority, n in waiting if class_of(priority, classes) == service_class)
+            waiting = self._waiting.counts()
+            return sum(
+                n for _, priority, n in waiting if class_of(priority, classes) == service_class
+            )
 
         self._series.of(self._depth, service_class.name).set_function(depth)
 
@@ -224,18 +251,19 @@ class _Decisions:
 
 
 class Metrics(Observer):
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, preparing: Mapping[tuple[Stage, int], int]) -> None:
+        """`preparing` is kept current by the front end: its requests, by stage and priority."""
         self._series = series = _Series(model_name)
+        self._waiting = _Waiting(series, preparing)
         self.registry = series.registry
         self._latencies = _Latencies(series)
-        self._by_class = _ByClass(series)
+        self._by_class = _ByClass(series, self._waiting)
         self._decisions = _Decisions(series)
         self._kv_blocks = 1
         self._recording = True
         gauge = series.gauge
         counter = series.counter
         self._running = gauge("vllm:num_requests_running", "Requests that hold KV.")
-        self._waiting = gauge("vllm:num_requests_waiting", "Requests that wait for KV.")
         self._queued = gauge("kvplane:queued_tokens", "Prompt tokens of requests yet to start.")
         self._kv_usage = gauge("vllm:kv_cache_usage_perc", "Fraction of KV blocks held, 0 to 1.")
         self._prompt = counter("vllm:prompt_tokens", "Prompt tokens of admitted requests.")
@@ -267,9 +295,9 @@ class Metrics(Observer):
     def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
         if report.classes:
             self._by_class.follow(report.classes)
-        self._by_class.waiting = report.waiting
+        self._waiting.queued = report.waiting
+        self._waiting.compiling = report.compiling
         self._running.set(report.running)
-        self._waiting.set(sum(report.waiting.values()))
         self._queued.set(report.waiting_tokens)
         self._kv_usage.set(1 - report.free_blocks / self._kv_blocks)
         self._generated.inc(len(report.tokens))

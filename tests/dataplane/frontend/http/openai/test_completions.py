@@ -63,8 +63,8 @@ def test_choices_that_do_not_all_fit_the_queue_all_end(node):
     with closing(node.stream()), closing(node.stream()), closing(node.stream()):
         response = node.complete(n=4, max_tokens=30_000, ignore_eos=True)
     assert response.status_code == 429
-    second = response.headers["x-request-id"].rpartition("-")[0] + "-1"
-    assert story(node.db, second)["outcome"] == "aborted"
+    last = response.headers["x-request-id"] + "-3"
+    assert story(node.db, last)["outcome"] == "shed"
 
 
 def test_a_client_that_leaves_ends_every_choice(node):

@@ -1,5 +1,7 @@
 """The calls in flight, under their callers' ids, which are neither unique nor trusted."""
 
+import asyncio
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
 from kvplane.dataplane.frontend.auth.caller import Caller
@@ -12,14 +14,25 @@ class Call:
 
     tenant: str
     _choices: Choices | None = None
+    _starting: asyncio.Timeout | None = None  # an abort makes it run out
     _aborted: bool = False
 
-    def attach(self, choices: Choices) -> None:
-        self._choices = choices
+    async def attach(self, start: Awaitable[Choices]) -> Choices | None:
+        """Wait for the choices to start. None if an abort comes first."""
+        try:
+            async with asyncio.timeout(None) as self._starting:
+                self._choices = await start
+        except TimeoutError:
+            return None
+        finally:
+            self._starting = None
         if self._aborted:
-            choices.abort()
+            self._choices.abort()
+        return self._choices
 
     def abort(self) -> None:
+        if self._starting and not self._aborted:
+            self._starting.reschedule(0)
         self._aborted = True
         if self._choices:
             self._choices.abort()

@@ -71,6 +71,10 @@ async def responses(choices: Choices, streaming: bool) -> AsyncIterator[pb.Gener
             yield _complete(stream, made, last, streaming)
 
 
+def aborted_before_its_start(index: int) -> pb.GenerateResponse:
+    return pb.GenerateResponse(complete=pb.GenerateComplete(index=index, finish_reason="abort"))
+
+
 def _chunk(stream: TokenStream, delta: Delta, first: bool) -> pb.GenerateResponse:
     chunk = pb.GenerateStreamChunk(
         index=stream.index,

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
+from kvplane.dataplane.frontend.preparing import Preparer
 from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.protocol.messages import Ended, Ready, Report
 
@@ -15,15 +16,17 @@ _INT32_MAX = 2**31 - 1
 
 
 class LoadTracker(Observer):
-    def __init__(self) -> None:
+    def __init__(self, preparer: Preparer) -> None:
         self.in_flight = 0
         self.last_arrival = 0.0  # on the wall clock
+        self._preparer = preparer
         self._loaded = asyncio.Event()
         self._ready: Ready | None = None
         self._report: Report | None = None
         self._prompt_tokens = 0
         self._cached_tokens = 0
         self._prefilling: dict[str, int] = {}  # the prompt tokens of those with no output yet
+        self._prefilling_tokens = 0
         self._heard_at = 0.0
         self._window_start = 0.0
         self._window_tokens = 0
@@ -46,6 +49,7 @@ class LoadTracker(Observer):
         self.in_flight += 1
         self.last_arrival = time.time()
         self._prefilling[stream.id] = len(stream.prompt)
+        self._prefilling_tokens += len(stream.prompt)
 
     def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
         self._report = report
@@ -54,7 +58,7 @@ class LoadTracker(Observer):
         self._cached_tokens += report.cached_tokens
         if self._prefilling:
             for request_id in self._prefilling.keys() & report.yielded:
-                del self._prefilling[request_id]
+                self._prefilling_tokens -= self._prefilling.pop(request_id)
         self._window_tokens += len(report.tokens)
         elapsed_s = self._heard_at - self._window_start
         if elapsed_s >= _RATE_WINDOW_S:
@@ -64,7 +68,7 @@ class LoadTracker(Observer):
 
     def note_end(self, end: Ended, stream: TokenStream) -> None:
         self.in_flight -= 1
-        self._prefilling.pop(end.id, None)
+        self._prefilling_tokens -= self._prefilling.pop(end.id, 0)
 
     def pushed(self, ready: Ready) -> common_pb2.EngineLoad:
         """Cached blocks that nobody holds count as free."""
@@ -72,14 +76,15 @@ class LoadTracker(Observer):
             max_running_requests=ready.max_num_seqs,
             max_total_num_tokens=min(ready.kv_blocks * ready.block_size, _INT32_MAX),
             cache_hit_rate=self._cached_tokens / max(1, self._prompt_tokens),
+            waiting_requests=self._preparer.waiting.total(),
             waiting_uncached_tokens=0,
-            prefill_pending_tokens=min(sum(self._prefilling.values()), _INT32_MAX),
+            prefill_pending_tokens=min(self._prefilling_tokens, _INT32_MAX),
             engine_reports_steps=True,
         )
         if report := self._report:
             used = ready.kv_blocks - report.free_blocks
             load.running_requests = report.running
-            load.waiting_requests = sum(report.waiting.values())
+            load.waiting_requests += sum(report.waiting.values()) + sum(report.compiling.values())
             load.waiting_uncached_tokens = min(report.waiting_tokens, _INT32_MAX)
             load.token_usage = load.active_token_usage = used / ready.kv_blocks
             load.num_used_tokens = min(used * ready.block_size, _INT32_MAX)

@@ -42,7 +42,7 @@ class _VllmEngine:
         self._engine = engine
         self._authenticator = authenticator
         self._calls = Calls()
-        self._load = LoadTracker()
+        self._load = LoadTracker(engine.preparer)
         self._feed = CacheFeed(engine.list_cache)
         engine.observers += [self._load, self._feed]
         self._started_at = time.monotonic()
@@ -59,8 +59,12 @@ class _VllmEngine:
             call = Call(caller.with_body(asked.claims).tenant)
             self._calls.add(asked.alias, call)
             when_done(context, lambda: self._calls.remove(asked.alias, call))
-            choices = await start(self._engine, asked, request.sampling_params.n, context)
-            call.attach(choices)
+            n = request.sampling_params.n or 1
+            choices = await call.attach(start(self._engine, asked, n, context))
+            if choices is None:
+                for index in range(n):
+                    yield generate.aborted_before_its_start(index)
+                return
             async for response in generate.responses(choices, request.stream):
                 yield response
 

@@ -4,6 +4,7 @@ from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import invalid
 from kvplane.dataplane.frontend.http.openai.chat import Conversation, Messages
 from kvplane.dataplane.frontend.http.openai.parsing import Body, List
+from kvplane.dataplane.frontend.preparing import Ticket
 from kvplane.dataplane.frontend.prompts import ALWAYS_COUNTED
 from kvplane.dataplane.frontend.request import Json, Prompt
 from kvplane.dataplane.frontend.validation import check_model, check_token_ids
@@ -21,7 +22,9 @@ class DetokenizeBody(Body):
     tokens: List[int]
 
 
-async def tokenize(engine: EngineClient, style: ToolStyle, body: TokenizeBody) -> Json:
+async def tokenize(
+    engine: EngineClient, ticket: Ticket, style: ToolStyle, body: TokenizeBody
+) -> Json:
     builder = engine.require_open()
     check_model(body.model, engine.model_names)
     prompt: Prompt
@@ -31,27 +34,32 @@ async def tokenize(engine: EngineClient, style: ToolStyle, body: TokenizeBody) -
         prompt = body.chat(body.messages, body.tools or [], style)
     else:
         raise invalid("prompt", "Give either prompt or messages.")
-    tokens = await builder.prompts.tokens(prompt, body.add_special_tokens)
+    tokens = (await builder.prompts.tokens(ticket, prompt, body.add_special_tokens)).tolist()
     answer: Json = {
         "count": len(tokens),
         "max_model_len": builder.ready.max_model_len,
         "tokens": tokens,
     }
     if body.return_token_strs:
-        answer["token_strs"] = await builder.prompts.offload(
-            len(tokens), lambda: [engine.tokenizer.piece(token) for token in tokens]
+        answer["token_strs"] = await engine.preparer.run(
+            ticket,
+            "tokenizing",
+            len(tokens),
+            lambda: [engine.tokenizer.piece(token) for token in tokens],
         )
     return answer
 
 
-async def detokenize(engine: EngineClient, body: DetokenizeBody) -> Json:
+async def detokenize(engine: EngineClient, ticket: Ticket, body: DetokenizeBody) -> Json:
     builder = engine.require_open()
     check_model(body.model, engine.model_names)
     most = max(builder.ready.max_model_len, ALWAYS_COUNTED)
     if len(body.tokens) > most:
         raise invalid("tokens", f"There are {len(body.tokens)} tokens. Send up to {most} at once.")
     check_token_ids("tokens", body.tokens, builder.ready.vocab_size)
-    text = await builder.prompts.offload(
+    text = await engine.preparer.run(
+        ticket,
+        "tokenizing",
         len(body.tokens),
         lambda: engine.tokenizer.decode_long(body.tokens, skip_special_tokens=False),
     )

@@ -1,0 +1,117 @@
+"""A request's waits in the front end: for its body to be parsed, and its prompt to be tokenised.
+
+Slow work goes to threads, so that it holds up no stream. The wait for one is like the queue's:
+ranked and bounded, and over when the client leaves or time is up.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass
+from kvplane.dataplane.frontend.auth.caller import Caller, Claims
+from kvplane.dataplane.frontend.errors import FAILURE_OF, ApiError
+from kvplane.dataplane.frontend.streams import Observer, TokenStream
+from kvplane.dataplane.protocol.classes import in_class
+from kvplane.dataplane.protocol.limits import QueueBounds, time_limit
+from kvplane.dataplane.protocol.messages import Ready, Report
+from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
+from kvplane.dataplane.ranked_pool import Claim, RankedPool, ShedError
+
+Stage = Literal["parsing", "tokenizing", "grammar"]
+Result = TypeVar("Result")
+
+# Up to so many characters take about a millisecond, which is not worth a thread.
+_QUICK_CHARS: dict[Stage, int] = {"parsing": 100_000, "tokenizing": 4000, "grammar": 1000}
+
+
+class TurnedAwayError(ApiError):
+    """A sound request could not wait any longer."""
+
+    def __init__(self, outcome: Outcome, why: str, rejection: Rejection | None) -> None:
+        super().__init__(FAILURE_OF[outcome], why, retry_after_s=int(outcome is Outcome.SHED))
+        self.outcome = outcome
+        self.rejection = rejection
+
+
+@dataclass(slots=True)
+class Ticket:
+    """Who waits, since when and until when: a submission that has no prompt yet."""
+
+    submission: Submission
+    spent_ns: Counter[str] = field(default_factory=Counter)
+
+
+def ticket_for(
+    caller: Caller,
+    body: Claims | None = None,
+    *,
+    request_id: str = "",
+    arrived_ns: int | None = None,
+    timeout_ms: int | None = None,
+    alias: str = "",
+) -> Ticket:
+    claims = caller.with_body(body or Claims())
+    arrived_ns = arrived_ns or time.monotonic_ns()
+    submission = Submission(
+        id=request_id,
+        prompt=b"",
+        max_tokens=0,
+        arrived_ns=arrived_ns,
+        deadline_ns=None if timeout_ms is None else arrived_ns + timeout_ms * 1_000_000,
+        alias=alias,
+        tenant=claims.tenant,
+        priority=claims.priority or 0,
+        service_tier=claims.service_tier,
+        objective=claims.objective,
+        ttft_target_ns=claims.ttft_target_ns,
+        tpot_target_ns=claims.tpot_target_ns,
+        best_class=caller.rights.best_class,
+    )
+    return Ticket(submission)
+
+
+class Preparer(Observer):
+    def __init__(self, bounds: QueueBounds) -> None:
+        self.waiting = Counter[tuple[Stage, int]]()  # by stage and priority; running jobs too
+        self._bounds = bounds
+        self._classes: tuple[ServiceClass, ...] = DEFAULT_CLASSES
+        self._pools = {
+            # A body may hold its class, so it is shed unread only if there is no room for it.
+            "parsing": RankedPool("the JSON parser", QueueBounds()),
+            "tokenizing": RankedPool("the tokenizer", bounds),
+            "grammar": RankedPool("a grammar to be read", bounds),
+        }
+
+    def note_ready(self, ready: Ready) -> None:
+        self._classes = ready.classes
+
+    def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
+        self._classes = report.classes or self._classes
+
+    async def run(
+        self, ticket: Ticket, stage: Stage, characters: int, work: Callable[[], Result]
+    ) -> Result:
+        """Work on a text of that length. Raise TurnedAwayError if the ticket cannot wait."""
+        if characters <= _QUICK_CHARS[stage]:
+            return work()
+        claim = Claim.of(in_class(ticket.submission, self._classes), self._classes, characters)
+        limit = time_limit(ticket.submission, self._bounds)
+        job = self._pools[stage].submit(claim, work)
+        counted = Counter({(stage, claim.priority): 1})
+        self.waiting += counted
+        try:
+            async with asyncio.timeout(limit and (limit.at_ns - time.monotonic_ns()) / 1e9):
+                return await asyncio.wrap_future(job)
+        except TimeoutError:
+            assert limit is not None
+            raise TurnedAwayError(limit.outcome, limit.why, limit.rejection) from None
+        except ShedError as error:
+            raise TurnedAwayError(Outcome.SHED, str(error), error.rejection) from None
+        finally:
+            job.cancel()
+            self.waiting -= counted
+            ticket.spent_ns += job.spent_ns(stage)
