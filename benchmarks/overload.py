@@ -30,6 +30,11 @@ from support.processes import NodeProcess, Processes, eventually
 SAMPLES = 10
 
 
+def raise_file_limit() -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
 @contextmanager
 def serving(model: str, *flags: object) -> Iterator[NodeProcess]:
     with tempfile.TemporaryDirectory() as scratch, Processes(Path(scratch)) as processes:
@@ -83,8 +88,7 @@ def main() -> None:
     parser.add_argument("--output-tokens", type=int, default=64)
     parser.add_argument("--requests", type=int, default=100_000)
     args = parser.parse_args()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     (streams if args.what == "streams" else memory)(args)
 
 
