@@ -1,9 +1,11 @@
 """Serving an aiohttp application, with certificates that can be replaced meanwhile."""
 
+import asyncio
 import json
 import logging
 import socket
 import ssl
+import threading
 from typing import Any
 
 from aiohttp import web
@@ -52,7 +54,7 @@ async def start_http(
 ) -> web.AppRunner:
     """A handler is cancelled when its client leaves, or `grace_s` after the result's `cleanup`."""
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-    occupancy = Occupancy(overflow or _of_an_only_port())
+    occupancy = Occupancy(overflow or _plain_overflow(Room("HTTP", for_clients())))
     app.middlewares.insert(0, occupancy.middleware)
     runner = web.AppRunner(
         app,
@@ -76,8 +78,14 @@ async def start_http(
     return runner
 
 
-def _of_an_only_port() -> Overflow:
-    room = Room("HTTP", for_clients())
+def serve_on_a_thread(app: web.Application, listener: socket.socket, room: Room) -> None:
+    """For a process with no event loop of its own. It serves for as long as the process lives."""
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(start_http(app, listener, None, 0, _plain_overflow(room)))
+    threading.Thread(target=loop.run_forever, name="http", daemon=True).start()
+
+
+def _plain_overflow(room: Room) -> Overflow:
     return Overflow(room=room, body=json.dumps({"error": room.why_full}).encode())
 
 
