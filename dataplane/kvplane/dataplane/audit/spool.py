@@ -21,6 +21,7 @@ from kvplane.common.errors import UserError
 from kvplane.contract.record import segment
 from kvplane.contract.record.deltas import Deltas
 from kvplane.contract.record.epoch import new_epoch
+from kvplane.dataplane.audit.clock import told_offset_ns
 from kvplane.v1 import record_pb2
 
 log = logging.getLogger(__name__)
@@ -180,7 +181,7 @@ class SpoolWriter:
         header = self._header
         now = time.monotonic_ns()
         header.opened_ns = now
-        header.utc_offset_ns = time.time_ns() - now
+        header.utc_offset_ns = told_offset_ns(self._folder) or time.time_ns() - now
         self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder / f"{header.epoch}-{header.sequence:012d}{OPEN}"
         # It gets its name only once it is locked, or a shipper would take it for an orphan.

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
 COMMANDS = [
     (explain, "explain mine"),
     (requests, "requests"),
-    (requests, "requests --group-by tenant"),
+    (requests, "requests --group-by tenant --bucket 1h"),
     (audit, "audit verify --json"),
     (audit, "audit export"),
     (replay, "replay --request background"),

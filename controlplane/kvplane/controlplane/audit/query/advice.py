@@ -38,8 +38,9 @@ class _Case:
         self._snapshot = snapshot
         self._limits = snapshot.limits
         self._policy = plan.policy
-        self._causes = notable(story, waits.causes)
-        self._has_queued = any(cause["resource"] != "prefill" for cause in self._causes)
+        lacks = [cause for cause in waits.causes if cause["resource"] != "prefill"]
+        self._causes = notable(story, lacks)
+        self._has_queued = bool(self._causes and waits.holders)
         self._rivals = [
             other
             for other in waits.admitted_first
@@ -59,11 +60,11 @@ class _Case:
             why = "Requests of a worse priority held the room, which fcfs allows"
             yield _Cure(why, "--scheduling-policy priority")
         # Fair shares favour the tenant that is served less, which its own may not be.
-        if 2 * len(self._rivals) > sum(self._is_peer(other.priority) for other in first):
+        if self._rivals and not self._leads_the_holders():
             went = f"{counted(len(self._rivals), 'request')} of other tenants went first"
             if policy.fair_shares:
                 yield _Cure(f"{went}, by their fair shares", "--tenant-weights TENANT=N")
-            elif not self._leads_the_holders():
+            else:
                 yield _Cure(f"{went}; with fair shares, tenants take turns", "--fair-shares")
         passed = sum(other.is_younger and not self._is_peer(other.priority) for other in first)
         if passed > max(1, len(first) / 2) and not policy.aging_ns:
@@ -98,9 +99,9 @@ class _Case:
 
     def dead_ends(self) -> Iterator[_Cure]:
         """What an operator would try next, in vain."""
-        tenants = {other.tenant for other in self._waits.holders}
-        is_off = not self._policy.fair_shares
-        if self._has_queued and is_off and not self._rivals and tenants - {self._story["tenant"]}:
+        if not self._has_queued or self._policy.fair_shares or self._rivals:
+            return
+        if not self._leads_the_holders():
             yield _Cure(
                 "--fair-shares evicts nobody, so it helps only once other tenants' requests of "
                 "its priority queue ahead of it. Here none were admitted first"

@@ -99,6 +99,8 @@ def _story(connection: sa.Connection, row: Story, usage: Usage) -> Story:
         story, waits, _evictors(connection, story), is_silent=is_silent
     )
     story["notes"] = [*wording.holders(story, waits), *_caveats(connection, row, until)]
+    if epoch and epoch.pruned_head and not epoch.pruned and row["arrived_at"] < epoch.started_at:
+        story["notes"].append("Its first events are in the database that its node used before.")
     if epoch and row["outcome"] in (UNFINISHED, LOST):
         story["notes"].append(_why_no_end(row["outcome"], until, epoch.sealed, is_silent))
     if epoch and row["sequence"] is not None and row["sequence"] < epoch.pruned:

@@ -4,8 +4,11 @@ The record keeps every admission and eviction, so it is exact in who held KV and
 KV or budget a request held is worked out from its sizes, which makes that an estimate.
 """
 
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -14,7 +17,7 @@ import sqlalchemy as sa
 
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Reason, Verdict
-from kvplane.contract.snapshot import Mask, columns
+from kvplane.contract.snapshot import Mask
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL
 from kvplane.controlplane.audit.query.spans import Spans, overlap
 from kvplane.controlplane.audit.query.sql import Microseconds, from_microseconds
@@ -218,8 +221,8 @@ def _read_requests(
     connection: sa.Connection, wanted: sa.ColumnElement[bool]
 ) -> tuple[list[str], list[str], _Requests]:
     cell = requests.c
-    query = sa.select(
-        *cell["id", "tenant", "spent_ns", "priority", "prompt_tokens", "max_tokens"],
+    numbers = _unchecked(
+        *cell["priority", "prompt_tokens", "max_tokens"],
         sa.func.coalesce(cell.cached_tokens, 0),
         sa.func.coalesce(cell.output_tokens, 0),
         Microseconds(cell.arrived_at),
@@ -227,15 +230,16 @@ def _read_requests(
         sa.func.coalesce(Microseconds(cell.ended_at), 0),
         Microseconds(KNOWN_UNTIL),
     )
+    query = sa.select(cell.id, cell.tenant, cell.spent_ns, *numbers).where(wanted)
     ids: list[str] = []
     tenants: list[str] = []
-    numbers = []
-    found = connection.execute(query.where(wanted).execution_options(yield_per=_ROWS_AT_ONCE))
-    for name, tenant, split, *cells in found:
-        ids.append(name)
-        tenants.append(tenant)
-        numbers.append((*cells, read_split(split).get("neighbour_prefill", 0) // 1000))
-    return ids, tenants, _Requests(*_columns(numbers, len(_Requests._fields)))
+    table = [np.zeros((len(_Requests._fields), 0), np.int64)]
+    for names, owners, splits, *cells in _batches(connection, query):
+        ids += names
+        tenants += map(sys.intern, owners)
+        delays = [read_split(split).get("neighbour_prefill", 0) // 1000 for split in splits]
+        table.append(_as_array(*cells, delays))
+    return ids, tenants, _Requests(*np.concatenate(table, axis=1))
 
 
 def _read_events(
@@ -243,28 +247,43 @@ def _read_events(
 ) -> _Events:
     cell = events.c
     query = sa.select(
-        cell.request_id,
-        cell.step,
-        Microseconds(cell.at),
-        sa.case({each.name.lower(): each.value for each in Verdict}, value=cell.verdict),
-        sa.case({each.name.lower(): each.value for each in Reason}, value=cell.reason, else_=0),
-        sa.func.coalesce(cell.tokens, 0),
-        cell.coalesced,
+        *_unchecked(
+            cell.request_id,
+            cell.step,
+            Microseconds(cell.at),
+            sa.case({each.name.lower(): each.value for each in Verdict}, value=cell.verdict),
+            sa.case({each.name.lower(): each.value for each in Reason}, value=cell.reason, else_=0),
+            sa.func.coalesce(cell.tokens, 0),
+            cell.coalesced,
+        )
     ).where(cell.request_id.in_(sa.select(requests.c.id).where(wanted)))
-    width = len(_Events._fields)
-    batches = [_columns([], width)]
-    for rows in connection.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)).partitions():
-        batches.append(_columns([(numbers[row[0]], *row[1:]) for row in rows], width))
-    told = _Events(*np.concatenate(batches, axis=1))
+    table = [np.zeros((len(_Events._fields), 0), np.int64)]
+    for names, *cells in _batches(connection, query):
+        table.append(_as_array([numbers[name] for name in names], *cells))
+    told = _Events(*np.concatenate(table, axis=1))
     order = np.lexsort((told.step, told.request))
     return _Events(*(column[order] for column in told))
 
 
-def _columns(rows: list[tuple[int, ...]], width: int) -> list[Column]:
+def _unchecked(*cells: sa.ColumnElement[Any]) -> list[sa.ColumnElement[Any]]:
+    """`_as_array` checks whole columns, which is quicker than a check of each cell."""
+    return [sa.type_coerce(cell, sa.types.NullType()) for cell in cells]
+
+
+def _batches(
+    connection: sa.Connection, query: sa.Select[*tuple[Any, ...]]
+) -> Iterator[list[tuple[Any, ...]]]:
+    """The columns of some rows at a time."""
+    for rows in connection.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)).partitions():
+        yield list(zip(*rows, strict=True))
+
+
+def _as_array(*columns: Sequence[Any]) -> Column:
     try:
-        return columns(rows, width)
-    except TypeError:  # SQL makes NULL of what it cannot convert
-        raise DamagedError(None, "a time or a verdict") from None
+        return np.array(columns, np.int64)
+    except (TypeError, ValueError, OverflowError):  # SQL makes NULL of what it cannot convert
+        wrong = next(cell for cell in chain(*columns) if not isinstance(cell, int))
+        raise DamagedError(wrong, "a number, a time or a verdict") from None
 
 
 def _before_gaps(connection: sa.Connection, epoch: str, cell: _Requests, told: _Events) -> Column:

@@ -26,7 +26,7 @@ _LEAST_US = 0.01  # below this, a share is rounding
 _MOST_LISTED = 10
 _PIECES = 32  # of a life, in each of which a holder's KV is taken to be constant
 # No index finds those that were live at a moment. They are sought among so many that ended next.
-_MOST_SEARCHED = 200_000
+_MOST_SEARCHED = 100_000
 
 
 class Other(NamedTuple):

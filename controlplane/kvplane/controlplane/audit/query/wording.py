@@ -134,7 +134,8 @@ def holders(story: dict[str, Any], waits: Waits) -> Iterator[str]:
         if not wait["requests"]:
             continue
         tenants = [f"tenant {each['tenant']} {_seconds(each)}" for each in wait["tenants"]]
-        named = [f"{each['id']} {_seconds(each)}" for each in wait["requests"]]
+        large = (each for each in wait["requests"] if each["seconds"] >= _NOTABLE * wait["seconds"])
+        named = ", ".join([f"{each['id']} {_seconds(each)}" for each in large][:_MOST_NAMED])
         rest = {
             "other tenants": wait["other_tenants_s"] + _total(wait["tenants"][_MOST_NAMED:]),
             "nobody on record": wait["unattributed_s"],
@@ -142,10 +143,8 @@ def holders(story: dict[str, Any], waits: Waits) -> Iterator[str]:
         shares = tenants[:_MOST_NAMED] + [f"{who} {duration(s)}" for who, s in rest.items() if s]
         what = _RESOURCES[wait["resource"]]
         cause = what if wait["resource"] == "prefill" else f"those who held {what}"
-        yield (
-            f"{_seconds(wait)} went to {cause}: {', '.join(shares)}. "
-            f"The largest shares: {', '.join(named[:_MOST_NAMED])}."
-        )
+        largest = f" The largest shares: {named}." if named else ""
+        yield f"{_seconds(wait)} went to {cause}: {', '.join(shares)}.{largest}"
 
 
 def event(row: dict[str, Any]) -> str:
