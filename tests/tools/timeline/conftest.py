@@ -4,15 +4,51 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.dataplane.audit import spool as spools
 from kvplane.dataplane.protocol.limits import QueueBounds
+from support import needs
 from support.recording import payloads, writer
+from support.timeline_page import WAIT_MS, settled
 from support.world import World
 
 MARKUP = '<img src=x onerror="document.title=1">'
+QUIET = """--disable-gpu --disable-quic --no-first-run --disable-background-networking
+    --disable-component-update --disable-sync"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = needs.program("chromium")
+    expect.set_options(timeout=WAIT_MS)
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=program, args=QUIET.split())
+        yield launched
+        launched.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """The page may raise no error, and ask nothing of another server."""
+    page, faults = browser.new_page(viewport={"width": 1366, "height": 768}), []
+    page.set_default_timeout(WAIT_MS)
+    page.on("pageerror", lambda error: faults.append(error))
+
+    def visit(ui, address=""):
+        page.ui = ui
+        page.goto("about:blank")
+        page.goto(ui.home + address)
+        settled(page)
+        return page
+
+    page.on("request", lambda r: r.url.startswith(page.ui.home) or faults.append(r.url))
+    yield visit
+    page.close()
+    assert faults == []
+    assert "Traceback" not in page.ui.log
 
 
 def play_evening(world, spool):

@@ -1,71 +1,35 @@
 """`kvplane ui` in headless Chromium."""
 
 import re
+import shutil
 import sqlite3
 import time
 from contextlib import closing
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from kvplane.controlplane.audit.store.database import Database
-from kvplane.tools.timeline.lanes import MOST_LANES
+from kvplane.tools.timeline.listing import MOST_LANES
 from support import needs
-from support.processes import Process
+from support.timeline_page import box, search, settled, start_ui
 
 pytestmark = pytest.mark.system
 
-WAIT_MS = 60_000
-QUIET = """--disable-gpu --disable-quic --no-first-run --disable-background-networking
-    --disable-component-update --disable-sync"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = needs.program("chromium")
-    expect.set_options(timeout=WAIT_MS)
-    with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=program, args=QUIET.split())
-        yield launched
-        launched.close()
-
 
 @pytest.fixture
-def open_page(browser, processes):
-    """The page may raise no error, and ask nothing of another server."""
-    page, faults = browser.new_page(viewport={"width": 1400, "height": 800}), []
-    page.set_default_timeout(WAIT_MS)
-    page.on("pageerror", lambda error: faults.append(error))
+def open_page(processes, visit):
+    ui = []
 
     def open_page():
-        page.ui = processes.start(Process, "ui", "--db", processes.db, "--port", 0)
-        page.home = page.ui.wait_for(r"is at (\S+)\n")[1]
-        page.on("request", lambda r: r.url.startswith(page.home) or faults.append(r.url))
-        page.opened_s = time.monotonic()
-        page.goto(page.home)
+        ui.append(start_ui(processes))
+        opened_s = time.monotonic()
+        page = visit(ui[0])
+        page.opened_s = opened_s
         return page
 
     yield open_page
-    page.close()
-    assert faults == []
-    assert page.ui.stop() == 0
-    assert "Traceback" not in page.ui.log
-
-
-def settled(page):
-    page.wait_for_selector("body[aria-busy=false]")
-
-
-def box(page, selector):
-    """The page draws again at each change, so an element is found and measured at once."""
-    return page.evaluate(
-        "s => document.querySelector(s).getBoundingClientRect().toJSON()", selector
-    )
-
-
-def search(page, words):
-    page.fill("#search", words)
-    page.press("#search", "Enter")
+    assert ui[0].stop() == 0
 
 
 def test_an_operator_sees_who_took_whose_place(open_page, processes, record_evening):
@@ -103,14 +67,14 @@ def test_an_operator_sees_who_took_whose_place(open_page, processes, record_even
     settled(page)
     zoomed = page.evaluate("location.href")
     page.click("#all")
-    expect(page).not_to_have_url(zoomed)  # it asks for the extent before it counts as busy
+    expect(page).not_to_have_url(zoomed)
     settled(page)
     urgent, charts = box(page, "[data-id=urgent] .stretch.decode"), box(page, "#load")
     page.mouse.move(urgent["left"] + 2, charts["top"] + 50)
     page.mouse.down()
     page.mouse.move(urgent["right"] - 2, charts["top"] + 50, steps=2)
     page.mouse.up()
-    expect(page.locator(".lane", has_text="unfinished")).to_have_count(0)
+    expect(page.locator(".lane[data-id^='<img']")).to_have_count(0)
     assert box(page, "[data-id=urgent] .stretch.decode")["width"] > 3 * urgent["width"]
 
     search(page, "ab" * 16)
@@ -126,9 +90,10 @@ def test_an_empty_audit_fills_by_itself_and_markup_stays_text(open_page, process
         database.upgrade()
     page, markup = open_page(), record_evening.markup
     expect(page.locator("#notice")).to_contain_text("no requests yet")
+    expect(page.locator("#notice")).to_contain_text(f"kvplane serve MODEL --db {processes.db}")
     record_evening(processes.db)
     expect(page.locator(".lane")).to_have_count(5)
-    page.click("#follow")
+    expect(page.locator("#follow")).to_have_attribute("aria-pressed", "true")
     page.locator("#scroller").press("ArrowLeft")
     expect(page.locator("#follow")).to_have_attribute("aria-pressed", "false")
     page.click("#latest")
@@ -138,6 +103,7 @@ def test_an_empty_audit_fills_by_itself_and_markup_stays_text(open_page, process
         assert page.locator("img").count() == 1, "only the logo"
 
     is_text_in("#panel")
+    is_text_in("#tenant")
     page.hover(".lane[data-id=victim]")
     is_text_in("#tip")
     search(page, "onerror")
@@ -146,8 +112,16 @@ def test_an_empty_audit_fills_by_itself_and_markup_stays_text(open_page, process
     is_text_in("#panel h2")
     search(page, markup + "?")
     expect(page.locator("#panel h2")).to_contain_text("Nothing to show")
-    is_text_in("#panel p")
+    is_text_in("#panel h2 + p")
     assert page.title() == "kvplane timeline"
+
+
+def test_an_older_database_is_shown_with_a_warning_that_it_stands_still(open_page, processes):
+    shutil.copy(needs.REPOSITORY / "tests/stored/format-1/audit.db", processes.folder)
+    page = open_page()
+    expect(page.locator("#warning")).to_contain_text(f"kvplane db upgrade --db {processes.db}")
+    page.locator("#panel li button").first.click()
+    expect(page.locator(".answer")).to_be_visible()
 
 
 def repeat(path, copies):
@@ -193,7 +167,7 @@ def test_the_page_draws_a_bounded_part_of_100_000_requests(open_page, processes,
     expect(page.locator("#outline")).to_contain_text("100,000 requests")
     began_s = time.monotonic()
     page.click("#all")
-    expect(page.locator("#count")).to_contain_text(f"The {MOST_LANES} most delayed of 100,000")
+    expect(page.locator("#count")).to_contain_text(f"The {MOST_LANES:,} longest waits of 100,000")
     took("All at once", began_s)
     assert page.locator(".lane").count() < 40, "only the rows in sight"
     began_s = time.monotonic()

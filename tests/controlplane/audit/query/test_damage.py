@@ -13,7 +13,7 @@ from kvplane.app.cli.commands import audit, explain, replay, requests
 from kvplane.common.errors import UserError
 from kvplane.controlplane.audit.store import tables
 from kvplane.controlplane.audit.store.database import reading
-from kvplane.tools.timeline import load, server
+from kvplane.tools.timeline import load, routes
 
 pytestmark = pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
 
@@ -26,8 +26,8 @@ COMMANDS = [
     (replay, "replay --request background"),
     (audit, "audit prune --older-than 0 --requests-older-than 0"),  # last, since it writes
 ]
-ROUTES = ("extent", "outline", "window", "search")
-PAGE = {"from": "0", "to": "4e12", "id": "background", "q": "a"}
+ROUTES = ("extent", "latest", "outline", "choices", "window", "search")
+PAGE = {"from": "0", "to": "4e12", "id": "background", "q": "acme"}
 
 
 @pytest.mark.parametrize(
@@ -60,10 +60,10 @@ def parse(line, url):
 
 def read_page(url, route):
     with reading(url) as database:
-        server._read(database, f"api/{route}", PAGE)
+        routes.read(database, f"api/{route}", PAGE)
         if route == "window":
             with mock.patch.object(load, "_MOST_DECODED", 0):  # as in a long window
-                server._read(database, "api/window", PAGE)
+                routes.read(database, "api/window", PAGE)
 
 
 def accidents(url):

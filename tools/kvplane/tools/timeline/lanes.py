@@ -1,118 +1,65 @@
-"""The requests of a window, each as a lane of the states that it went through."""
+"""A request as a lane of the states that it went through."""
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from kvplane.controlplane.audit.query.selection import Selection
-from kvplane.controlplane.audit.store.tables import epochs, events, requests
-from kvplane.tools.timeline.window import Window, to_ms
-
-MOST_LANES = 400
-MOST_MATCHES = 50
+from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL, OUTCOME
+from kvplane.controlplane.audit.store.tables import UNFINISHED, events, requests
+from kvplane.tools.timeline.ranking import RANKS, measures
+from kvplane.tools.timeline.window import to_ms
 
 Lane = dict[str, Any]
 
-_NAMED = ("id", "alias", "node", "tenant", "service_class", "priority", "outcome")
-_WORK = ("prefill", "decode", "turns")
+_NAMED = ("id", "node", "tenant", "service_class", "priority", "outcome", "matches")
+# A node with live requests ships a segment each second, unless a step takes longer.
+_SILENCE_MS = 120_000
 
 
 class Stretch(NamedTuple):
     """It lasts until the next one begins, or the request ends."""
 
     start_ms: float
-    state: str  # one of _WORK, or waiting, paused (it keeps its KV) or evicted
+    state: str  # prefill, decode, turns, waiting, paused (it keeps its KV) or evicted
     reason: str = ""
-    other: str = ""  # the beneficiary, or the request that it waits for
+    other: str = ""  # the beneficiary, or the request that it waited for at first
 
 
-def in_window(
-    connection: sa.Connection, window: Window, text: str, selected: str
-) -> dict[str, Any]:
-    """The lanes include the selected request, and the beneficiaries of those that are shown."""
-    cell = requests.c
-    live = Selection(node=window.node or None, since=window.start, until=window.end).of_requests()
-    wanted = sa.and_(*live, _matches(text) if text else sa.true())
-    chosen = set(connection.scalars(sa.select(cell.id).where(wanted).limit(MOST_LANES + 1)))
-    total = len(chosen)
-    if total > MOST_LANES:
-        total = connection.scalar(sa.select(sa.func.count()).where(wanted)) or 0
-        chosen = _most_delayed(connection, wanted)
-    shown = len(chosen)
-    chosen.add(selected)
-    beneficiaries = sa.select(events.c.beneficiary).distinct().limit(MOST_LANES)
-    for victims in ([selected], chosen.copy()):
-        theirs = events.c.request_id.in_(victims) & events.c.at.between(window.start, window.end)
-        chosen |= set(connection.scalars(beneficiaries.where(theirs))) - {None}
-    return {"total": total, "shown": shown, "lanes": lanes(connection, chosen)}
-
-
-def search(connection: sa.Connection, text: str) -> list[Lane]:
-    """The request with this id; or else the latest with this alias or trace id, or that match."""
-    cell = requests.c
-    named = (cell.alias == text) | (cell.trace_id == text.lower())
-    for wanted in (cell.id == text, named, _matches(text)):
-        query = sa.select(cell.id).where(wanted).order_by(cell.arrived_at.desc())
-        if ids := connection.scalars(query.limit(MOST_MATCHES)).all():
-            return lanes(connection, ids)
-    return []
-
-
-def lanes(connection: sa.Connection, ids: Collection[str]) -> list[Lane]:
-    """In order of arrival."""
+def lanes(
+    connection: sa.Connection, ids: Collection[str], wanted: sa.ColumnElement[bool]
+) -> list[Lane]:
+    """In order of arrival. Each says whether it `matches` what is wanted."""
     of_request = defaultdict(list)
     event = events.c
     told = sa.select(event.request_id, event.at, event.verdict, event.reason, event.coalesced)
     told = told.add_columns(event.beneficiary, event.waits_for).where(event.request_id.in_(ids))
     for change in connection.execute(told.order_by(event.request_id, event.step)):
         of_request[change.request_id].append(change)
-    query = sa.select(requests, epochs.c.last_at).outerjoin(
-        epochs, epochs.c.epoch == requests.c.epoch
+    cell = requests.c
+    query = sa.select(
+        *cell["id", "node", "tenant", "service_class", "priority"],
+        *cell["arrived_at", "first_token_at", "ended_at"],
+        OUTCOME.label("outcome"),
+        KNOWN_UNTIL.label("known_until"),
+        wanted.label("matches"),
+        *(ns.label(rank) for rank, ns in measures(connection.dialect).items()),
     )
-    query = query.where(requests.c.id.in_(ids)).order_by(requests.c.arrived_at, requests.c.id)
+    query = query.where(cell.id.in_(ids)).order_by(cell.arrived_at, cell.id)
     return [_lane(row, of_request[row["id"]]) for row in connection.execute(query).mappings()]
-
-
-def _most_delayed(connection: sa.Connection, wanted: sa.ColumnElement[bool]) -> set[str]:
-    """The most evicted, the oldest that have not ended, and the slowest to their first token."""
-    cell = requests.c
-    ids = sa.select(requests.c.id).where(wanted)
-    evicted = ids.where(cell.preemptions > 0).order_by(cell.preemptions.desc(), cell.id)
-    unfinished = ids.where(cell.ended_at.is_(None)).order_by(cell.arrived_at)
-    slow = ids.order_by(sa.func.coalesce(cell.ttft_ns, cell.latency_ns).desc().nulls_last())
-    chosen: set[str] = set()
-    for query, most in (
-        (evicted, MOST_LANES // 4),
-        (unfinished, MOST_LANES // 4),
-        (slow, MOST_LANES),
-    ):
-        for request_id in connection.scalars(query.limit(most)).all():
-            if len(chosen) < MOST_LANES:
-                chosen.add(request_id)
-    return chosen
-
-
-def _matches(text: str) -> sa.ColumnElement[bool]:
-    cell = requests.c
-    parts = (
-        column.icontains(text, autoescape=True) for column in (cell.id, cell.alias, cell.tenant)
-    )
-    wholes = (column == text for column in (cell.trace_id, cell.service_class, cell.outcome))
-    return sa.or_(*parts, *wholes)
 
 
 def _lane(request: sa.RowMapping, changes: Sequence[Any]) -> Lane:
     stretches = list(_stretches(request, changes))
     if first_token_at := request["first_token_at"]:
         stretches = _with_decode(stretches, to_ms(first_token_at))
-    last_heard = request["ended_at"] or request["last_at"] or request["arrived_at"]
-    end_ms = max(to_ms(last_heard), stretches[-1].start_ms)
-    ends = [stretch.start_ms for stretch in stretches[1:]] + [end_ms]
-    waits = (e - s.start_ms for s, e in zip(stretches, ends, strict=True) if s.state not in _WORK)
+    end_ms = max(to_ms(request["known_until"]), stretches[-1].start_ms)
     named = {name: request[name] for name in _NAMED}
-    return named | {"stretches": stretches, "end": end_ms, "waited": round(sum(waits), 3)}
+    measured = {rank: round(max(request[rank] or 0, 0) / 1e6, 3) for rank in RANKS}
+    is_silent = request["outcome"] == UNFINISHED and time.time() * 1000 - end_ms > _SILENCE_MS
+    return named | measured | {"stretches": stretches, "end": end_ms, "is_silent": is_silent}
 
 
 def _stretches(request: sa.RowMapping, changes: Sequence[Any]) -> Iterator[Stretch]:

@@ -1,7 +1,4 @@
-"""The page's HTTP server. It needs nothing of the `node` extra, and only ever reads.
-
-The routes under /api are the page's own, and change with it.
-"""
+"""The page's HTTP server. It needs nothing of the `node` extra, and only ever reads."""
 
 import asyncio
 import base64
@@ -24,11 +21,8 @@ from kvplane.common.errors import UserError
 from kvplane.common.http import https_context, start_http
 from kvplane.common.listening import address, bind
 from kvplane.common.tls import Tls
-from kvplane.controlplane.audit.query.story import stories
 from kvplane.controlplane.audit.store.database import Database, UnreachableError
-from kvplane.tools.timeline import history, lanes
-from kvplane.tools.timeline.load import load
-from kvplane.tools.timeline.window import Window
+from kvplane.tools.timeline import routes
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +33,6 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_LATEST_MS = 10**14  # about the year 5000
 _LAST_BYTES_S = 1
 
 
@@ -102,7 +95,7 @@ def _has_password(request: web.Request, password: str) -> bool:
 
 def _query(database: Database, route: str, query: Mapping[str, str]) -> web.Response:
     try:
-        found = _read(database, route, query)
+        found = routes.read(database, route, query)
     except UnreachableError as error:
         return _error(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
     except UserError as error:
@@ -125,37 +118,6 @@ def _response(status: HTTPStatus, kind: str, body: bytes) -> web.Response:
     return web.Response(
         status=status, body=body, content_type=kind, charset="utf-8", headers=_HEADERS
     )
-
-
-def _read(database: Database, route: str, query: Mapping[str, str]) -> object:
-    if any("\0" in value for value in query.values()):
-        raise UserError("No id or name holds a NUL character. Leave it out.")
-    text = query.get("q", "")
-    selected = query.get("id", "")
-    if route == "api/request":
-        return stories(database, selected)[0]
-    with database.transaction() as connection:
-        match route:
-            case "api/extent":
-                return history.extent(connection, query.get("node", ""))
-            case "api/outline":
-                return history.outline(connection, _window(query))
-            case "api/window":
-                window = _window(query)
-                found = lanes.in_window(connection, window, text, selected)
-                return found | {"load": load(connection, window)}
-            case "api/search":
-                return lanes.search(connection, text)
-    return None
-
-
-def _window(query: Mapping[str, str]) -> Window:
-    with suppress(KeyError, ValueError):
-        start_ms = float(query["from"])
-        end_ms = float(query["to"])
-        if 0 <= start_ms <= end_ms - 0.001 <= _LATEST_MS:
-            return Window(start_ms=start_ms, end_ms=end_ms, node=query.get("node", ""))
-    raise UserError("Give `from` and a later `to`, in milliseconds since 1970.")
 
 
 def _is_local(host_header: str) -> bool:

@@ -1,294 +1,240 @@
-// The page's state, and what changes it. The address holds the view, so a link reopens it.
+// The page's state. An action changes the view, and `refresh` fetches and shows what follows.
 
-import { cancel, get } from "./api.js";
-import { brush, drawLoad, drawOutline, loadAt } from "./charts.js";
-import { byId, html } from "./dom.js";
-import { onDrag, onHover, xIn } from "./gestures.js";
-import { drawLanes, ROW, tipFor, unpacked } from "./lanes.js";
+import * as address from "./address.js";
+import { filtersOf, NO_FILTERS, NO_RANGE } from "./address.js";
+import { Route } from "./api.js";
+import * as controls from "./controls.js";
+import * as notices from "./notices.js";
 import * as panel from "./panel.js";
-import { Scale } from "./scale.js";
-import { count, LEGEND } from "./words.js";
+import { unpacked } from "./lanes.js";
+import { Plot } from "./plot.js";
+import { around, bounded, isSliverOf, moving, overlaps, padded, zoomed } from "./range.js";
+import { holdersOf, lifeOf } from "./story.js";
 
-const [SHORTEST_MS, LONGEST_MS] = [5, 10 * 365 * 86400e3];
-const SETTLE_MS = 120;
-const FOLLOW_MS = 2000;
+const SETTLE_MS = 150;
+const POLL_MS = 1000;
+const FIRST_LISTED = 50;
 
-const view = { from: 0, to: 1, node: "", q: "", id: "" };
-let extent = { nodes: [], start: null }; // of the whole audit
-let outline = null;
-let seen = null; // the last window that came, which is drawn until the next does
-let listing = true; // the panel has the longest waits
-let reveal = false; // scroll to the selected lane when it comes
-let failed = false; // so ask again in a while
+const routes = Object.fromEntries(
+  ["extent", "latest", "window", "outline", "choices", "search", "request"].map((name) => {
+    return [name, new Route(name)];
+  }),
+);
+
+let view = address.read();
+let range = null; // what the view's times come to
+let rangeIsOf = ""; // the `last` that gave it, so that opening a request does not move it
+let outlineIsOf = ""; // its filters
+let turn = 0; // of `refresh`. One that is overtaken shows nothing more.
 let settling = 0;
+let goesStale = false; // what is shown may still change, or could not be fetched
 
-const scroller = byId("scroller");
-const actions = { open: (id) => attempt(find(id)), close };
-const laneOf = (target) => seen?.lanes.find(({ id }) => id === target.closest(".lane")?.dataset.id);
-const scale = () => new Scale(view.from, view.to, scroller.clientWidth);
-const wholeScale = () => new Scale(...padded(extent.start, extent.end), scroller.clientWidth);
+const actions = {
+  link: (changes) => address.link({ ...view, ...changes }),
+  change: go,
+  open(id) {
+    plot.reveal();
+    go({ id });
+  },
+  close: () => go(view.id ? { id: "" } : { found: "", listed: "" }),
+  listMore: () => go({ listed: 4 * (+view.listed || FIRST_LISTED) }),
+  clear: () => go({ ...NO_FILTERS, found: "" }),
+  type: (q) => go({ q, found: "" }, "search"),
+  search: (words) => attempt(search(words)),
+  show,
+  frame: (life) => (plot.reveal(), show(around(life))),
+  pan: (ms) => range && show(bounded(range.from + ms, range.to + ms), "pan"),
+  zoom: (factor, about, gesture) => range && show(zoomed(range, factor, about), gesture),
+  showLast(last) {
+    rangeIsOf = "";
+    go({ ...NO_RANGE, last, follow: view.follow });
+  },
+  showLatest: () => go(NO_RANGE),
+  showAll: () => attempt(showAll()),
+  toggleFollow() {
+    if (view.follow) return go(view.last ? { follow: "" } : { ...NO_RANGE, ...range });
+    plot.scrollTo(Infinity);
+    go({ ...NO_RANGE, last: view.last, follow: "1" });
+  },
+};
+const plot = new Plot(actions);
 
-function padded(from, to, share = 0.02) {
-  const margin = Math.max((to - from) * share, SHORTEST_MS);
-  return [from - margin, to + margin];
+function show(newRange, gesture) {
+  go({ ...NO_RANGE, ...newRange }, gesture);
 }
 
-function attempt(work) {
-  return work.catch((error) => {
-    if (error.name === "AbortError") return;
-    say(error.message);
-    failed = true;
-  });
-}
-
-function say(words) {
-  Object.assign(byId("notice"), { textContent: words, hidden: !words });
-}
-
-function draw() {
-  if (extent.start === null) return;
-  const lanes = seen?.lanes ?? [];
-  const { clientHeight: height } = scroller;
-  byId("extent").style.height = `${Math.max(height, lanes.length * ROW + 8)}px`;
-  drawOutline(byId("outline"), outline, wholeScale(), view);
-  drawLoad(byId("load"), seen, scale(), !view.node && extent.nodes.length > 1);
-  drawLanes(byId("lanes"), lanes, scale(), { top: scroller.scrollTop, height, selected: view.id });
-}
-
-function change(changes) {
-  Object.assign(view, changes);
-  draw();
-  clearTimeout(settling);
+/** A gesture is drawn at once, but is fetched only when it pauses. */
+function go(changes, gesture = "") {
+  view = { ...view, ...changes };
+  if (view.from !== "" && !view.last && !view.follow) range = { from: +view.from, to: +view.to };
+  turn += 1;
   document.body.ariaBusy = "true";
-  settling = setTimeout(() => attempt(fetchWindow()), SETTLE_MS);
+  controls.show(view, range);
+  plot.update({ view, range });
+  clearTimeout(settling);
+  if (gesture) settling = setTimeout(settle, SETTLE_MS, gesture);
+  else settle();
 }
 
-function show(from, to) {
-  const span = Math.min(Math.max(to - from, SHORTEST_MS), LONGEST_MS);
-  const start = Math.max(0, (from + to - span) / 2);
-  change({ from: start, to: start + span });
+function settle(gesture) {
+  history.replaceState({ top: plot.top }, ""); // for Back
+  address.push(view, gesture);
+  attempt(refresh());
 }
 
-function zoom(factor, about = (view.from + view.to) / 2) {
-  show(about - (about - view.from) * factor, about + (view.to - about) * factor);
+/** Fill in what the address left open, without a step in the history. */
+function amend(changes) {
+  view = { ...view, ...changes };
+  address.replace(view);
 }
 
-const isSliver = (lane) => lane.end - lane.start < (view.to - view.from) / 100;
-
-function frame(lane) {
-  reveal = true;
-  show(...padded(lane.start, Math.max(lane.end, lane.start + 100), 0.3));
+async function attempt(work) {
+  try {
+    await work;
+  } catch (error) {
+    if (error.name === "AbortError") return;
+    notices.warn(error.message);
+    goesStale = true;
+    document.body.ariaBusy = "false";
+  }
 }
 
-function pan(ms) {
-  follow(false);
-  show(view.from + ms, view.to + ms);
+/** With `fresh`, ask again even for what was answered before. */
+async function refresh(fresh = false) {
+  const own = ++turn;
+  async function ask(route, parameters, again = fresh) {
+    const answer = await routes[route].get(parameters, again);
+    if (own !== turn) throw new DOMException("The view has changed.", "AbortError");
+    return answer;
+  }
+
+  const extent = await ask("extent", {}, true);
+  notices.warn(extent.is_copy ? notices.aboutCopy(extent) : "");
+  document.body.classList.toggle("empty", extent.start === null);
+  if (extent.start === null) return awaitRequests(extent);
+
+  const story = view.id ? await fetchStory(ask, fresh) : null;
+  range = await rangeOfView(extent, story, ask);
+  controls.show(view, range);
+  if (story) panel.showStory(story, range, actions);
+  else if (view.found) panel.showFound(await fetchFound(view.found, ask), view, actions);
+
+  const { rank, id, follow, listed } = view;
+  const asked = { ...range, ...filtersOf(view), rank, id, follow, listed };
+  const answer = await ask("window", asked);
+  const seen = { ...answer, ...range, lanes: answer.lanes.map(unpacked) };
+  const whole = padded(extent.start, extent.end);
+  plot.update({ view, range, whole, nodes: extent.nodes, holders: story ? holdersOf(story) : [] });
+  plot.setSeen(seen);
+  notices.aboutWindow(seen, view, extent, actions);
+  if (!story && !view.found) panel.showRanked(seen, view, actions);
+  goesStale = [story, ...seen.lanes].some((request) => request?.outcome === "unfinished");
+  document.body.ariaBusy = "false";
+  attempt(refreshOutline(extent));
+  if (!fresh || routes.choices.isRested) attempt(refreshChoices(fresh));
 }
 
-async function fetchWindow() {
-  const asked = { ...view, from: Math.floor(view.from), to: Math.ceil(view.to) };
-  const given = Object.entries(asked).filter(([, value]) => value !== "");
-  history.replaceState(null, "", `#${new URLSearchParams(given)}`);
-  const found = await get("window", asked);
-  const topmost = seen?.lanes[Math.floor(scroller.scrollTop / ROW)];
-  failed = false;
-  seen = { ...found, from: asked.from, to: asked.to, lanes: found.lanes.map(unpacked) };
-  const all = count(seen.total, "request");
-  const some = `The ${seen.shown} most delayed of ${all}. Zoom in for the rest.`;
-  byId("count").textContent = seen.shown < seen.total ? some : `${all} in view`;
-  const none = view.q
-    ? "No request here matches. Press Enter to search all."
-    : "No request ran here.";
-  say(seen.lanes.length ? "" : none);
-  if (listing) setPanel(panel.longestWaits(seen.lanes, actions), true);
-  draw();
-  scroller.scrollTop = restingPlace(topmost);
-  reveal = false;
+function awaitRequests(extent) {
+  if (view.from === "" && !view.id) amend({ follow: "1" });
+  controls.show(view, null);
+  notices.aboutEmptyAudit(extent);
+  goesStale = true;
   document.body.ariaBusy = "false";
 }
 
-/** Where to scroll when lanes have come and gone, so that those in sight stay put. */
-function restingPlace(topmost) {
-  const selected = seen.lanes.findIndex(({ id }) => id === view.id);
-  if (reveal && selected >= 0) return selected * ROW - scroller.clientHeight / 3;
-  if (following()) return scroller.scrollHeight;
-  if (!scroller.scrollTop || !topmost) return 0;
-  const place = seen.lanes.findIndex(({ start }) => start >= topmost.start);
-  return place * ROW + (scroller.scrollTop % ROW);
+/** A link may name its request by anything that a search takes. */
+async function fetchStory(ask, fresh) {
+  const { story } = await ask("request", { id: view.id }, fresh && routes.request.isRested);
+  if (story) return story;
+  const { total, lanes } = await fetchFound(view.id, ask);
+  amend(total === 1 ? { id: lanes[0].id } : { id: "", found: view.id });
+  return total === 1 ? (await ask("request", { id: view.id })).story : null;
 }
 
-async function fetchExtent() {
-  extent = await get("extent", { node: view.node });
-  const option = (value) => html("option", { value }, value || "All nodes");
-  if (byId("node").length !== extent.nodes.length + 1) {
-    byId("node").replaceChildren(...["", ...extent.nodes].map(option));
+async function fetchFound(words, ask) {
+  const again = routes.search.isRested && Boolean(view.follow);
+  const found = await ask("search", { q: words, listed: view.listed }, again);
+  return { ...found, lanes: found.lanes.map(unpacked) };
+}
+
+async function rangeOfView(extent, story, ask) {
+  if (view.last || view.follow) {
+    const found = view.follow || view.last !== rangeIsOf ? moving(view, extent) : range;
+    rangeIsOf = view.last;
+    return found;
   }
-  Object.assign(byId("node"), { value: view.node, hidden: extent.nodes.length < 2 && !view.node });
-  if (extent.start === null) say("The audit has no requests yet. They appear as they come.");
-  return extent.start !== null;
-}
-
-async function fetchOutline() {
-  const { from, to } = wholeScale();
-  outline = { ...(await get("outline", { from, to, node: view.node })), from, to };
-  draw();
-}
-
-function setPanel(children, isListing = false) {
-  byId("panel").replaceChildren(...children);
-  if (!isListing) byId("panel").scrollTop = 0;
-  listing = isListing;
-}
-
-async function select(id) {
-  follow(false);
-  change({ id });
-  setPanel(panel.explanation(await get("request", { id }), actions));
-}
-
-function close() {
-  cancel("request");
-  listing = true;
-  change({ id: "" });
-}
-
-/** Go to the one request that the words name, or list those that they match. */
-async function find(words) {
-  const found = (await get("search", { q: words })).map(unpacked);
-  if (!found.length) return setPanel(panel.failure(`No request matches “${words}”.`, actions));
-  if (found.length > 1) return setPanel(panel.matches(found, actions));
-  const [lane] = found;
-  if (lane.start < view.from || lane.end > view.to || isSliver(lane)) frame(lane);
-  if (view.node && view.node !== lane.node) await chooseNode(lane.node);
-  [byId("search").value, view.q, reveal] = ["", "", true];
-  await select(lane.id);
-}
-
-async function chooseNode(node) {
-  change({ node });
-  if (await fetchExtent()) attempt(fetchOutline());
-}
-
-async function jump(where) {
-  if (!(await fetchExtent())) return;
-  attempt(fetchOutline());
-  show(...padded(extent[where], extent.end));
-}
-
-const following = () => byId("follow").ariaPressed === "true";
-const follow = (on) => (byId("follow").ariaPressed = `${on}`);
-
-async function keepUp() {
-  if (extent.start === null) await jump("latest");
-  else if (following() && (await fetchExtent())) {
-    const span = view.to - view.from;
-    if (!outline || extent.end > outline.to) attempt(fetchOutline());
-    show(extent.end - span * 0.98, extent.end + span * 0.02);
-  } else if (failed) await fetchWindow();
-}
-
-async function openAddress() {
-  const given = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-  Object.assign(view, { node: given.node ?? "", q: given.q ?? "", id: "" });
-  byId("search").value = view.q;
-  const [from, to] = [Number(given.from), Number(given.to)];
-  [listing, reveal] = [true, true];
-  await jump("latest");
-  if (from < to) show(from, to);
-  if (given.id) await (from < to ? select(given.id) : find(given.id));
-}
-
-function wireChart(element, scaleOf, click) {
-  const between = (...xs) => xs.map((x) => scaleOf().ms(x)).sort((a, b) => a - b);
-  onDrag(element, {
-    move(start, x) {
-      draw();
-      element.append(brush(scaleOf(), ...between(start, x), element.clientHeight));
-    },
-    drop: (start, x) => (follow(false), show(...between(start, x))),
-    click,
-  });
-}
-
-function wirePointer() {
-  const lanes = byId("lanes");
-  const centre = (x) => pan(wholeScale().ms(x) - (view.from + view.to) / 2);
-  wireChart(byId("outline"), wholeScale, centre);
-  wireChart(byId("load"), scale);
-  onDrag(lanes, {
-    move: (start, x, moved) => pan(-moved / scale().perMs),
-    click(x, target) {
-      const lane = laneOf(target);
-      if (!lane) return close();
-      if (isSliver(lane) && lane.waited) frame(lane);
-      attempt(select(lane.id));
-    },
-  });
-  onHover(lanes, byId("tip"), ({ target }) => {
-    const lane = laneOf(target);
-    return lane ? tipFor(lane, lane.stretches[target.dataset.index]) : "";
-  });
-  onHover(
-    byId("load"),
-    byId("tip"),
-    (event) => seen && loadAt(seen, scale().ms(xIn(lanes, event))),
-  );
-  onHover(
-    byId("outline"),
-    byId("tip"),
-    () => "Red: evicted, refused or failed. Drag to choose a window.",
-  );
-
-  function onWheel(event) {
-    const zooms = event.ctrlKey || event.metaKey || event.currentTarget !== scroller;
-    if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) pan(event.deltaX / scale().perMs);
-    else if (zooms) zoom(1.003 ** event.deltaY, scale().ms(xIn(lanes, event)));
-    else return;
-    event.preventDefault();
+  rangeIsOf = "";
+  if (view.from === "" && story) amend(around(lifeOf(story)));
+  if (view.from === "") {
+    const times = await ask("latest", filtersOf(view), true);
+    amend(times.length ? padded(...times) : padded(extent.start, extent.end));
   }
-  for (const area of [scroller, byId("charts")])
-    area.addEventListener("wheel", onWheel, { passive: false });
+  return { from: +view.from, to: +view.to };
 }
 
-function wireControls() {
-  byId("in").onclick = () => zoom(1 / 2);
-  byId("out").onclick = () => zoom(2);
-  byId("all").onclick = () => attempt(jump("start"));
-  byId("latest").onclick = () => attempt(jump("latest"));
-  byId("follow").onclick = () => (follow(!following()), attempt(keepUp()));
-  byId("node").onchange = ({ target }) => attempt(chooseNode(target.value));
-  byId("search").oninput = ({ target }) => change({ q: target.value.trim() });
-  byId("find").onsubmit = (event) => (event.preventDefault(), view.q && attempt(find(view.q)));
+/** It reads all of the audit, so new requests reach it only as often as that is cheap. */
+async function refreshOutline({ start, end }) {
+  const filters = address.link(filtersOf(view));
+  if (filters === outlineIsOf && !routes.outline.isRested) return;
+  outlineIsOf = filters;
+  const whole = padded(start, end);
+  const counts = await routes.outline.get({ ...whole, ...filtersOf(view) });
+  plot.update({ outline: { ...counts, ...whole } });
 }
 
-function wireKeys() {
-  const keys = {
-    "+": () => zoom(1 / 2),
-    "=": () => zoom(1 / 2),
-    "-": () => zoom(2),
-    ArrowLeft: () => pan((view.from - view.to) / 5),
-    ArrowRight: () => pan((view.to - view.from) / 5),
-    "/": () => byId("search").focus(),
-    Escape: close,
-  };
-  document.onkeydown = (event) => {
-    const plain = !(event.ctrlKey || event.metaKey || event.altKey);
-    if (!plain || !(event.key in keys) || event.target.matches("input, select")) return;
-    event.preventDefault();
-    keys[event.key]();
-  };
+async function refreshChoices(fresh) {
+  controls.setChoices(await routes.choices.get(range, fresh));
+  controls.show(view, range);
 }
 
-const key = ([kind, name]) => html("li", {}, html("span", { class: `swatch ${kind}` }), name);
-byId("legend").append(...Object.entries(LEGEND).map(key));
-wirePointer();
-wireControls();
-wireKeys();
-scroller.onscroll = draw;
-new ResizeObserver(draw).observe(scroller);
-window.onhashchange = () => attempt(openAddress());
-await attempt(openAddress());
-for (;;) {
-  await new Promise((wake) => setTimeout(wake, FOLLOW_MS));
-  if (document.body.ariaBusy !== "true" || failed) await attempt(keepUp());
+async function showAll() {
+  document.body.ariaBusy = "true";
+  const { start, end } = await routes.extent.get({}, true);
+  show(start === null ? {} : padded(start, end));
+}
+
+/** Go to the one request that the words name, or list those that they find. */
+async function search(words) {
+  clearTimeout(settling);
+  const own = ++turn;
+  document.body.ariaBusy = "true";
+  const { by, total, lanes } = await routes.search.get({ q: words }, true);
+  if (own !== turn) return;
+  let changes = { found: words, q: by === "name" ? words : "", id: "", listed: "" };
+  if (total === 1 && by !== "name") {
+    const lane = unpacked(lanes[0]);
+    const isPlain = range && overlaps(range, lane) && !isSliverOf(range, lane);
+    changes = {
+      found: "",
+      q: "",
+      id: lane.id,
+      ...(isPlain ? {} : { ...NO_RANGE, ...around(lane) }),
+    };
+    plot.reveal();
+  }
+  view = { ...view, ...changes };
+  address.push(view, "search"); // in place of the step that typing made
+  go({});
+}
+
+function openAddress() {
+  view = address.read();
+  address.endGesture();
+  if (view.id) plot.reveal();
+  else plot.scrollTo(view.follow ? Infinity : (history.state?.top ?? 0));
+  clearTimeout(settling);
+  document.body.ariaBusy = "true";
+  controls.show(view, range);
+  return attempt(refresh(true));
+}
+
+controls.wire(actions, () => range);
+window.onhashchange = openAddress;
+await openAddress();
+for (let tookMs = 0; ;) {
+  await new Promise((wake) => setTimeout(wake, Math.max(POLL_MS, 2 * tookMs)));
+  const began = performance.now();
+  const isIdle = document.body.ariaBusy !== "true" && !document.hidden;
+  if (isIdle && (view.follow || goesStale)) await attempt(refresh(true));
+  tookMs = performance.now() - began;
 }

@@ -5,9 +5,9 @@ const CLICK_PIXELS = 4;
 export const xIn = (element, event) => event.clientX - element.getBoundingClientRect().left;
 
 /** A press is a drag once it has moved a little, and otherwise a click on what was pressed. */
-export function onDrag(element, { move, drop, click }) {
+export function onDrag(element, { move, drop, click }, isReady) {
   element.onpointerdown = (press) => {
-    if (press.button) return;
+    if (press.button || !isReady()) return;
     const [start, over] = [xIn(element, press), new AbortController()];
     const listen = (name, handle) => window.addEventListener(name, handle, { signal: over.signal });
     let [last, dragging] = [start, false];

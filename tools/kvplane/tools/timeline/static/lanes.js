@@ -1,8 +1,8 @@
 // A lane for each request, and an arrow for each eviction. Only the rows in sight are drawn.
 
 import { svg, text } from "./dom.js";
-import { COLUMNS } from "./scale.js";
-import { clip, describe, duration, endedWell, isWork, shortId, tone, trouble } from "./words.js";
+import { overlaps } from "./range.js";
+import { describe, duration, isWork, remarkOn, shortId, tone } from "./words.js";
 
 export const ROW = 20;
 
@@ -18,15 +18,16 @@ export function unpacked(lane) {
   return { ...lane, start: stretches[0].start, stretches };
 }
 
-export function drawLanes(element, lanes, scale, { top, height, selected }) {
+export function drawLanes(element, lanes, scale, { columns, top, height, selected, holders }) {
   const middle = (index) => index * ROW + ROW / 2 + 4 - top;
   const evictions = evictionsOf(lanes);
   const touches = (eviction) => eviction.ids.includes(selected);
   const related = new Set(evictions.filter(touches).flatMap(({ ids }) => ids));
+  const tinted = new Set([...related, ...holders]);
   const first = Math.max(0, Math.floor(top / ROW) - 1);
   const rows = lanes.slice(first, first + height / ROW + 3).map((lane, index) => {
-    const kind = lane.id === selected ? "selected" : related.has(lane.id) ? "related" : "";
-    return row(lane, middle(first + index), scale, kind);
+    const kind = lane.id === selected ? "selected" : tinted.has(lane.id) ? "related" : "";
+    return row(lane, middle(first + index), scale, columns, kind);
   });
   const inSight = (index) => middle(index) > -ROW && middle(index) < height + ROW;
   const arrows = evictions
@@ -54,23 +55,19 @@ function evictionsOf(lanes) {
   );
 }
 
-function row(lane, y, scale, kind) {
-  const slow = lane.waited > (lane.end - lane.start) / 3;
-  const details = !scale.narrow && [
-    text(COLUMNS.tenant, y, "quiet", clip(lane.tenant, 10)),
-    text(COLUMNS.priority, y, "quiet end", clip(`${lane.priority}`, 4)),
-    text(COLUMNS.waited, y, `${slow ? "slow" : "quiet"} end`, duration(lane.waited)),
-  ];
-  const notable =
-    slow || !endedWell(lane) || lane.stretches.some(({ state }) => state === "evicted");
+function row(lane, y, scale, columns, kind) {
+  function cell({ name, x, label, isNumber }) {
+    const slow = name === "waited" && lane.waited > lane.latency / 3;
+    const look = name === "id" ? "id" : `cell-${name} ${slow ? "slow" : "quiet"}`;
+    return text(x, y, isNumber ? `${look} end` : look, label(lane));
+  }
   return svg(
     "g",
-    { class: `lane ${kind}`, "data-id": lane.id },
+    { class: `lane ${kind} ${lane.matches ? "" : "aside"}`, "data-id": lane.id },
     svg("rect", { class: "row", y: y - ROW / 2, width: "100%", height: ROW }),
-    text(14, y, "id", shortId(lane.id)),
-    details,
-    lane.stretches.flatMap((stretch, index) => bar(stretch, index, y, scale)),
-    notable && remark(lane, y, scale),
+    columns.placed.map(cell),
+    lane.stretches.map((stretch, index) => bar(stretch, index, y, scale)),
+    overlaps(scale, lane) ? remark(lane, y, scale) : !lane.matches && elsewhere(lane, y, scale),
   );
 }
 
@@ -94,10 +91,18 @@ function bar(stretch, index, y, scale) {
 
 /** After the lane if there is room, or else before it. */
 function remark(lane, y, scale) {
-  const [kind, words] = endedWell(lane) ? ["quiet", trouble(lane)] : ["failed", lane.outcome];
+  const { words, failed } = remarkOn(lane);
+  if (!words) return null;
+  const kind = failed ? "failed" : "quiet";
   const [start, end, width] = [scale.x(lane.start), scale.x(lane.end), words.length * LETTER + 8];
   if (end + width < scale.right) return text(end + 6, y, `remark ${kind}`, words);
   return start - width > scale.left && text(start - 6, y, `remark ${kind} end`, words);
+}
+
+function elsewhere({ start, end }, y, scale) {
+  return end < scale.from
+    ? text(scale.left + 6, y, "remark quiet", `← ${duration(scale.from - end)} earlier`)
+    : text(scale.right - 6, y, "remark quiet end", `${duration(start - scale.to)} later →`);
 }
 
 /** From the beneficiary, bowed so that it does not hide where the eviction begins. */
@@ -119,8 +124,12 @@ export function tipFor(lane, stretch) {
   const who = [lane.tenant, lane.service_class, `priority ${lane.priority}`, lane.node].filter(
     Boolean,
   );
-  const whole = `${duration(lane.end - lane.start)} in all, ${duration(lane.waited)} waiting`;
-  const held = stretch?.state === "paused" ? ", keeping its KV" : "";
-  const here = stretch && `${describe(stretch)}: ${duration(stretch.end - stretch.start)}${held}`;
-  return [here, lane.id, who.join(", "), `${lane.outcome}; ${whole}`].filter(Boolean).join("\n");
+  const inAll = lane.outcome === "unfinished" ? "so far" : "in all";
+  const whole = `${duration(lane.latency)} ${inAll}, ${duration(lane.waited)} waiting`;
+  const here = stretch && `${describe(stretch)}: ${duration(stretch.end - stretch.start)}`;
+  const held = stretch?.state === "paused" && "It kept its KV.";
+  // The audit has no event when the one ahead changes, so this is true only of the wait's start.
+  const ahead = stretch?.reason === "behind" && `At first behind ${shortId(stretch.other)}.`;
+  const lines = [here, held, ahead, lane.id, who.join(", "), `${lane.outcome}; ${whole}`];
+  return lines.filter(Boolean).join("\n");
 }

@@ -3,9 +3,6 @@
 import { svg } from "./dom.js";
 import { moment } from "./words.js";
 
-/** Where the names stand, left of the plot. */
-export const COLUMNS = { tenant: 116, priority: 222, waited: 276 };
-
 const RIGHT_MARGIN = 14;
 const TICK_PIXELS = 95;
 const [SECOND, MINUTE, HOUR, DAY] = [1e3, 60e3, 3600e3, 86400e3];
@@ -17,9 +14,8 @@ const STEPS = [
 ];
 
 export class Scale {
-  constructor(from, to, width) {
-    this.narrow = width < 700;
-    Object.assign(this, { from, to, left: this.narrow ? 120 : 288, right: width - RIGHT_MARGIN });
+  constructor(from, to, left, width) {
+    Object.assign(this, { from, to, left, right: width - RIGHT_MARGIN });
     this.perMs = (this.right - this.left) / (to - from);
   }
 

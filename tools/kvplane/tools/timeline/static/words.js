@@ -11,6 +11,8 @@ export const LEGEND = {
   evicted: "Evicted",
 };
 
+export const RANKS = { waited: "Longest waits", latency: "Longest latencies" };
+
 const REASONS = {
   no_blocks: ["blocks", "no KV blocks"],
   no_slot: ["slot", "no slot"],
@@ -30,6 +32,10 @@ const PARTS = {
   recompute: "evicted",
   swap: "evicted",
   neighbour_prefill: "neighbour",
+  tokenizing_queue: "queue",
+  tokenizing: "preparing",
+  grammar_queue: "queue",
+  grammar: "preparing",
 };
 
 export const isWork = (state) => ["prefill", "decode", "turns"].includes(state);
@@ -44,25 +50,25 @@ export const partTone = (part) => REASONS[part]?.[0] ?? PARTS[part] ?? "other";
 export function describe({ state, reason, other }) {
   if (state === "evicted") return `evicted for ${shortId(other)}`;
   if (isWork(state)) return LEGEND[state].toLowerCase();
-  if (reason === "behind" && other) return `behind ${shortId(other)}`;
-  return REASONS[reason]?.[1] ?? (reason || "waiting for the next step");
+  return REASONS[reason]?.[1] ?? (reason || "before its first verdict");
 }
 
-export const endedWell = ({ outcome }) => outcome === "stop" || outcome === "length";
-
-/** In a few words: how it failed, or else its longest wait. */
-export function trouble(lane) {
+/** In a few words: what it does now, how it ended if early, or else its longest wait. */
+export function remarkOn({ outcome, stretches, waited, latency, is_silent: isSilent }) {
+  if (isSilent) return { words: "its node is silent" };
+  if (outcome === "unfinished") {
+    return { words: isWork(stretches.at(-1).state) ? "still running" : "still waiting" };
+  }
+  if (outcome === "aborted") return { words: "its client left" };
+  if (outcome !== "stop" && outcome !== "length") return { words: outcome, failed: true };
   const length = ({ start, end }) => end - start;
-  const waits = lane.stretches.filter(({ state }) => !isWork(state));
-  return endedWell(lane) ? describe(waits.sort((a, b) => length(b) - length(a))[0]) : lane.outcome;
+  const waits = stretches.filter(({ state }) => !isWork(state));
+  const notable = waited > latency / 3 || waits.some(({ state }) => state === "evicted");
+  return { words: notable ? describe(waits.sort((a, b) => length(b) - length(a))[0]) : "" };
 }
 
-export const shortId = (id) => clip(id.replace(/^(?:chat)?(cmpl-\w{6})\w+/, "$1"), 13);
-
-export function clip(words, most) {
-  const letters = [...words];
-  return letters.length > most ? `${letters.slice(0, most - 1).join("")}…` : words;
-}
+/** As `explain` takes it: chatcmpl-5249ab…-2 is cmpl-5249ab-2. */
+export const shortId = (id) => id.replace(/^(?:chat)?(cmpl-[0-9a-f]{6})[0-9a-f]+/, "$1");
 
 export function duration(ms) {
   if (ms < 9.95) return `${ms.toFixed(1)} ms`;
