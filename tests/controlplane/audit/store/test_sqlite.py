@@ -79,6 +79,28 @@ def test_a_commit_to_a_file_that_went_meanwhile_is_not_acknowledged(path, databa
         store(database, sealed_epoch[0])
 
 
+def test_a_file_that_is_moved_under_a_reader_can_be_given_its_log(path, database, sealed_epoch):
+    store(database, sealed_epoch[0])
+    with closing(sqlite3.connect(path)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM segments").fetchall()
+        store(database, sealed_epoch[1])
+        move(path, None)
+        with pytest.raises(UserError, match="deleted, moved or replaced"):
+            store(database, sealed_epoch[2])
+    [log] = path.parent.glob("audit.db-wal.*")
+    log.rename(path.with_name("moved.db-wal"))
+    assert sorted(sequences(path.with_name("moved.db"))) == [0, 1]
+
+
+def test_a_connection_that_cannot_write_is_not_kept(database, sealed_epoch):
+    with database.transaction() as connection:
+        connection.exec_driver_sql("PRAGMA query_only = on")  # root ignores a file's mode
+    with pytest.raises(UserError, match="readonly database"):
+        store(database, sealed_epoch[0])
+    assert store(database, sealed_epoch[0])
+
+
 def test_two_schedulers_follow_one_file(path, db_url, sealed_epoch, command):
     with auditing.scheduler(db_url) as one, auditing.scheduler(db_url) as other:
         assert one.record(sealed_epoch[0]) == other.record(sealed_epoch[1]) == "OK"

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy.engine.interfaces import ExceptionContext
 
 from kvplane.common.errors import UserError
 
@@ -58,6 +59,7 @@ class SqliteFile:
         )
         if create:
             sa.event.listen(self.engine, "connect", self._let_readers_in)
+            sa.event.listen(self.engine, "handle_error", _reopen_if_read_only)
 
     @contextmanager
     def transaction(self, writes: bool) -> Iterator[sa.Connection]:
@@ -160,8 +162,18 @@ class SqliteFile:
 
 
 def is_locked(error: BaseException | None) -> bool:
+    return _primary_code(error) == sqlite3.SQLITE_BUSY
+
+
+def _reopen_if_read_only(context: ExceptionContext) -> None:
+    """A connection to a file that could not be written stays read-only, even once it can be."""
+    if _primary_code(context.original_exception) == sqlite3.SQLITE_READONLY:
+        context.is_disconnect = True
+
+
+def _primary_code(error: BaseException | None) -> int:
     code: int = getattr(error, "sqlite_errorcode", 0)
-    return code & 0xFF == sqlite3.SQLITE_BUSY  # the rest of the code says by whom
+    return code & 0xFF
 
 
 def _status(path: Path) -> os.stat_result | None:
