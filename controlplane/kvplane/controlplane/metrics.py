@@ -1,22 +1,29 @@
 """A scheduler's Prometheus metrics. No label takes its value from a node or a client."""
 
 import hashlib
+import socket
 from enum import StrEnum
 
 import msgspec
+from aiohttp import web
 from prometheus_client import (
+    CONTENT_TYPE_LATEST,
     CollectorRegistry,
     Counter,
     Gauge,
     Histogram,
     ProcessCollector,
-    start_http_server,
+    generate_latest,
 )
 
 from kvplane.common import listening
+from kvplane.common.descriptors import Room
+from kvplane.common.http import serve_on_a_thread
 from kvplane.contract.settings import PolicySettings
 from kvplane.controlplane.audit.store.tables import PROJECTED, segments
 from kvplane.controlplane.policy import VERSION
+
+METRICS_CONNECTIONS = 32
 
 _PREFIX = "kvplane:scheduler_"
 _SECONDS = [float(f"{step}e{power}") for power in range(-4, 1) for step in (1, 2.5, 5)]
@@ -64,10 +71,17 @@ class Metrics:
         self.prune_failures = counter("prune_failures", "Rounds of pruning that failed.")
         self.last_prune = gauge("last_prune_timestamp_seconds", "Since 1970; 0 before any.")
 
-    def serve(self, host: str, port: int) -> str:
+    def serve(self, listener: socket.socket) -> str:
         """Answer Prometheus on a thread, for as long as the process lives. Return the URL."""
-        server, _ = start_http_server(port, host, self.registry)
-        return f"http://{listening.address(host, server.server_port)}/metrics"
+
+        async def page(_: web.Request) -> web.Response:
+            text = generate_latest(self.registry)
+            return web.Response(body=text, headers={"content-type": CONTENT_TYPE_LATEST})
+
+        app = web.Application()
+        app.router.add_get("/metrics", page)
+        serve_on_a_thread(app, listener, Room("metrics", METRICS_CONNECTIONS))
+        return f"http://{listening.address(*listener.getsockname()[:2])}/metrics"
 
 
 def _policy_labels(policy: PolicySettings) -> dict[str, str]:

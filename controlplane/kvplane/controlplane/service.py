@@ -10,8 +10,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvplane.common.access import Access, interceptors
+from kvplane.common.descriptors import for_clients
 from kvplane.common.errors import MalformedError, UserError
-from kvplane.common.listening import SERVER_OPTIONS, listen
+from kvplane.common.listening import SERVER_OPTIONS, connection_options, listen
 from kvplane.contract import wire
 from kvplane.contract.record.segment import NewerFormatError
 from kvplane.contract.settings import PolicySettings
@@ -19,7 +20,7 @@ from kvplane.controlplane.audit.keeper import Keeper
 from kvplane.controlplane.audit.store.cells import DamagedError
 from kvplane.controlplane.audit.store.database import Database, RowError
 from kvplane.controlplane.audit.store.retention import Retention
-from kvplane.controlplane.metrics import Metrics
+from kvplane.controlplane.metrics import METRICS_CONNECTIONS, Metrics
 from kvplane.controlplane.traced import TracedPolicy
 from kvplane.v1 import decision_pb2, scheduler_pb2, scheduler_pb2_grpc
 
@@ -107,7 +108,7 @@ class SchedulerServer:
         """Start serving. Port 0 takes a free one. Without a `retention`, nothing is pruned."""
         self._server = grpc.server(
             ThreadPoolExecutor(MAX_CALLS),
-            options=_OPTIONS,
+            options=[*_OPTIONS, *connection_options(for_clients() - METRICS_CONNECTIONS)],
             interceptors=interceptors(access),
             maximum_concurrent_rpcs=MAX_CALLS,
         )

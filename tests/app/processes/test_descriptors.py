@@ -11,6 +11,7 @@ import grpc
 import httpx
 import psutil
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvplane.v1 import inference_pb2, inference_pb2_grpc
 from support import processes as support
@@ -27,12 +28,23 @@ def processes(tmp_path_factory):
         yield started
 
 
+def limited(processes):
+    """Within this context, commands start under a hard limit of 256 and a soft one of 100."""
+    script = processes.folder / "limited"
+    script.write_text(f'#!/bin/sh\nulimit -n 256\nulimit -Sn 100\nexec {support.KVPLANE} "$@"\n')
+    script.chmod(0o755)
+    return mock.patch.object(support, "KVPLANE", str(script))
+
+
+def connect_idly(held, url):
+    address = urlsplit(url)
+    for _ in range(280):
+        held(socket.create_connection((address.hostname, address.port)))
+
+
 @pytest.fixture(scope="module")
 def node(processes, tiny_model):
-    limited = processes.folder / "limited"
-    limited.write_text(f'#!/bin/sh\nulimit -n 256\nulimit -Sn 100\nexec {support.KVPLANE} "$@"\n')
-    limited.chmod(0o755)
-    with mock.patch.object(support, "KVPLANE", str(limited)):
+    with limited(processes):
         node = processes.serve(tiny_model, "--fake-step-ms", 100, "--max-num-seqs", 100)
     # As a kubelet does, each request makes a connection of its own.
     node.http.headers["connection"] = "close"
@@ -108,9 +120,22 @@ def succeeds(call):
 
 
 def test_idle_connections_to_both_ports_shut_nobody_out(node, processes, held):
-    for address in urlsplit(node.url), urlsplit(f"//{node.grpc_address}"):
-        for _ in range(280):
-            held(socket.create_connection((address.hostname, address.port)))
+    connect_idly(held, node.url)
+    connect_idly(held, f"//{node.grpc_address}")
     assert_probes_pass(node)
     assert story(processes.db, node.complete(max_tokens=1).json()["id"])["outcome"] == "length"
     assert list(generate(node, held, max_tokens=1))
+
+
+def test_idle_connections_shut_nobody_out_of_a_scheduler(processes, held):
+    with limited(processes):
+        scheduler = processes.scheduler()
+    metrics_url = scheduler.wait_for(r"metrics are at (\S+)")[1]
+    connect_idly(held, f"//{scheduler.address}")
+    connect_idly(held, metrics_url)
+    assert httpx.get(metrics_url, timeout=60, trust_env=False).status_code == 200
+    channel = held(grpc.insecure_channel(scheduler.address, [("grpc.enable_http_proxy", 0)]))
+    check = health_pb2_grpc.HealthStub(channel).Check
+    answer = check(health_pb2.HealthCheckRequest(), timeout=60, wait_for_ready=True)
+    assert answer.status == answer.SERVING
+    assert "Too many open files" not in scheduler.log

@@ -44,6 +44,7 @@ def start_scheduler(
 
     Every scheduler starts while its SQLite file is locked. It logs either, and keeps trying.
     """
+    metrics_listener = listening.bind(*metrics) if metrics else None
     database = Database(db, create=True, wait_s=_LOCK_WAIT_S)
     may_pass = UnreachableError if patient and not database.is_sqlite else LockedError
     with suppress(may_pass):
@@ -51,8 +52,8 @@ def start_scheduler(
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     gc.freeze()  # or each full collection walks all of SQLAlchemy, while nodes wait
     server = SchedulerServer(host, port, policy, database, access, retention)
-    if metrics:
-        _serve_metrics(server, metrics)
+    if metrics_listener:
+        log.info("The scheduler's metrics are at %s", server.metrics.serve(metrics_listener))
     log.info(
         "Scheduling by %s at %s, with the audit in %s",
         policy.scheduling_policy,
@@ -60,18 +61,6 @@ def start_scheduler(
         database,
     )
     return server
-
-
-def _serve_metrics(server: SchedulerServer, where: MetricsPort) -> None:
-    try:
-        url = server.metrics.serve(where.host, where.port)
-    except OSError as error:
-        server.stop()
-        raise UserError(
-            f"Cannot serve metrics on {listening.address(where.host, where.port)}: "
-            f"{error.strerror}. Choose another {where.flags}."
-        ) from None
-    log.info("The scheduler's metrics are at %s", url)
 
 
 def main(

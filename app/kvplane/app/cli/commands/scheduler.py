@@ -25,7 +25,7 @@ def run(settings: SchedulerSettings) -> int:
         access=settings.security.to_access(),
         retention=settings.retention,
         metrics=MetricsPort(
-            settings.metrics_host, settings.metrics_port, "--metrics-port or --metrics-host"
+            settings.metrics_host, settings.metrics_port, "--metrics-port, --metrics-host"
         ),
         patient=True,
     )
