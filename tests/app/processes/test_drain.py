@@ -1,5 +1,6 @@
 """What a node does between SIGTERM and its exit."""
 
+import re
 import signal
 from contextlib import closing
 
@@ -30,8 +31,20 @@ def test_requests_that_outlast_the_timeout_end_with_a_retryable_status(
             list(call)
     assert ended.value.code() == grpc.StatusCode.UNAVAILABLE
     assert node.popen.wait(100) == 0
+    assert "Finishing the requests in flight: 2," in node.log
+    assert re.search("reached --shutdown-timeout after .*, with 2 requests cut off", node.log)
     assert processes.unshipped() == []
     assert [story(processes.db, each)["outcome"] for each in ids] == ["interrupted"] * 2
+
+
+@pytest.mark.system
+def test_a_second_signal_ends_the_wait(tiny_model, processes):
+    node = processes.serve(tiny_model, "--fake-step-ms", 20, "--shutdown-timeout", 600)
+    with closing(node.stream()):
+        node.popen.send_signal(signal.SIGTERM)
+        node.wait_for("Finishing the requests in flight: 1, within 600 s")
+        assert node.stop() == 0
+    assert re.search("ended by a second signal after .*, with 1 request cut off", node.log)
 
 
 @pytest.mark.system
@@ -55,6 +68,7 @@ def test_a_node_is_live_unless_its_engine_is_stuck(tiny_model, processes):
         assert (refused.status_code, refused.headers["connection"]) == (503, "close")
         assert "retry-after" in refused.headers
     assert node.popen.wait(100) == 0
+    assert re.search("drain finished after .*, with no request cut off", node.log)
     assert processes.unshipped(), "with no scheduler, the audit stays for the next start"
 
 

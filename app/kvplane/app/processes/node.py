@@ -4,9 +4,9 @@ import asyncio
 import gc
 import logging
 import signal
-import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, nullcontext, suppress
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from kvplane.app.settings.api import ApiOptions
 from kvplane.app.settings.serving import EngineProcessSettings, ServerSettings
 from kvplane.common.child import Child, as_socket
 from kvplane.common.tracing import from_environment
+from kvplane.common.words import counted, duration
 from kvplane.dataplane.audit.shipper import Shipper
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLink, EngineLostError
@@ -71,12 +72,32 @@ async def _serve(
                 )
                 if await until_signal(engine):
                     raise EngineLostError
-                log.info("Finishing the requests in flight. A second signal ends them now")
-                await until_signal(asyncio.create_task(node.drain(settings.shutdown_timeout)))
+                await _drain(node, settings.shutdown_timeout, until_signal)
         finally:
             loading.cancel()
             await running.stop_engine()
             await ports.close()
+
+
+async def _drain(
+    node: EngineClient,
+    timeout_s: float,
+    until_signal: Callable[[asyncio.Task[None]], Awaitable[bool]],
+) -> None:
+    started_s = time.monotonic()
+    log.info(
+        "Finishing the requests in flight: %d, within %g s. A second signal ends them now",
+        node.in_flight,
+        timeout_s,
+    )
+    undisturbed = await until_signal(asyncio.create_task(node.drain(timeout_s)))
+    took = duration(time.monotonic() - started_s)
+    if not node.in_flight:
+        log.info("The drain finished after %s, with no request cut off", took)
+        return
+    ending = "reached --shutdown-timeout" if undisturbed else "was ended by a second signal"
+    cut = counted(node.in_flight, "request")
+    log.warning("The drain %s after %s, with %s cut off", ending, took, cut)
 
 
 class RunningNode:
@@ -98,8 +119,7 @@ class RunningNode:
     async def stop_engine(self) -> None:
         """Have the engine end what is left and close its spool."""
         if self._relay is not None:
-            with suppress(OSError), as_socket(self._child.connection) as link:
-                link.shutdown(socket.SHUT_WR)
+            self.node.hang_up()
             await asyncio.wait([self._relay], timeout=_LAST_STEP_S)
         if self._relay is None or not self._relay.done():
             self._child.kill()
