@@ -105,6 +105,27 @@ def test_format_3_opens_whole(stored_as, path, command):
     assert replayed["after"]["preemptions"] == 2
 
 
+@pytest.mark.parametrize("folder", ["format-1", "format-2", "format-3"])
+def test_the_waits_of_every_format_are_attributed(folder, path, command):
+    restore(folder, "database as it is", path)
+    victim = command("explain", "background", "--json")
+    [room] = (wait for wait in victim["waits"] if wait["resource"] == "room")
+    assert [each["id"] for each in room["requests"]] == [victim["events"][1]["beneficiary"]]
+
+
+def test_an_earlier_releases_request_is_lost_once_its_hosts_next_node_starts(path, command):
+    with closing(Database(f"sqlite:///{path}", create=True)) as database:
+        database.upgrade()
+        for payload in recording.payloads(HERE / "format-3/spool")[:2]:
+            store(database, payload)
+    assert command("explain", "background", "--json")["outcome"] == "unfinished"
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("CREATE TEMP TABLE next AS SELECT * FROM epochs")
+        connection.execute("UPDATE next SET epoch = 'next', started_at = '2026-12-28 00:00:00'")
+        connection.execute("INSERT INTO epochs SELECT * FROM next")
+    assert command("explain", "background", "--json")["outcome"] == "lost"
+
+
 def test_a_node_lists_its_columns_in_a_header_that_format_2s_readers_take(tmp_path):
     recording.eviction(tmp_path).write("seal")
     headers = [Segment.from_payload(payload).header for payload in recording.payloads(tmp_path)]

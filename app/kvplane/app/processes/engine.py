@@ -1,6 +1,5 @@
 """The engine process: it loads the model, sizes the pool and runs the loop."""
 
-import gc
 import logging
 import os
 import socket
@@ -17,7 +16,7 @@ from kvplane.app.processes.preparing import Prepared, node_name
 from kvplane.app.processes.workers import load_model
 from kvplane.app.settings.engine import EngineSettings
 from kvplane.app.settings.serving import EngineProcessSettings
-from kvplane.common import logs
+from kvplane.common import garbage, logs
 from kvplane.common.child import as_socket
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.contract.settings import PolicySettings
@@ -87,7 +86,7 @@ def main(front_end: Connection, settings: EngineProcessSettings, prepared: Prepa
             seat=seat,
             host=host,
         )
-        gc.freeze()  # or each full collection walks all of torch and transformers, mid-stream
+        garbage.keep_pauses_short()
         link.send(ready)
         audit_required = settings.spool.audit_required
         server = EngineServer(engine, grammars, link, spool, audit_required=audit_required)

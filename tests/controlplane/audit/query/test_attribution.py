@@ -69,14 +69,14 @@ class Watched(recording.RecordedWorld):
 
     def moments(self):
         """Each stretch of time in which nothing changed, in seconds, with those still live."""
-        ends = {request.ended_ns for request in self.requests if request.ended_ns}
-        last_ns = max(
-            turn.step.started_ns + turn.step.duration_ns for turn in self.turns if turn.step
-        )
-        times = {state.since_ns for state in self.states} | ends | {last_ns}
+        # An end in a turn that is not yet published is beyond what the audit can know.
+        ends = {request: request.ended_ns for turn in self.turns for request in turn.ends}
+        heard = [turn.step.started_ns + turn.step.duration_ns for turn in self.turns if turn.step]
+        heard += (each.submission.arrived_ns for turn in self.turns for each in turn.arrivals)
+        times = {state.since_ns for state in self.states} | {*ends.values()} | {max(heard)}
         for start, end in pairwise(sorted(times)):
             for state in [each for each in self.states if each.since_ns <= start][-1:]:
-                live = {r for r in self.requests if r.ended_ns is None or r.ended_ns > start}
+                live = {r for r in self.requests if ends.get(r, end) > start}
                 waiting = {r: why for r, why in state.waiting.items() if r in live}
                 sets = (each & live for each in state[1:4])
                 yield (end - start) * NS, State(start, *sets, waiting)
