@@ -3,7 +3,7 @@
 import random
 from itertools import accumulate
 
-from kvplane.tools.traces.trace import NS_PER_S, PIECE_TOKENS, Row, Trace
+from kvplane.tools.traces.trace import NS_PER_S, Row, Trace
 
 # Each is one token in common vocabularies, so a prompt needs no tokenizer to have its length.
 _WORDS = """
@@ -33,6 +33,6 @@ def prompt_text(row: Row, run: str) -> str:
     """Two rows of one run agree for as long as their pieces do. Two runs share no prefix."""
     words: list[str] = []
     for place, piece in enumerate(row.pieces, 1):
-        count = row.prompt_tokens - len(words) if place == len(row.pieces) else PIECE_TOKENS
+        count = row.prompt_tokens - len(words) if place == len(row.pieces) else row.piece_tokens
         words += random.Random(f"{run} {piece}").choices(_WORDS, k=count)
     return " ".join(words)

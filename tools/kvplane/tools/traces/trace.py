@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvplane.common.errors import UserError
+from kvplane.dataplane.protocol.submission import DEFAULT_TENANT
 
 NS_PER_S = 10**9
 PIECE_TOKENS = 512  # what one of Mooncake's hash ids stands for
@@ -23,12 +24,15 @@ class Row(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     pieces: tuple[int, ...]  # names each piece of the prompt; the last name covers all the rest
+    piece_tokens: int = PIECE_TOKENS
+    priority: int | None = None  # if the trace tells it, it picks the class in place of `number`
+    tenant: str = DEFAULT_TENANT
 
     def prompt(self) -> NDArray[np.int32]:
         """Token ids that agree with another row's for as long as their pieces do."""
         tokens = np.full(self.prompt_tokens, self.pieces[-1], np.int32)
         if len(self.pieces) > 1:
-            named = np.repeat(self.pieces[:-1], PIECE_TOKENS)
+            named = np.repeat(self.pieces[:-1], self.piece_tokens)
             tokens[: len(named)] = named
         return tokens + FIRST_PROMPT_TOKEN
 
