@@ -134,6 +134,16 @@ def test_the_time_before_the_queue_is_told_apart(spool, db_url, command):
     assert "0 tokens" not in told
 
 
+def test_an_audit_without_any_event(spool, db_url, command):
+    world = RecordedWorld(spool)
+    world.submit([0] * 99, 1, id="huge")
+    world.drain()
+    world.ship(db_url)
+    assert command("explain", "huge", "--json")[0]["waits"] == []
+    assert command("requests", "--group-by", "node", "--json")[0]["slot_s"] == 0
+    assert "No request matches" in command("requests", "--bucket", "1m", "--tenant", "nobody")
+
+
 def test_a_story_outlives_its_segments(eviction, command):
     [before] = command("explain", "background", "--json")
     command("audit", "prune", "--older-than", "0")
