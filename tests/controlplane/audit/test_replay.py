@@ -121,7 +121,7 @@ def test_one_that_ended_before_the_queue_keeps_its_outcome(spool, db_url, comman
     world = RecordedWorld(spool)
     for prompt, part in ((b"", "tokenizing_queue"), (bytes(4), "grammar_queue")):
         submission = Submission(part, prompt, 1, world.now - 5, prepared_ns={part: 5})
-        world.live.turn_away(submission, Outcome.EXPIRED, "")
+        world.live.turn_away([submission], Outcome.EXPIRED, "")
     world.submit([0], 2)
     world.drain()
     world.ship(db_url)

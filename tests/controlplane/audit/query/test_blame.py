@@ -149,6 +149,19 @@ def test_the_budget_goes_to_the_long_prompt_and_not_to_the_streams(world, db_url
 
 
 @on_sqlite
+def test_a_stretch_of_time_is_not_charged_with_the_prefill_of_another(world, db_url, command):
+    node = world()
+    node.submit([0], 40, tenant="stream")
+    for number in range(40):
+        node.step()
+        node.submit([number + 1] * 8, 1, id=f"prompt-{number}", tenant="prompts")
+    finish(node, db_url)
+    since, until = (command("explain", f"prompt-{n}", "--json")[0]["arrived_at"] for n in (10, 20))
+    rows = command("requests", "--group-by", "tenant", "--since", since, "--until", until, "--json")
+    assert rows[0]["delay_to_others_s"] == pytest.approx(10 * 0.002, rel=0.05)
+
+
+@on_sqlite
 def test_a_shared_prefix_counts_once(world, db_url, command):
     node = world(max_num_seqs=8, kv_blocks=90, max_num_batched_tokens=200)
     node.submit([0] * 41, 1, tenant="sharing")
@@ -209,6 +222,7 @@ def test_the_culprit_leads_the_totals_and_not_the_longest_prompts(world, db_url,
     assert max(row["slot_s"] for row in own) <= 8 * 0.02
     window = "--since", own[2]["bucket"], "--until", own[3]["bucket"]
     clipped = command("requests", "--group-by", "tenant", *window, "--json")[0]
-    assert clipped["delay_caused_s"] == pytest.approx(own[2]["delay_caused_s"], rel=1e-4)
+    for name in ("slot_s", "waited_s"):
+        assert clipped[name] == pytest.approx(own[2][name], rel=1e-4)
     assert "from (UTC)" in command("requests", "--bucket", "1h")
     assert "1ms or more" in command("requests", "--bucket", "0", status=2)

@@ -120,7 +120,7 @@ def test_the_time_before_the_queue_is_told_apart(spool, db_url, command):
     }
     world.live.submit(Submission("served", bytes(4), 1, world.now - 20 * MS, prepared_ns=prepared))
     shed = Submission("shed", b"", 0, world.now - 9 * MS, prepared_ns={"tokenizing_queue": 9 * MS})
-    world.live.turn_away(shed, Outcome.SHED, "Too many.")
+    world.live.turn_away([shed], Outcome.SHED, "Too many.")
     world.drain()
     world.ship(db_url)
     [served] = command("explain", "served", "--json")

@@ -113,7 +113,11 @@ def _clock(times: Column, rates: Amounts | Mask) -> Callable[[Column], Amounts]:
 
 def _prefill_charge(usage: Usage, pieces: Spans, delays: Column, groups: Column | None) -> Charge:
     """Each request's measured delay is shared by the tokens that others prefilled meanwhile."""
-    exposed = usage.exposed[delays[usage.exposed.request] > 0]
+    ever = usage.exposed[delays[usage.exposed.request] > 0]
+    exposed = ever.within(*usage.during)
+    # Of a delay, only as much counts as of the time in which it grew.
+    inside, whole = (np.bincount(of.request, of.length, len(delays)) for of in (exposed, ever))
+    delays = np.where(inside < whole, delays * (inside / np.maximum(whole, 1)), delays)
     each = np.arange(len(delays))
     tokens = overlap(exposed, usage.prefills) - overlap(exposed, usage.prefills, groups=each)
     met = np.bincount(exposed.request, tokens, len(delays))

@@ -26,7 +26,7 @@ from kvplane.controlplane.audit.query.sql import (
     from_microseconds,
     to_microseconds,
 )
-from kvplane.controlplane.audit.query.usage import Usage
+from kvplane.controlplane.audit.query.usage import FOREVER, Usage
 from kvplane.controlplane.audit.store.cells import DamagedError
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.audit.store.tables import requests
@@ -35,7 +35,6 @@ Row = dict[str, Any]
 
 _NS_PER_S = 1e9
 _US_PER_S = 1e6
-_FOREVER_US = 2**62
 _MOST_PIECES = 20_000_000
 _PERCENTILES = (50, 90, 99)
 _COUNTS = ("requests", "completed", "prompt_tokens", "cached_tokens", "output_tokens")
@@ -82,7 +81,7 @@ def totals(
         for (node, epoch), groups in table.count(connection, wanted, by).items():
             # Those that are not wanted still hold room and wait.
             live = replace(selection, node=None, epoch=epoch).of_requests()
-            usage = Usage(connection, epoch, sa.and_(*live))
+            usage = Usage(connection, epoch, sa.and_(*live), during=(table.since, table.until))
             known = (snapshot.footprint for snapshot, _ in decisions(connection, node, epoch))
             table.measure(usage, groups, next(known, _USUAL_FOOTPRINT))
     computed = defaultdict[int, int](int)
@@ -105,9 +104,9 @@ def totals(
 class _Table:
     def __init__(self, selection: Selection, bucket: timedelta | None) -> None:
         self.cells = defaultdict[tuple[int, str | None], _Total](_Total)  # by bucket and group
-        self.width = bucket // MICROSECOND if bucket else _FOREVER_US
-        self._since = to_microseconds(selection.since) if selection.since else 0
-        self._until = to_microseconds(selection.until) if selection.until else _FOREVER_US
+        self.width = bucket // MICROSECOND if bucket else FOREVER
+        self.since = to_microseconds(selection.since) if selection.since else 0
+        self.until = to_microseconds(selection.until) if selection.until else FOREVER
 
     def count(
         self, connection: sa.Connection, wanted: Conditions, by: str | None
@@ -131,7 +130,7 @@ class _Table:
             if arrived is None:
                 raise DamagedError(None, "a time")
             groups[node, epoch][name] = group
-            total = self.cells[max(arrived, self._since) // self.width, group]
+            total = self.cells[max(arrived, self.since) // self.width, group]
             for counted, count in zip(_COUNTS_AND_EVICTIONS, counts, strict=True):
                 total.counts[counted] += count or 0
             total.ttfts_ns += [ttft_ns] * (ttft_ns is not None)
@@ -153,7 +152,7 @@ class _Table:
                 self.cells[place, names[number]].times_us[time] += us
 
     def _pieces(self, spans: Spans) -> Spans:
-        spans = spans.within(self._since, self._until)
+        spans = spans.within(self.since, self.until)
         if (spans.length // self.width).sum() > _MOST_PIECES:
             raise UserError("That makes too many buckets. Raise --bucket, or narrow --since.")
         return spans.cut(self.width)

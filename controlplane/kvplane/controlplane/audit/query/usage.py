@@ -25,6 +25,7 @@ from kvplane.controlplane.audit.store.cells import DamagedError
 from kvplane.controlplane.audit.store.tables import events, requests, segments
 
 NO_REASON = 0
+FOREVER = 2**62
 
 _Nanoseconds = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _SPLIT = msgspec.json.Decoder(dict[str, _Nanoseconds])
@@ -70,9 +71,14 @@ class Usage:
     """A request's number here is its place in `ids`. Times are microseconds since 1970."""
 
     def __init__(
-        self, connection: sa.Connection, epoch: str, wanted: sa.ColumnElement[bool]
+        self,
+        connection: sa.Connection,
+        epoch: str,
+        wanted: sa.ColumnElement[bool],
+        during: tuple[int, int] = (0, FOREVER),
     ) -> None:
-        """`wanted` selects requests of the epoch: all that were live in the time of interest."""
+        """`wanted` selects requests of the epoch: all that were live `during` that time."""
+        self.during = during
         self.ids, tenants, self.requests = _read_requests(connection, wanted)
         self.numbers = {name: number for number, name in enumerate(self.ids)}
         numbered = {name: number for number, name in enumerate(sorted(set(tenants)))}
@@ -302,6 +308,6 @@ def _before_gaps(connection: sa.Connection, epoch: str, cell: _Requests, told: _
         # As a sum it is no use to an index, so the one that covers the gaps is taken.
         segments.c.epoch + "" == epoch,
     )
-    gaps = np.array([*sorted(filter(None, connection.scalars(query))), np.iinfo(np.int64).max])
+    gaps = np.array([*sorted(filter(None, connection.scalars(query))), FOREVER])
     next_gap = gaps[gaps.searchsorted(last_seen)]
     return np.where(cell.ended, cell.ended, np.minimum(cell.known_until, next_gap))
