@@ -1,7 +1,6 @@
 """The front-end process, from starting the engine to the last response after SIGTERM."""
 
 import asyncio
-import gc
 import logging
 import signal
 import time
@@ -16,6 +15,7 @@ from kvplane.app.processes.api_settings import api_settings_for, chat_template
 from kvplane.app.processes.preparing import Prepared
 from kvplane.app.settings.api import ApiOptions
 from kvplane.app.settings.serving import EngineProcessSettings, ServerSettings
+from kvplane.common import garbage
 from kvplane.common.child import Child, as_socket
 from kvplane.common.tracing import from_environment
 from kvplane.common.words import counted, duration
@@ -63,7 +63,7 @@ async def _serve(
         try:
             if await until_signal(loading):
                 engine = loading.result()
-                gc.freeze()
+                garbage.keep_pauses_short()
                 log.info(
                     "Serving %s at %s (gRPC: %s)",
                     node.model_name,
