@@ -180,10 +180,11 @@ def test_every_line_of_the_log_is_json_and_a_requests_has_its_ids(traced):
 
 
 @pytest.fixture
-def environment(monkeypatch):
+def environment():
+    """The real one, since the SDK has imported it by name."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
-    monkeypatch.setattr(os, "environ", kept)
-    return kept
+    with mock.patch.dict(os.environ, kept, clear=True):
+        yield os.environ
 
 
 @pytest.mark.parametrize(
