@@ -9,6 +9,9 @@ import pytest
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CUDA_EXTRA = pytest.mark.skipif(
+    sys.version_info >= (3, 15), reason="needs the cuda extra, which has no build for this Python"
+)
 
 
 def missing(what):

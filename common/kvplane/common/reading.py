@@ -85,7 +85,8 @@ def _json_errors(path: Path, place: str, secret: bool) -> Iterator[None]:
 def _cause(error: json.JSONDecodeError) -> str:
     before = error.doc[: error.pos].rstrip()
     after = error.doc[error.pos :]
-    if before.endswith(",") and after.startswith(("]", "}")):
+    # Python points at the bracket, and from 3.13 on at the comma.
+    if re.match(r",\s*[]}]", after) or (before.endswith(",") and after.startswith(("]", "}"))):
         return "remove the comma after the last item"
     if after.startswith(("//", "/*", "#")):
         return "it has no comments: remove this one"

@@ -1,6 +1,6 @@
 import sys
-
-import torch
+from importlib import metadata
+from importlib.util import find_spec
 
 from kvplane.app.cli import main
 
@@ -8,8 +8,9 @@ from kvplane.app.cli import main
 def test_it_reports_versions_the_back_end_and_its_check(capsys):
     assert main.run(["doctor", "--device", "cpu"]) == 0
     said = capsys.readouterr().out
-    for expected in torch.__version__, "NVRTC          13.", "cpu kernels (", "passed":
+    for expected in metadata.version("torch"), "cpu kernels (", "passed":
         assert expected in said
+    assert f"NVRTC          {'13.' if find_spec('cupy') else 'not installed'}" in said
 
 
 def test_a_back_end_that_cannot_be_used_is_a_failure_with_a_cure(capsys, monkeypatch, tmp_path):

@@ -18,6 +18,9 @@ from kvplane.kernels.cuda.device import Gpu
 from kvplane.kernels.cuda.launch import KERNELS, VARIANTS, Launch, Variant
 from kvplane.kernels.cuda.lowering import start
 from kvplane.kernels.interface import KernelError
+from support import needs
+
+pytestmark = needs.CUDA_EXTRA
 
 MAIN = Variant(torch.bfloat16, 128)
 SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227}

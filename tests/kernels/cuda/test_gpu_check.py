@@ -18,6 +18,7 @@ from gpu_check import Part
 from kvplane.common.errors import UserError
 from kvplane.kernels.cuda.launch import KERNELS
 from kvplane.tools.simulator.cost_file import read_cost_file
+from support import needs
 
 
 def python(name, code, limit_s=60):
@@ -127,6 +128,7 @@ def test_the_wheels_for_this_python_come_before_what_is_installed(check, tmp_pat
     assert "yaml from a wheel" not in report
 
 
+@needs.CUDA_EXTRA
 def test_the_wheels_leave_the_machine_its_own_model_libraries():
     carried = gpu_wheels.with_dependencies(gpu_wheels.carried())
     assert {"msgspec", "grpcio", "protobuf"} <= carried
