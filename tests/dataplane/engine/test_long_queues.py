@@ -52,7 +52,6 @@ def full_queue(length, bound, tenants, **settings):
 def test_shedding_and_expiring_cost_the_same_for_any_queue(bound, tenants, settings):
     def cost(length):
         world = full_queue(length, bound, tenants, **settings)
-        world.live.snapshot(1, world.engine.meter.cost, 0)  # the shares learn of the policy
         world.now += 2 * MS
         arrive(world, "ages the others", "new", 2)
 

@@ -13,8 +13,8 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from kvplane.dataplane.engine.requests.by_time import ByTime
 from kvplane.dataplane.engine.requests.live import LiveRequests
+from kvplane.dataplane.engine.requests.ordered import Ordered
 from kvplane.dataplane.engine.requests.request import BAD_GRAMMAR
 from kvplane.dataplane.protocol.classes import in_class
 from kvplane.dataplane.protocol.limits import TimeLimit, time_limit
@@ -56,7 +56,7 @@ class GrammarWait:
         self._wake = wake
         self._pool = RankedPool("a grammar to be compiled", requests.bounds)
         self._waits: dict[str, _Wait] = {}  # by the id of each choice
-        self._limited = ByTime[_Wait]()
+        self._limited = Ordered[_Wait]()
         self._done: deque[_Wait] = deque()
 
     def submit(self, choices: Sequence[Submission]) -> None:
@@ -76,7 +76,7 @@ class GrammarWait:
 
     def patience_s(self) -> float | None:
         """How long an idle engine may sleep before it calls `settle`."""
-        due_ns = self._limited.earliest_ns
+        due_ns = self._limited.lowest_key
         return None if due_ns is None else max(0, due_ns - time.monotonic_ns()) / 1e9
 
     def settle(self) -> None:

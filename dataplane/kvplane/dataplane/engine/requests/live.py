@@ -17,8 +17,8 @@ from kvplane.contract.settings import Limits, PolicySettings
 from kvplane.contract.snapshot import Backlog, Mask, Requests, Runs, Snapshot, columns
 from kvplane.dataplane.engine.records.journal import BEYOND_WINDOW, Journal, Turn, verdict_codes
 from kvplane.dataplane.engine.requests import shortlist
-from kvplane.dataplane.engine.requests.by_time import ByTime
 from kvplane.dataplane.engine.requests.fair_shares import Shares
+from kvplane.dataplane.engine.requests.ordered import Ordered
 from kvplane.dataplane.engine.requests.queues import Queues, by_number
 from kvplane.dataplane.engine.requests.request import ANY_TOKEN, BAD_GRAMMAR, Phase, Request
 from kvplane.dataplane.engine.requests.shedding import Full, Unstarted
@@ -74,7 +74,7 @@ class LiveRequests:
         self._live: dict[int, Request] = {}  # by number
         self._table = RequestTable()
         self._shares = Shares()
-        self._deadlines = ByTime[Request]()
+        self._deadlines = Ordered[Request]()
         self._newly_hidden: list[Request] = []
         self._newly_left_out: list[Request] = []
         self._submitted = 0
@@ -190,6 +190,7 @@ class LiveRequests:
             request.hits_stop_string = self._stop_watcher(submission)
         if submission.deadline_ns is not None:
             self._deadlines.add(request, submission.deadline_ns)
+        self._shares.follow(self.policy)
         request.share = self._shares.join(request)
         request.index = self._table.add(request)
         self._live[request.number] = request

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvplane.dataplane.engine.requests.by_time import ByTime
+from kvplane.dataplane.engine.requests.ordered import Ordered
 from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.submission import Rejection, Submission
@@ -72,8 +72,8 @@ class Unstarted:
     def __init__(self, bounds: QueueBounds) -> None:
         self.tokens = 0
         self._bounds = bounds
-        self._by_arrival = ByTime[Request]()
-        self._young = ByTime[Request]()  # those that have not aged
+        self._by_arrival = Ordered[Request]()
+        self._young = Ordered[Request]()  # those that have not aged
         self._queues: dict[str, dict[int, _Queue]] = {}  # by tenant and class
         self._per_tenant: Counter[str] = Counter()
         # By whether a queue's newest request is young, and by whether its length is in tokens.
