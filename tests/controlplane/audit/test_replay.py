@@ -1,4 +1,5 @@
 import json
+import random
 from collections import Counter
 
 import pytest
@@ -131,3 +132,21 @@ def test_one_that_ended_before_the_queue_keeps_its_outcome(spool, db_url, comman
 
 def test_an_empty_audit_has_nothing_to_replay(database, command):
     assert "no segments of any request" in command("replay", status=2)
+
+
+@on_sqlite
+def test_fair_shares_replay_exactly_whatever_came_first_within_a_turn(spool, db_url, command):
+    for seed in range(4):
+        rng = random.Random(seed)
+        world = RecordedWorld(spool, kv_blocks=40, max_num_seqs=2, fair_shares=True)
+        for _ in range(60):
+            for _ in range(rng.randrange(4)):
+                if len(world.live) > 5:
+                    world.live.abort(rng.choice(list(world.live.unended)))
+                name = f"{seed}/{len(world.requests)}"
+                world.submit([0], rng.randint(1, 5), id=name, tenant=rng.choice("abcde"))
+            world.step()
+        world.drain()
+        world.ship(db_url)
+    [replayed] = command("replay", "--json")
+    assert [epoch["differs_at_step"] for epoch in replayed["epochs"]] == [None] * 4

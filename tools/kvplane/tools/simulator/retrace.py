@@ -116,7 +116,11 @@ class _Retrace(Decider, Pace):
         for turn in self._turn, self._following:
             if turn.decided and turn.decided[0].step == snapshot.step:
                 recorded, plan = turn.decided
-                return Answer(decide(_timed_as(recorded, snapshot), self._settings_of(plan)))
+                settings = self._settings_of(plan)
+                snapshot = _timed_as(recorded, snapshot)
+                if _counts_alike(plan.policy, settings):
+                    snapshot = _served_as(recorded, snapshot)
+                return Answer(decide(snapshot, settings))
         return Answer(decide(snapshot, self.settings))
 
     def ask(self, snapshot: Snapshot) -> Pending:
@@ -196,6 +200,18 @@ def _timed_as(recorded: Snapshot, snapshot: Snapshot) -> Snapshot:
         return snapshot
     requests = snapshot.requests._replace(first_token_ns=recorded.requests.first_token_ns)
     return replace(snapshot, now_ns=recorded.now_ns, cost=recorded.cost, requests=requests)
+
+
+def _counts_alike(recorded: PolicySettings, settings: PolicySettings) -> bool:
+    names = "fair_shares", "tenant_weights", "scheduling_policy", "classes"
+    return all(getattr(recorded, name) == getattr(settings, name) for name in names)
+
+
+def _served_as(recorded: Snapshot, snapshot: Snapshot) -> Snapshot:
+    """Shares depend on the order of a turn's arrivals and aborts, which is not on record."""
+    if len(recorded) != len(snapshot):
+        return snapshot
+    return replace(snapshot, requests=snapshot.requests._replace(served=recorded.requests.served))
 
 
 def _gist(snapshot: Snapshot, plan: Plan) -> Column:
