@@ -16,8 +16,9 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from kvplane.contract.settings import ServiceClass, class_of
-from kvplane.dataplane.protocol.limits import DISPLACED, QueueBounds
+from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.submission import Rejection, Submission
+from kvplane.dataplane.protocol.waiting import DISPLACED
 
 LARGE_CHARS = 32 << 10
 MOST_WAITING_CHARS = 256 << 20

@@ -16,9 +16,10 @@ from kvplane.dataplane.frontend.auth.caller import Caller, Claims
 from kvplane.dataplane.frontend.errors import FAILURE_OF, ApiError
 from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.protocol.classes import in_class
-from kvplane.dataplane.protocol.limits import QueueBounds, time_limit
+from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Ready, Report
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
+from kvplane.dataplane.protocol.waiting import time_limit
 from kvplane.dataplane.ranked_pool import Claim, RankedPool, ShedError
 
 Stage = Literal["parsing", "tokenizing", "grammar"]

@@ -1,13 +1,6 @@
 """The limits on a request's length and on the queue, which both processes apply."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
-
-from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
-
-DISPLACED = "The queue is full, and a request with a better claim came. Try again later."
-PAST_DEADLINE = "The request's deadline has passed."
-QUEUE_TIMED_OUT = "The request has waited for as long as --queue-timeout allows. Try again later."
 
 
 @dataclass(frozen=True)
@@ -18,24 +11,6 @@ class QueueBounds:
     max_num_queued_tokens: int | None = None
     max_num_queued_reqs_per_tenant: int | None = None
     queue_timeout_ns: int | None = None
-
-
-class TimeLimit(NamedTuple):
-    at_ns: int
-    outcome: Outcome
-    why: str
-    rejection: Rejection | None = None
-
-
-def time_limit(submission: Submission, bounds: QueueBounds) -> TimeLimit | None:
-    """When a request that has not started must stop waiting, and how it then ends."""
-    limits = []
-    if submission.deadline_ns is not None:
-        limits.append(TimeLimit(submission.deadline_ns, Outcome.EXPIRED, PAST_DEADLINE))
-    if bounds.queue_timeout_ns is not None:
-        at_ns = submission.arrived_ns + bounds.queue_timeout_ns
-        limits.append(TimeLimit(at_ns, Outcome.SHED, QUEUE_TIMED_OUT, Rejection.QUEUE_TIMEOUT))
-    return min(limits, default=None)
 
 
 def refusal(prompt_tokens: int, max_tokens: int, max_model_len: int) -> str | None:

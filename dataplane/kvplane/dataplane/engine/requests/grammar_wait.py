@@ -17,8 +17,8 @@ from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.ordered import Ordered
 from kvplane.dataplane.engine.requests.request import BAD_GRAMMAR
 from kvplane.dataplane.protocol.classes import in_class
-from kvplane.dataplane.protocol.limits import TimeLimit, time_limit
 from kvplane.dataplane.protocol.submission import Outcome, Submission
+from kvplane.dataplane.protocol.waiting import TimeLimit, time_limit
 from kvplane.dataplane.ranked_pool import Claim, Job, RankedPool, ShedError
 from kvplane.dataplane.runner.interface import Grammar, GrammarError
 

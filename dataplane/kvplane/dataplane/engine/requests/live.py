@@ -27,15 +27,10 @@ from kvplane.dataplane.engine.step import Grants, PendingPlan, Step, Version
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.ledger import Ledger, Moves
 from kvplane.dataplane.protocol.classes import in_class, with_class
-from kvplane.dataplane.protocol.limits import (
-    DISPLACED,
-    PAST_DEADLINE,
-    QUEUE_TIMED_OUT,
-    QueueBounds,
-    refusal,
-)
+from kvplane.dataplane.protocol.limits import QueueBounds, refusal
 from kvplane.dataplane.protocol.sampling import Logprobs
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
+from kvplane.dataplane.protocol.waiting import DISPLACED, PAST_DEADLINE, QUEUE_TIMED_OUT
 from kvplane.dataplane.runner.interface import Grammar, SamplerState, StepOutput
 from kvplane.dataplane.scheduler_client.decider import Decider
 
