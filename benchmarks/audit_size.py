@@ -97,6 +97,7 @@ def multiply(path: Path, requests: int) -> list[str]:
     """Copy the rows, a minute earlier each time. Return some ids."""
     with closing(sqlite3.connect(path)) as connection, connection:
         connection.execute("PRAGMA cache_size = -1000000")
+        connection.execute("DELETE FROM requests WHERE ended_at IS NULL")  # or all copies still run
         ids = [name for [name] in connection.execute("SELECT id FROM requests")]
         times, counts = max(1, requests // len(ids)), []
         copies = f"WITH RECURSIVE c(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM c LIMIT {times})"
@@ -113,6 +114,8 @@ def multiply(path: Path, requests: int) -> list[str]:
 def _copied(column: str) -> str:
     if column in ("id", "request_id", "beneficiary", "waits_for"):
         return f"{column} || '.' || n"
+    if column == "sequence":  # in the order of their times
+        return "sequence + 100 * (100000 - n)"
     if column == "at" or column.endswith("_at"):
         return f"datetime({column}, -n || ' minutes') || substr({column}, 20)"
     return column
