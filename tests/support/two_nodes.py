@@ -16,6 +16,7 @@ def named(name, kind="cmpl"):
 
 
 ACME = [named(f"acme {number}", "chatcmpl") for number in range(150)]
+FIRST_BURST = ACME[:40]  # more lanes than a screen holds
 MARATHON, PATIENT, REFUSED, LOST = map(named, ("marathon", "patient", "refused", "lost"))
 RUNNING, WAITING, CHOICES = map(named, ("running", "waiting", "choices"))
 TOTAL = 165
@@ -56,11 +57,11 @@ def _marathon(world):
 
 def _crowd(world):
     """Bursts of short requests, of which most wait, with the node idle in between."""
-    for burst in range(30):
-        for request_id in ACME[5 * burst : 5 * burst + 5]:
+    for burst in (FIRST_BURST, *(ACME[first : first + 5] for first in range(40, 150, 5))):
+        for request_id in burst:
             world.submit([0], 1, id=request_id, tenant="acme", priority=1)
         world.drain()
-        world.now += 1000 * MS
+        world.now += 1500 * MS
     for tenant in ("chat", "chat", "chat", *LONG_TENANTS):
         world.submit([0], 1, id=named(f"other {len(world.requests)}"), tenant=tenant)
     for suffix in ("", "-1", "-10", "-11"):

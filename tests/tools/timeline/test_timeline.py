@@ -11,10 +11,12 @@ from kvplane.common.http import start_http
 from kvplane.common.listening import bind
 from kvplane.contract.record.segment import Segment
 from kvplane.controlplane.audit.store.database import Database
+from kvplane.dataplane.protocol.submission import Submission
 from kvplane.tools.timeline import filters, listing, load
 from kvplane.tools.timeline.server import create_app
 from support import two_nodes
 from support.recording import RecordedWorld, payloads
+from support.world import MS
 
 
 @contextmanager
@@ -127,6 +129,25 @@ def test_a_request_counts_as_running_from_the_start_of_its_prefill(tmp_path, max
     assert [(level.running, level.waiting) for level in (arrived, began)] == [(0, 1), (1, 0)]
     assert began.start_ms - arrived.start_ms < 0.1 < ended.start_ms - began.start_ms
     assert ended.running == (max_tokens > 1)
+
+
+def test_the_time_before_the_queue_is_in_the_lane_and_not_in_the_load(tmp_path, db_url):
+    world = RecordedWorld(tmp_path)
+    prepared_ns = {"grammar": 2 * MS, "tokenizing": 1 * MS, "grammar_queue": 7 * MS}
+    world.now += 10 * MS
+    world.live.submit(Submission("late", bytes(4), 2, world.now - 10 * MS, prepared_ns=prepared_ns))
+    world.write("append", world.engine.take_turn())
+    while world.live.unended:
+        world.step()
+    world.step()
+    world.ship(db_url)
+    with served(db_url) as http:
+        seen = window(http)
+    [lane] = seen["lanes"]
+    told = [(round(at - http.start), reason) for at, _, reason, _ in lane["stretches"]]
+    assert told[:4] == [(0, "tokenizing"), (1, "grammar_queue"), (8, "grammar"), (10, "")]
+    assert lane["waited"] == pytest.approx(10, abs=0.01)
+    assert not any(seen["load"]["charts"][0]["waiting"][: load.BUCKETS // 2 - 5])
 
 
 def test_windows_and_search_choose_the_right_requests(http, record_evening):

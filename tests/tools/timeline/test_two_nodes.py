@@ -12,6 +12,18 @@ from support.two_nodes import ACME, BUSY, MARATHON, PATIENT, QUIET, RUNNING, TOT
 
 pytestmark = pytest.mark.system
 
+# Lanes that are asked for before the request is known come just after it is.
+LANES_COME_LAST = """
+const plainFetch = fetch, asked = Promise.withResolvers(), found = Promise.withResolvers();
+window.fetch = async (url, options) => {
+    const answer = await plainFetch(url, options);
+    if (url.includes("search")) await asked.promise;
+    if (url.includes("window")) await (asked.resolve(), found.promise);
+    else if (/search|request/.test(url)) found.resolve();
+    return answer;
+};
+"""
+
 
 @pytest.fixture(scope="module")
 def ui(tmp_path_factory):
@@ -91,7 +103,7 @@ def test_the_nodes_stand_side_by_side(page):
     is_open(page, MARATHON)
     busy, quiet = (page.locator(f".strip[data-of='{node}']") for node in (BUSY, QUIET))
     expect(busy).to_contain_text("1 waiting")
-    expect(quiet).to_contain_text(re.compile(r"[2-9] waiting"))
+    expect(quiet).to_contain_text(re.compile(r"\d\d waiting"))
     plot, lane = box(page, "#load"), box(page, ".lane.selected .stretch.decode")
     for share in (0.1, 0.3, 0.5, 0.7):
         page.mouse.move(lane["left"] + share * lane["width"], plot["top"] + 10)
@@ -131,6 +143,12 @@ def test_a_link_scrolls_to_its_lane(page, visit, ui):
         is_open(visit(ui, f"#{address}"), ACME[120])
     page.goto(f"{ui.home}#{whole}&id={ACME[60]}")  # pasted over a page that is open
     is_open(page, ACME[60])
+
+
+def test_a_link_scrolls_to_its_lane_in_whichever_order_the_answers_come(page, visit, ui):
+    page.add_init_script(LANES_COME_LAST)
+    lowest = max(two_nodes.FIRST_BURST)
+    is_open(visit(ui, f"#id={lowest}"), lowest)
 
 
 def test_search_counts_all_that_it_finds_and_takes_what_explain_takes(page):

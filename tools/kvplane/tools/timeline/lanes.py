@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL, OUTCOME
+from kvplane.controlplane.audit.query.usage import read_split
 from kvplane.controlplane.audit.store.tables import UNFINISHED, events, requests
 from kvplane.tools.timeline.ranking import RANKS, measures
 from kvplane.tools.timeline.window import to_ms
@@ -15,6 +16,7 @@ from kvplane.tools.timeline.window import to_ms
 Lane = dict[str, Any]
 
 _NAMED = ("id", "node", "tenant", "service_class", "priority", "outcome", "matches")
+_BEFORE_QUEUE = ("tokenizing_queue", "tokenizing", "grammar_queue", "grammar")  # in their order
 # A node with live requests ships a segment each second, unless a step takes longer.
 _SILENCE_MS = 120_000
 
@@ -41,7 +43,7 @@ def lanes(
     cell = requests.c
     query = sa.select(
         *cell["id", "node", "tenant", "service_class", "priority"],
-        *cell["arrived_at", "first_token_at", "ended_at"],
+        *cell["arrived_at", "first_token_at", "ended_at", "spent_ns"],
         OUTCOME.label("outcome"),
         KNOWN_UNTIL.label("known_until"),
         wanted.label("matches"),
@@ -65,7 +67,12 @@ def _lane(request: sa.RowMapping, changes: Sequence[Any]) -> Lane:
 def _stretches(request: sa.RowMapping, changes: Sequence[Any]) -> Iterator[Stretch]:
     # An unfinished request's row does not yet tell of its first token.
     work = "prefill" if request["ended_at"] else "turns"
-    current = Stretch(to_ms(request["arrived_at"]), "waiting")
+    queued_ms = to_ms(request["arrived_at"])
+    spent_ns = read_split(request["spent_ns"])
+    for part in filter(spent_ns.get, _BEFORE_QUEUE):
+        yield Stretch(queued_ms, "waiting", reason=part)
+        queued_ms = round(queued_ms + spent_ns[part] / 1e6, 3)
+    current = Stretch(queued_ms, "waiting")
     resident = False
     for change in changes:
         at_ms = to_ms(change.at)

@@ -126,10 +126,14 @@ def _decoded(connection: sa.Connection, wanted: sa.ColumnElement[bool]) -> Itera
 def _steps(segment: Segment) -> Iterator[_Level]:
     zero_ms = to_ms(utc(segment.header, 0))
     last_kv = 0.0
+    last_ns = segment.header.opened_ns
     for entry in segment.entries:
         at_ns = entry_ns(entry)
         held = entry.load
         if at_ns and held.kv_blocks:
+            if not entry.HasField("step"):  # an arrival is dated from before it was tokenized
+                at_ns = max(at_ns, last_ns)
+            last_ns = at_ns
             at_ms = zero_ms + at_ns / 1e6
             kv = held.used_blocks / held.kv_blocks
             # The load is noted after a step, but those that it admitted ran from its start.

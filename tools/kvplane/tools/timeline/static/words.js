@@ -1,9 +1,10 @@
 // What the page calls things, and which colour each has.
 
 export const LEGEND = {
+  preparing: "Preparing",
   prefill: "Prefill",
   decode: "Decode",
-  turns: "Running or taking turns",
+  turns: "Running",
   blocks: "No KV blocks",
   slot: "No slot",
   budget: "No room in the step",
@@ -22,6 +23,10 @@ const REASONS = {
   paced: ["budget", "paced"],
   behind: ["queue", "behind others"],
   beyond_window: ["queue", "deep in the queue"],
+  tokenizing_queue: ["queue", "waiting to be tokenized"],
+  tokenizing: ["preparing", "tokenizing"],
+  grammar_queue: ["queue", "waiting for the grammar compiler"],
+  grammar: ["preparing", "compiling its grammar"],
 };
 
 const PARTS = {
@@ -32,10 +37,6 @@ const PARTS = {
   recompute: "evicted",
   swap: "evicted",
   neighbour_prefill: "neighbour",
-  tokenizing_queue: "queue",
-  tokenizing: "preparing",
-  grammar_queue: "queue",
-  grammar: "preparing",
 };
 
 export const isWork = (state) => ["prefill", "decode", "turns"].includes(state);
