@@ -22,6 +22,7 @@ from kvplane.app.settings.kinds import (
 )
 from kvplane.app.settings.model import ModelSettings
 from kvplane.app.settings.policy import CLASS_FILE, policy_settings
+from kvplane.app.settings.traces import TraceFormat
 from kvplane.contract.settings import DEFAULT_CLASSES, PolicySettings, ServiceClass
 from kvplane.dataplane.protocol.limits import QueueBounds
 
@@ -69,6 +70,7 @@ class _Workload:
         default="0:100",
     )
     json: bool = switch("print one JSON object")
+    trace_format: TraceFormat = group(TraceFormat, "reading a trace (default: as the file shows)")
 
 
 @settings
@@ -81,7 +83,10 @@ class SimulatedLimits(EngineLimits):
 
 @settings
 class SimulateSettings(_Workload):
-    trace: Path = argument(Kind("TRACE", Path), "requests in Azure's CSV or Mooncake's JSON lines")
+    trace: Path = argument(
+        Kind("TRACE", Path),
+        "requests as Azure, BurstGPT, Mooncake, Qwen-Bailian or `kvplane audit export` give them",
+    )
     find_capacity: bool = switch(
         "find the highest rate at which all requests complete and every class attains 90%; "
         "--rate is then the first guess"

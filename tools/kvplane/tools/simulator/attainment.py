@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from kvplane.contract.settings import ServiceClass
+from kvplane.contract.settings import ServiceClass, class_of
 from kvplane.tools.traces.trace import NS_PER_S, Row, Trace
 
 GOAL = Fraction(9, 10)
@@ -54,13 +54,19 @@ class Scoreboard:
         self.classes = classes
         self.ended = 0
         self.lost = False  # the goal is out of reach, whatever the other requests do
-        self._tallies = [_Tally() for _ in classes]
+        self._tallies = {service_class.name: _Tally() for service_class in classes}
         self._requests = len(trace)
         for row in trace:
             self._tally(row).requests += 1
 
     def class_of(self, row: Row) -> ServiceClass:
-        return self.classes[row.number % len(self.classes)]
+        """Rows with no priority of their own take the classes in turn."""
+        if row.priority is None:
+            return self.classes[row.number % len(self.classes)]
+        return class_of(row.priority, self.classes)
+
+    def priority_of(self, row: Row) -> int:
+        return self.class_of(row).priority if row.priority is None else row.priority
 
     @property
     def sustained(self) -> bool:
@@ -89,21 +95,21 @@ class Scoreboard:
     def by_class(self) -> dict[str, ClassReport]:
         """If the run stopped early, each attainment is the most that it could still have been."""
         return {
-            service_class.name: ClassReport(
+            name: ClassReport(
                 tally.requests,
                 len(tally.ttft_ns),
                 (tally.requests - tally.missed) / tally.requests if tally.requests else None,
                 percentiles(tally.ttft_ns),
                 percentiles(tally.tpot_ns),
             )
-            for service_class, tally in zip(self.classes, self._tallies, strict=True)
+            for name, tally in self._tallies.items()
         }
 
     def overall(self) -> tuple[Percentiles, Percentiles]:
         """Time to the first token and time per later token, over all classes."""
         return (
-            percentiles([ns for tally in self._tallies for ns in tally.ttft_ns]),
-            percentiles([ns for tally in self._tallies for ns in tally.tpot_ns]),
+            percentiles([ns for tally in self._tallies.values() for ns in tally.ttft_ns]),
+            percentiles([ns for tally in self._tallies.values() for ns in tally.tpot_ns]),
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -118,7 +124,8 @@ class Scoreboard:
         }
 
     def latencies_ns(self, class_index: int) -> tuple[Sequence[float], Sequence[float]]:
-        return self._tallies[class_index].ttft_ns, self._tallies[class_index].tpot_ns
+        tally = self._tallies[self.classes[class_index].name]
+        return tally.ttft_ns, tally.tpot_ns
 
     def _tally(self, row: Row) -> _Tally:
-        return self._tallies[row.number % len(self._tallies)]
+        return self._tallies[self.class_of(row).name]

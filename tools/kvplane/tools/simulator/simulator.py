@@ -116,7 +116,7 @@ def simulate(
             model.now_ns = max(model.now_ns, coming[0].arrival_ns)
         while coming and coming[0].arrival_ns <= model.now_ns:
             row = coming.popleft()
-            priority = run.scoreboard.class_of(row).priority
+            priority = run.scoreboard.priority_of(row)
             submission = _submission(row, priority, max_tokens, node.max_model_len)
             rows[submission.id] = row
             engine.requests.submit(submission)
@@ -155,4 +155,6 @@ def _submission(row: Row, priority: int, max_tokens: int, max_model_len: int) ->
         sampling=stopping_at(length),
         stop_token_ids=STOP_TOKENS,
         priority=priority,
+        tenant=row.tenant,
+        cache_scope="",  # the pieces have told the scopes apart already
     )

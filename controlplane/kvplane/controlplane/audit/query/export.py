@@ -46,8 +46,7 @@ def _record(segment: Segment) -> Iterator[Row]:
     for entry, decided in segment.turns():
         if entry.lost_before:
             yield {"type": "gap", **source, "lost_entries": entry.lost_before}
-        for arrival in entry.arrivals:
-            yield {"type": "arrival", **source, "id": arrival.id, "number": arrival.number}
+        yield from (_arrival(arrival, source) for arrival in entry.arrivals)
         step = entry.step  # with no step, every end comes after time 0
         yield from (_end(end, source) for end in entry.ends if end.ended_ns < step.started_ns)
         if entry.HasField("step"):
@@ -61,6 +60,11 @@ def _record(segment: Segment) -> Iterator[Row]:
                 line |= {"snapshot": _snapshot(snapshot), "plan": _plan(plan)}
             yield line
         yield from (_end(end, source) for end in entry.ends if end.ended_ns >= step.started_ns)
+
+
+def _arrival(arrival: record_pb2.RequestRecord, source: Row) -> Row:
+    line = {"type": "arrival", **source, "id": arrival.id, "number": arrival.number}
+    return line | {"prefix_hashes": arrival.prefix_hashes}
 
 
 def _end(end: record_pb2.RequestRecord, source: Row) -> Row:
