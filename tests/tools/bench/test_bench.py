@@ -51,6 +51,14 @@ def test_a_trace_runs_and_its_failures_are_counted_with_their_cause(bench):
     assert "maximum context length is 600" in text
 
 
+def test_a_trace_takes_its_flags_and_an_output_of_0_is_one_token(bench, tmp_path):
+    (trace := tmp_path / "trace.csv").write_text(
+        "timestamp,input_length,output_length\n0,9,0\n5,9,2"
+    )
+    facts = bench("--trace", trace, "--time-unit", "ms", "--json")
+    assert (facts["completed"], facts["output_tokens"]) == (2, 3)
+
+
 def test_a_run_in_which_nothing_completes_fails(bench):
     assert "failed with HTTP 404" in bench("--requests", 2, "--model", "other", status=1)
 

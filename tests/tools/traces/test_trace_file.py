@@ -26,16 +26,6 @@ OBJECTS = [
 JSONL = "".join(json.dumps(entry) + "\n" for entry in OBJECTS)
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content):
-        path = tmp_path / "trace.txt"  # the name says nothing of the format
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_trace(path)
-
-    return read
-
-
 def with_times(*times, header=HEADER):
     rows = (f'"{time}",{row.partition(",")[2]}' for time, row in zip(times, ROWS, strict=True))
     return "\n".join([header, *rows])
@@ -120,6 +110,10 @@ def test_requests_of_one_instant_keep_their_order_even_if_the_newest_come_first(
         (CSV.replace(",30,", ",-30,"), 'line 3: ContextTokens is "-30"'),
         (CSV.replace(",30,", ",30.5,"), 'line 3: ContextTokens is "30.5"'),
         (CSV.replace(",30,", ",,"), "line 3: ContextTokens is empty"),
+        (CSV.replace(ROWS[1], "#VALUE!,30,1"), "line 3: '#VALUE!' is not a date"),
+        (CSV.encode() + b"\xe9", "line 5: this is not UTF-8"),
+        ("version https://git-lfs.github.com/spec/v1\nsize 5", "Run `git lfs pull`"),
+        (JSONL.replace(": 30,", ': 30, "timestamp": 2,'), "'timestamp' stands twice"),
         (CSV.replace(",30,", ",30.000,"), "may mean 30 or 30000"),
         (CSV.replace("1200", "1,200"), "line 2: the header has 3 cells, but this row has 4"),
         (CSV.replace("03-04 14:00:02", "02-30 14:00:02"), "line 4: '2025-02-30"),
@@ -134,7 +128,7 @@ def test_requests_of_one_instant_keep_their_order_even_if_the_newest_come_first(
         (JSONL.replace("hash_ids", "hash_id"), "Did you mean 'hash_ids'?"),
         (JSONL.replace(": 30,", ": true,"), "line 2: input_length is true"),
     ],
-    ids=lambda value: value[-30:],
+    ids=lambda value: str(value)[-30:],
 )
 def test_a_mistake_is_named_with_its_line(read, content, complaint):
     with pytest.raises(UserError, match=re.escape(complaint)):

@@ -41,7 +41,8 @@ async def drive(
 
     async def send(row: Row) -> None:
         scoreboard = result.scoreboard
-        own = {"max_tokens": row.output_tokens, "priority": scoreboard.class_of(row).priority}
+        # An output of 0 is the token that ends the text, and servers refuse a limit of 0.
+        own = {"max_tokens": max(1, row.output_tokens), "priority": scoreboard.priority_of(row)}
         try:
             timing = await client.complete(prompt_text(row, run), own | fields)
         except RequestFailedError as error:

@@ -46,11 +46,16 @@ def mean_rate(trace: Trace) -> float | None:
     return (len(trace) - 1) * NS_PER_S / span_ns if span_ns else None
 
 
+def part_numbers(count: int, start: Fraction, stop: Fraction) -> range:
+    numbers = range(int(start * count), int(stop * count))
+    if not numbers:
+        raise UserError(f"That part of the {count} requests is empty. Widen --part.")
+    return numbers
+
+
 def part(trace: Trace, start: Fraction, stop: Fraction) -> Trace:
     """The rows between two shares of the trace. They keep their numbers and start at time 0."""
-    rows = trace[int(start * len(trace)) : int(stop * len(trace))]
-    if not rows:
-        raise UserError(f"That part of the {len(trace)} requests is empty. Widen --part.")
+    rows = [trace[number] for number in part_numbers(len(trace), start, stop)]
     return [row._replace(arrival_ns=row.arrival_ns - rows[0].arrival_ns) for row in rows]
 
 

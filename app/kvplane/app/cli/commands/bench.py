@@ -22,7 +22,8 @@ from kvplane.tools.bench.driver import Result, drive
 from kvplane.tools.bench.workload import synthetic
 from kvplane.tools.simulator.attainment import Scoreboard
 from kvplane.tools.simulator.summary import class_table
-from kvplane.tools.traces.trace import Trace, at_rate, part
+from kvplane.tools.traces.source import Hints
+from kvplane.tools.traces.trace import Trace, at_rate
 from kvplane.tools.traces.trace_file import read_trace
 
 _NOTICEABLY_LATE_S = 0.1
@@ -52,7 +53,8 @@ def _workload(settings: BenchSettings) -> Trace:
         )
     if settings.prompt_tokens or settings.output_tokens:
         raise UserError("A trace has its own sizes. Leave out --prompt-tokens and --output-tokens.")
-    trace = part(read_trace(Path(settings.trace)), *settings.part)[: settings.requests]
+    hints = Hints(**vars(settings.trace_format))
+    trace = read_trace(Path(settings.trace), hints, settings.part, settings.requests)
     return at_rate(trace, settings.rate) if settings.rate else trace
 
 

@@ -16,7 +16,8 @@ from kvplane.tools.simulator.attainment import GOAL
 from kvplane.tools.simulator.capacity import find_capacity, saturation_rate
 from kvplane.tools.simulator.cost_file import DEFAULT_COST_FILE, read_cost_file
 from kvplane.tools.simulator.simulator import Run, SimulatedNode, simulate
-from kvplane.tools.traces.trace import Trace, at_rate, part
+from kvplane.tools.traces.source import Hints
+from kvplane.tools.traces.trace import Trace, at_rate
 from kvplane.tools.traces.trace_file import read_trace
 
 _FIRST_STRIDE = 8  # rungs, or about a sixth of the rate
@@ -26,7 +27,7 @@ def run(settings: SimulateSettings) -> int:
     node = simulated_node(settings)
     if settings.plot:
         plot.check_plot(settings.plot)
-    trace = part(read_trace(settings.trace), *settings.part)
+    trace = read_trace(settings.trace, Hints(**vars(settings.trace_format)), settings.part)
     gc.freeze()  # or each full collection walks the trace
     capacity = None
     if settings.find_capacity:
