@@ -1,7 +1,8 @@
 """A port with room for 8 connections, of which 7 may be busy."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager
+import socket
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 import pytest
 import uvloop
@@ -39,7 +40,7 @@ class Port:
         app = web.Application()
         app.router.add_get("/{name}", answer)
         listener = bind("127.0.0.1", 0, "--port")
-        self._address = listener.getsockname()
+        self.address = listener.getsockname()
         overflow = Overflow(room=Room("HTTP", 8), body=b"{}", probes=["/probe"])
         runner = await start_http(app, listener, self._server_tls, 1, overflow)
         async with AsyncExitStack() as self._stack, asyncio.timeout(100):
@@ -48,7 +49,7 @@ class Port:
 
     async def connect(self, handshake=True):
         tls = self._client_tls if handshake else None
-        reader, writer = await asyncio.open_connection(*self._address, ssl=tls)
+        reader, writer = await asyncio.open_connection(*self.address, ssl=tls)
         self._stack.callback(lambda: writer.transport.abort())  # a writer closes once it is dropped
         return reader, writer
 
@@ -135,5 +136,40 @@ def test_a_slow_reader_is_not_idle(port, run, dismiss_after):
             await port.connect(handshake=False)
         await probe(port)
         assert await slow.readexactly(len(LONG)) == LONG
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("turns", range(2))
+def test_a_request_that_has_arrived_is_answered(port, run, dismiss_after, turns):
+    """The port fills after some turns of the loop, with the request unread, or read and waiting."""
+
+    async def scenario():
+        dismiss_after(0)
+        reader, writer = await port.connect()
+        writer.write(b"GET /first HTTP/1.1\r\nhost: here\r\n\r\n")
+        await reader.readuntil(b"\r\n\r\nok")
+        await asyncio.sleep(0.01)
+        dismiss_after(100)
+        writer.write(b"GET /second HTTP/1.1\r\nhost: here\r\n\r\n")
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        with ExitStack() as crowd:
+            for _ in range(7):
+                crowd.enter_context(socket.create_connection(port.address))
+            assert (await reader.readuntil(b"\r\n\r\nok")).startswith(b"HTTP/1.1 200")
+
+    run(scenario)
+
+
+def test_a_request_that_never_ends_makes_way(port, run, dismiss_after):
+    async def scenario():
+        dismiss_after(0.05)
+        reader, writer = await port.connect()
+        writer.write(b"GET /unfinished")
+        with ExitStack() as crowd:
+            for _ in range(100):
+                crowd.enter_context(socket.create_connection(port.address))
+            assert (await reader.read()).startswith(b"HTTP/1.1 429")
 
     run(scenario)

@@ -57,7 +57,20 @@ class _Connection(web.RequestHandler):
         super().__init__(server, loop=asyncio.get_running_loop(), **options)
         self.client = client
         self.has_asked = False
+        self.heard = False  # since its last response
+        self.reprieved = False  # likewise
         self.lost = asyncio.Event()
+
+    @property
+    def has_input(self) -> bool:
+        try:
+            return self.heard or bool(self.client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        except OSError:
+            return False
+
+    def data_received(self, data: bytes) -> None:
+        self.heard = self.heard or bool(data)
+        super().data_received(data)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
@@ -99,11 +112,18 @@ class Occupancy:
 
     def dismiss_idle(self) -> None:
         """Those that came to rest first, and no more than the room keeps spare."""
+        if not self.is_full:
+            return
         now_s = time.monotonic()
         idle = (connection for connection, at_s in self._idle_at.items() if at_s <= now_s)
         for connection in list(islice(idle, self._room.connections - self._room.busiest)):
             del self._idle_at[connection]
-            connection.dismiss(self._overflow.unasked_response())
+            # Its request is about to be handled. Only once, or a byte a second would hold a place.
+            if connection.has_input and not connection.reprieved:
+                connection.reprieved = True
+                self._rest(connection, unread_bytes=0)
+            else:
+                connection.dismiss(self._overflow.unasked_response())
 
     @web.middleware
     async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -119,6 +139,7 @@ class Occupancy:
             return response
         finally:
             self._busy -= 1
+            connection.heard = connection.reprieved = False
             if connection in self._open:
                 self._rest(connection, unread_bytes)
 
@@ -173,8 +194,8 @@ class Site(web.BaseSite):
     async def _keep_accepting(self) -> None:
         while True:
             if self._occupancy.is_full:
-                self._occupancy.dismiss_idle()
                 await asyncio.sleep(_POLL_S)
+                self._occupancy.dismiss_idle()
                 continue
             try:
                 self._take(self._listener.accept()[0])

@@ -13,8 +13,8 @@ from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.grpc import inference
 from kvplane.dataplane.frontend.grpc.calls import Context
+from kvplane.dataplane.frontend.grpc.connection_limit import ConnectionLimit
 from kvplane.dataplane.frontend.grpc.guard import Guard
-from kvplane.dataplane.frontend.grpc.overflow import Overflow
 from kvplane.dataplane.frontend.grpc.vllm_engine import service as vllm_engine
 from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES
 
@@ -40,7 +40,7 @@ def create_server(
     if not authenticator.is_open:
         interceptors.append(Guard(authenticator))
     if room.connections < SCARCE:
-        interceptors.append(Overflow(room))
+        interceptors.append(ConnectionLimit(room))
     options = [*GRPC_OPTIONS, *connection_options(room.connections)]
     server = grpc.aio.server(options=options, interceptors=interceptors)
     inference.add_service(server, engine, authenticator)

@@ -19,7 +19,7 @@ _TRAILERS = (
 )
 
 
-class Overflow(grpc.aio.ServerInterceptor):
+class ConnectionLimit(grpc.aio.ServerInterceptor):
     """A connection that has a call already may have any number more: they cost no descriptor."""
 
     def __init__(self, room: Room) -> None:
