@@ -13,16 +13,21 @@ import multiprocessing
 import random
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import aiohttp
+import grpc
 import numpy as np
 from machine import cpu_model
 from neighbours import large_schema
 from overload import REAL_MODEL, Crowd, eventually, raise_file_limit, serving
 from tables import spread, table
+
+from kvplane.v1.inference_pb2 import GenerateRequest
+from kvplane.v1.inference_pb2_grpc import InferenceStub
 
 RATE = 20  # interactive requests a second
 ARRIVALS = 500  # of the crowd, a second
@@ -77,25 +82,41 @@ def running(function, *arguments) -> Iterator[None]:
         process.join()
 
 
-async def interactive(url: str, seconds: float) -> tuple[list[float], list[float]]:
-    """Each request's first token and longest pause, in milliseconds."""
+async def over_http(http: aiohttp.ClientSession, body: dict) -> AsyncIterator[None]:
+    async with http.post("/v1/completions", json=body | {"stream": True}) as response:
+        assert response.status == 200, await response.text()
+        async for line in response.content:
+            assert not line.startswith(b'data: {"error'), line
+            if line.startswith(b"data: {"):
+                yield
 
-    async def one(http: aiohttp.ClientSession) -> tuple[float, float]:
-        body = random.choice(KINDS)() | {"max_tokens": 32, "stream": True, "priority": 0}
+
+def over_grpc(channel: grpc.aio.Channel, body: dict) -> AsyncIterator[object]:
+    prompt = body.pop("prompt")
+    body |= {"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
+    request = GenerateRequest(regex=body.pop("guided_regex", None), **body)
+    return InferenceStub(channel).Generate(request)
+
+
+async def interactive(node, seconds: float) -> tuple[list[float], list[float]]:
+    """Each request's first token and longest pause, in milliseconds. Half go over gRPC."""
+
+    async def one(send) -> tuple[float, float]:
+        body = random.choice(KINDS)() | {"max_tokens": 32, "priority": 0}
         times = [time.perf_counter()]
-        async with http.post("/v1/completions", json=body) as response:
-            assert response.status == 200, await response.text()
-            async for line in response.content:
-                assert not line.startswith(b'data: {"error'), line
-                times += [time.perf_counter()] * line.startswith(b"data: {")
+        times += [time.perf_counter() async for _ in send(body)]
         first, *pauses = np.diff(times) * 1000
         return first, max(pauses)
 
     end = time.perf_counter() + seconds
     tasks = []
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
+    async with (
+        aiohttp.ClientSession(node.url, connector=aiohttp.TCPConnector(limit=0)) as http,
+        grpc.aio.insecure_channel(node.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        ways = partial(over_http, http), partial(over_grpc, channel)
         while time.perf_counter() < end:
-            tasks.append(asyncio.create_task(one(http)))
+            tasks.append(asyncio.create_task(one(random.choice(ways))))
             await asyncio.sleep(random.expovariate(RATE))
         first_tokens, pauses = zip(*await asyncio.gather(*tasks), strict=True)
     return list(first_tokens), list(pauses)
@@ -103,7 +124,7 @@ async def interactive(url: str, seconds: float) -> tuple[list[float], list[float
 
 def one_round(node, tenants: int, seconds: float) -> Iterator[tuple[str, list[float], list[float]]]:
     def timed(phase: str, seconds: float) -> tuple[str, list[float], list[float]]:
-        return phase, *asyncio.run(interactive(node.url, seconds))
+        return phase, *asyncio.run(interactive(node, seconds))
 
     yield timed("Alone", seconds)
     with running(crowd, SimpleNamespace(url=node.url, grpc_address=node.grpc_address), tenants):
@@ -122,7 +143,7 @@ def run(model: str = REAL_MODEL, tenants=10_000, rounds=3, seconds=30, step_ms=5
     with serving(
         model, "--fake-step-ms", step_ms, "--max-num-queued-reqs", tenants, *flags
     ) as node:
-        asyncio.run(interactive(node.url, 3))
+        asyncio.run(interactive(node, 3))
         for _ in range(rounds):
             for phase, first_tokens, pauses in one_round(node, tenants, seconds):
                 median, p99 = np.percentile(first_tokens, [50, 99])
