@@ -37,7 +37,7 @@ class ShedError(Exception):
 
 
 class Claim(NamedTuple):
-    class_priority: int
+    service_class: int  # by the class's own priority
     priority: int
     tenant: str
     size: int  # in characters
@@ -45,7 +45,7 @@ class Claim(NamedTuple):
     @staticmethod
     def of(classified: Submission, classes: Sequence[ServiceClass], size: int) -> "Claim":
         return Claim(
-            class_priority=class_of(classified.priority, classes).priority,
+            service_class=class_of(classified.priority, classes).priority,
             priority=classified.priority,
             tenant=classified.tenant,
             size=size,
@@ -112,7 +112,7 @@ class RankedPool:
         return job
 
     def _lane(self, job: Job[Any]) -> _Lane:
-        key = job.claim.class_priority, job.claim.size >= LARGE_CHARS
+        key = job.claim.service_class, job.claim.size >= LARGE_CHARS
         return self._lanes.setdefault(key, _Lane())
 
     def _count(self, job: Job[Any], change: int) -> None:
@@ -153,8 +153,8 @@ class RankedPool:
         """The last of the worst class's largest line. Of equal lines, the arrival's gives way."""
         own = arrival.claim.tenant
         lines = (
-            ((class_priority, line.size, tenant == own), line)
-            for (class_priority, _), lane in self._lanes.items()
+            ((service_class, line.size, tenant == own), line)
+            for (service_class, _), lane in self._lanes.items()
             for tenant, line in lane.lines.items()
             if tenant == own or not only_own
         )

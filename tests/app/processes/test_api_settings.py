@@ -43,7 +43,7 @@ def settler(folder, *flags):
 
     def settle(prompt="Z", **fields):
         request = GenerationRequest(prompt=prompt, caller=identify(Rights(), ()), **fields)
-        return asyncio.run(builder.build(request, builder.check(request)))
+        return asyncio.run(builder.build([request], builder.check(request)))[0]
 
     return settle, tokenizer
 

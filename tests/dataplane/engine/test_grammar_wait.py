@@ -19,7 +19,7 @@ from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.sampling.grammar import Grammars, Tokens
 from support.processes import eventually
-from support.world import MS, World
+from support.world import World
 
 ENDLESS = LLMatcher.grammar_from_regex("a?" * 60000)
 
@@ -54,11 +54,13 @@ def test_a_trial_that_cannot_start_fails_its_request_alone(grammars, monkeypatch
     assert all(request.submission.prepared_ns["grammar"] for request in world.live)
 
 
-def test_the_queue_timeout_ends_a_wait_for_a_grammar(grammars):
-    world = World(bounds=QueueBounds(queue_timeout_ns=20 * MS))
-    submit(GrammarWait(world.live, grammars, wake=lambda: None), "slow", ENDLESS, n=2)
+def test_the_queue_timeout_ends_a_wait_for_a_grammar_which_a_retry_then_finds(grammars):
+    world = World(bounds=QueueBounds(queue_timeout_ns=1))
+    digits = LLMatcher.grammar_from_regex("[0-9]+")
+    submit(GrammarWait(world.live, grammars, wake=lambda: None), "slow", digits, n=2)
     ends = [(request.outcome, request.rejection) for request in world.engine.journal.turn.ends]
     assert ends == [("shed", "queue_timeout")] * 2
+    assert eventually(lambda: grammars.known(digits))
 
 
 def test_a_trial_that_nobody_waits_for_is_ended_and_blames_no_grammar(grammars):

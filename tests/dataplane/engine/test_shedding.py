@@ -134,6 +134,17 @@ def test_no_choice_is_shed_once_its_response_has_begun():
     assert [choice.outcome for choice in choices] == ["length"] * 6
 
 
+def test_choices_that_cannot_be_shed_still_fill_the_queue_but_for_no_better_class():
+    world = bounded(max_num_queued_reqs=6)
+    world.submit_choices(6, [0, 0], 3, priority=9)
+    world.step()
+    assert world.live.unstarted.tokens == 10
+    assert world.submit_choices(2, [0], 3, priority=8)[0].outcome == "shed"
+    assert world.submit_choices(6, [0], 3, priority=0)[0].outcome is None
+    world.drain()
+    assert world.live.unstarted.tokens == 0
+
+
 def test_the_choices_of_a_response_are_shed_together():
     world = bounded(max_num_queued_reqs=4)
     world.submit_choices(3, [0], 3, priority=9)

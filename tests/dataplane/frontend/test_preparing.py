@@ -138,13 +138,46 @@ def test_a_gateways_abort_ends_a_wait_for_a_grammar(node):
     eventually(node.is_idle)
 
 
-def test_a_drain_waits_for_a_request_that_is_being_tokenised(processes, tiny_model):
-    node = processes.serve(tiny_model, "--fake-step-ms", 1)
+def test_many_short_prompts_wait_like_a_long_one(node):
+    async def run():
+        async with flooded(node, "tokenizing") as (send, _):
+            return await send({"prompt": ["other words " * 300] * 10}, truncate_prompt_tokens=1)
+
+    first = story(node.db, asyncio.run(run()).headers["x-request-id"] + "-1")
+    assert "tokenizing" in [part["part"] for part in first["split"]]
+
+
+def test_every_prompt_of_a_response_follows_its_grammar(node):
+    answer = node.complete(["a", "b", "c"], guided_regex="yes", n=2).json()
+    assert [choice["text"] for choice in answer["choices"]] == ["yes"] * 6
+
+
+@pytest.mark.parametrize(("timeout_s", "status"), [(300, 400), (0, 503)])
+def test_a_drain_finishes_what_is_being_tokenised_or_ends_it_on_record(
+    processes, tiny_model, timeout_s, status
+):
+    node = processes.serve(tiny_model, "--fake-step-ms", 1, "--shutdown-timeout", timeout_s)
 
     async def run():
         async with flooded(node, "tokenizing") as (_, flood):
-            node.popen.terminate()
-            return [response.text for response in await asyncio.gather(*flood)]
+            counting = httpx.AsyncClient(base_url=node.url, timeout=120, trust_env=False)
+            async with counting:
+                count = asyncio.create_task(
+                    counting.post(
+                        "/tokenize",
+                        json=HEAVY["tokenizing"](),
+                        headers={"x-kvplane-tenant": "hog", "x-kvplane-class": "batch"},
+                    )
+                )
+                while node.metric("vllm:num_requests_waiting") <= unfinished(flood):
+                    await asyncio.sleep(0.01)
+                node.popen.terminate()
+                return await count, await asyncio.gather(*flood)
 
-    assert sum("maximum context length" in text for text in asyncio.run(run())) >= FLOOD - 2
+    counted, responses = asyncio.run(run())
+    assert counted.status_code == (200 if timeout_s else 503)
+    as_expected = [response for response in responses if response.status_code == status]
+    assert len(as_expected) >= FLOOD // 2
     assert node.popen.wait(100) == 0
+    outcome = story(processes.db, as_expected[-1].headers["x-request-id"])["outcome"]
+    assert outcome == ("refused" if timeout_s else "interrupted")

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -71,6 +72,13 @@ class EngineLink:
             return None
 
 
+class Intake(NamedTuple):
+    """A call that the node has taken, and will finish although it may begin to drain."""
+
+    builder: SubmissionBuilder
+    arrived_ns: int
+
+
 class EngineClient:
     def __init__(
         self,
@@ -98,14 +106,14 @@ class EngineClient:
         self._builder: SubmissionBuilder | None = None
         self._closed_because: str | None = "The node is still loading the model."
         self._in_flight: dict[str, TokenStream] = {}
-        self._preparing = 0  # responses that are not yet the engine's
+        self._intakes = 0
         self._fewer = asyncio.Event()  # set whenever `in_flight` may have fallen
         self._last_heard = time.monotonic()
 
     @property
     def in_flight(self) -> int:
         """How many requests the node has taken and not ended."""
-        return self._preparing + len(self._in_flight)
+        return self._intakes + len(self._in_flight)
 
     @property
     def trouble(self) -> str | None:
@@ -148,6 +156,7 @@ class EngineClient:
                 self._take(report)
         finally:
             self._closed_because = "The engine has stopped."
+            self.preparer.interrupt(self._closed_because)
             self._link.hang_up()
             for request_id in list(self._in_flight):
                 self._finish(
@@ -158,40 +167,48 @@ class EngineClient:
         """Queue a request. The caller must `abort` the result when it has done with it."""
         return (await self.start_choices([request])).streams[0]
 
-    async def start_choices(
-        self, requests: Sequence[GenerationRequest], n: int = 1, arrived_ns: int | None = None
-    ) -> Choices:
-        """Queue `n` choices for each request, or none at all. The caller must `abort` them too.
+    async def start_choices(self, requests: Sequence[GenerationRequest], n: int = 1) -> Choices:
+        """Queue `n` choices for each request, or none at all. The caller must `abort` them too."""
+        with self.intake() as intake:
+            choices = await self.submit(intake, requests, n)
+        await choices.accepted()
+        return choices
 
-        The requests differ only in their prompts.
-        """
-        builder = self.require_open()
+    @contextmanager
+    def intake(self) -> Iterator[Intake]:
+        """Take a call, or raise ApiError. It is in flight for as long as it is being prepared."""
+        intake = Intake(builder=self.require_open(), arrived_ns=time.monotonic_ns())
+        self._intakes += 1
+        try:
+            yield intake
+        finally:
+            self._intakes -= 1
+            self._fewer.set()
+            if self.preparer.interrupted and not self._intakes:
+                self._link.hang_up()
+
+    async def submit(
+        self, intake: Intake, requests: Sequence[GenerationRequest], n: int
+    ) -> Choices:
+        """Send requests that differ only in their prompts. The engine has yet to accept them."""
         check_choices(len(requests), n)
-        submissions = await self._prepare(builder, requests, n, arrived_ns)
-        for request, submission in zip(requests, submissions, strict=True):
-            why = refusal(
-                submission.prompt_tokens, submission.max_tokens, builder.ready.max_model_len
-            )
-            if why:
+        request = requests[0]
+        submissions = await self._prepare(intake, requests, n)
+        max_model_len = intake.builder.ready.max_model_len
+        for submission in submissions:
+            if why := refusal(submission.prompt_tokens, submission.max_tokens, max_model_len):
                 self._turn_away(request, TurnAway(submission, Outcome.REFUSED, why), n)
                 raise ApiError(Failure.INVALID, why, param="prompt", request_id=submission.id)
         check_logprobs_held(submissions, n)
         check_fits_queue(submissions, n, self.settings.queue)
-        submit = Submit(submissions, n)
+        submit = Submit.of(submissions, n)
         streams = [
             self._follow(requests[index // n], choice, index=index, n=n)
             for index, choice in enumerate(submit.choices())
         ]
         submit.trace_ids = [stream.submission.trace_id for stream in streams]
         self._link.send(submit)
-        choices = Choices(streams, n)
-        try:
-            for stream in streams:
-                await stream.accepted()
-        except BaseException:
-            choices.abort()
-            raise
-        return choices
+        return Choices(streams, n)
 
     def list_cache(self) -> None:
         """Have the reports carry the prefix cache: all of it now, and then each change."""
@@ -209,7 +226,9 @@ class EngineClient:
     def hang_up(self) -> None:
         """Have the engine end what is left. `relay` goes on until it has."""
         self._closed_because = self._closed_because or "The node is shutting down."
-        self._link.hang_up()
+        self.preparer.interrupt("The node shut down.")
+        if not self._intakes:  # else the last of them does, once they are all on record
+            self._link.hang_up()
 
     def require_open(self) -> SubmissionBuilder:
         """Raise ApiError unless the node takes requests."""
@@ -218,43 +237,24 @@ class EngineClient:
         return self._builder
 
     async def _prepare(
-        self,
-        builder: SubmissionBuilder,
-        requests: Sequence[GenerationRequest],
-        n: int,
-        arrived_ns: int | None,
+        self, intake: Intake, requests: Sequence[GenerationRequest], n: int
     ) -> list[Submission]:
         """A request that ends meanwhile goes on record, unless it is invalid."""
-        ticket = builder.check(requests[0], arrived_ns)
-
-        def with_times(submission: Submission) -> Submission:
-            return replace(submission, prepared_ns=dict(ticket.spent_ns))
-
-        submissions: list[Submission] = []
-        self._preparing += 1
+        ticket = intake.builder.check(requests[0], intake.arrived_ns)
         try:
-            for request in requests:
-                if submissions:
-                    await asyncio.sleep(0)  # many short prompts add up to a long one
-                submissions.append(await builder.build(request, ticket))
+            submissions = await intake.builder.build(requests, ticket)
         except TurnedAwayError as error:
-            end = TurnAway(
-                with_times(ticket.submission), error.outcome, str(error), error.rejection
-            )
+            end = TurnAway(ticket.so_far, error.outcome, str(error), error.rejection)
             self._turn_away(requests[0], end, n)
             error.request_id = ticket.submission.id
             raise
         except asyncio.CancelledError:
             left = leaving(ticket.submission)
-            end = TurnAway(with_times(ticket.submission), left.outcome, left.detail)
-            self._turn_away(requests[0], end, n)
+            self._turn_away(requests[0], TurnAway(ticket.so_far, left.outcome, left.detail), n)
             raise
-        finally:
-            self._preparing -= 1
-            self._fewer.set()
         if not self._link.listens:
             self.require_open()
-        return list(map(with_times, submissions)) if ticket.spent_ns else submissions
+        return submissions
 
     def _turn_away(self, request: GenerationRequest, end: TurnAway, n: int) -> None:
         """Tell the engine, for the audit. The client need not wait for that."""

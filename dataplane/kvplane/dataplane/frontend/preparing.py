@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from msgspec.structs import replace
+
 from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass
 from kvplane.dataplane.frontend.auth.caller import Caller, Claims
 from kvplane.dataplane.frontend.errors import FAILURE_OF, ApiError
@@ -19,7 +21,7 @@ from kvplane.dataplane.protocol.classes import in_class
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Ready, Report
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
-from kvplane.dataplane.protocol.waiting import time_limit
+from kvplane.dataplane.protocol.waiting import TimeLimit
 from kvplane.dataplane.ranked_pool import Claim, RankedPool, ShedError
 
 Stage = Literal["parsing", "tokenizing", "grammar"]
@@ -43,7 +45,12 @@ class Ticket:
     """Who waits, since when and until when: a submission that has no prompt yet."""
 
     submission: Submission
+    limit: TimeLimit | None = None
     spent_ns: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def so_far(self) -> Submission:
+        return replace(self.submission, prepared_ns=dict(self.spent_ns))
 
 
 def ticket_for(
@@ -78,7 +85,8 @@ def ticket_for(
 class Preparer(Observer):
     def __init__(self, bounds: QueueBounds) -> None:
         self.waiting = Counter[tuple[Stage, int]]()  # by stage and priority; running jobs too
-        self._bounds = bounds
+        self.interrupted = ""  # why no more can wait
+        self._timeouts: set[asyncio.Timeout] = set()  # one for each wait
         self._classes: tuple[ServiceClass, ...] = DEFAULT_CLASSES
         self._pools = {
             # A body may hold its class, so it is shed unread only if there is no room for it.
@@ -93,26 +101,42 @@ class Preparer(Observer):
     def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
         self._classes = report.classes or self._classes
 
+    def interrupt(self, why: str) -> None:
+        """End every wait, now and from now on."""
+        self.interrupted = why
+        while self._timeouts:
+            if not (timeout := self._timeouts.pop()).expired():
+                timeout.reschedule(0)
+
     async def run(
         self, ticket: Ticket, stage: Stage, characters: int, work: Callable[[], Result]
     ) -> Result:
         """Work on a text of that length. Raise TurnedAwayError if the ticket cannot wait."""
         if characters <= _QUICK_CHARS[stage]:
             return work()
+        if self.interrupted:
+            raise self._out_of_time(ticket)
         claim = Claim.of(in_class(ticket.submission, self._classes), self._classes, characters)
-        limit = time_limit(ticket.submission, self._bounds)
         job = self._pools[stage].submit(claim, work)
         counted = Counter({(stage, claim.priority): 1})
         self.waiting += counted
+        left_s = (ticket.limit.at_ns - time.monotonic_ns()) / 1e9 if ticket.limit else None
+        timeout = asyncio.timeout(left_s)
+        self._timeouts.add(timeout)
         try:
-            async with asyncio.timeout(limit and (limit.at_ns - time.monotonic_ns()) / 1e9):
+            async with timeout:
                 return await asyncio.wrap_future(job)
         except TimeoutError:
-            assert limit is not None
-            raise TurnedAwayError(limit.outcome, limit.why, limit.rejection) from None
+            raise self._out_of_time(ticket) from None
         except ShedError as error:
             raise TurnedAwayError(Outcome.SHED, str(error), error.rejection) from None
         finally:
             job.cancel()
+            self._timeouts.discard(timeout)
             self.waiting -= counted
             ticket.spent_ns += job.spent_ns(stage)
+
+    def _out_of_time(self, ticket: Ticket) -> TurnedAwayError:
+        if self.interrupted or ticket.limit is None:
+            return TurnedAwayError(Outcome.INTERRUPTED, self.interrupted, None)
+        return TurnedAwayError(ticket.limit.outcome, ticket.limit.why, ticket.limit.rejection)

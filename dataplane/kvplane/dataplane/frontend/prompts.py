@@ -1,6 +1,7 @@
 """From a prompt to its tokens, without holding up the streams that are running."""
 
 from array import array
+from collections.abc import Sequence
 
 import msgspec
 
@@ -13,6 +14,7 @@ from kvplane.dataplane.protocol.messages import Ready
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
 ALWAYS_COUNTED = 1_000_000  # characters or tokens: so many take about a second
+_CHARS_FOR_A_CALL = 100  # what even an empty prompt costs
 _IDS_FOR_A_CHARACTER = 8  # checking and packing so many takes as long as tokenising one
 
 
@@ -28,30 +30,33 @@ class PromptEncoder:
     async def tokens(
         self,
         ticket: Ticket,
-        prompt: Prompt,
+        prompts: Sequence[Prompt],
         add_special_tokens: bool | None,
         keep: int | None = None,
-    ) -> "array[int]":
-        """With `keep`, only the last so many."""
-        param = "messages" if isinstance(prompt, Chat) else "prompt"
-        if isinstance(prompt, list):
-            count = min(len(prompt), keep or len(prompt))
-            if count > max(ALWAYS_COUNTED, self._ready.max_model_len):
-                raise self._too_long(param, f"{count} tokens")
-            size = count // _IDS_FOR_A_CHARACTER
-        else:
-            size = _characters(prompt)
-            self._refuse_if_hopeless(param, size)
+    ) -> "list[array[int]]":
+        """With `keep`, only the last so many of each. Many short prompts count as a long one."""
 
-        def encode() -> "array[int]":
+        def encode(prompt: Prompt) -> "array[int]":
             tokens = (
                 prompt if isinstance(prompt, list) else self._encode(prompt, add_special_tokens)
             )
             tokens = tokens[-keep:] if keep else tokens
-            check_token_ids(param, tokens, self._ready.vocab_size)
+            check_token_ids(_param(prompt), tokens, self._ready.vocab_size)
             return array("i", tokens)
 
-        return await self._preparer.run(ticket, "tokenizing", size, encode)
+        size = sum(self._size(prompt, keep) + _CHARS_FOR_A_CALL for prompt in prompts)
+        return await self._preparer.run(ticket, "tokenizing", size, lambda: [*map(encode, prompts)])
+
+    def _size(self, prompt: Prompt, keep: int | None) -> int:
+        """The work, in characters of text. Raise ApiError if the prompt is far too long."""
+        if not isinstance(prompt, list):
+            characters = len(prompt if isinstance(prompt, str) else msgspec.json.encode(prompt))
+            self._refuse_if_hopeless(_param(prompt), characters)
+            return characters
+        count = min(len(prompt), keep or len(prompt))
+        if count > max(ALWAYS_COUNTED, self._ready.max_model_len):
+            raise self._too_long("prompt", f"{count} tokens")
+        return count // _IDS_FOR_A_CHARACTER
 
     def _refuse_if_hopeless(self, param: str, characters: int) -> None:
         """Counting the tokens of megabytes would take seconds, and hold up sound prompts."""
@@ -86,5 +91,5 @@ class PromptEncoder:
             raise invalid("messages", str(error)) from None
 
 
-def _characters(prompt: str | Chat) -> int:
-    return len(prompt if isinstance(prompt, str) else msgspec.json.encode(prompt))
+def _param(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"

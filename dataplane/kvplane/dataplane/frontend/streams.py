@@ -222,6 +222,15 @@ class Choices:
         for stream in self.streams:
             stream.abort()
 
+    async def accepted(self) -> None:
+        """Wait until the engine has queued them. If this raises, they are aborted."""
+        try:
+            for stream in self.streams:
+                await stream.accepted()
+        except BaseException:
+            self.abort()
+            raise
+
     async def started(self, timeout_s: float) -> None:
         """Wait a while for each first token. Raise ApiError if a choice ends without one."""
         deadline = time.monotonic() + timeout_s

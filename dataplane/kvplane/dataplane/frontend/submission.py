@@ -4,7 +4,6 @@ What depends on the engine's state, such as the classes and the queue, is checke
 """
 
 import secrets
-from array import array
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
@@ -21,6 +20,7 @@ from kvplane.dataplane.frontend.settings import ApiSettings
 from kvplane.dataplane.protocol.messages import Ready
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.protocol.submission import Submission
+from kvplane.dataplane.protocol.waiting import time_limit
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
 
@@ -48,7 +48,7 @@ class SubmissionBuilder:
         validation.check_labels(request, request.caller.with_body(request.claims))
         validation.check_sampling(request, self.ready.vocab_size, self._settings.max_logprobs)
         id_prefix = "chatcmpl-" if isinstance(request.prompt, Chat) else "cmpl-"
-        return ticket_for(
+        ticket = ticket_for(
             request.caller,
             request.claims,
             request_id=id_prefix + secrets.token_hex(12),
@@ -56,23 +56,38 @@ class SubmissionBuilder:
             timeout_ms=request.timeout_ms,
             alias=request.alias,
         )
+        ticket.limit = time_limit(ticket.submission, self._settings.queue)
+        return ticket
 
-    async def build(self, request: GenerationRequest, ticket: Ticket) -> Submission:
+    async def build(
+        self, requests: Sequence[GenerationRequest], ticket: Ticket
+    ) -> list[Submission]:
+        """The requests differ only in their prompts."""
+        request = requests[0]
         grammar = await self._grammar(request, ticket)
-        prompt = await self._prompt(request, ticket)
-        sampling = self._sampling(request, grammar)
-        cache_owner = "" if self._settings.share_prefix_cache else ticket.submission.tenant
-        return replace(
-            ticket.submission,
-            prompt=prompt.tobytes(),
-            max_tokens=self._max_tokens(request, len(prompt), sampling.min_tokens),
-            sampling=sampling,
-            stop_token_ids=self._stop_token_ids(request, sampling.min_tokens),
-            stop=request.stop,
-            skip_special_tokens=request.skip_special_tokens,
-            # Quoted, so that no two pairs spell the same scope.
-            cache_scope=ascii((cache_owner, request.cache_salt)),
+        prompts = await self.prompts.tokens(
+            ticket,
+            [each.prompt for each in requests],
+            request.add_special_tokens,
+            self._kept(request),
         )
+        cache_owner = "" if self._settings.share_prefix_cache else ticket.submission.tenant
+        min_tokens = request.sampling.get("min_tokens") or 0
+        stop_token_ids = self._stop_token_ids(request, min_tokens)
+        return [
+            replace(
+                ticket.so_far,
+                prompt=prompt.tobytes(),
+                max_tokens=self._max_tokens(request, len(prompt), min_tokens),
+                sampling=self._sampling(request, grammar),
+                stop_token_ids=stop_token_ids,
+                stop=request.stop,
+                skip_special_tokens=request.skip_special_tokens,
+                # Quoted, so that no two pairs spell the same scope.
+                cache_scope=ascii((cache_owner, request.cache_salt)),
+            )
+            for prompt in prompts
+        ]
 
     async def _grammar(self, request: GenerationRequest, ticket: Ticket) -> str:
         constraint = request.constraint
@@ -82,14 +97,15 @@ class SubmissionBuilder:
         convert = partial(grammar_of, constraint)
         return await self._preparer.run(ticket, "grammar", constraint.size, convert)
 
-    async def _prompt(self, request: GenerationRequest, ticket: Ticket) -> "array[int]":
+    def _kept(self, request: GenerationRequest) -> int | None:
+        """How many of a prompt's last tokens to keep."""
         keep = request.truncate_prompt_tokens
         if keep == 0:
             message = "truncate_prompt_tokens is 0. Give at least 1, or -1 for all that fit."
             raise invalid("truncate_prompt_tokens", message)
         if keep == -1:
-            keep = max(1, self.ready.max_model_len - (request.max_tokens or 1))
-        return await self.prompts.tokens(ticket, request.prompt, request.add_special_tokens, keep)
+            return max(1, self.ready.max_model_len - (request.max_tokens or 1))
+        return keep
 
     def _stop_token_ids(self, request: GenerationRequest, min_tokens: int) -> frozenset[int]:
         stops = frozenset(request.stop_token_ids).union(

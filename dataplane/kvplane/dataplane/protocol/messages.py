@@ -23,21 +23,29 @@ class Vocabulary(msgspec.Struct, tag=True):
 
 
 class Submit(msgspec.Struct, tag=True):
-    """The choices of one response: `n` for each prompt. A prompt crosses the link only once."""
+    """The choices of one response: `n` for each prompt. What they share is sent only once."""
 
     prompts: list[Submission]
     n: int = 1
     trace_ids: list[str] = []  # for each choice
+
+    @staticmethod
+    def of(prompts: list[Submission], n: int) -> "Submit":
+        """They all have the same grammar, which the first carries."""
+        first, *others = prompts
+        bare = (replace(each, sampling=replace(each.sampling, grammar="")) for each in others)
+        return Submit([first, *bare], n)
 
     def choices(self) -> list[Submission]:
         """The first has the response's id, and the others that id, a hyphen and their index."""
         choices: list[Submission] = []
         for prompt, draw in product(self.prompts, range(self.n)):
             index = len(choices)
+            sampling = replace(prompt.sampling, grammar=self.prompts[0].sampling.grammar)
             choice = replace(
                 prompt,
                 id=f"{self.prompts[0].id}-{index}" if index else prompt.id,
-                sampling=_reseeded(prompt.sampling, draw) if draw else prompt.sampling,
+                sampling=_reseeded(sampling, draw) if draw else sampling,
                 trace_id=self.trace_ids[index] if self.trace_ids else "",
             )
             choices.append(choice)

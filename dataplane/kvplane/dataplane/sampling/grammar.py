@@ -6,12 +6,11 @@ from collections import OrderedDict
 from llguidance import LLMatcher, LLTokenizer
 
 from kvplane.dataplane.runner.interface import GrammarError
-from kvplane.dataplane.sampling.grammar_trials import TRIAL_CPU_S, Tokens, Trials, compile_grammar
+from kvplane.dataplane.sampling.grammar_trials import Tokens, Trials, compile_grammar, fault_of
 
 __all__ = ["Grammars", "Matcher", "Tokens"]
 
 _GRAMMARS_KEPT = 32
-_LONGEST_MESSAGE = 500
 
 
 class Matcher:
@@ -24,7 +23,7 @@ class Matcher:
 
     @property
     def fault(self) -> str:
-        return " ".join(self._matcher.get_error().split())[:_LONGEST_MESSAGE]
+        return fault_of(self._matcher)
 
     def allowed(self) -> bytes:
         return self._matcher.compute_bitmask()
@@ -75,7 +74,4 @@ class Grammars:
     def _compile(self, grammar: str, abandoned: threading.Event) -> LLMatcher | str:
         if isinstance(self._tokenizer, str):
             return self._tokenizer
-        if not self._trials.survives(grammar, abandoned):
-            return f"it nests too deeply, or takes over {TRIAL_CPU_S:g} s or 1 GiB to compile"
-        compiled = compile_grammar(self._tokenizer, grammar)
-        return Matcher(compiled).fault or compiled
+        return self._trials.fault(grammar, abandoned) or compile_grammar(self._tokenizer, grammar)

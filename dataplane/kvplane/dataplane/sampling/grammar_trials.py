@@ -25,6 +25,7 @@ from kvplane.common.child import Child
 TRIAL_CPU_S = 3.0
 _TRIAL_BYTES = 1 << 30
 _TRIAL_STACK_BYTES = 1 << 20  # well below the engine's, so that what passes has room to spare
+_LONGEST_MESSAGE = 500
 _NOTICE_S = 0.02  # how soon a thread sees that nobody waits for its trial
 
 
@@ -44,14 +45,18 @@ def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return compiled
 
 
+def fault_of(matcher: LLMatcher) -> str:
+    return " ".join(matcher.get_error().split())[:_LONGEST_MESSAGE]
+
+
 class Trials:
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
         self._lock = threading.Lock()
         self._forker: Child | None = None
 
-    def survives(self, grammar: str, abandoned: threading.Event) -> bool:
-        """Raise OSError if no trial can start, which says nothing of the grammar."""
+    def fault(self, grammar: str, abandoned: threading.Event) -> str:
+        """What is wrong with the grammar, if anything. Raise OSError if no trial can start."""
         with self._start() as trial:
             try:
                 trial.send(grammar)
@@ -62,9 +67,9 @@ class Trials:
                 if abandoned.is_set():
                     raise CancelledError
             try:
-                return bool(trial.recv())
+                return str(trial.recv())
             except (EOFError, ConnectionError):
-                return False
+                return f"it nests too deeply, or takes over {TRIAL_CPU_S:g} s or 1 GiB to compile"
 
     def _start(self) -> Connection:
         ours, theirs = Pipe()
@@ -106,5 +111,4 @@ def _try(engine: Connection, tokenizer: LLTokenizer) -> None:
             resource.setrlimit(kind, (limit, limit))
     engine.send("started")  # from here on, a death is the grammar's doing
     signal.setitimer(signal.ITIMER_PROF, TRIAL_CPU_S)
-    compile_grammar(tokenizer, grammar)
-    engine.send(True)
+    engine.send(fault_of(compile_grammar(tokenizer, grammar)))

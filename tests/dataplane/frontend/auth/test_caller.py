@@ -62,7 +62,7 @@ def submitted(sender, claims, salt="", **settings):
         ["m"], no_text, READY, ApiSettings(**settings), Preparer(QueueBounds())
     )
     request = GenerationRequest(prompt=[1], caller=sender, claims=claims, cache_salt=salt)
-    return asyncio.run(builder.build(request, builder.check(request)))
+    return asyncio.run(builder.build([request], builder.check(request)))[0]
 
 
 def classified(headers, key=None, **body):

@@ -90,12 +90,14 @@ class GrammarWait:
             else:
                 self._queue(self._leave(wait), wait.job.result())
         for wait in self._limited.up_to(time.monotonic_ns()):
+            # A compilation that has begun goes on, or the retry would run out of time as well.
             assert wait.limit is not None
             _, outcome, why, rejection = wait.limit
             self._requests.turn_away(self._leave(wait), outcome, why, rejection)
 
     def abort(self, request_id: str, outcome: Outcome = Outcome.ABORTED, why: str = "") -> None:
         if wait := self._waits.get(request_id):
+            wait.abandoned.set()
             self._requests.turn_away(self._leave(wait), outcome, why)
         else:
             self._requests.abort(request_id, outcome, why)
@@ -127,7 +129,6 @@ class GrammarWait:
     def _leave(self, wait: _Wait) -> list[Submission]:
         """Return its choices, with the time that they spent here."""
         wait.job.cancel()
-        wait.abandoned.set()
         self._limited.discard(wait)
         self.by_priority -= Counter({wait.job.claim.priority: len(wait.choices)})
         for choice in wait.choices:

@@ -13,7 +13,7 @@ import numpy as np
 from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Outlook, Plan, Verdict
-from kvplane.contract.settings import Limits, PolicySettings
+from kvplane.contract.settings import Limits, PolicySettings, class_of
 from kvplane.contract.snapshot import Backlog, Mask, Requests, Runs, Snapshot, columns
 from kvplane.dataplane.engine.records.journal import BEYOND_WINDOW, Journal, Turn, verdict_codes
 from kvplane.dataplane.engine.requests import shortlist
@@ -105,7 +105,7 @@ class LiveRequests:
         if policy.aging_ns:
             self.unstarted.age(self._clock() - policy.aging_ns)
         class_priority = policy.class_priority(classified[0].priority)
-        shed = self.unstarted.make_room(classified, class_priority)
+        shed = self.unstarted.make_room(classified, class_priority, self._class(class_priority))
         if isinstance(shed, Full):
             return self.turn_away(choices, Outcome.SHED, shed.why, shed.bound)
         for other in shed:
@@ -230,6 +230,10 @@ class LiveRequests:
         self._shares.stop_queueing(request)
         request.choices = ()
 
+    def _class(self, class_priority: int) -> int:
+        """The service class, by its own priority. There are few, however many priorities."""
+        return class_of(class_priority, self.policy.classes).priority
+
     def _upset(self) -> None:
         self.version = self.version._replace(upsets=self.version.upsets + 1)
 
@@ -321,8 +325,8 @@ class LiveRequests:
         for request in first_time:
             request.cached_tokens = request.account.computed
             self._table.columns.started[request.index] = True
-            for choice in request.choices:  # its stream begins, so none of them may be shed
-                self.unstarted.discard(choice)
+            for choice in request.choices:
+                self.unstarted.keep(choice, self._class(choice.class_priority))
                 choice.choices = ()
             self._stop_queueing(request)
         late = plan.rows.outlook == Outlook.LATE.value

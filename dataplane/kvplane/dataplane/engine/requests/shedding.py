@@ -1,7 +1,7 @@
 """Bounds on the queue, and whom to shed to keep them.
 
-Only requests whose response has not begun count here, and only they are shed: nobody loses a
-stream. The choices of one response come, and go, together.
+Only requests that have never run count here, and only those whose response has not begun are shed:
+nobody loses a stream. The choices of one response come, and go, together.
 
 The queues are kept in the order in which they give way, so an arrival costs about the same
 whether 100 requests wait or 10,000.
@@ -12,6 +12,7 @@ from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
 from kvplane.dataplane.engine.requests.ordered import Ordered
@@ -68,16 +69,61 @@ class _Order:
         return (self._entries[at] for at in reversed(range(end)))
 
 
+class _Begun:
+    """Choices that wait while others of their response run.
+
+    They cannot be shed. So that they keep no better class out, they fill the queue only for
+    their own class and worse ones.
+    """
+
+    def __init__(self) -> None:
+        self._classes: dict[Request, int] = {}
+        self._requests = Counter[int]()  # these two by class
+        self._tokens = Counter[int]()
+        self._per_tenant: dict[str, Counter[int]] = {}
+
+    @property
+    def tokens(self) -> int:
+        return self._tokens.total()
+
+    def add(self, request: Request, service_class: int) -> None:
+        self._classes[request] = service_class
+        self._count(request, service_class, 1)
+
+    def discard(self, request: Request) -> None:
+        if request in self._classes:
+            self._count(request, self._classes.pop(request), -1)
+
+    def load(self, service_class: int, tenant: str) -> list[int]:
+        """As an arrival sees it: requests, tokens, and requests of its tenant."""
+        tallies = self._requests, self._tokens, self._per_tenant.get(tenant, Counter())
+        return [sum(n for own, n in each.items() if own <= service_class) for each in tallies]
+
+    def _count(self, request: Request, service_class: int, change: int) -> None:
+        tenant = request.submission.tenant
+        self._requests[service_class] += change
+        self._tokens[service_class] += change * request.prompt_tokens
+        self._per_tenant.setdefault(tenant, Counter())[service_class] += change
+        if not self._per_tenant[tenant].total():
+            del self._per_tenant[tenant]
+
+
 class Unstarted:
     def __init__(self, bounds: QueueBounds) -> None:
-        self.tokens = 0
         self._bounds = bounds
+        self._begun = _Begun()  # the other fields are of those that can be shed
+        self._tokens = 0
         self._by_arrival = Ordered[Request]()
         self._young = Ordered[Request]()  # those that have not aged
         self._queues: dict[str, dict[int, _Queue]] = {}  # by tenant and class
         self._per_tenant: Counter[str] = Counter()
-        # By whether a queue's newest request is young, and by whether its length is in tokens.
-        self._orders = [[_Order(by_tokens=False), _Order(by_tokens=True)] for _ in range(2)]
+        # A queue is young if its newest request is. Each kind has an order for each measure.
+        self._young_queues = {by_tokens: _Order(by_tokens) for by_tokens in (False, True)}
+        self._aged_queues = {by_tokens: _Order(by_tokens) for by_tokens in (False, True)}
+
+    @property
+    def tokens(self) -> int:
+        return self._tokens + self._begun.tokens
 
     def add(self, request: Request) -> None:
         submission = request.submission
@@ -90,7 +136,14 @@ class Unstarted:
         self._young.add(request, submission.arrived_ns)
         self._put_back(queue)
 
+    def keep(self, request: Request, service_class: int) -> None:
+        """Its response has begun, so it can no longer be shed."""
+        if request in self._by_arrival:
+            self.discard(request)
+            self._begun.add(request, service_class)
+
     def discard(self, request: Request) -> None:
+        self._begun.discard(request)
         if request not in self._by_arrival:
             return
         tenant = request.submission.tenant
@@ -120,25 +173,28 @@ class Unstarted:
             self._young.discard(request)
             self._put_back(queue)
 
-    def make_room(self, choices: Sequence[Submission], class_priority: int) -> list[Request] | Full:
+    def make_room(
+        self, choices: Sequence[Submission], class_priority: int, service_class: int
+    ) -> list[Request] | Full:
         """Whom to shed so that a response's choices fit, or why they are the ones to go."""
         bounds = self._bounds
         tenant = choices[0].tenant
         per_tenant = bounds.max_num_queued_reqs_per_tenant
         shed: dict[Request, None] = {}
         orders: dict[Rejection, Iterator[Request]] = {}
-        requests = len(self._by_arrival) + len(choices)
-        tokens = self.tokens + sum(choice.prompt_tokens for choice in choices)
-        own = self._per_tenant[tenant] + len(choices)
+        requests, tokens, own = self._begun.load(service_class, tenant)
+        requests += len(self._by_arrival) + len(choices)
+        tokens += self._tokens + sum(choice.prompt_tokens for choice in choices)
+        own += self._per_tenant[tenant] + len(choices)
         while True:
-            if own > (per_tenant or own):
+            if own > (per_tenant or inf):
                 met = Rejection.QUEUED_PER_TENANT
                 full = f"This tenant's queue is full at {per_tenant} requests"
-            elif requests > (bounds.max_num_queued_reqs or requests):
+            elif requests > (bounds.max_num_queued_reqs or inf):
                 met = Rejection.QUEUED_REQUESTS
                 full = f"The queue is full at {bounds.max_num_queued_reqs} requests"
             # A prompt over the bound may still queue alone, or it could never run.
-            elif requests > 1 and tokens > (bounds.max_num_queued_tokens or tokens):
+            elif requests > 1 and tokens > (bounds.max_num_queued_tokens or inf):
                 met = Rejection.QUEUED_TOKENS
                 full = f"The queue is full at {bounds.max_num_queued_tokens} tokens"
             else:
@@ -167,10 +223,9 @@ class Unstarted:
         if bound is Rejection.QUEUED_PER_TENANT:
             queues = sorted(((q.badness(by_tokens), q) for q in own_queues.values()), reverse=True)
         else:
-            aged, young = (orders[by_tokens] for orders in self._orders)
-            queues = heapq.merge(
-                young.worst_first(float("inf")), aged.worst_first(class_priority), reverse=True
-            )
+            young = self._young_queues[by_tokens].worst_first(up_to_class=inf)
+            aged = self._aged_queues[by_tokens].worst_first(up_to_class=class_priority)
+            queues = heapq.merge(young, aged, reverse=True)
         for badness, request in _newest_first(queues, by_tokens):
             if (badness.class_priority, badness.length) <= (class_priority, own_length):
                 return
@@ -182,7 +237,7 @@ class Unstarted:
 
     def _count(self, request: Request, queue: _Queue, change: int) -> None:
         self._per_tenant[request.submission.tenant] += change
-        self.tokens += change * request.prompt_tokens
+        self._tokens += change * request.prompt_tokens
         queue.tokens += change * request.prompt_tokens
 
     def _take_out(self, queue: _Queue) -> None:
@@ -193,8 +248,10 @@ class Unstarted:
         for order in self._orders_of(queue):
             order.add(queue)
 
-    def _orders_of(self, queue: _Queue) -> list[_Order]:
-        return self._orders[queue.newest in self._young] if queue.requests else []
+    def _orders_of(self, queue: _Queue) -> Iterable[_Order]:
+        if not queue.requests:
+            return ()
+        return (self._young_queues if queue.newest in self._young else self._aged_queues).values()
 
 
 def _whole_responses(requests: Iterable[Request]) -> dict[Request, None]:

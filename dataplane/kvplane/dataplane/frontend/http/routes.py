@@ -1,8 +1,8 @@
 """The HTTP routes. A handler is cancelled the moment that its client leaves."""
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import msgspec
@@ -14,7 +14,6 @@ from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError, Failure, invalid
 from kvplane.dataplane.frontend.http.openai import tokens
 from kvplane.dataplane.frontend.http.openai.chat import ChatBody, ChatModel
-from kvplane.dataplane.frontend.http.openai.parsing import SomeBody, parse
 from kvplane.dataplane.frontend.http.openai.requests import CompletionBody
 from kvplane.dataplane.frontend.http.openai.responses import (
     LAST_EVENT,
@@ -24,7 +23,7 @@ from kvplane.dataplane.frontend.http.openai.responses import (
 )
 from kvplane.dataplane.frontend.http.openai.tokens import DetokenizeBody, TokenizeBody
 from kvplane.dataplane.frontend.http.spec import Route, openapi_document
-from kvplane.dataplane.frontend.preparing import Preparer, Result, ticket_for
+from kvplane.dataplane.frontend.http.upload import Upload
 from kvplane.dataplane.frontend.request import Json
 from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES, check_model
 from kvplane.dataplane.text.tool_formats import find_tool_style
@@ -90,34 +89,38 @@ class Routes:
 
     async def create_completion(self, request: web.Request) -> web.StreamResponse:
         engine = self._engine
-        upload = await self._read(request)
-        body = await upload.parse(CompletionBody)
-        asked = await upload.convert(body.requests)
-        choices = await engine.start_choices(asked, body.choices_per_prompt, upload.arrived_ns)
+        async with self._upload(request) as upload:
+            body = await upload.parse(CompletionBody)
+            asked = await upload.convert(body.requests)
+            choices = await engine.submit(upload.intake, asked, body.choices_per_prompt)
+        await choices.accepted()
         writers = [TextWriter(body, stream, engine.tokenizer) for stream in choices.streams]
         return await self._send(request, Reply(body, choices, writers, engine.model_name))
 
     async def create_chat_completion(self, request: web.Request) -> web.StreamResponse:
         engine = self._engine
-        upload = await self._read(request)
-        body = await upload.parse(ChatBody)
-        asked = await upload.convert(partial(body.chat_request, self._model))
-        choices = await engine.start_choices([asked], body.choices_per_prompt, upload.arrived_ns)
+        async with self._upload(request) as upload:
+            body = await upload.parse(ChatBody)
+            asked = await upload.convert(partial(body.chat_request, self._model))
+            choices = await engine.submit(upload.intake, [asked], body.choices_per_prompt)
+        await choices.accepted()
         writers = [MessageWriter(body, stream, self._model) for stream in choices.streams]
         return await self._send(request, Reply(body, choices, writers, engine.model_name))
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        upload = await self._read(request)
-        body = await upload.parse(TokenizeBody)
-        answer = await tokens.tokenize(self._engine, upload.ticket, self._model.style, body)
-        return json_response(answer)
+        async with self._upload(request) as upload:
+            body = await upload.parse(TokenizeBody)
+            return json_response(
+                await tokens.tokenize(self._engine, upload, self._model.style, body)
+            )
 
     async def detokenize(self, request: web.Request) -> web.Response:
-        upload = await self._read(request)
-        body = await upload.parse(DetokenizeBody)
-        return json_response(await tokens.detokenize(self._engine, upload.ticket, body))
+        async with self._upload(request) as upload:
+            body = await upload.parse(DetokenizeBody)
+            return json_response(await tokens.detokenize(self._engine, upload, body))
 
-    async def _read(self, request: web.Request) -> "_Upload":
+    @asynccontextmanager
+    async def _upload(self, request: web.Request) -> AsyncIterator[Upload]:
         try:
             data = await request.read()
         except web.HTTPRequestEntityTooLarge:
@@ -126,7 +129,8 @@ class Routes:
         except web.RequestPayloadError:
             message = "The body's chunked encoding is broken. Check the client."
             raise invalid(None, message) from None
-        return _Upload(self._engine.preparer, request[CALLER], data)
+        with self._engine.intake() as intake:
+            yield Upload(intake, self._engine.preparer, request[CALLER], data)
 
     async def _send(self, request: web.Request, reply: Reply) -> web.StreamResponse:
         """However this ends, the reply's requests end with it."""
@@ -158,26 +162,6 @@ class Routes:
             "parent": None,
             "max_model_len": ready.max_model_len if ready else None,
         }
-
-
-class _Upload:
-    """A body that has come whole. Until it is parsed, only its headers can rank it."""
-
-    def __init__(self, preparer: Preparer, caller: Caller, data: bytes) -> None:
-        self.ticket = ticket_for(caller)
-        self.arrived_ns = self.ticket.submission.arrived_ns
-        self._preparer = preparer
-        self._caller = caller
-        self._data = data
-
-    async def parse(self, kind: type[SomeBody]) -> SomeBody:
-        return await self._run(partial(parse, kind, self._data))
-
-    async def convert(self, to_request: Callable[[Caller], Result]) -> Result:
-        return await self._run(partial(to_request, self._caller))
-
-    async def _run(self, work: Callable[[], Result]) -> Result:
-        return await self._preparer.run(self.ticket, "parsing", len(self._data), work)
 
 
 def json_response(

@@ -4,7 +4,7 @@ from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import invalid
 from kvplane.dataplane.frontend.http.openai.chat import Conversation, Messages
 from kvplane.dataplane.frontend.http.openai.parsing import Body, List
-from kvplane.dataplane.frontend.preparing import Ticket
+from kvplane.dataplane.frontend.http.upload import Upload
 from kvplane.dataplane.frontend.prompts import ALWAYS_COUNTED
 from kvplane.dataplane.frontend.request import Json, Prompt
 from kvplane.dataplane.frontend.validation import check_model, check_token_ids
@@ -23,9 +23,9 @@ class DetokenizeBody(Body):
 
 
 async def tokenize(
-    engine: EngineClient, ticket: Ticket, style: ToolStyle, body: TokenizeBody
+    engine: EngineClient, upload: Upload, style: ToolStyle, body: TokenizeBody
 ) -> Json:
-    builder = engine.require_open()
+    builder = upload.intake.builder
     check_model(body.model, engine.model_names)
     prompt: Prompt
     if body.prompt is not None and body.messages is None:
@@ -34,7 +34,8 @@ async def tokenize(
         prompt = body.chat(body.messages, body.tools or [], style)
     else:
         raise invalid("prompt", "Give either prompt or messages.")
-    tokens = (await builder.prompts.tokens(ticket, prompt, body.add_special_tokens)).tolist()
+    [encoded] = await builder.prompts.tokens(upload.ticket, [prompt], body.add_special_tokens)
+    tokens = encoded.tolist()
     answer: Json = {
         "count": len(tokens),
         "max_model_len": builder.ready.max_model_len,
@@ -42,7 +43,7 @@ async def tokenize(
     }
     if body.return_token_strs:
         answer["token_strs"] = await engine.preparer.run(
-            ticket,
+            upload.ticket,
             "tokenizing",
             len(tokens),
             lambda: [engine.tokenizer.piece(token) for token in tokens],
@@ -50,15 +51,15 @@ async def tokenize(
     return answer
 
 
-async def detokenize(engine: EngineClient, ticket: Ticket, body: DetokenizeBody) -> Json:
-    builder = engine.require_open()
+async def detokenize(engine: EngineClient, upload: Upload, body: DetokenizeBody) -> Json:
+    builder = upload.intake.builder
     check_model(body.model, engine.model_names)
     most = max(builder.ready.max_model_len, ALWAYS_COUNTED)
     if len(body.tokens) > most:
         raise invalid("tokens", f"There are {len(body.tokens)} tokens. Send up to {most} at once.")
     check_token_ids("tokens", body.tokens, builder.ready.vocab_size)
     text = await engine.preparer.run(
-        ticket,
+        upload.ticket,
         "tokenizing",
         len(body.tokens),
         lambda: engine.tokenizer.decode_long(body.tokens, skip_special_tokens=False),
