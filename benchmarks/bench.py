@@ -7,6 +7,7 @@ from pathlib import Path
 import control_plane
 import serving
 import step_work
+import tenants
 from tables import write_section
 from workloads import SPEEDS, URGENT, urgent
 
@@ -22,6 +23,7 @@ NEEDS = {
     "control-plane": (),
     "step-work": ("vllm",),
     "queue-depth": (),
+    "tenants": (),
 }
 
 
@@ -34,6 +36,8 @@ def measure(part: str, args: argparse.Namespace, scratch: Path) -> str:
             return serving.run(LARGER, SPEEDS, *setting)
         case "control-plane":
             return control_plane.run(SMALL, 4 * args.rounds, scratch)
+        case "tenants":
+            return tenants.run(SMALL, rounds=args.rounds)
         case "step-work":
             return step_work.against_vllm(args.vllm)
         case _:

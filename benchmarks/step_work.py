@@ -38,7 +38,7 @@ class NoModel(TimedModel):
         return [1] * batch.work.samples
 
 
-def loaded_engine(policy, waiting, slots=SLOTS):
+def loaded_engine(policy, waiting, slots=SLOTS, tenants=1):
     model = NoModel(DEFAULT_COST, BLOCK_SIZE)
     engine = Engine(
         model,
@@ -56,9 +56,8 @@ def loaded_engine(policy, waiting, slots=SLOTS):
         # The waiting are of three classes, none better than the running, so nobody is evicted.
         priority = 0 if number < slots else number % 3
         prompt = array("i", [number] * 128).tobytes()
-        engine.requests.submit(
-            Submission(str(number), prompt, 4096, model.now_ns, priority=priority)
-        )
+        fields = {"priority": priority, "tenant": str(number % tenants)}
+        engine.requests.submit(Submission(str(number), prompt, 4096, model.now_ns, **fields))
     for _ in range(slots // 2):
         stepper.step()
     return stepper
@@ -75,10 +74,11 @@ def run() -> str:
     rows = []
     for policy in POLICIES:
         engines = [loaded_engine(policy, depth) for depth in DEPTHS]
+        engines.append(loaded_engine(policy, DEPTHS[-1], tenants=DEPTHS[-1]))
         rounds = [[step_us(engine) for engine in engines] for _ in range(ROUNDS)]
         medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
         rows.append([f"`{policy}`", *(f"{us / medians[0]:.2f}" for us in medians)])
-    header = ["Policy", *(f"{depth:,} waiting" for depth in DEPTHS)]
+    header = ["Policy", *(f"{depth:,} waiting" for depth in DEPTHS), "Each of its own tenant"]
     return f"{table(header, rows)}\n\n{ROUNDS} rounds on {cpu_model()}."
 
 

@@ -1,5 +1,6 @@
 """The engine's work must not grow with the queue. It is counted in lines of Python, not timed."""
 
+import gc
 import hashlib
 import random
 import sys
@@ -25,11 +26,13 @@ def lines_run_by(work):
         lines += event == "line"
         return trace
 
+    gc.disable()  # or other tests' finalisers would count
     sys.settrace(trace)
     try:
         work()
     finally:
         sys.settrace(None)
+        gc.enable()
     return lines
 
 
