@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,10 @@ from kvplane.contract.footprint import Footprint
 from kvplane.controlplane.audit.query.attribution import Holders, charges
 from kvplane.controlplane.audit.query.decisions import decisions
 from kvplane.controlplane.audit.query.outcomes import CELLS, LATENCY_NS
+from kvplane.controlplane.audit.query.portions import Portion, portions
 from kvplane.controlplane.audit.query.selection import Conditions, Selection
 from kvplane.controlplane.audit.query.spans import Spans
-from kvplane.controlplane.audit.query.sql import (
-    MICROSECOND,
-    Microseconds,
-    from_microseconds,
-    to_microseconds,
-)
+from kvplane.controlplane.audit.query.sql import MICROSECOND, Microseconds, from_microseconds
 from kvplane.controlplane.audit.query.usage import FOREVER, Usage
 from kvplane.controlplane.audit.store.cells import DamagedError
 from kvplane.controlplane.audit.store.database import Database
@@ -76,14 +73,18 @@ def totals(
     bucket: timedelta | None,
 ) -> list[Row]:
     """By time, and within a bucket with the group that caused the most delay first."""
-    table = _Table(selection, bucket)
+    table = _Table(bucket)
     with database.transaction() as connection:
-        for (node, epoch), groups in table.count(connection, wanted, by).items():
-            # Those that are not wanted still hold room and wait.
-            live = replace(selection, node=None, epoch=epoch).of_requests()
-            usage = Usage(connection, epoch, sa.and_(*live), during=(table.since, table.until))
+        sources = sa.select(*requests.c["node", "epoch"]).where(*wanted).distinct()
+        for node, epoch in connection.execute(sources).all():
             known = (snapshot.footprint for snapshot, _ in decisions(connection, node, epoch))
-            table.measure(usage, groups, next(known, _USUAL_FOOTPRINT))
+            footprint = next(known, _USUAL_FOOTPRINT)
+            for portion in portions(connection, replace(selection, node=None, epoch=epoch)):
+                if groups := table.count(connection, portion, wanted, by):
+                    # Those that are not wanted still hold room and wait.
+                    during = portion.since, portion.until
+                    usage = Usage(connection, epoch, sa.and_(*portion.live), during)
+                    table.measure(usage, groups, footprint)
     computed = defaultdict[int, int](int)
     for (place, _), total in table.cells.items():
         computed[place] += total.computed
@@ -102,19 +103,18 @@ def totals(
 
 
 class _Table:
-    def __init__(self, selection: Selection, bucket: timedelta | None) -> None:
+    def __init__(self, bucket: timedelta | None) -> None:
         self.cells = defaultdict[tuple[int, str | None], _Total](_Total)  # by bucket and group
         self.width = bucket // MICROSECOND if bucket else FOREVER
-        self.since = to_microseconds(selection.since) if selection.since else 0
-        self.until = to_microseconds(selection.until) if selection.until else FOREVER
 
     def count(
-        self, connection: sa.Connection, wanted: Conditions, by: str | None
-    ) -> dict[tuple[str, str], dict[str, str | None]]:
-        """Return the group of each request, by its node and epoch."""
+        self, connection: sa.Connection, portion: Portion, wanted: Conditions, by: str | None
+    ) -> dict[str, str | None]:
+        """Return the group of each wanted request that was live in the portion."""
         cell = requests.c
         query = sa.select(
-            *cell["node", "epoch", "id", "ttft_ns"],
+            *cell["id", "ttft_ns"],
+            portion.is_new,
             LATENCY_NS,
             Microseconds(cell.arrived_at),
             CELLS[by] if by else sa.null(),
@@ -124,13 +124,15 @@ class _Table:
             sa.case((~cell.outcome.in_(("refused", "shed")), cell.prompt_tokens)),
             *cell["cached_tokens", "output_tokens", "preemptions"],
         )
-        groups = defaultdict[tuple[str, str], dict[str, str | None]](dict)
-        rows = connection.execute(query.where(*wanted).execution_options(yield_per=10_000))
-        for node, epoch, name, ttft_ns, latency_ns, arrived, group, *counts in rows:
+        groups: dict[str, str | None] = {}
+        rows = connection.execute(query.where(*portion.live, *wanted))
+        for name, ttft_ns, is_new, latency_ns, arrived, group, *counts in rows:
             if arrived is None:
                 raise DamagedError(None, "a time")
-            groups[node, epoch][name] = group
-            total = self.cells[max(arrived, self.since) // self.width, group]
+            groups[name] = group
+            if not is_new:
+                continue
+            total = self.cells[max(arrived, portion.since) // self.width, group]
             for counted, count in zip(_COUNTS_AND_EVICTIONS, counts, strict=True):
                 total.counts[counted] += count or 0
             total.ttfts_ns += [ttft_ns] * (ttft_ns is not None)
@@ -141,7 +143,7 @@ class _Table:
         names = list(dict.fromkeys(groups.values()))
         numbers = {name: number for number, name in enumerate(names)}
         group_of = np.array([numbers[groups[each]] if each in groups else -1 for each in usage.ids])
-        for time, spans in _times(usage, self._pieces, footprint):
+        for time, spans in _times(usage, partial(self._pieces, usage.during), footprint):
             spans = spans[(group_of[spans.request] >= 0) & (spans.value != 0)]
             keys = spans.start // self.width * len(names) + group_of[spans.request]
             found, places = np.unique(keys, return_inverse=True)
@@ -151,8 +153,8 @@ class _Table:
                 place, number = divmod(key, len(names))
                 self.cells[place, names[number]].times_us[time] += us
 
-    def _pieces(self, spans: Spans) -> Spans:
-        spans = spans.within(self.since, self.until)
+    def _pieces(self, during: tuple[int, int], spans: Spans) -> Spans:
+        spans = spans.within(*during)
         if (spans.length // self.width).sum() > _MOST_PIECES:
             raise UserError("That makes too many buckets. Raise --bucket, or narrow --since.")
         return spans.cut(self.width)
