@@ -113,7 +113,12 @@ def test_the_waits_of_every_format_are_attributed(folder, path, command):
     assert [each["id"] for each in room["requests"]] == [victim["events"][1]["beneficiary"]]
 
 
-def test_an_earlier_releases_request_is_lost_once_its_hosts_next_node_starts(path, command):
+@pytest.mark.parametrize(
+    ("suffix", "outcome"), [("", "lost"), (":8000", "lost"), ("2:8000", "unfinished")]
+)
+def test_an_earlier_releases_request_is_lost_once_its_hosts_next_node_starts(
+    path, command, suffix, outcome
+):
     with closing(Database(f"sqlite:///{path}", create=True)) as database:
         database.upgrade()
         for payload in recording.payloads(HERE / "format-3/spool")[:2]:
@@ -122,8 +127,9 @@ def test_an_earlier_releases_request_is_lost_once_its_hosts_next_node_starts(pat
     with closing(sqlite3.connect(path)) as connection, connection:
         connection.execute("CREATE TEMP TABLE next AS SELECT * FROM epochs")
         connection.execute("UPDATE next SET epoch = 'next', started_at = '2026-12-28 00:00:00'")
+        connection.execute("UPDATE next SET node = node || ?", [suffix])
         connection.execute("INSERT INTO epochs SELECT * FROM next")
-    assert command("explain", "background", "--json")["outcome"] == "lost"
+    assert command("explain", "background", "--json")["outcome"] == outcome
 
 
 def test_a_node_lists_its_columns_in_a_header_that_format_2s_readers_take(tmp_path):

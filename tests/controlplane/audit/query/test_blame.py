@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from kvplane.controlplane.audit.query import portions
 from support.recording import RecordedWorld
 from support.world import MS
 
@@ -92,6 +93,55 @@ def test_fair_shares_are_advised_and_do_help(world, db_url, command):
     after, control = (replayed[side]["request"]["latency_s"] for side in ("after", "control"))
     assert after < control / 2
     assert advised(command, "r32") == ["--max-num-seqs N"], "they would not help the hog"
+
+
+@on_sqlite
+def test_fair_shares_are_not_mentioned_for_a_wait_on_a_better_class(world, db_url, command):
+    node = world(max_num_seqs=1)
+    node.submit([0], 9, tenant="vip")
+    node.submit([0], 1, id="waiter", priority=2)
+    finish(node, db_url)
+    told = command("explain", "waiter")
+    assert "tenant vip held most of the slots" in told
+    assert "--fair-shares" not in told
+
+
+@on_sqlite
+@pytest.mark.parametrize(("waited_ms", "is_blamed"), [(2000, True), (5, False)])
+def test_a_wait_for_the_compiler_names_its_causes(world, db_url, command, waited_ms, is_blamed):
+    node = world()
+    arrived_ns = node.now
+    node.now += waited_ms * MS
+    waited = {"arrived_ns": arrived_ns, "prepared_ns": {"grammar_queue": waited_ms * MS}}
+    node.submit([0], 1, id="waiter", tenant="acme", **waited)
+    finish(node, db_url)
+    assert ("went to other grammars of tenant acme" in command("explain", "waiter")) == is_blamed
+
+
+def test_totals_are_the_same_when_an_epoch_is_read_in_portions(world, db_url, command, monkeypatch):
+    node = crowd(world, backlog=24, turns_per_segment=2)
+    for _ in range(40):
+        node.step()
+        node.submit([3], 2, tenant="steady")
+    node.ship(db_url, seal=False)
+    [story] = command("explain", "small", "--json")
+    asked = ["requests", "--group-by", "tenant", "--bucket", "20ms", "--limit", "0", "--json"]
+    ranges = [[], ["--since", story["ended_at"]], ["--until", story["ended_at"]]]
+    whole = [command(*asked, *flags) for flags in ranges]
+    monkeypatch.setattr(portions, "_REQUESTS_IN_A_PORTION", 3)
+    monkeypatch.setattr(portions, "_SEGMENTS_IN_A_RUN", 2)
+    estimates = ("block_s", "delay_caused_s", "delay_to_others_s")
+
+    def exact(rows):
+        cells = ({name: row[name] for name in row if name not in estimates} for row in rows)
+        return sorted(cells, key=lambda row: (row["bucket"], row["tenant"]))
+
+    for flags, expected in zip(ranges, whole, strict=True):
+        found = command(*asked, *flags)
+        assert exact(found) == exact(expected)
+        for name in estimates:
+            total = sum(row[name] for row in expected)
+            assert sum(row[name] for row in found) == pytest.approx(total, rel=0.05)
 
 
 @on_sqlite

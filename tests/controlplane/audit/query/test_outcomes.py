@@ -33,6 +33,8 @@ def test_a_request_is_lost_once_its_nodes_name_or_seat_is_taken(
     assert ids(command, "--slower-than", "3ms") == []
     assert ids(command, "--slower-than", "2ms") == ["orphan"]
     assert command("requests", "--group-by", "outcome", "--json")[0]["outcome"] == "lost"
+    assert "another has taken its place" in story["notes"][1]
+    assert "orphan before: lost, 0 evictions." in command("replay", "--request", "orphan")
     command("audit", "verify")
 
     silent.drain()  # the rest of its spool comes after all
@@ -45,8 +47,10 @@ def test_a_request_without_an_end_in_a_sealed_epoch_is_lost(silent, db_url, comm
     assert ids(command, "--outcome", "lost") == ["orphan"]
 
 
-def test_silence_proves_nothing_and_does_not_count_as_latency(silent, tmp_path, db_url, command):
-    RecordedWorld(tmp_path / "neighbour", node="gpu:8001").ship(db_url)
+def test_a_short_silence_proves_nothing_and_does_not_count_as_latency(
+    silent, tmp_path, db_url, command
+):
+    RecordedWorld(tmp_path / "neighbour", node="gpu:8001", age_s=600).ship(db_url)
     RecordedWorld(tmp_path / "earlier", node="gpu:8000", age_s=7200).ship(db_url)
     assert ids(command, "--outcome", "unfinished") == ["orphan"]
     assert ids(command, "--slower-than", "1s") == []
@@ -61,4 +65,26 @@ def test_a_busy_node_outlives_the_start_of_a_namesake(spool, db_url, command):
     world.step()
     world.ship(db_url, seal=False)
     RecordedWorld(spool, age_s=-61).ship(db_url, seal=False)
+    assert ids(command, "--outcome", "unfinished") == ["running"]
+
+
+def test_a_node_is_given_up_once_only_others_were_heard_for_an_hour(
+    spool, tmp_path, db_url, command
+):
+    world = RecordedWorld(spool, age_s=7200, node="pod-a:8000")
+    world.submit([0], 9, id="orphan")
+    world.step()
+    world.ship(db_url, seal=False)
+    assert ids(command, "--outcome", "lost") == [], "the database may have been away"
+    RecordedWorld(tmp_path / "successor", node="pod-b:8000").ship(db_url, seal=False)
+    assert ids(command, "--outcome", "lost") == ["orphan"]
+    assert "so it is taken to have died" in command("explain", "orphan")
+
+
+def test_a_clock_that_is_ahead_makes_no_other_nodes_request_lost(spool, tmp_path, db_url, command):
+    world = RecordedWorld(spool, node="gpu:8000")
+    world.submit([0], 9, id="running")
+    world.step()
+    world.ship(db_url, seal=False)
+    RecordedWorld(tmp_path / "ahead", node="gpu:8001", age_s=-(10**7)).ship(db_url)
     assert ids(command, "--outcome", "unfinished") == ["running"]

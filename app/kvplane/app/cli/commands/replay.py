@@ -17,6 +17,7 @@ from kvplane.common.words import counted, duration
 from kvplane.contract.footprint import Footprint
 from kvplane.contract.record.segment import Segment
 from kvplane.controlplane.audit.query.lookup import require
+from kvplane.controlplane.audit.query.outcomes import LOST
 from kvplane.controlplane.audit.query.selection import Selection
 from kvplane.controlplane.audit.store.database import Database, reading
 from kvplane.dataplane.engine.requests import classify
@@ -47,7 +48,8 @@ class _Comparison:
 def run(settings: ReplaySettings) -> int:
     comparison = _Comparison()
     with reading(settings.db) as database:
-        selection, followed = _selection(database, settings)
+        selection, row = _selection(database, settings)
+        followed = row["id"] if row else None
         with database.transaction() as connection:
             for epoch in selection.epochs(connection):
                 segments = partial(_with_progress, selection, connection, epoch)
@@ -59,7 +61,7 @@ def run(settings: ReplaySettings) -> int:
                 f"The audit in {database} has no segments of {whose} to replay. "
                 "Check --db, --since and --until; segments stay for --audit-retention."
             )
-    sides = {side: _side(getattr(comparison, side), followed) for side in _SIDES}
+    sides = {side: _side(getattr(comparison, side), row) for side in _SIDES}
     if settings.json:
         print_json({"epochs": comparison.epochs, **sides})
     else:
@@ -67,7 +69,10 @@ def run(settings: ReplaySettings) -> int:
     return 0
 
 
-def _selection(database: Database, settings: ReplaySettings) -> tuple[Selection, str | None]:
+def _selection(
+    database: Database, settings: ReplaySettings
+) -> tuple[Selection, sa.RowMapping | None]:
+    """What to replay, and the row of the request to follow."""
     if settings.request is None:
         return settings.to_selection(), None
     with database.transaction() as connection:
@@ -76,7 +81,7 @@ def _selection(database: Database, settings: ReplaySettings) -> tuple[Selection,
     since = settings.since or row["arrived_at"] - _AROUND_A_REQUEST
     until = settings.until or (row["ended_at"] and row["ended_at"] + _AROUND_A_REQUEST)
     around = Selection(node=settings.node, epoch=row["epoch"], since=since, until=until)
-    return around, row["id"]
+    return around, row
 
 
 def _with_progress(
@@ -164,7 +169,7 @@ def _differences(old: SimulatedNode, new: SimulatedNode, rate_multiple: float) -
     return {name: [before[name], after[name]] for name in before if before[name] != after[name]}
 
 
-def _side(results: list[Result], followed: str | None) -> dict[str, Any]:
+def _side(results: list[Result], followed: sa.RowMapping | None) -> dict[str, Any]:
     by_class = defaultdict(list)
     for result in sorted(results, key=lambda each: each.service_class.priority):
         by_class[result.service_class.name].append(result)
@@ -175,11 +180,13 @@ def _side(results: list[Result], followed: str | None) -> dict[str, Any]:
         by_tenant[result.tenant].append(result)
     busiest_first = sorted(by_tenant, key=lambda name: (-len(by_tenant[name]), name))
     side["tenants"] = {name: replay.totals(by_tenant[name]) for name in busiest_first}
-    for result in (each for each in results if each.id == followed):
+    if followed is None:
+        return side
+    for result in (each for each in results if each.id == followed["id"]):
         side["request"] = {
             "id": result.id,
             "tenant": result.tenant,
-            "outcome": result.outcome,
+            "outcome": LOST if followed["outcome"] == LOST else result.outcome,
             "ttft_s": result.ttft_ns and result.ttft_ns / NS_PER_S,
             "latency_s": result.latency_ns and result.latency_ns / NS_PER_S,
             "preemptions": result.preemptions,
@@ -205,10 +212,10 @@ def _in_words(epochs: list[dict[str, Any]], sides: dict[str, dict[str, Any]]) ->
     for side in shown:
         if one := sides[side].get("request"):
             yield from [""] * (side == "before")
-            yield (
-                f"{one['id']} {side}: {one['outcome']} after {duration(one['latency_s'])}, first "
-                f"token after {duration(one['ttft_s'])}, {counted(one['preemptions'], 'eviction')}."
-            )
+            end = f" after {duration(one['latency_s'])}" * (one["latency_s"] is not None)
+            first = f", first token after {duration(one['ttft_s'])}" * (one["ttft_s"] is not None)
+            evictions = counted(one["preemptions"], "eviction")
+            yield f"{one['id']} {side}: {one['outcome']}{end}{first}, {evictions}."
 
 
 def _by_tenant(sides: dict[str, dict[str, Any]], shown: list[str]) -> Iterator[str]:

@@ -60,7 +60,7 @@ class _Case:
             why = "Requests of a worse priority held the room, which fcfs allows"
             yield _Cure(why, "--scheduling-policy priority")
         # Fair shares favour the tenant that is served less, which its own may not be.
-        if self._rivals and not self._leads_the_holders():
+        if self._rivals and self._chief_holder() != self._story["tenant"]:
             went = f"{counted(len(self._rivals), 'request')} of other tenants went first"
             if policy.fair_shares:
                 yield _Cure(f"{went}, by their fair shares", "--tenant-weights TENANT=N")
@@ -101,7 +101,8 @@ class _Case:
         """What an operator would try next, in vain."""
         if not self._has_queued or self._policy.fair_shares or self._rivals:
             return
-        if not self._leads_the_holders():
+        peers = {other.tenant for other in self._waits.holders if self._is_peer(other.priority)}
+        if self._chief_holder() in peers - {self._story["tenant"]}:
             yield _Cure(
                 "--fair-shares evicts nobody, so it helps only once other tenants' requests of "
                 "its priority queue ahead of it. Here none were admitted first"
@@ -117,9 +118,9 @@ class _Case:
         counts_as = self._policy.class_priority
         return counts_as(priority) == counts_as(self._story["priority"])
 
-    def _leads_the_holders(self) -> bool:
-        leaders = [each["tenant"] for each in self._causes[0]["tenants"][:1]]
-        return leaders == [self._story["tenant"]]
+    def _chief_holder(self) -> str | None:
+        """The tenant with the largest share of its longest wait."""
+        return next((each["tenant"] for each in self._causes[0]["tenants"]), None)
 
     def _pool_was_full(self) -> bool:
         footprint = self._snapshot.footprint

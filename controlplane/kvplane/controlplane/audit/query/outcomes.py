@@ -1,10 +1,10 @@
 """How and when a request ended, also if its node could not record that.
 
-A request is `lost` if the audit lacks its end and its epoch is known to be over. That is worked
-out as it is read and never stored, so an end that is shipped late still corrects it. Silence alone
-proves nothing, since the node may only be cut off from the schedulers.
+A request is `lost` if the audit lacks its end and its epoch is over. That is worked out as it is
+read and never stored, so an end that is shipped late still corrects it. A short silence proves
+nothing, since the node may only be cut off from the schedulers.
 
-Each expression is for a query on `requests`, and needs no join.
+Each constant is an expression for a query on `requests`, and needs no join.
 """
 
 from datetime import UTC, datetime, timedelta
@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 import sqlalchemy as sa
 
 from kvplane.contract.record import epoch as epoch_name
-from kvplane.controlplane.audit.query.sql import Microseconds, part_of
+from kvplane.controlplane.audit.query.sql import MICROSECOND, Microseconds, part_of
 from kvplane.controlplane.audit.store.cells import Text, UtcTime
 from kvplane.controlplane.audit.store.tables import UNFINISHED, deliveries, epochs, requests
 
@@ -20,19 +20,35 @@ LOST = "lost"
 
 # A node with live requests ships a segment each second.
 _QUIET = timedelta(seconds=3)
+# A pod that is replaced under another name, and without its spool, leaves only silence.
+_GIVEN_UP = timedelta(hours=1)
 
 
-def _ended_epochs() -> sa.Select[str]:
-    """Those that are sealed, or whose seat or name a later epoch has taken."""
-    own = epochs.alias("own")
+def has_successor(own: sa.FromClause) -> sa.ColumnElement[bool]:
+    """Whether a later epoch has taken the seat or the name of this row of `epochs`."""
     later = epochs.alias("later")
     seat = part_of(own.c.epoch, epoch_name.SEAT)
     took_seat = (seat != "") & (part_of(later.c.epoch, epoch_name.SEAT) == seat)
+    # A node of an earlier release has no seat, and is named HOST. Upgraded, it is HOST:PORT.
+    host = sa.func.substr(later.c.node, 1, sa.func.length(own.c.node) + 1)
+    is_namesake = (later.c.node == own.c.node) | ((seat == "") & (host == own.c.node + ":"))
     # Two live nodes can have one name, as all of a host's had in earlier releases.
-    lately = sa.bindparam("lately", type_=UtcTime, callable_=lambda: datetime.now(UTC) - _QUIET)
-    took_name = (later.c.node == own.c.node) & (own.c.last_at < lately)
-    succeeded = sa.exists().where(later.c.started_at > own.c.last_at, took_seat | took_name)
-    return sa.select(own.c.epoch).where(own.c.sealed | succeeded)
+    took_name = is_namesake & _is_silent(own, _QUIET)
+    return sa.exists().where(later.c.started_at > own.c.last_at, took_seat | took_name)
+
+
+def _is_silent(own: sa.FromClause, length: timedelta) -> sa.ColumnElement[bool]:
+    start = sa.bindparam(None, type_=UtcTime, callable_=lambda: datetime.now(UTC) - length)
+    return own.c.last_at < start
+
+
+def _ended_epochs() -> sa.Select[str]:
+    own = epochs.alias("own")
+    # While no node is heard, it may be the schedulers or the database that are away.
+    newest = sa.select(sa.func.max(epochs.alias("any_epoch").c.last_at)).scalar_subquery()
+    is_outlived = Microseconds(newest) - Microseconds(own.c.last_at) > _GIVEN_UP // MICROSECOND
+    is_given_up = _is_silent(own, _GIVEN_UP) & is_outlived
+    return sa.select(own.c.epoch).where(own.c.sealed | is_given_up | has_successor(own))
 
 
 _is_lost = (requests.c.outcome == UNFINISHED) & requests.c.epoch.in_(_ended_epochs())

@@ -12,7 +12,7 @@ from kvplane.controlplane.audit.query import wording
 from kvplane.controlplane.audit.query.advice import advice
 from kvplane.controlplane.audit.query.decisions import decisions
 from kvplane.controlplane.audit.query.lookup import require
-from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL, LOST
+from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL, LOST, has_successor
 from kvplane.controlplane.audit.query.sql import MICROSECOND
 from kvplane.controlplane.audit.query.usage import Usage, read_split
 from kvplane.controlplane.audit.query.waits import Waits, unattributed, usage_around, waits_of
@@ -98,11 +98,12 @@ def _story(connection: sa.Connection, row: Story, usage: Usage) -> Story:
     story["answer"] = wording.answer(
         story, waits, _evictors(connection, story), is_silent=is_silent
     )
-    story["notes"] = [*wording.holders(story, waits), *_caveats(connection, row, until)]
+    story["notes"] = [*wording.holders(story, waits), *wording.before_the_queue(story)]
+    story["notes"] += _caveats(connection, row, until)
     if epoch and epoch.pruned_head and not epoch.pruned and row["arrived_at"] < epoch.started_at:
         story["notes"].append("Its first events are in the database that its node used before.")
     if epoch and row["outcome"] in (UNFINISHED, LOST):
-        story["notes"].append(_why_no_end(row["outcome"], until, epoch.sealed, is_silent))
+        story["notes"].append(_why_no_end(connection, row, until, is_silent))
     if epoch and row["sequence"] is not None and row["sequence"] < epoch.pruned:
         story["notes"].append("Its segments are pruned, so its steps cannot be replayed.")
     else:
@@ -174,12 +175,16 @@ def _advice(
     return []
 
 
-def _why_no_end(outcome: str, until: datetime, is_sealed: bool, is_silent: bool) -> str:
+def _why_no_end(connection: sa.Connection, row: Story, until: datetime, is_silent: bool) -> str:
+    fate = sa.select(epochs.c.sealed, has_successor(epochs)).where(epochs.c.epoch == row["epoch"])
+    is_sealed, is_succeeded = connection.execute(fate).one()
     if is_sealed:
         return "Its node has shut down, and its end is in a gap or in a segment that is missing."
     ends = f"The record of its node ends at {until:%Y-%m-%d %H:%M:%S} UTC, without its end."
-    if outcome == LOST:
+    if is_succeeded:
         return f"{ends} The node stopped without warning, and another has taken its place."
+    if row["outcome"] == LOST:
+        return f"{ends} Only other nodes were heard in the hour after, so it is taken to have died."
     if is_silent:
         return f"{ends} Since then the node has died, hangs, or cannot ship its audit."
     return f"{ends} It still runs, or the node died, or the rest was not shipped."

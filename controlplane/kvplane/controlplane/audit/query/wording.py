@@ -9,6 +9,7 @@ from kvplane.controlplane.audit.query.waits import Wait, Waits
 
 # A delay is worth a mention from this fraction of the latency.
 _NOTABLE = 0.05
+_THREAD_START_S = 0.1  # a job may wait this long for a free thread to wake
 _MOST_DELAYS = 3
 _MOST_NAMED = 3
 
@@ -71,6 +72,7 @@ _RESOURCES = {
     "room": "the slots and KV blocks",
     "prefill": "others' prefill",
 }
+_PREPARED = {"tokenizing_queue": "prompts", "grammar_queue": "grammars"}
 _REASONS = {
     "no_blocks": "needs {needed} KV block(s); {available} are free or could be freed for it",
     "no_slot": "all {available} slots are taken, none by a request that it may evict",
@@ -145,6 +147,16 @@ def holders(story: dict[str, Any], waits: Waits) -> Iterator[str]:
         cause = what if wait["resource"] == "prefill" else f"those who held {what}"
         largest = f" The largest shares: {named}." if named else ""
         yield f"{_seconds(wait)} went to {cause}: {', '.join(shares)}.{largest}"
+
+
+def before_the_queue(story: dict[str, Any]) -> Iterator[str]:
+    """The audit does not say who had the threads, but their rule leaves only two causes."""
+    for piece in notable(story, story["split"]):
+        if (jobs := _PREPARED.get(piece["part"])) and piece["seconds"] > _THREAD_START_S:
+            yield (
+                f"{_seconds(piece)} went to other {jobs} of tenant {story['tenant']}, which take "
+                "turns on one thread, or to those of two other tenants at once."
+            )
 
 
 def event(row: dict[str, Any]) -> str:
