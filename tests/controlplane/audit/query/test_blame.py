@@ -85,6 +85,21 @@ def test_holders_that_have_not_finished_are_blamed(world, db_url, command):
     assert "--fair-shares evicts nobody" in command("explain", "acme")
 
 
+def test_holders_in_another_database_are_not_charged_to_the_rest(world, tmp_path, db_url, command):
+    node = world(max_num_seqs=4)
+    for _ in range(3):
+        node.submit([0], 40, tenant="hog")
+    node.step()
+    node.ship(f"sqlite:///{tmp_path}/earlier.db", seal=False)
+    node.submit([1], 8, tenant="small")
+    node.submit([2], 1, id="acme", tenant="acme")
+    finish(node, db_url)
+    assert shares(command, "acme", "slots") == pytest.approx({"small": 1 / 4})
+    told = command("explain", "acme")
+    assert "held most of" not in told
+    assert "Holders that were admitted in the database that its node used before" in told
+
+
 @on_sqlite
 def test_fair_shares_are_advised_and_do_help(world, db_url, command):
     finish(crowd(world, backlog=24), db_url)

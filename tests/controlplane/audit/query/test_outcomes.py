@@ -1,5 +1,7 @@
 """Requests whose node died. A step takes 1 ms and a quarter for each token."""
 
+import json
+
 import pytest
 
 from support.recording import RecordedWorld
@@ -35,6 +37,8 @@ def test_a_request_is_lost_once_its_nodes_name_or_seat_is_taken(
     assert command("requests", "--group-by", "outcome", "--json")[0]["outcome"] == "lost"
     assert "another has taken its place" in story["notes"][1]
     assert "orphan before: lost, 0 evictions." in command("replay", "--request", "orphan")
+    lines = map(json.loads, command("audit", "export").splitlines())
+    assert [line["outcome"] for line in lines if line["type"] == "request"] == ["lost"]
     command("audit", "verify")
 
     silent.drain()  # the rest of its spool comes after all

@@ -91,6 +91,8 @@ def charges(
         resource = _LACKS[reason] if reason else Resource.ROOM
         held = holders.holding(resource)
         total = held.total_at(times)
+        if resource is Resource.SLOTS:  # or those on record would be blamed for the others too
+            total = np.maximum(total, _mean_at(usage.unexplained, times))
         per_unit = np.divide(1, total, out=np.zeros(len(times)), where=total > 0)
         waited = 0.0
         caused = np.zeros(len(held))
@@ -103,6 +105,11 @@ def charges(
             yield Charge(resource, reason, waited, replace(held, value=caused * held.value))
     if (delays := usage.requests.neighbour_prefill * waiters).any():
         yield _prefill_charge(usage, holders.prefills, delays, groups)
+
+
+def _mean_at(spans: Spans, times: Column) -> Amounts:
+    means: Amounts = spans.total_at(times) / np.maximum(spans.counted().total_at(times), 1)
+    return means
 
 
 def _clock(times: Column, rates: Amounts | Mask) -> Callable[[Column], Amounts]:

@@ -1,13 +1,15 @@
 """The audit as plain objects, each with its `type`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from typing import Any
 
 import sqlalchemy as sa
 
 from kvplane.contract.plan import Outlook, Plan, Reason, Verdict
 from kvplane.contract.record.segment import Segment
 from kvplane.contract.snapshot import TABLES, Snapshot, Table
+from kvplane.controlplane.audit.query.outcomes import COLUMNS
 from kvplane.controlplane.audit.query.selection import Selection
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.audit.store.projection import Row, utc
@@ -31,7 +33,8 @@ def export(database: Database, selection: Selection, heads_only: bool) -> Iterat
 
 def _rows(connection: sa.Connection, selection: Selection) -> Iterator[Row]:
     for kind, table in (("request", requests), ("event", events), ("delivery", deliveries)):
-        query = sa.select(*(column for column in table.c if column.name not in BOOKKEEPING))
+        columns: Iterable[sa.ColumnElement[Any]] = COLUMNS if table is requests else table.c
+        query = sa.select(*(column for column in columns if column.name not in BOOKKEEPING))
         if table is requests:
             query = query.where(*selection.of_requests()).order_by("arrived_at")
         elif conditions := selection.of_requests():

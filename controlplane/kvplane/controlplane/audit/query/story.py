@@ -13,7 +13,7 @@ from kvplane.controlplane.audit.query.advice import advice
 from kvplane.controlplane.audit.query.decisions import decisions
 from kvplane.controlplane.audit.query.lookup import require
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL, LOST, has_successor
-from kvplane.controlplane.audit.query.sql import MICROSECOND
+from kvplane.controlplane.audit.query.sql import MICROSECOND, to_microseconds
 from kvplane.controlplane.audit.query.usage import Usage, read_split
 from kvplane.controlplane.audit.query.waits import Waits, unattributed, usage_around, waits_of
 from kvplane.controlplane.audit.store.database import Database
@@ -100,8 +100,8 @@ def _story(connection: sa.Connection, row: Story, usage: Usage) -> Story:
     )
     story["notes"] = [*wording.holders(story, waits), *wording.before_the_queue(story)]
     story["notes"] += _caveats(connection, row, until)
-    if epoch and epoch.pruned_head and not epoch.pruned and row["arrived_at"] < epoch.started_at:
-        story["notes"].append("Its first events are in the database that its node used before.")
+    if epoch and usage.began_elsewhere:
+        story["notes"] += _begun_elsewhere(row, usage, epoch.started_at)
     if epoch and row["outcome"] in (UNFINISHED, LOST):
         story["notes"].append(_why_no_end(connection, row, until, is_silent))
     if epoch and row["sequence"] is not None and row["sequence"] < epoch.pruned:
@@ -173,6 +173,14 @@ def _advice(
         if snapshot.step >= event["step"]:
             return advice(story, waits, snapshot, plan)
     return []
+
+
+def _begun_elsewhere(row: Story, usage: Usage, changed_at: datetime) -> Iterator[str]:
+    before = "in the database that its node used before"
+    if row["arrived_at"] < changed_at:
+        yield f"Its first events may be {before}."
+    if len(usage.unexplained) or (usage.requests.arrived < to_microseconds(changed_at)).any():
+        yield f"Holders that were admitted {before} are not named."
 
 
 def _why_no_end(connection: sa.Connection, row: Story, until: datetime, is_silent: bool) -> str:

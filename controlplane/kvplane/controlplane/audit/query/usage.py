@@ -22,7 +22,7 @@ from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL
 from kvplane.controlplane.audit.query.spans import Spans, overlap
 from kvplane.controlplane.audit.query.sql import Microseconds, from_microseconds
 from kvplane.controlplane.audit.store.cells import DamagedError
-from kvplane.controlplane.audit.store.tables import events, requests, segments
+from kvplane.controlplane.audit.store.tables import epochs, events, requests, segments
 
 NO_REASON = 0
 FOREVER = 2**62
@@ -57,6 +57,7 @@ class _Events(NamedTuple):
     verdict: Column
     reason: Column
     tokens: Column
+    available: Column
     coalesced: Column
 
 
@@ -79,6 +80,8 @@ class Usage:
     ) -> None:
         """`wanted` selects requests of the epoch: all that were live `during` that time."""
         self.during = during
+        start = connection.execute(sa.select(epochs).filter_by(epoch=epoch)).first()
+        self.began_elsewhere = bool(start and start.pruned_head and not start.pruned)
         self.ids, tenants, self.requests = _read_requests(connection, wanted)
         self.numbers = {name: number for number, name in enumerate(self.ids)}
         numbered = {name: number for number, name in enumerate(sorted(set(tenants)))}
@@ -114,6 +117,13 @@ class Usage:
     @cached_property
     def slots(self) -> Spans:
         return self._stretches[self._is_resident].counted()
+
+    @cached_property
+    def unexplained(self) -> Spans:
+        """Waits for a slot with holders in another database. The value is the number of slots."""
+        for_a_slot = (self._events.reason == Reason.NO_SLOT) & self._is_sure & self.began_elsewhere
+        waits = replace(self._stretches, value=self._events.available)[for_a_slot]
+        return waits[self.slots.total_at(waits.start) < waits.value]
 
     @cached_property
     def admissions(self) -> Spans:
@@ -260,6 +270,7 @@ def _read_events(
             sa.case({each.name.lower(): each.value for each in Verdict}, value=cell.verdict),
             sa.case({each.name.lower(): each.value for each in Reason}, value=cell.reason, else_=0),
             sa.func.coalesce(cell.tokens, 0),
+            sa.func.coalesce(cell.available, 0),
             cell.coalesced,
         )
     ).where(cell.request_id.in_(sa.select(requests.c.id).where(wanted)))
