@@ -28,6 +28,10 @@ let outlineIsOf = ""; // its filters
 let turn = 0; // of `refresh`. One that is overtaken shows nothing more.
 let settling = 0;
 let goesStale = false; // what is shown may still change, or could not be fetched
+let found = null; // what the panel's search last gave, and for which `words`
+
+const isUnfinished = (request) => request?.outcome === "unfinished";
+const mayChange = ({ total, lanes }) => !total || lanes.some(isUnfinished);
 
 const actions = {
   link: (changes) => address.link({ ...view, ...changes }),
@@ -113,22 +117,28 @@ async function refresh(fresh = false) {
   document.body.classList.toggle("empty", extent.start === null);
   if (extent.start === null) return awaitRequests(extent);
 
-  const story = view.id ? await fetchStory(ask, fresh) : null;
+  if (!view.id && found?.words === view.found) await lookAgain(ask);
+  let story = view.id ? await fetchStory(ask, fresh) : null;
   range = await rangeOfView(extent, story, ask);
   controls.show(view, range);
+  found = view.found && !story ? await fetchFound(view.found, ask) : null;
   if (story) panel.showStory(story, range, actions);
-  else if (view.found) panel.showFound(await fetchFound(view.found, ask), view, actions);
+  else if (found) panel.showFound(found, view, actions);
 
   const { rank, id, follow, listed } = view;
   const asked = { ...range, ...filtersOf(view), rank, id, follow, listed };
   const answer = await ask("window", asked);
   const seen = { ...answer, ...range, lanes: answer.lanes.map(unpacked) };
+  if (story && seen.lanes.some((lane) => lane.id === id && lane.outcome !== story.outcome)) {
+    story = (await ask("request", { id }, true)).story ?? story; // rested or not
+    panel.showStory(story, range, actions);
+  }
   const whole = padded(extent.start, extent.end);
   plot.update({ view, range, whole, nodes: extent.nodes, holders: story ? holdersOf(story) : [] });
   plot.setSeen(seen);
   notices.aboutWindow(seen, view, extent, actions);
   if (!story && !view.found) panel.showRanked(seen, view, actions);
-  goesStale = [story, ...seen.lanes].some((request) => request?.outcome === "unfinished");
+  goesStale = [story, ...seen.lanes].some(isUnfinished) || Boolean(found && mayChange(found));
   document.body.ariaBusy = "false";
   attempt(refreshOutline(extent));
   if (!fresh || routes.choices.isRested) attempt(refreshChoices(fresh));
@@ -151,17 +161,23 @@ async function fetchStory(ask, fresh) {
   return total === 1 ? (await ask("request", { id: view.id })).story : null;
 }
 
-async function fetchFound(words, ask) {
-  const again = routes.search.isRested && Boolean(view.follow);
-  const found = await ask("search", { q: words, listed: view.listed }, again);
-  return { ...found, lanes: found.lanes.map(unpacked) };
+async function fetchFound(words, ask, again = false) {
+  const answer = await ask("search", { q: words, listed: view.listed }, again);
+  return { ...answer, words, lanes: answer.lanes.map(unpacked) };
+}
+
+/** An id is often pasted before its node has shipped the request, which then opens as it comes. */
+async function lookAgain(ask) {
+  if (!routes.search.isRested || !(view.follow || mayChange(found))) return;
+  const answer = await fetchFound(view.found, ask, true);
+  if (answer.total && !found.total) amend(leadTo(view.found, answer));
 }
 
 async function rangeOfView(extent, story, ask) {
   if (view.last || view.follow) {
-    const found = view.follow || view.last !== rangeIsOf ? moving(view, extent) : range;
+    const moved = view.follow || view.last !== rangeIsOf ? moving(view, extent) : range;
     rangeIsOf = view.last;
-    return found;
+    return moved;
   }
   rangeIsOf = "";
   if (view.from === "" && story) amend(around(lifeOf(story)));
@@ -193,28 +209,25 @@ async function showAll() {
   show(start === null ? {} : padded(start, end));
 }
 
-/** Go to the one request that the words name, or list those that they find. */
 async function search(words) {
   clearTimeout(settling);
   const own = ++turn;
   document.body.ariaBusy = "true";
-  const { by, total, lanes } = await routes.search.get({ q: words }, true);
+  const answer = await routes.search.get({ q: words }, true);
   if (own !== turn) return;
-  let changes = { found: words, q: by === "name" ? words : "", id: "", listed: "" };
-  if (total === 1 && by !== "name") {
-    const lane = unpacked(lanes[0]);
-    const isPlain = range && overlaps(range, lane) && !isSliverOf(range, lane);
-    changes = {
-      found: "",
-      q: "",
-      id: lane.id,
-      ...(isPlain ? {} : { ...NO_RANGE, ...around(lane) }),
-    };
-    plot.reveal();
-  }
-  view = { ...view, ...changes };
+  view = { ...view, ...leadTo(words, { ...answer, lanes: answer.lanes.map(unpacked) }) };
   address.push(view, "search"); // in place of the step that typing made
   go({});
+}
+
+/** The changes that go to the one request that the words name, or list those that they find. */
+function leadTo(words, { by, total, lanes: [lane] }) {
+  if (total !== 1 || by === "name") {
+    return { found: words, q: by === "name" ? words : "", id: "", listed: "" };
+  }
+  plot.reveal();
+  const isPlain = range && overlaps(range, lane) && !isSliverOf(range, lane);
+  return { found: "", q: "", id: lane.id, ...(isPlain ? {} : { ...NO_RANGE, ...around(lane) }) };
 }
 
 function openAddress() {

@@ -96,7 +96,10 @@ function wireKeys(actions, currentRange) {
   };
   document.onkeydown = (event) => {
     const plain = !(event.ctrlKey || event.metaKey || event.altKey);
-    if (!plain || !(event.key in keys) || event.target.closest("input, select, dialog")) return;
+    // A search that opens a request leaves the focus in its box, which is then empty.
+    const isSpare = event.key === "Escape" && event.target.matches("#search:placeholder-shown");
+    const isTaken = event.target.closest("input, select, dialog") && !isSpare;
+    if (!plain || !(event.key in keys) || isTaken) return;
     event.preventDefault();
     keys[event.key]();
   };

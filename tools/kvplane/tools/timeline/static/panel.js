@@ -75,7 +75,7 @@ export function showFound({ by, total, lanes }, view, actions) {
   const nothing = [
     heading("Nothing to show", actions.close),
     html("p", {}, `No request matches ${words}.`),
-    quiet("A request appears about a second after it arrives."),
+    quiet("A request appears about a second after it arrives. The page keeps looking."),
   ];
   const some = [
     heading(`Found ${count(total, "request")}`, actions.close),
