@@ -1,6 +1,6 @@
 """What the best class sees while 10,000 tenants queue and one sends large schemas and texts.
 
-A node with the fake model has 256 slots. Interactive requests arrive at random, and are timed in
+A node with the fake model has 200 slots. Interactive requests arrive at random, and are timed in
 each phase of a round. The crowd and the heavy tenant are processes of their own, so that they do
 not delay the timing client. Flags that this does not know go to the node.
 """
@@ -10,6 +10,7 @@ import asyncio
 import itertools
 import json
 import multiprocessing
+import os
 import random
 import time
 from collections import defaultdict
@@ -31,6 +32,7 @@ from kvplane.v1.inference_pb2_grpc import InferenceStub
 
 RATE = 20  # interactive requests a second
 ARRIVALS = 500  # of the crowd, a second
+SETTLING_S = 5  # for the last of them to be read, which belongs to the phase before
 HEAVY_AT_ONCE = 12  # of each kind
 SALTS = itertools.count()
 
@@ -74,6 +76,7 @@ def heavy_tenant(url: str) -> None:
 def running(function, *arguments) -> Iterator[None]:
     process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
     process.start()
+    os.setpriority(os.PRIO_PROCESS, process.pid, 19)  # as if it were on another machine
     try:
         yield
         assert process.is_alive(), f"{function.__name__} has failed"
@@ -130,6 +133,7 @@ def one_round(node, tenants: int, seconds: float) -> Iterator[tuple[str, list[fl
     with running(crowd, SimpleNamespace(url=node.url, grpc_address=node.grpc_address), tenants):
         yield timed(f"{ARRIVALS} tenants arrive a second", tenants / ARRIVALS)
         eventually(lambda: node.metric("vllm:num_requests_waiting") > 0.98 * tenants)
+        time.sleep(SETTLING_S)
         with running(heavy_tenant, node.url):
             eventually(lambda: node.metric("kvplane:requests_preparing", stage="grammar"))
             yield timed(f"{tenants:,} queue, and one is heavy", seconds)
@@ -141,7 +145,14 @@ def run(model: str = REAL_MODEL, tenants=10_000, rounds=3, seconds=30, step_ms=5
     raise_file_limit()
     measured = defaultdict(list)
     with serving(
-        model, "--fake-step-ms", step_ms, "--max-num-queued-reqs", tenants, *flags
+        model,
+        "--fake-step-ms",
+        step_ms,
+        "--max-num-seqs",
+        200,
+        "--max-num-queued-reqs",
+        tenants,
+        *flags,
     ) as node:
         asyncio.run(interactive(node, 3))
         for _ in range(rounds):

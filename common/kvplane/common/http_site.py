@@ -199,6 +199,7 @@ class Site(web.BaseSite):
                 continue
             try:
                 self._take(self._listener.accept()[0])
+                await asyncio.sleep(0)  # or a burst of clients would pause the running streams
             except BlockingIOError:
                 await self._arrival()
             except ConnectionError:

@@ -6,6 +6,8 @@ the large. A lane has two threads, a tenant uses one of them at most, and tenant
 whatever one tenant sends, another's job starts at once.
 """
 
+import os
+import sys
 import threading
 import time
 from bisect import insort
@@ -37,15 +39,16 @@ class ShedError(Exception):
 
 
 class Claim(NamedTuple):
-    service_class: int  # by the class's own priority
+    service_class: int  # 0 for the best, 1 for the next, and so on
     priority: int
     tenant: str
     size: int  # in characters
 
     @staticmethod
     def of(classified: Submission, classes: Sequence[ServiceClass], size: int) -> "Claim":
+        own = class_of(classified.priority, classes)
         return Claim(
-            service_class=class_of(classified.priority, classes).priority,
+            service_class=sum(each.priority < own.priority for each in classes),
             priority=classified.priority,
             tenant=classified.tenant,
             size=size,
@@ -181,6 +184,7 @@ class RankedPool:
 
     def _run(self, job: Job[Any], lane: _Lane) -> None:
         try:
+            _give_way(job.claim)
             job.set_result(job.work())
         except BaseException as error:  # a panic in Rust is no Exception
             job.set_exception(error)
@@ -190,6 +194,15 @@ class RankedPool:
             if tenant in lane.lines:  # it has had its turn
                 lane.lines[tenant] = lane.lines.pop(tenant)
             self._start_jobs(lane)
+
+
+def _give_way(claim: Claim) -> None:
+    """Where cores are short, a worse class's long job must not slow the running streams.
+
+    It still gets a tenth of a busy core. Only Linux has a niceness for each thread.
+    """
+    if claim.size >= LARGE_CHARS and sys.platform == "linux":
+        os.nice(min(10, 5 * claim.service_class))
 
 
 def _place_in_line(job: Job[Any]) -> tuple[int, int]:

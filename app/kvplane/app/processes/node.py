@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, nullcontext
@@ -28,6 +29,8 @@ from kvplane.dataplane.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _LAST_STEP_S = 30
+# The event loop and gRPC's poller both wait for the interpreter lock, at every event.
+_SWITCH_INTERVAL_S = 0.0005
 
 
 def serve(settings: ServerSettings, prepared: Prepared, authenticator: Authenticator) -> None:
@@ -64,6 +67,7 @@ async def _serve(
             if await until_signal(loading):
                 engine = loading.result()
                 garbage.keep_pauses_short()
+                sys.setswitchinterval(_SWITCH_INTERVAL_S)
                 log.info(
                     "Serving %s at %s (gRPC: %s)",
                     node.model_name,

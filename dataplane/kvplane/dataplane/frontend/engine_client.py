@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ from kvplane.dataplane.frontend.validation import (
     check_fits_queue,
     check_logprobs_held,
 )
+from kvplane.dataplane.frontend.wakeups import Wakeups
 from kvplane.dataplane.protocol import messages
 from kvplane.dataplane.protocol.limits import refusal
 from kvplane.dataplane.protocol.messages import (
@@ -106,6 +108,7 @@ class EngineClient:
         self._builder: SubmissionBuilder | None = None
         self._closed_because: str | None = "The node is still loading the model."
         self._in_flight: dict[str, TokenStream] = {}
+        self._wakeups = Wakeups()
         self._intakes = 0
         self._fewer = asyncio.Event()  # set whenever `in_flight` may have fallen
         self._last_heard = time.monotonic()
@@ -270,7 +273,8 @@ class EngineClient:
             self._last_heard = time.monotonic()
         trace_id = self._traces.begin(submission, request.caller, n) if self._traces else ""
         submission = replace(submission, trace_id=trace_id or callers_trace_id(request.caller))
-        stream = TokenStream(request, submission, self.tokenizer, send=self._link.send, index=index)
+        wake = partial(self._wakeups.add, self.preparer.class_of(submission).name)
+        stream = TokenStream(request, submission, self.tokenizer, self._link.send, wake, index)
         self._in_flight[stream.id] = stream
         for observer in self.observers:
             observer.note_start(stream)

@@ -13,7 +13,7 @@ from typing import Literal, TypeVar
 
 from msgspec.structs import replace
 
-from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass
+from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass, class_of
 from kvplane.dataplane.frontend.auth.caller import Caller, Claims
 from kvplane.dataplane.frontend.errors import FAILURE_OF, ApiError
 from kvplane.dataplane.frontend.streams import Observer, TokenStream
@@ -100,6 +100,9 @@ class Preparer(Observer):
 
     def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
         self._classes = report.classes or self._classes
+
+    def class_of(self, submission: Submission) -> ServiceClass:
+        return class_of(in_class(submission, self._classes).priority, self._classes)
 
     def interrupt(self, why: str) -> None:
         """End every wait, now and from now on."""

@@ -63,6 +63,7 @@ class TokenStream:
         submission: Submission,
         tokenizer: Tokenizer,
         send: Callable[[Command], None],
+        wake: Callable[[asyncio.Future[None]], None],
         index: int = 0,
     ) -> None:
         self.request = request
@@ -80,6 +81,7 @@ class TokenStream:
         self._accepted = False
         self._tokenizer = tokenizer
         self._send = send
+        self._wake_soon = wake
         self._piece = _MOST_TOKENS_PER_DELTA if request.stream else _UNSTREAMED_AT_A_TIME
         # What the reader waits on, and for how many tokens. An Event would cost each token more.
         self._waiter: asyncio.Future[None] | None = None
@@ -153,8 +155,9 @@ class TokenStream:
         return self._waiter
 
     def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        if self._waiter:
+            self._wake_soon(self._waiter)
+            self._waiter = None
 
     def _detokenizer(self) -> Detokenizer | None:
         request = self.request

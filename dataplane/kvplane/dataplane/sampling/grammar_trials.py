@@ -59,7 +59,7 @@ class Trials:
         """What is wrong with the grammar, if anything. Raise OSError if no trial can start."""
         with self._start() as trial:
             try:
-                trial.send(grammar)
+                trial.send((grammar, os.nice(0)))  # it is as nice as this thread
                 trial.recv()
             except EOFError:
                 raise OSError("the process that tries grammars has stopped") from None
@@ -99,7 +99,8 @@ def _try(engine: Connection, tokenizer: LLTokenizer) -> None:
         engine.poll(None)
         os._exit(0)
 
-    grammar = engine.recv()
+    grammar, niceness = engine.recv()
+    os.nice(max(0, niceness - os.nice(0)))
     threading.Thread(target=exit_on_hang_up, daemon=True).start()
     limits = {
         resource.RLIMIT_AS: psutil.Process().memory_info().vms + _TRIAL_BYTES,

@@ -47,7 +47,7 @@ class Watched:
     def submit(self, prompt_tokens, max_tokens, **fields):
         submission = self.world.submit([0] * prompt_tokens, max_tokens, **fields).submission
         request = GenerationRequest(prompt="", caller=identify(Rights(), ()))
-        self._in_flight[submission.id] = TokenStream(request, submission, str, print)
+        self._in_flight[submission.id] = TokenStream(request, submission, str, print, print)
         return self._in_flight[submission.id]
 
     def step(self, count=1, recorded=True):
