@@ -111,7 +111,7 @@ class RankedPool:
                 if worst.set_running_or_notify_cancel():
                     displaced = ShedError(DISPLACED, Rejection.DISPLACED)
                     worst.set_exception(full if worst is job else displaced)
-        job.add_done_callback(lambda _: self._leave(job))
+        job.add_done_callback(self._leave)  # type: ignore[arg-type]  # it is given the job
         return job
 
     def _lane(self, job: Job[Any]) -> _Lane:
@@ -189,6 +189,7 @@ class RankedPool:
         except BaseException as error:  # a panic in Rust is no Exception
             job.set_exception(error)
         tenant = job.claim.tenant
+        del job  # or its exception would hold it through this frame, with its text
         with self._lock:
             lane.running.remove(tenant)
             if tenant in lane.lines:  # it has had its turn

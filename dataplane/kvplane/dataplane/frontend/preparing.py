@@ -8,8 +8,9 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
@@ -22,7 +23,7 @@ from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Ready, Report
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 from kvplane.dataplane.protocol.waiting import TimeLimit
-from kvplane.dataplane.ranked_pool import Claim, RankedPool, ShedError
+from kvplane.dataplane.ranked_pool import Claim, Job, RankedPool, ShedError
 
 Stage = Literal["parsing", "tokenizing", "grammar"]
 Result = TypeVar("Result")
@@ -128,7 +129,8 @@ class Preparer(Observer):
         self._timeouts.add(timeout)
         try:
             async with timeout:
-                return await asyncio.wrap_future(job)
+                await _done(job)
+            return job.result()
         except TimeoutError:
             raise self._out_of_time(ticket) from None
         except ShedError as error:
@@ -138,8 +140,22 @@ class Preparer(Observer):
             self._timeouts.discard(timeout)
             self.waiting -= counted
             ticket.spent_ns += job.spent_ns(stage)
+            del job  # or its exception would hold it through this frame, with its text
 
     def _out_of_time(self, ticket: Ticket) -> TurnedAwayError:
         if self.interrupted or ticket.limit is None:
             return TurnedAwayError(Outcome.INTERRUPTED, self.interrupted, None)
         return TurnedAwayError(ticket.limit.outcome, ticket.limit.why, ticket.limit.rejection)
+
+
+async def _done(job: Job[Any]) -> None:
+    """`asyncio.wrap_future` would tie the job into a cycle, which only a full collection frees."""
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
+
+    def tell(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(done.set)
+
+    job.add_done_callback(tell)
+    await done.wait()

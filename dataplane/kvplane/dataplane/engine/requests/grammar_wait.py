@@ -57,7 +57,7 @@ class GrammarWait:
         self._pool = RankedPool("a grammar to be compiled", requests.bounds)
         self._waits: dict[str, _Wait] = {}  # by the id of each choice
         self._limited = Ordered[_Wait]()
-        self._done: deque[_Wait] = deque()
+        self._done: deque[str] = deque()  # ids
 
     def submit(self, choices: Sequence[Submission]) -> None:
         text = choices[0].sampling.grammar
@@ -82,8 +82,8 @@ class GrammarWait:
     def settle(self) -> None:
         """Queue the responses whose grammar is compiled, and end those that cannot wait on."""
         while self._done:
-            wait = self._done.popleft()
-            if wait.choices[0].id not in self._waits:
+            wait = self._waits.get(self._done.popleft())
+            if wait is None:
                 continue
             if error := wait.job.exception():
                 self._fail(self._leave(wait), error)
@@ -120,10 +120,10 @@ class GrammarWait:
         self.by_priority += Counter({claim.priority: len(choices)})
         if wait.limit:
             self._limited.add(wait, wait.limit.at_ns)
-        wait.job.add_done_callback(lambda _: self._note_done(wait))
+        wait.job.add_done_callback(lambda _: self._note_done(choices[0].id))
 
-    def _note_done(self, wait: _Wait) -> None:
-        self._done.append(wait)
+    def _note_done(self, request_id: str) -> None:
+        self._done.append(request_id)
         self._wake()
 
     def _leave(self, wait: _Wait) -> list[Submission]:

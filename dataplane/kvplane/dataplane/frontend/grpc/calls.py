@@ -1,7 +1,9 @@
 """What the calls of every gRPC service share: statuses, deadlines and cancellation."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -28,12 +30,26 @@ async def answering(authenticator: Authenticator, context: Context) -> AsyncIter
         trailers = error.headers
         if error.retry_after_s:
             trailers["grpc-retry-pushback-ms"] = str(1000 * error.retry_after_s)
-        await context.abort(error.failure.grpc_status, str(error), tuple(trailers.items()))
+        try:
+            await context.abort(error.failure.grpc_status, str(error), tuple(trailers.items()))
+        except grpc.aio.AbortError as abort:
+            when_done(partial(_let_go, abort))
+            raise
 
 
-def when_done(context: Context, tidy: Callable[[], None]) -> None:
-    """gRPC calls this however the call ends, even if its generator is never resumed."""
-    context.add_done_callback(lambda _: tidy())  # type: ignore[arg-type]
+def _let_go(abort: BaseException) -> None:
+    """The call keeps it, and through its frames it would keep the call and the prompt."""
+    abort.__traceback__ = abort.__context__ = None
+
+
+def when_done(tidy: Callable[[], None]) -> None:
+    """Call this however the call ends, even if its generator is never resumed.
+
+    The context's `add_done_callback` would tie each call into a cycle.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    task.add_done_callback(lambda _: tidy())
 
 
 async def start(
@@ -41,7 +57,7 @@ async def start(
 ) -> Choices:
     """Queue choices that last no longer than the call."""
     choices = await engine.start_choices([request], n or 1)
-    when_done(context, choices.abort)
+    when_done(choices.abort)
     context.set_trailing_metadata((("x-request-id", choices.id),))
     return choices
 

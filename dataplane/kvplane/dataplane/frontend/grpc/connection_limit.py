@@ -52,7 +52,7 @@ class ConnectionLimit(grpc.aio.ServerInterceptor):
             message = f"{self._room.why_full} Try again later, or share a connection."
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, message, _TRAILERS)
         self._calls[peer] += 1
-        when_done(context, lambda: self._release(peer))
+        when_done(lambda: self._release(peer))
 
     def _release(self, peer: str) -> None:
         self._calls[peer] -= 1

@@ -58,7 +58,7 @@ class _VllmEngine:
             asked = generate.generation_request(request, context, caller)
             call = Call(caller.with_body(asked.claims).tenant)
             self._calls.add(asked.alias, call)
-            when_done(context, lambda: self._calls.remove(asked.alias, call))
+            when_done(lambda: self._calls.remove(asked.alias, call))
             n = request.sampling_params.n or 1
             choices = await call.attach(start(self._engine, asked, n, context))
             if choices is None:
@@ -130,7 +130,7 @@ class _VllmEngine:
                 raise ApiError(Failure.FORBIDDEN, message)
             ready = self._engine.require_open().ready
             subscriber = self._feed.subscribe(ready)
-            when_done(context, lambda: self._feed.unsubscribe(subscriber))
+            when_done(lambda: self._feed.unsubscribe(subscriber))
             async for batch in self._batches(request, subscriber, ready):
                 yield batch
 
