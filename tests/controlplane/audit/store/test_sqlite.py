@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -11,7 +12,7 @@ from kvplane.common.errors import UserError
 from kvplane.controlplane.audit import keeper
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
-from kvplane.controlplane.audit.store.tables import segments
+from kvplane.controlplane.audit.store.tables import REVISIONS, segments
 from support import auditing
 from support.processes import eventually, kvplane, story
 
@@ -153,3 +154,13 @@ def test_a_file_that_is_no_database_still_stops_the_start(tmp_path, db_url):
     (tmp_path / "audit.db").write_text("a letter " * 100)
     run = kvplane("scheduler", "--port", 0, "--db", db_url)
     assert (run.returncode, "not a database" in run.stderr) == (2, True)
+
+
+def test_threads_may_upgrade_different_files_at_once(tmp_path):
+    def upgraded(number):
+        with closing(Database(f"sqlite:///{tmp_path}/{number}.db", create=True)) as database:
+            database.upgrade()
+            return database.revision()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(upgraded, range(8))) == {REVISIONS[-1]}

@@ -3,6 +3,7 @@
 import sqlite3
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from kvplane.controlplane.audit.store.tables import REVISIONS
 _URL_FORMS = "Give sqlite:///FILE or postgresql://USER@HOST/NAME."
 _DRIVERS = ("sqlite", "sqlite+pysqlite", "postgresql+psycopg", "postgresql+psycopg2")
 _MIGRATION_LOCK = int.from_bytes(b"kvplane")
+_ALEMBIC = threading.Lock()  # it keeps a migration's connection in a global
 _WAIT_S = 30
 # Classes of SQLSTATE that one row can cause: a limit, a trigger, a damaged page.
 _OF_A_ROW = ("54", "P0", "XX")
@@ -86,7 +88,8 @@ class Database:
                 settings = config.Config(attributes={"connection": connection})
                 folder = str(Path(migrations.__file__).parent)
                 settings.set_main_option("script_location", folder.replace("%", "%%"))
-                command.upgrade(settings, "head")
+                with _ALEMBIC:
+                    command.upgrade(settings, "head")
             backfill(connection)
 
     def prepare(self) -> None:
