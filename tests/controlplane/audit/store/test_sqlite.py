@@ -156,9 +156,9 @@ def test_a_file_that_is_no_database_still_stops_the_start(tmp_path, db_url):
     assert (run.returncode, "not a database" in run.stderr) == (2, True)
 
 
-def test_threads_may_upgrade_different_files_at_once(tmp_path):
+def test_threads_may_upgrade_different_files_at_once(db_url):
     def upgraded(number):
-        with closing(Database(f"sqlite:///{tmp_path}/{number}.db", create=True)) as database:
+        with closing(Database(f"{db_url}.{number}", create=True)) as database:
             database.upgrade()
             return database.revision()
 
