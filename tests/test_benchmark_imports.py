@@ -2,6 +2,7 @@
 
 import ast
 import pkgutil
+import runpy
 from pathlib import Path
 
 
@@ -14,3 +15,10 @@ def test_every_name_that_a_benchmark_imports_exists():
         for alias in node.names
     }
     assert len([pkgutil.resolve_name(name) for name in sorted(names)]) > 20
+
+
+def test_the_overhead_probe_finds_all_that_it_meters():
+    """A `sitecustomize` that fails is passed over, so the benchmark would count too little."""
+    meters = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/overhead_probe/meters.py"))
+    for _, owner, name, _ in meters["CALLS"]:
+        assert callable(getattr(pkgutil.resolve_name(owner), name))
