@@ -10,7 +10,6 @@ refused, or if a block stays held.
 """
 
 import argparse
-import resource
 import sys
 import tempfile
 import time
@@ -23,16 +22,12 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from kvplane.common import descriptors
 from support.crowd import Crowd
 from support.needs import REAL_MODEL
 from support.processes import NodeProcess, Processes, eventually
 
 SAMPLES = 10
-
-
-def raise_file_limit() -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 @contextmanager
@@ -88,7 +83,7 @@ def main() -> None:
     parser.add_argument("--output-tokens", type=int, default=64)
     parser.add_argument("--requests", type=int, default=100_000)
     args = parser.parse_args()
-    raise_file_limit()
+    descriptors.raise_limit()
     (streams if args.what == "streams" else memory)(args)
 
 

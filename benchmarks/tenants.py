@@ -24,9 +24,10 @@ import grpc
 import numpy as np
 from machine import cpu_model
 from neighbours import large_schema
-from overload import REAL_MODEL, Crowd, eventually, raise_file_limit, serving
+from overload import REAL_MODEL, Crowd, eventually, serving
 from tables import spread, table
 
+from kvplane.common import descriptors
 from kvplane.v1.inference_pb2 import GenerateRequest
 from kvplane.v1.inference_pb2_grpc import InferenceStub
 
@@ -142,7 +143,7 @@ def one_round(node, tenants: int, seconds: float) -> Iterator[tuple[str, list[fl
 
 
 def run(model: str = REAL_MODEL, tenants=10_000, rounds=3, seconds=30, step_ms=50, flags=()) -> str:
-    raise_file_limit()
+    descriptors.raise_limit()
     measured = defaultdict(list)
     with serving(
         model,
