@@ -4,7 +4,8 @@ A model describes its forward pass once, as a list of operations over buffers. A
 that list into a program, which runs a whole step in one call.
 
 Buffers hold float32, though a back end may keep a product's inputs and outputs in the model's
-dtype. The KV cache has the model's dtype and the same shape on every back end.
+dtype, and may round what multiplies quantised weights to 8 bits. The KV cache has the model's
+dtype or float8_e4m3fn, and the same shape on every back end.
 A slot of the cache that no token has filled, or that lies behind a window, may hold anything,
 so it is never read.
 
@@ -26,6 +27,7 @@ from torch import Tensor
 
 from kvplane.kernels import sampling
 from kvplane.kernels.layout import Layout
+from kvplane.kernels.weights import Quantised, Weight
 
 BLOCK_AXIS = 2
 BLOCKS_PER_COPY = 32
@@ -50,7 +52,7 @@ class Buffer:
 class Matrix:
     """Weights, arranged as the back end that packed them likes."""
 
-    data: Tensor
+    data: Weight
     bias: Tensor | None
     inputs: int
     outputs: int
@@ -107,7 +109,11 @@ class Rotations:
 
 @dataclass(frozen=True, eq=False)
 class Project:
-    """out = matrix(norm(x)), or out += that. A gated matrix gives activation(gate) * up."""
+    """out = matrix(norm(x)), or out += that. A gated matrix gives activation(gate) * up.
+
+    Matrices of unlike formats fill one buffer from left to right, each from its `first_column`.
+    None of those accumulates or is gated, and each may spoil the columns after its own.
+    """
 
     x: Buffer
     matrix: Matrix
@@ -115,6 +121,7 @@ class Project:
     norm: Norm | None = None
     accumulate: bool = False
     activation: Activation = Activation.SILU
+    first_column: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +137,8 @@ class Add:
 class Attend:
     """Normalise and rotate queries and keys, cache keys and values, and attend causally.
 
-    `qkv` holds the query, key and value heads side by side, and may be overwritten.
+    `qkv` holds the query, key and value heads side by side, and may be overwritten. The cache
+    holds keys and values divided by their `cache_scales`. In FP8 they saturate at 448.
     """
 
     qkv: Buffer
@@ -142,6 +150,7 @@ class Attend:
     group: int = 0  # which of the layout's tables to use
     window: int = 0  # a token sees itself and the `window - 1` before it; with 0, all before it
     head_norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
+    cache_scales: tuple[float, float] = (1.0, 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,11 +210,16 @@ class Kernels(ABC):
     description: str
     torch_threads: int  # that torch may use without getting in the back end's way
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Copy [outputs, inputs] weights. Gated ones are the gate's rows, then as many more."""
         rows, inputs = weight.shape
+        data: Weight
+        if isinstance(weight, Quantised):
+            data = weight.copied_to(self.device)
+        else:
+            data = weight.contiguous().to(self.device, copy=True)
         return Matrix(
-            data=weight.contiguous().to(self.device, copy=True),
+            data=data,
             bias=None if bias is None else bias.to(self.device, weight.dtype, copy=True),
             inputs=inputs,
             outputs=rows // 2 if gated else rows,

@@ -19,6 +19,7 @@ from kvplane.kernels.interface import (
     Embed,
     KeepSampled,
     Kernels,
+    Matrix,
     Norm,
     Operation,
     Program,
@@ -26,13 +27,17 @@ from kvplane.kernels.interface import (
     Rotations,
 )
 from kvplane.kernels.layout import Indices, Layout, first_seen
+from kvplane.kernels.weights import Quantised, as_tensor, row_slices
 
 QUERIES_AT_ONCE = 256
 """Bounds the attention scores that exist at one time, whatever the chunk."""
 
 
 class ReferenceKernels(Kernels):
-    """Products take their inputs in the weights' dtype. All else is computed in float32."""
+    """Products take their inputs in the weights' dtype. All else is computed in float32.
+
+    Quantised weights are dequantised for each product, some rows at a time.
+    """
 
     description = "reference kernels (torch)"
 
@@ -97,7 +102,8 @@ class _Step:
             case Embed(table, _, scale, first_id):
                 rows = self._token_ids - first_id
                 nearest = rows.clamp(0, table.outputs - 1)
-                return (table.data[nearest].float() * scale).where((rows == nearest)[:, None], 0)
+                embedded = as_tensor(table.data[nearest]).float() * scale
+                return embedded.where((rows == nearest)[:, None], 0)
             case Rotations():
                 angles = self._positions[:, None].float() * operation.frequencies
                 return torch.cat((angles.cos(), angles.sin()), dim=-1) * operation.scale
@@ -121,10 +127,12 @@ class _Step:
         matrix = operation.matrix
         if operation.norm is not None:
             x = _normalise(x, operation.norm)
-        y = functional.linear(x.to(matrix.data.dtype), matrix.data, matrix.bias).float()
+        y = _multiply(x.to(matrix.data.dtype), matrix).float()
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             y = _activate(gate, operation.activation) * up
+        if operation.first_column:
+            return torch.cat((self.buffers[operation.out], y), dim=-1)
         return self.buffers[operation.out] + y if operation.accumulate else y
 
     def _attend(self, operation: Attend) -> Tensor:
@@ -136,15 +144,16 @@ class _Step:
             q, k = map(_normalise, (q, k), operation.head_norms)
         keys, values = self._cache[operation.layer]
         blocks = self._tables[self._entries + operation.group]
-        keys[blocks, :, self._offsets] = _rotate(k, rotations).to(keys.dtype)
-        values[blocks, :, self._offsets] = v.to(values.dtype)
+        key_scale, value_scale = operation.cache_scales
+        keys[blocks, :, self._offsets] = _narrow(_rotate(k, rotations) / key_scale, keys.dtype)
+        values[blocks, :, self._offsets] = _narrow(v / value_scale, values.dtype)
         q = _rotate(q, rotations)
         if operation.group not in self._queries:
             self._queries[operation.group] = list(self._split(operation.group, operation.window))
         attended = [
             self._attend_some(operation, q, some) for some in self._queries[operation.group]
         ]
-        return torch.cat(attended).flatten(1)
+        return torch.cat(attended).flatten(1) * value_scale
 
     def _split(self, group: int, window: int) -> Iterator[_Queries]:
         layout = self._layout
@@ -172,10 +181,25 @@ class _Step:
             keys[queries.blocks, :, queries.offsets].transpose(0, 1)[None].float(),
             values[queries.blocks, :, queries.offsets].transpose(0, 1)[None].float(),
             attn_mask=visible,
-            scale=operation.scale,
+            scale=operation.scale * operation.cache_scales[0],
             enable_gqa=True,
         )
         return attended[0].transpose(0, 1)
+
+
+def _multiply(x: Tensor, matrix: Matrix) -> Tensor:
+    weight = matrix.data
+    if not isinstance(weight, Quantised):
+        return functional.linear(x, weight, matrix.bias)
+    parts = [functional.linear(x, as_tensor(weight[rows])) for rows in row_slices(*weight.shape)]
+    y = torch.cat(parts, dim=-1)
+    return y if matrix.bias is None else y + matrix.bias
+
+
+def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float8_e4m3fn:  # which has no infinity, and would overflow to NaN
+        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.to(dtype)
 
 
 def _normalise(x: Tensor, norm: Norm) -> Tensor:

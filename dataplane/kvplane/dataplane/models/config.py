@@ -13,6 +13,7 @@ from kvplane.contract.footprint import FULL_ATTENTION, Footprint
 from kvplane.dataplane.models.families import FAMILIES
 from kvplane.dataplane.models.families.fields import FULL, SLIDING, Fields, rope, without_nulls
 from kvplane.dataplane.models.groups import LayerGroups
+from kvplane.kernels.formats import Format
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
@@ -71,6 +72,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     dtype: str = "float32"
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
+    formats: dict[str, Format] = {}  # of the weights that are quantised, by the tensor's name
 
     @property
     def longest_context(self) -> int:
@@ -231,6 +233,7 @@ def _completed(fields: Fields, generation: Fields) -> Fields:
         "rope": rope(fields),
         "activation": ACTIVATIONS[fields.get("hidden_act", "silu")],
         "windows": _windows(fields),
+        "formats": {},
         "eos_token_ids": [i for ids in eos for i in (ids if isinstance(ids, list) else [ids])],
     }
 

@@ -1,7 +1,8 @@
 """The decoder that all families share, as a list of operations from token ids to logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from kvplane.kernels.interface import (
     Project,
     Rotations,
 )
+from kvplane.kernels.weights import as_tensor, joined
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,11 @@ def forward_pass(
     """Load the weights into the back end. With `parallel`, `config` is that of a shard."""
     layers = _Layers(config, read, kernels, parallel)
     embeddings = layers.vocabulary("model.embed_tokens")
+    # Early, so that its copies on the way in use memory that the layers have yet to take.
+    head = embeddings if config.tie_word_embeddings else layers.vocabulary("lm_head")
     layers.embed(embeddings)
     for index in range(config.num_hidden_layers):
         layers.decoder_layer(f"model.layers.{index}", index)
-    head = embeddings if config.tie_word_embeddings else layers.vocabulary("lm_head")
     layers.logits(head, "model.norm")
     return layers.operations
 
@@ -112,7 +115,7 @@ class _Layers:
         traits = self._traits
         counts = {"q_proj": heads.query, "k_proj": heads.kv, "v_proj": heads.kv}
         parts = {f"{name}.{part}": count * heads.size for part, count in counts.items()}
-        to_qkv = self._matrix(parts, self._hidden, traits.qkv_bias)
+        to_qkv = list(self._to_qkv(parts, norm))
         head_norms = None
         if traits.head_norms:
             head_norms = (
@@ -125,7 +128,7 @@ class _Layers:
         group, layer = self._groups.places[index]
         window = self._groups.windows[group]
         self.operations += [
-            Project(self._hidden, to_qkv, self._qkv, norm=norm),
+            *to_qkv,
             Attend(
                 qkv=self._qkv,
                 rotations=rotations,
@@ -138,6 +141,15 @@ class _Layers:
                 head_norms=head_norms,
             ),
         ]
+
+    def _to_qkv(self, parts: dict[str, int], norm: Norm) -> Iterator[Project]:
+        """One product, unless the parts' formats differ."""
+        column = 0
+        for _, names in groupby(parts, lambda name: self._config.formats.get(f"{name}.weight")):
+            alike = {name: parts[name] for name in names}
+            matrix = self._matrix(alike, self._hidden, self._traits.qkv_bias)
+            yield Project(self._hidden, matrix, self._qkv, norm=norm, first_column=column)
+            column += matrix.outputs
 
     def _rotations_by(self, settings: Rope) -> Buffer:
         if settings not in self._rotations:
@@ -181,16 +193,15 @@ class _Layers:
             self.operations.append(AllReduce(buffer, self._parallel.all_reduce))
 
     def _norm(self, name: str, width: int | None = None) -> Norm:
-        weight = self._read(f"{name}.weight", (width or self._config.hidden_size,))
+        weight = self._vector(f"{name}.weight", width or self._config.hidden_size)
         on_device = weight.to(self._kernels.device, torch.float32) + self._traits.norm_offset
         return Norm(on_device, self._config.rms_norm_eps)
 
+    def _vector(self, name: str, size: int) -> Tensor:
+        return as_tensor(self._read(name, (size,)))
+
     def _matrix(self, parts: dict[str, int], x: Buffer, bias: bool, gated: bool = False) -> Matrix:
         """Stack modules that read the same input, given with their output sizes."""
-
-        def stacked(kind: str, *columns: int) -> Tensor:
-            tensors = [self._read(f"{name}.{kind}", (n, *columns)) for name, n in parts.items()]
-            return torch.cat(tensors) if len(tensors) > 1 else tensors[0].contiguous()
-
-        weight = stacked("weight", x.width)
-        return self._kernels.pack(weight, stacked("bias") if bias else None, gated=gated)
+        weight = joined([self._read(f"{name}.weight", (n, x.width)) for name, n in parts.items()])
+        biases = [self._vector(f"{name}.bias", n) for name, n in parts.items() if bias]
+        return self._kernels.pack(weight, torch.cat(biases) if bias else None, gated=gated)

@@ -21,10 +21,11 @@ from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.weights.files import Stored, locate_tensors
 from kvplane.dataplane.models.weights.shard import EMBEDDINGS, HEAD, Cut, Shard
 from kvplane.kernels.host import release_freed_memory
+from kvplane.kernels.weights import Weight
 
 log = logging.getLogger(__name__)
 
-ReadTensor = Callable[[str, tuple[int, ...]], Tensor]
+ReadTensor = Callable[[str, tuple[int, ...]], Weight]
 """Gives a worker's part of the tensor of a name, which must have the given shape."""
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
