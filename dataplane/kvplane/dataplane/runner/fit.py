@@ -44,7 +44,7 @@ class Gpus:
             Budget(
                 dtype=dtype,
                 usable_bytes=int(self.memory * self.options.gpu_memory_utilization),
-                weight_bytes=shard.parameters * size,
+                weight_bytes=shard.weight_bytes(size),
                 activation_bytes=memory.step_bytes(
                     shard.config, config.vocab_size, self.max_num_batched_tokens, self.max_num_seqs
                 ),

@@ -48,7 +48,7 @@ class Worker:
         """On a CPU, running out of memory would kill the process without a word."""
         on_cpu = self.device.type == "cpu"
         shards = self._shards if on_cpu else [self._shard]
-        needed = sum(shard.parameters for shard in shards) * self.dtype.itemsize
+        needed = sum(shard.weight_bytes(self.dtype.itemsize) for shard in shards)
         free = free_memory() if on_cpu else self._free_bytes()
         if needed > free:
             cure = "a smaller model" if on_cpu else "a larger --tensor-parallel-size"

@@ -11,17 +11,16 @@ from pathlib import Path
 
 import msgspec
 import torch
-from safetensors import safe_open
-from torch import Tensor
 from tqdm import tqdm
 
 from kvplane.common.errors import UserError
 from kvplane.common.words import counted
 from kvplane.dataplane.models.config import ModelConfig
-from kvplane.dataplane.models.weights.files import Stored, locate_tensors
+from kvplane.dataplane.models.weights.safetensors_weights import safetensors_weights
 from kvplane.dataplane.models.weights.shard import EMBEDDINGS, HEAD, Cut, Shard
+from kvplane.dataplane.models.weights.stored import Checkpoint, StoredWeight
 from kvplane.kernels.host import release_freed_memory
-from kvplane.kernels.weights import Weight
+from kvplane.kernels.weights import Weight, as_tensor, row_slices
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +29,15 @@ ReadTensor = Callable[[str, tuple[int, ...]], Weight]
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-_ROWS_COMPARED_AT_ONCE = 4096
+
+def stored_weights(folder: Path, config: ModelConfig) -> Checkpoint:
+    """Only the files' headers are read."""
+    return safetensors_weights(folder, config)
 
 
 def as_stored(config: ModelConfig, folder: Path, *, quiet: bool = False) -> ModelConfig:
     """Fine-tuning often trains a head apart, and leaves `tie_word_embeddings` as it was."""
-    stored = locate_tensors(folder)
+    stored = stored_weights(folder, config)
     both = {EMBEDDINGS, HEAD} <= stored.keys()
     if not (config.tie_word_embeddings and both) or _equal(stored[EMBEDDINGS], stored[HEAD]):
         return config
@@ -46,7 +48,7 @@ def as_stored(config: ModelConfig, folder: Path, *, quiet: bool = False) -> Mode
 
 @contextmanager
 def open_checkpoint(folder: Path, shard: Shard, dtype: torch.dtype) -> Iterator[ReadTensor]:
-    stored = locate_tensors(folder)
+    stored = stored_weights(folder, shard.whole)
     if shard.whole.tie_word_embeddings and HEAD in stored:
         stored.setdefault(EMBEDDINGS, stored[HEAD])  # either name may be the one that was saved
     cuts = shard.cuts()
@@ -58,18 +60,22 @@ def open_checkpoint(folder: Path, shard: Shard, dtype: torch.dtype) -> Iterator[
         unused = [name for name in stored if name not in cuts and _is_of_a_layer(name)]
         _warn(zeros, "config.json calls for %s that the weights lack, such as %s. Each is zero")
         _warn(unused, "The weights have %s that config.json has no use for, such as %s")
+        unlike = list(shard.dequantised)
+        _warn(unlike, "Gate and up differ in format, so %s will be dequantised, such as %s")
 
-    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(name: str, shape: tuple[int, ...]) -> Weight:
         release_freed_memory()  # or the copies made on the way to the back end build up
+        weight: Weight
         if name in zeros:
-            tensor = torch.zeros(shape, dtype=dtype)
+            weight = torch.zeros(shape, dtype=dtype)
         else:
-            tensor = _read(stored[name], cuts[name].index).to(dtype)
-        assert tensor.shape == shape
-        progress.update(tensor.nbytes)
-        return tensor
+            weight = stored[name].read(cuts[name].taken, dtype)
+        assert weight.shape == shape
+        progress.update(sizes[name])
+        return weight
 
-    total = shard.parameters * dtype.itemsize
+    sizes = shard.sizes(dtype.itemsize)
+    total = sum(sizes.values())
     quiet = True if shard.worker else None  # None draws on a terminal only, and so spoils no log
     with tqdm(
         total=total, desc="Loading weights", unit="B", unit_scale=True, disable=quiet
@@ -77,20 +83,16 @@ def open_checkpoint(folder: Path, shard: Shard, dtype: torch.dtype) -> Iterator[
         yield read
 
 
-def _read(stored: Stored, index: slice | tuple[slice, ...]) -> Tensor:
-    """The file is opened each time, so that pages already copied do not stay mapped."""
-    with safe_open(stored.path, framework="pt") as file:
-        tensor: Tensor = file.get_slice(stored.key)[index]
-    return tensor
-
-
-def _equal(one: Stored, other: Stored) -> bool:
-    if one.shape != other.shape or not one.shape:
+def _equal(one: StoredWeight, other: StoredWeight) -> bool:
+    if one.shape != other.shape or len(one.shape) != 2:
         return False
-    rows = one.shape[0]
-    starts = range(0, rows, _ROWS_COMPARED_AT_ONCE)
-    parts = (slice(start, min(rows, start + _ROWS_COMPARED_AT_ONCE)) for start in starts)
-    return all(torch.equal(_read(one, part).float(), _read(other, part).float()) for part in parts)
+    rows, columns = map(range, one.shape)
+
+    def equal_in(part: slice) -> bool:
+        both = (as_tensor(w.read((rows[part], columns), torch.float32)) for w in (one, other))
+        return torch.equal(*both)
+
+    return all(map(equal_in, row_slices(*one.shape)))
 
 
 def _is_of_a_layer(name: str) -> bool:
@@ -103,17 +105,12 @@ def _warn(names: list[str], message: str) -> None:
         log.warning(message, counted(len(names), "tensor"), min(names))
 
 
-def _check(folder: Path, name: str, stored: Stored | None, cut: Cut) -> None:
+def _check(folder: Path, name: str, stored: StoredWeight | None, cut: Cut) -> None:
     cure = "Take the config and the weights from the same model."
     if stored is None:
         if name == HEAD:
             cure += """ If its head is its embeddings, set "tie_word_embeddings" to true."""
         raise UserError(f"The weights in {folder} lack {name}, which config.json calls for. {cure}")
-    if stored.dtype not in ("F64", "F32", "BF16", "F16"):
-        raise UserError(
-            f"{name} is stored as {stored.dtype}, and quantised weights are not supported. "
-            "Choose the model's float32, bfloat16 or float16 checkpoint."
-        )
     if stored.shape != cut.shape:
         raise UserError(
             f"{name} has shape {stored.shape}, but config.json calls for {cut.shape}. {cure}"

@@ -1,16 +1,19 @@
 """Which part of each weight a worker holds. With one worker, the part is the whole.
 
 Workers split the heads, the MLP's inner width and the vocabulary. Each has all the norms.
+The inner width is cut between groups of quantised weights, but heads may force a cut inside one.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import msgspec
 
 from kvplane.common.errors import SettingsError
 from kvplane.dataplane.models.config import ModelConfig
+from kvplane.kernels.formats import SMALLEST_GROUP, Format
 
 EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -53,11 +56,45 @@ class Shard:
             num_key_value_heads=len(self.kv_heads),
             intermediate_size=len(self.inner),
             vocab_size=len(self.vocabulary),
+            formats=self.formats,
         )
 
     @property
     def parameters(self) -> int:
         return sum(math.prod(map(len, cut.taken)) for cut in self.cuts().values())
+
+    @cached_property
+    def formats(self) -> dict[str, Format]:
+        """Of the weights that the worker keeps quantised."""
+        stored = self.whole.formats
+        return {
+            name: stored[name].from_column(cut.taken[1].start)
+            for name, cut in self.cuts().items()
+            if name in stored and name not in self.dequantised
+        }
+
+    @cached_property
+    def dequantised(self) -> set[str]:
+        """Gate and up are one matrix, which cannot have two formats."""
+        stored = self.whole.formats
+        pairs = (
+            {f"model.layers.{layer}.mlp.{part}_proj.weight" for part in ("gate", "up")}
+            for layer in range(self.whole.num_hidden_layers)
+        )
+        unlike = (pair for pair in pairs if len(set(map(stored.get, pair))) > 1)
+        return {name for pair in unlike for name in pair if name in stored}
+
+    def sizes(self, itemsize: int) -> dict[str, int]:
+        """The bytes of each tensor in memory, where those not quantised have items of that size."""
+        sizes = {}
+        for name, cut in self.cuts().items():
+            shape = [len(axis) for axis in cut.taken]
+            format = self.formats.get(name)
+            sizes[name] = format.nbytes(*shape) if format else math.prod(shape) * itemsize
+        return sizes
+
+    def weight_bytes(self, itemsize: int) -> int:
+        return sum(self.sizes(itemsize).values())
 
     def cuts(self) -> dict[str, Cut]:
         """Every tensor that the worker reads, by name."""
@@ -121,11 +158,9 @@ def split(config: ModelConfig, workers: int) -> list[Shard]:
             for kv, holders in enumerate(_parts(range(workers), kv_heads))
             for queries in _parts(range(kv * group, (kv + 1) * group), len(holders))
         ]
-    width = config.intermediate_size
-    unit = INNER_UNIT if width % INNER_UNIT == 0 and width >= INNER_UNIT * workers else 1
-    inner = [_scaled(part, unit) for part in _parts(range(width // unit), workers)]
+    inner = _inner_parts(config, workers)
     vocabulary = _parts(range(config.vocab_size), workers)
-    return [
+    shards = [
         Shard(
             whole=config,
             worker=worker,
@@ -136,6 +171,33 @@ def split(config: ModelConfig, workers: int) -> list[Shard]:
         )
         for worker, (queries, kv) in enumerate(heads)
     ]
+    for shard in shards[1:]:
+        _require_cuts_between_groups(shard, workers)
+    return shards
+
+
+def _inner_parts(config: ModelConfig, workers: int) -> list[range]:
+    """In the largest unit that leaves some for each worker. The last unit may be short."""
+    width = config.intermediate_size
+    formats = {f for name, f in config.formats.items() if name.endswith("down_proj.weight")}
+    units = [INNER_UNIT] if width % INNER_UNIT == 0 else []
+    if formats:
+        finest = math.lcm(*(format.subgroup or SMALLEST_GROUP for format in formats))
+        units = [math.lcm(*(format.group or finest for format in formats)), finest]
+    unit = next((unit for unit in units if width >= unit * workers), 1)
+    parts = _parts(range(-(-width // unit)), workers)
+    return [range(width)[part.start * unit : part.stop * unit] for part in parts]
+
+
+def _require_cuts_between_groups(shard: Shard, workers: int) -> None:
+    for name, cut in shard.cuts().items():
+        format = shard.whole.formats.get(name)
+        if format and not format.can_cut_at(column := cut.taken[1].start):
+            raise SettingsError(
+                f"--tensor-parallel-size {workers} would cut {name} at column {column}, but "
+                f"{format} can be cut only at multiples of {format.subgroup or SMALLEST_GROUP}. "
+                "Choose another size, or a checkpoint that is not quantised."
+            )
 
 
 def _parts(whole: range, count: int) -> list[range]:
