@@ -36,7 +36,7 @@ static struct buffer buffer(int width) {
     return (struct buffer){zeroed(TOKENS * width * sizeof(float)), width, width, 0};
 }
 
-static void run_layer(enum dtype dtype) {
+static void run_layer(enum dtype dtype, enum dtype cache_dtype) {
     static const int32_t starts[ROWS] = {0, 90, 23}, row_offsets[] = {0, 70, 71, TOKENS};
     static const int32_t table_offsets[] = {0, 6, 12, BLOCKS};
     int32_t tables[BLOCKS], token_ids[TOKENS], positions[TOKENS], entries[TOKENS], tasks[ROWS + 1];
@@ -52,11 +52,11 @@ static void run_layer(enum dtype dtype) {
         .token_ids = token_ids, .positions = positions, .entries = entries,
         .row_offsets = row_offsets, .table_offsets = table_offsets, .block_tables = tables,
         .tokens = TOKENS, .rows = ROWS, .groups = 1,
-        .cache_dtype = dtype, .cache_blocks = BLOCKS, .block_size = BLOCK,
+        .cache_dtype = cache_dtype, .cache_blocks = BLOCKS, .block_size = BLOCK,
         .staged = zeroed((TOKENS + TILE_ROWS) * QKV * sizeof(float)), .task_offsets = tasks,
         .workspaces = zeroed(THREADS * attention_workspace_bytes()),
     };
-    step.cache = random_array(dtype, 2 * BLOCKS * KV * BLOCK * SIZE, 1);
+    step.cache = random_array(cache_dtype, 2 * BLOCKS * KV * BLOCK * SIZE, 1);
 
     struct buffer hidden = buffer(HIDDEN), qkv = buffer(QKV), rotations = buffer(SIZE);
     struct buffer attended = buffer(QUERY * SIZE), branch = buffer(HIDDEN);
@@ -69,12 +69,13 @@ static void run_layer(enum dtype dtype) {
         {EMBED, .out = &hidden, .matrix = table, .scale = 1},
         {ROTATIONS, .out = &rotations, .frequencies = frequencies, .scale = 1},
         {PROJECT, &hidden, &qkv, .matrix = to_qkv, .norm = norm},
-        {ATTEND, &qkv, &attended, &rotations, .heads = {QUERY, KV, SIZE}, .scale = 0.125f},
+        {ATTEND, &qkv, &attended, &rotations, .heads = {QUERY, KV, SIZE}, .scale = 0.125f,
+         .cache_scales = {1, 1}},
         {PROJECT, &attended, &hidden, .matrix = gated, .accumulate = 1},
         /* And again, with what Gemma adds. */
         {PROJECT, &hidden, &qkv, .matrix = to_qkv, .norm = norm},
         {ATTEND, &qkv, &attended, &rotations, .heads = {QUERY, KV, SIZE}, .scale = 0.05f,
-         .norm = norm, .key_norm = norm, .window = 20},
+         .norm = norm, .key_norm = norm, .window = 20, .cache_scales = {0.5f, 2}},
         {PROJECT, &attended, &branch, .matrix = gated, .activation = GELU},
         {ADD, &branch, &hidden, .norm = norm},
     };
@@ -84,7 +85,8 @@ static void run_layer(enum dtype dtype) {
 
 int main(void) {
     start_threads(THREADS);
-    run_layer(FLOAT32);
-    run_layer(BFLOAT16);
-    run_layer(FLOAT16);
+    run_layer(FLOAT32, FLOAT32);
+    run_layer(BFLOAT16, BFLOAT16);
+    run_layer(FLOAT16, FLOAT16);
+    run_layer(FLOAT32, FLOAT8);
 }

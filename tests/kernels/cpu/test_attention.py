@@ -10,7 +10,8 @@ from kvplane.kernels.layout import Layout
 from kvplane.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+FP8 = torch.float8_e4m3fn
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, FP8]
 RAGGED = [(0, 1), (0, 2), (15, 1), (16, 1), (63, 2), (64, 1), (0, 131), (200, 1), (77, 70), (5, 9)]
 """Rows as (tokens in the cache, new tokens), around the edges of blocks and of chunks of keys."""
 
@@ -39,7 +40,7 @@ def check(
     groups = len(windows)
     counts = [((start + length - 1) // block_size + 1) * groups for start, length in rows]
     free = random.Random(0).sample(range(sum(counts) + 2), sum(counts) + 2)
-    cache = torch.full(heads.cache_shape(2, len(free), block_size), torch.nan, dtype=dtype)
+    cache = torch.full(heads.cache_shape(2, len(free), block_size), torch.nan).to(dtype)
     tables = [[free.pop() for _ in range(count)] for count in counts]
     for table, (start, _) in zip(tables, rows, strict=True):
         table[:shared_blocks] = tables[0][:shared_blocks]
@@ -57,13 +58,15 @@ def check(
     expected_cache, extras["group"] = cache.clone(), groups - 1
     expected = program(REFERENCE, heads, qkv_table, **extras)(layout, expected_cache)
     actual = program(kernels, heads, qkv_table, **extras)(layout, cache)
-    # A rotated key that differs in its last bit may round to the neighbouring 16-bit value.
+    # A rotated key that differs in its last bit may round to the neighbouring value.
     rounding = torch.finfo(dtype).eps
-    tolerance = max(1e-5 * spread**3, rounding / 4)
+    tolerance = max(1e-5 * spread**3, min(rounding / 4, 2e-3))
     if kernels.pairs and dtype == torch.bfloat16:  # queries and weights are rounded as well
         tolerance = 2 * rounding
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
-    torch.testing.assert_close(cache, expected_cache, atol=1e-5, rtol=rounding, equal_nan=True)
+    torch.testing.assert_close(
+        cache.float(), expected_cache.float(), atol=1e-5, rtol=rounding, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -115,19 +118,44 @@ def test_huge_scores_do_not_overflow(kernels):
     check(kernels, Heads(4, 2, 64), RAGGED, spread=10.0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, FP8], ids=str)
+def test_the_cache_holds_keys_and_values_over_their_scales(kernels, dtype):
+    check(kernels, Heads(4, 2, 64), RAGGED, dtype, cache_scales=(0.3, 1.7))
+
+
+def every_value_of(dtype):
+    if dtype == FP8:
+        return torch.arange(256, dtype=torch.uint8).view(dtype)
+    return torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+
+
+@pytest.mark.parametrize("tokens", [1, 2], ids=["decode", "prefill"])
+def test_every_fp8_value_is_read_as_in_torch(kernels, tokens):
+    """All scores are equal and the new values are zero, so the first token gets half the old."""
+    heads = Heads(1, 1, 256)
+    cache = torch.zeros(heads.cache_shape(2, 1, 4), dtype=FP8)
+    cache[1, 1, 0, 0, 0] = every_value_of(FP8)
+    layout = Layout.of([0] * tokens, [1], [tokens], [[0]], [], 4)
+    out = program(kernels, heads, torch.zeros(1, 768))(layout, cache)
+    expected = every_value_of(FP8).float() / 2
+    torch.testing.assert_close(out[0], expected, atol=0, rtol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_values_round_into_the_cache_as_in_torch(kernels, dtype):
-    exact = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).float()
+    exact = every_value_of(dtype).float()
     ties = exact / 2 + exact.roll(1) / 2
-    extremes = torch.tensor([65519.9, 65520.0, 3.4e38, 1e-30]).repeat(64)
+    extremes = torch.tensor([449, 464, -480, 65519.9, 65520, 3.4e38, -torch.inf, 1e-30]).repeat(32)
     values = torch.cat((exact, ties, ties * (1 + 2e-7), ties * (1 - 2e-7), extremes))
     values = values.view(-1, 256)
     rows, heads = len(values), Heads(1, 1, 256)
     cache = torch.zeros(heads.cache_shape(2, rows, 1), dtype=dtype)
     layout = Layout.of(range(rows), [0] * rows, [1] * rows, [[i] for i in range(rows)], [], 1)
     program(kernels, heads, torch.cat((torch.zeros(rows, 512), values), dim=1))(layout, cache)
-    stored = cache[1, 1].view(-1, 256)
-    torch.testing.assert_close(stored, values.to(dtype), atol=0, rtol=0, equal_nan=True)
+    stored = cache[1, 1].view(-1, 256).float()
+    if dtype == FP8:
+        values = values.clamp(-448, 448)
+    torch.testing.assert_close(stored, values.to(dtype).float(), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("block", [-1, 3])

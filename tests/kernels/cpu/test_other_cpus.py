@@ -32,7 +32,7 @@ def build_driver(compiler: str, program: Path, *flags: str) -> Path:
 def output_of(*command: str | Path) -> np.ndarray:
     """A row for each dtype."""
     stdout = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-    return np.frombuffer(stdout, np.float32).reshape(3, -1)
+    return np.frombuffer(stdout, np.float32).reshape(4, -1)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def test_emulated_arm_agrees_with_the_portable_build(arm_driver, tmp_path):
     arm = output_of(tool("qemu-aarch64"), arm_driver)
     portable = output_of(build_driver("cc", tmp_path / "run", "-DPORTABLE", "-O1"))
     assert portable.std() > 0.5
-    for ours, expected, tolerance in zip(arm, portable, (1e-4, 2e-2, 3e-3), strict=True):
+    for ours, expected, tolerance in zip(arm, portable, (1e-4, 2e-2, 3e-3, 2e-2), strict=True):
         np.testing.assert_allclose(ours, expected, atol=tolerance, rtol=0, equal_nan=False)
 
 

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import torch
 
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
 
 
 class Kind(IntEnum):
@@ -55,6 +55,7 @@ class Operation(Structure):
         *_fields(Norm, "norm key_norm"),
         *_fields(c_void_p, "frequencies"),
         *_fields(c_float, "scale"),
+        *_fields(c_float * 2, "cache_scales"),
         *_fields(c_int32, "first_id accumulate activation layer group window"),
         *_fields(Heads, "heads"),
     )

@@ -50,7 +50,7 @@ struct task {
     const int32_t *block_table;
     int first_token, kv_head, group, size, padded_size;
     int first_query, queries, window;
-    float scale;
+    float scale, value_scale;
 };
 
 /* The common head sizes get code of their own, with the size as a constant. */
@@ -106,6 +106,7 @@ static void widen_chunk(const struct task *task, int values, int first, int end)
         case FLOAT32: widen_slots(FLOAT32, to, run, slots, task->size); break;
         case BFLOAT16: widen_slots(BFLOAT16, to, run, slots, task->size); break;
         case FLOAT16: widen_slots(FLOAT16, to, run, slots, task->size); break;
+        case FLOAT8: widen_slots(FLOAT8, to, run, slots, task->size); break;
         }
     }
 }
@@ -215,7 +216,7 @@ static void start_band(const struct task *task, struct band *band, int first, in
 static void finish_band(const struct task *task, const struct band *band, int first, int count) {
     for (int lane = 0; lane < count; lane++) {
         float *to = head_of(task, task->job->operation->out, first + lane);
-        float inverse = 1 / band->total[lane / LANES][lane % LANES];
+        float inverse = task->value_scale / band->total[lane / LANES][lane % LANES];
         for (int d = 0; d < task->size; d++)
             to[d] = band->sums[d][lane / LANES][lane % LANES] * inverse;
     }
@@ -309,7 +310,7 @@ static void decode(const struct task *task) {
     for (int q = 0; q < task->queries; q++) {
         struct decoding_head *head = &space->heads[q];
         float *out = head_of(task, task->job->operation->out, task->first_query + q);
-        float inverse = 1 / sum_lanes(head->total);
+        float inverse = task->value_scale / sum_lanes(head->total);
         for (int v = 0; v < size / LANES; v++) head->sums[v] *= inverse;
         memcpy(out, head->sums, task->size * sizeof(float));
     }
@@ -361,7 +362,8 @@ static void attend_some(const void *argument, int index, int thread) {
         .first_query = first_query,
         .queries = min_int(per_task, queries - first_query),
         .window = job->operation->window ? job->operation->window : INT32_MAX,
-        .scale = LOG2_E * job->operation->scale,
+        .scale = LOG2_E * job->operation->scale * job->operation->cache_scales[0],
+        .value_scale = job->operation->cache_scales[1],
     };
     if (tokens_in(step, row) == 1) decode(&task);
     else prefill(&task);

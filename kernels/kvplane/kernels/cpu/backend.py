@@ -202,6 +202,7 @@ class _Program(Program):
         assert (attend.rotations.width, attend.out.width) == (heads.size, heads.query * heads.size)
         described.kind = abi.Kind.ATTEND
         described.scale = attend.scale
+        described.cache_scales = attend.cache_scales
         described.x = ctypes.pointer(self._buffers[attend.qkv])
         described.rotations = ctypes.pointer(self._buffers[attend.rotations])
         described.heads = abi.Heads(heads.query, heads.kv, heads.size)

@@ -172,6 +172,7 @@ static void multiply_tile(const struct tile *tile, int rows, int panels) {
     case FLOAT32: multiply_rows(tile, FLOAT32, rows, panels); break;
     case BFLOAT16: multiply_rows(tile, BFLOAT16, rows, panels); break;
     case FLOAT16: multiply_rows(tile, FLOAT16, rows, panels); break;
+    case FLOAT8: __builtin_unreachable(); /* only a cache has this dtype */
     }
 }
 

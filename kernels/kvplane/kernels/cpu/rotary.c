@@ -28,11 +28,12 @@ INLINE void rotate(float *restrict head, const float *restrict rotations, int pa
     }
 }
 
-INLINE void narrow(enum dtype dtype, char *to, const float *from, int count) {
+INLINE void narrow(enum dtype dtype, char *to, const float *from, int count, float scale) {
     int i = 0;
-    for (; i + LANES <= count; i += LANES) store_as(dtype, to + i * size_of(dtype), load(from + i));
+    for (; i + LANES <= count; i += LANES)
+        store_as(dtype, to + i * size_of(dtype), load(from + i) / scale);
     if (i < count) {
-        vec rest = load_some_as(FLOAT32, from + i, count - i);
+        vec rest = load_some_as(FLOAT32, from + i, count - i) / scale;
         store_some_as(dtype, to + i * size_of(dtype), rest, count - i);
     }
 }
@@ -53,7 +54,8 @@ static void rotate_and_cache_token(const void *argument, int token, int thread) 
     for (int values = 0; values < 2; values++) {
         for (int head = 0; head < heads.kv; head++) {
             const float *from = qkv + (heads.query + values * heads.kv + head) * heads.size;
-            narrow(step->cache_dtype, cached(job, values, block, head, slot), from, heads.size);
+            char *to = cached(job, values, block, head, slot);
+            narrow(step->cache_dtype, to, from, heads.size, operation->cache_scales[values]);
         }
     }
 }

@@ -47,7 +47,7 @@ struct operation {
     struct matrix matrix;
     struct norm norm, key_norm; /* in attention, `norm` is that of the queries */
     const float *frequencies;
-    float scale;
+    float scale, cache_scales[2];
     int32_t first_id, accumulate, activation, layer, group, window;
     struct heads heads;
 };

@@ -68,7 +68,7 @@
 #define CACHE_LINE 64
 #define LOG2_E 1.4426950408889634f
 
-enum dtype { FLOAT32, BFLOAT16, FLOAT16 };
+enum dtype { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 /* e4m3, without infinities */ };
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -77,12 +77,14 @@ typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 typedef float loose_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t loose_uvec __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
 typedef uint16_t loose_hvec __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef int16_t signed_hvec __attribute__((vector_size(2 * LANES)));
+typedef int8_t loose_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
 INLINE int min_int(int a, int b) { return a < b ? a : b; }
 INLINE int max_int(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 INLINE int round_up(int a, int b) { return divide_up(a, b) * b; }
-INLINE size_t size_of(enum dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
+INLINE size_t size_of(enum dtype dtype) { return dtype == FLOAT32 ? 4 : dtype == FLOAT8 ? 1 : 2; }
 
 INLINE vec load(const float *from) { return *(const loose_vec *)from; }
 INLINE void store(float *to, vec x) { *(loose_vec *)to = x; }
@@ -136,17 +138,19 @@ INLINE vec silu(vec x) { return times_sigmoid(x, x); }
 INLINE vec gelu(vec x) { return times_sigmoid(x, x * 1.5957691f * (x * x * 0.044715f + 1.0f)); }
 
 #if defined(WITH_AVX2) && LANES == 8
-#define WIDEN(intrinsic, from) intrinsic(_mm_loadu_si128(from))
-#elif defined(WITH_AVX2) /* in two halves, so that the same code runs without AVX-512 */
-#define WIDEN(intrinsic, from)                                                               \
-    __builtin_shufflevector((__m256)intrinsic(_mm_loadu_si128(from)),                        \
-                            (__m256)intrinsic(_mm_loadu_si128((const __m128i *)(from) + 1)), \
+#define WIDEN(how, from) _mm256_##how(_mm_loadu_si128(from))
+#elif defined(WITH_AVX2) && defined(__AVX512F__)
+#define WIDEN(how, from) _mm512_##how(_mm256_loadu_si256(from))
+#elif defined(WITH_AVX2) /* in two halves, so that the tiles of AVX-512 can be tested without it */
+#define WIDEN(how, from)                                                                        \
+    __builtin_shufflevector((__m256)_mm256_##how(_mm_loadu_si128(from)),                        \
+                            (__m256)_mm256_##how(_mm_loadu_si128((const __m128i *)(from) + 1)), \
                             0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
 #endif
 
 INLINE uvec load_halves(const void *from) {
 #if defined(WITH_AVX2)
-    return (uvec)WIDEN(_mm256_cvtepu16_epi32, from);
+    return (uvec)WIDEN(cvtepu16_epi32, from);
 #elif defined(WITH_NEON)
     return (uvec)vmovl_u16(vld1_u16(from));
 #else
@@ -156,7 +160,7 @@ INLINE uvec load_halves(const void *from) {
 
 INLINE vec load_float16(const void *from) {
 #if defined(WITH_AVX2)
-    return (vec)WIDEN(_mm256_cvtph_ps, from);
+    return (vec)WIDEN(cvtph_ps, from);
 #elif defined(WITH_NEON)
     return (vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 #else
@@ -169,9 +173,35 @@ INLINE vec load_float16(const void *from) {
 #endif
 }
 
+INLINE hvec load_sign_extended(const void *bytes) {
+#if defined(WITH_AVX2) && LANES == 8
+    return (hvec)_mm_cvtepi8_epi16(_mm_loadl_epi64(bytes));
+#elif defined(WITH_AVX2)
+    return (hvec)_mm256_cvtepi8_epi16(_mm_loadu_si128(bytes));
+#elif defined(WITH_NEON)
+    int32_t four;
+    memcpy(&four, bytes, sizeof four);
+    return (hvec)vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))));
+#else
+    return (hvec)__builtin_convertvector(*(const loose_bytes *)bytes, signed_hvec);
+#endif
+}
+
+/* A float8's exponent and fraction, put in the place of a float16's, give its value over 256. */
+#define FLOAT8_SHRINKAGE 256.0f
+
+INLINE vec load_shrunk_float8(const void *from) {
+    hvec bits = load_sign_extended(from) << 7;
+    /* The exponent's top bit is now a copy of the sign. It must be set for NaN alone, whose seven
+     * ones are the only ones that carry into it. */
+    bits ^= (bits + 0x80) & 0x4000;
+    return load_float16(&bits);
+}
+
 /* LANES consecutive elements of any dtype. */
 INLINE vec load_as(enum dtype dtype, const void *from) {
     if (dtype == FLOAT32) return load(from);
+    if (dtype == FLOAT8) return load_shrunk_float8(from) * FLOAT8_SHRINKAGE;
     return dtype == BFLOAT16 ? (vec)(load_halves(from) << 16) : load_float16(from);
 }
 
@@ -220,9 +250,24 @@ INLINE uvec round_to_float16(vec x) {
     return (uvec)result | ((uvec)x >> 16 & 0x8000);
 }
 
+/* It saturates at 448. */
+INLINE uvec round_to_float8(vec x) {
+    uvec bits = (uvec)x & 0x7fffffff;
+    vec magnitude = (vec)bits;
+    uvec normal = (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+    /* Beside 2^14, a float's last place is worth float8's smallest subnormal. */
+    uvec subnormal = (uvec)(magnitude + 0x1p14f) - (uvec)splat(0x1p14f);
+    vec result = choose(magnitude < 0x1p-6f, (vec)subnormal, (vec)normal);
+    result = choose(magnitude >= 448.0f, (vec)((uvec){0} + 0x7e), result);
+    result = choose(x != x, (vec)((uvec){0} + 0x7f), result);
+    return (uvec)result | ((uvec)x >> 24 & 0x80);
+}
+
 INLINE void store_as(enum dtype dtype, void *to, vec x) {
     if (dtype == FLOAT32) {
         store(to, x);
+    } else if (dtype == FLOAT8) {
+        *(loose_bytes *)to = __builtin_convertvector(round_to_float8(x), loose_bytes);
     } else {
         uvec halves = dtype == BFLOAT16 ? round_to_bfloat16(x) : round_to_float16(x);
         *(loose_hvec *)to = __builtin_convertvector(halves, hvec);
