@@ -18,6 +18,7 @@ from kvplane.kernels.formats import Format
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 MINIATURE_WINDOW = 24
+LAYERS = "model.layers."
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -104,14 +105,28 @@ class ModelConfig(msgspec.Struct, frozen=True):
         return Footprint(block_size, self.groups.windows)
 
     def miniature(self, vocab_size: int) -> "ModelConfig":
-        """One layer of each kind, with a window that a short test goes beyond."""
-        windows = tuple(dict.fromkeys(min(window, MINIATURE_WINDOW) for window in self.windows))
+        """The first layer with each window and each format. A short test goes beyond a window."""
+        windows: list[int] = []
+        formats = {name: f for name, f in self.formats.items() if not name.startswith(LAYERS)}
+        covered: set[int | Format] = set()
+        for layer, whole_window in enumerate(self.windows):
+            window = min(whole_window, MINIATURE_WINDOW)
+            of_layer = self._formats_below(f"{LAYERS}{layer}.")
+            if not covered >= {window, *of_layer.values()}:
+                covered |= {window, *of_layer.values()}
+                formats |= {f"{LAYERS}{len(windows)}.{name}": f for name, f in of_layer.items()}
+                windows.append(window)
         return msgspec.structs.replace(
             self,
             vocab_size=min(vocab_size, self.vocab_size),
             num_hidden_layers=len(windows),
-            windows=windows,
+            windows=tuple(windows),
+            formats=formats,
         )
+
+    def _formats_below(self, prefix: str) -> dict[str, Format]:
+        named = self.formats.items()
+        return {name.removeprefix(prefix): f for name, f in named if name.startswith(prefix)}
 
 
 class _Operands(msgspec.Struct):

@@ -20,10 +20,13 @@ from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Device
+from kvplane.kernels.formats import Code
 from kvplane.kernels.interface import KernelError, Kernels
 from kvplane.kernels.layout import Layout
+from kvplane.kernels.random_weights import random_matrix
 from kvplane.kernels.reference import ReferenceKernels
 from kvplane.kernels.sampling import Penalty
+from kvplane.kernels.weights import Weight
 
 Steps = Sequence[Sequence[int]]
 """Each row's chunk in each step."""
@@ -41,6 +44,11 @@ TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-3, torch.float16: 1e-3}
 
 ROUNDING_ALLOWANCE = 3
 """A back end with 16-bit activations may err this many times as much as the reference with them."""
+
+INT8_TOLERANCE = 0.08
+FP8_TOLERANCE = 0.25
+"""Of a row's norm, where what multiplies quantised weights may be rounded to that type. Each
+product then errs by up to 1% or 3%. Misplaced codes or scales err by about the norm itself."""
 
 SWAPPED = [2, 0, 3, 1]
 """Where each block of a small pool goes in swap space."""
@@ -69,7 +77,7 @@ def check_cpu(
     trial = _Trial(config, dtype, block_size, CPU_STEPS)
     expected = trial.run(ReferenceKernels(kernels.device), torch.float32)
     cure = "name another compiler in CC, and report this"
-    rounds = kernels.pairs and dtype == torch.bfloat16
+    rounds = config.formats or (kernels.pairs and dtype == torch.bfloat16)
     allowed = trial.allowance(kernels.device, expected) if rounds else TOLERANCE[dtype]
     _compare(trial.run(kernels), expected, "the reference's", allowed, cure)
 
@@ -188,13 +196,18 @@ class _Trial:
             starts = [start + length for start, length in zip(starts, lengths, strict=True)]
 
     def allowance(self, device: torch.device, expected: Outcome) -> float:
-        """For a back end whose activations have 16 bits."""
+        """For a back end whose activations have 16 bits, or 8 before quantised weights."""
+        codes = {format.code for format in self._config.formats.values()}
+        if codes:
+            return FP8_TOLERANCE if Code.FP8 in codes else INT8_TOLERANCE
         rounding = max(_errors(self.run(ReferenceKernels(device)), expected).values())
         return max(TOLERANCE[self._dtype], ROUNDING_ALLOWANCE * rounding)
 
     def run(self, kernels: Kernels, weight_dtype: torch.dtype | None = None) -> Outcome:
-        def read(name: str, shape: tuple[int, ...]) -> Tensor:
+        def read(name: str, shape: tuple[int, ...]) -> Weight:
             generator = torch.Generator(kernels.device).manual_seed(zlib.crc32(name.encode()))
+            if format := self._config.formats.get(name):
+                return random_matrix(shape, format, weight_dtype or self._dtype, generator)
             spread = (3 / shape[1]) ** 0.5 if len(shape) == 2 else 1.5
             weights = torch.empty(shape, device=kernels.device)
             weights.uniform_(-spread, spread, generator=generator)
