@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvplane.kernels.cpu.compiler import cache_folder
 from kvplane.kernels.cuda import compiler
-from kvplane.kernels.cuda.launch import KERNELS
 from support import needs
 from support.cuda.late import Stream, poisoned
 
@@ -94,6 +93,7 @@ class Emulator:
 
     where = torch.device("cpu")
     name = "emulated"
+    architecture = 90
     shared_bytes = 228 * 1024
 
     def __init__(self, order=FORWARD, multiprocessors=4, edit=lambda text: text):
@@ -109,7 +109,8 @@ class Emulator:
 
     def load(self, variant):
         text = self._edit(compiler.source(variant, HERE / "instructions.h"))
-        self._libraries[variant] = library_of(text + "".join(map(entry, KERNELS, KERNELS.values())))
+        entries = "".join(map(entry, variant.kernels, variant.kernels.values()))
+        self._libraries[variant] = library_of(text + entries)
 
     def stream(self):
         return contextlib.nullcontext()

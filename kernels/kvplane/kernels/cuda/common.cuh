@@ -3,6 +3,7 @@
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
 
+typedef unsigned char Byte;
 typedef unsigned short Half;  // float16, or bfloat16 if BFLOAT16
 typedef long long Index;      // a pool has more than 2^32 elements
 typedef unsigned long long Wide;

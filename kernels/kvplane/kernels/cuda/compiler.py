@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kvplane.kernels.cpu.compiler import cache_folder
-from kvplane.kernels.cuda.launch import STRUCTS, Variant
+from kvplane.kernels.cuda.launch import Module
 from kvplane.kernels.interface import KernelError
 
 SOURCE_FOLDER = Path(__file__).parent
@@ -20,20 +20,19 @@ DIGEST_BYTES = hashlib.sha256().digest_size
 INSTALL = 'in the kvplane checkout, run pip install ".[cuda]"'
 
 
-def source(variant: Variant, instructions: Path | None = None) -> str:
+def source(variant: Module, instructions: Path | None = None) -> str:
     """One translation unit. `instructions` stands in for ptx.cuh."""
 
     def included(path: Path) -> str:
         return f'#line 1 "{path.name}"\n{path.read_text()}'
 
-    kernels = ("tiles.cuh", "decode.cu", "prefill.cu", "rows.cu", "sampling.cu")
     return "".join(
         [
             *(f"#define {name} {value}\n" for name, value in variant.constants.items()),
             included(instructions or SOURCE_FOLDER / "ptx.cuh"),
             included(SOURCE_FOLDER / "common.cuh"),
-            *(struct.declaration() for struct in STRUCTS),
-            *(included(SOURCE_FOLDER / name) for name in kernels),
+            *(struct.declaration() for struct in variant.structs),
+            *(included(SOURCE_FOLDER / name) for name in variant.files),
         ]
     )
 
@@ -42,7 +41,7 @@ def nvrtc_version() -> str:
     return "{}.{}".format(*_call("nvrtcVersion"))
 
 
-def cubin(variant: Variant, architecture: int) -> bytes:
+def cubin(variant: Module, architecture: int) -> bytes:
     """Machine code for an architecture such as 90, from the cache if it is there."""
     text = source(variant)
     key = hashlib.sha256(f"{nvrtc_version()}{OPTIONS}{text}".encode()).hexdigest()[:24]

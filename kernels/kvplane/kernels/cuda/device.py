@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvplane.kernels.cuda.compiler import INSTALL, cubin
-from kvplane.kernels.cuda.launch import KERNELS, Grid, Launch, Variant
+from kvplane.kernels.cuda.launch import Grid, Launch, Module
 from kvplane.kernels.interface import KernelError
 
 OLDEST_ARCHITECTURE = 80
@@ -22,10 +22,11 @@ OLDEST_ARCHITECTURE = 80
 class Device(Protocol):
     where: torch.device
     name: str
+    architecture: int
     multiprocessors: int
     shared_bytes: int  # of one multiprocessor
 
-    def load(self, variant: Variant) -> None: ...
+    def load(self, variant: Module) -> None: ...
 
     def stream(self) -> AbstractContextManager[object]:
         """Within this, launches are in order with torch's operations."""
@@ -65,17 +66,17 @@ class Gpu:
             )
         self.multiprocessors: int = device.attributes["MultiProcessorCount"]
         self.shared_bytes: int = device.attributes["MaxSharedMemoryPerMultiprocessor"]
-        self._functions: dict[Variant, dict[str, Any]] = {}
+        self._functions: dict[Module, dict[str, Any]] = {}
         self._capture_stream = torch.cuda.Stream(self.where)  # type: ignore[no-untyped-call]
 
-    def load(self, variant: Variant) -> None:
+    def load(self, variant: Module) -> None:
         if variant in self._functions:
             return
         with tempfile.TemporaryDirectory(prefix="kvplane-") as folder:
             path = Path(folder, "kernels.cubin")
             path.write_bytes(cubin(variant, self.architecture))
             module = self._cupy.RawModule(path=str(path))
-            functions = {kernel: module.get_function(kernel) for kernel in KERNELS}
+            functions = {kernel: module.get_function(kernel) for kernel in variant.kernels}
         for kernel, function in functions.items():
             function.max_dynamic_shared_size_bytes = variant.shared_bytes(kernel)
         self._functions[variant] = functions

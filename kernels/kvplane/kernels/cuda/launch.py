@@ -4,10 +4,11 @@ CuPy checks neither the number nor the types of arguments. So a kernel takes one
 list of fields here gives both its declaration in C++ and its bytes.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -38,10 +39,37 @@ Grid = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Variant:
-    """What is fixed at compile time. A model needs one variant."""
+class Module(ABC):
+    """Kernels that are compiled together, and what is fixed when they are."""
 
+    files: ClassVar[tuple[str, ...]]
     dtype: torch.dtype
+
+    @property
+    @abstractmethod
+    def constants(self) -> Mapping[str, object]: ...
+
+    @property
+    @abstractmethod
+    def kernels(self) -> Mapping[str, "Struct"]: ...
+
+    @property
+    def structs(self) -> tuple["Struct", ...]:
+        return tuple(dict.fromkeys(self.kernels.values()))
+
+    @abstractmethod
+    def threads(self, kernel: str) -> int:
+        """The most that a block may have."""
+
+    @abstractmethod
+    def shared_bytes(self, kernel: str) -> int: ...
+
+
+@dataclass(frozen=True)
+class Variant(Module):
+    """All kernels but those for quantised weights. A model needs one variant."""
+
+    files = ("tiles.cuh", "decode.cu", "prefill.cu", "rows.cu", "sampling.cu")
     head_size: int
 
     def __str__(self) -> str:
@@ -76,8 +104,15 @@ class Variant:
             "NO_TOKEN": sampling.NO_TOKEN,
         }
 
+    @property
+    def kernels(self) -> Mapping[str, "Struct"]:
+        return KERNELS
+
+    @property
+    def structs(self) -> tuple["Struct", ...]:
+        return (*super().structs, DRAW_ROW, PENALTY_ROW)
+
     def threads(self, kernel: str) -> int:
-        """The most that a block may have."""
         return {
             "decode_attention": self.constants["DECODE_WARPS"] * WARP,
             "merge_pieces": self.head_size // 2,
@@ -102,6 +137,7 @@ HALVES = "Global<Half>"
 FLOATS = "Global<float>"
 INTS = "Global<int>"
 INDICES = "Global<Index>"
+BYTES = "Global<Byte>"
 INT = "int"
 FLOAT = "float"
 WIDE = "Wide"
@@ -187,14 +223,13 @@ PENALTY_ROW = Struct(
         FLOAT: "repetition presence frequency",
     },
 )
-STRUCTS = (*dict.fromkeys(KERNELS.values()), DRAW_ROW, PENALTY_ROW)
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """All but the grid, which is the only thing that changes from step to step."""
+    """All but the grid, which for most kernels is all that changes from step to step."""
 
-    variant: Variant
+    variant: Module
     kernel: str
     threads: int
     shared_bytes: int
@@ -202,9 +237,9 @@ class Launch:
     tensors: tuple[Tensor, ...]  # that the struct points into, kept alive
 
     @classmethod
-    def of(cls, variant: Variant, kernel: str, threads: int = 0, **arguments: Any) -> "Launch":
+    def of(cls, variant: Module, kernel: str, threads: int = 0, **arguments: Any) -> "Launch":
         """Every field must be named. None is a null pointer."""
-        struct = KERNELS[kernel]
+        struct = variant.kernels[kernel]
         most = variant.threads(kernel)
         assert arguments.keys() == struct.fields.keys(), arguments.keys() ^ struct.fields.keys()
         assert threads <= most
@@ -221,8 +256,16 @@ class Launch:
             tensors=tuple(value for value in arguments.values() if isinstance(value, Tensor)),
         )
 
+    def counting(self, **counts: int) -> "Launch":
+        """With other values for some int fields."""
+        parameters = self.parameters.copy()
+        fields = parameters.view(self.variant.kernels[self.kernel].dtype)
+        for name, count in counts.items():
+            fields[name] = count
+        return replace(self, parameters=parameters)
 
-def _packed(variant: Variant, kind: str, value: Any) -> Any:
+
+def _packed(variant: Module, kind: str, value: Any) -> Any:
     if kind == FLOAT:
         return float(value)
     if kind == INT:
@@ -230,7 +273,13 @@ def _packed(variant: Variant, kind: str, value: Any) -> Any:
         return value
     if value is None:
         return 0
-    dtypes = {HALVES: variant.dtype, FLOATS: torch.float32, INTS: torch.int32, INDICES: torch.int64}
+    dtypes = {
+        HALVES: variant.dtype,
+        FLOATS: torch.float32,
+        INTS: torch.int32,
+        INDICES: torch.int64,
+        BYTES: torch.uint8,
+    }
     assert value.dtype == dtypes[kind], f"{value.dtype} for {kind}"
     assert value.is_contiguous(), "a tensor with gaps"
     assert kind == INTS or value.data_ptr() % 16 == 0, "a misaligned tensor"
