@@ -236,6 +236,8 @@ class Kernels(ABC):
 
     def copy_blocks(self, source: Tensor, target: Tensor, copies: BlockCopies) -> None:
         """Between the pool and swap space, or within the pool. It may return before they end."""
+        source = source.view(torch.uint8)  # torch has no index_copy_ for FP8
+        target = target.view(torch.uint8)
         # A few at a time, since the gather is a temporary that the pool's sizing does not count.
         for start in range(0, len(copies), BLOCKS_PER_COPY):
             old, new = torch.tensor(copies[start : start + BLOCKS_PER_COPY]).T

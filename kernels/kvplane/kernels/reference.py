@@ -37,24 +37,30 @@ class ReferenceKernels(Kernels):
     """Products take their inputs in the weights' dtype. All else is computed in float32.
 
     Quantised weights are dequantised for each product, some rows at a time.
+
+    If `attended` is given, attention reads that cache in place of the one that steps write. So
+    another back end's FP8 keys and values can be followed, whichever way it rounded them.
     """
 
     description = "reference kernels (torch)"
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, attended: Tensor | None = None) -> None:
         self.device = device
+        self._attended = attended
         self.torch_threads = usable_threads()
 
     def prepare(self, operations: Sequence[Operation]) -> Program:
-        return _Program(operations)
+        return _Program(operations, self._attended)
 
 
 class _Program(Program):
-    def __init__(self, operations: Sequence[Operation]) -> None:
+    def __init__(self, operations: Sequence[Operation], attended: Tensor | None) -> None:
         self._operations = tuple(operations)
+        self._attended = attended
 
     def __call__(self, layout: Layout, cache: Tensor, drawn: Tensor | None = None) -> Tensor:
-        step = _Step(layout, cache, drawn)
+        attended = cache if self._attended is None else self._attended
+        step = _Step(layout, cache, attended, drawn)
         for operation in self._operations:
             step.buffers[operation.out] = step.compute(operation)
         return step.buffers[self._operations[-1].out]
@@ -77,13 +83,16 @@ class _Queries:
 
 
 class _Step:
-    def __init__(self, layout: Layout, cache: Tensor, drawn: Tensor | None) -> None:
+    def __init__(
+        self, layout: Layout, cache: Tensor, attended: Tensor, drawn: Tensor | None
+    ) -> None:
         def on_device(indices: Indices) -> Tensor:
             return torch.from_numpy(indices).to(cache.device, torch.int64)
 
         self.buffers: dict[Buffer, Tensor] = {}
         self._layout = layout
         self._cache = cache
+        self._attended = attended
         self._block_size = cache.shape[-2]
         self._token_ids = on_device(layout.token_ids)
         if layout.drawn_rows:
@@ -171,7 +180,7 @@ class _Step:
                 yield _Queries(slice(start, stop), *(column[seen] for column in slots))
 
     def _attend_some(self, operation: Attend, q: Tensor, queries: _Queries) -> Tensor:
-        keys, values = self._cache[operation.layer]
+        keys, values = self._attended[operation.layer]
         positions = self._positions[queries.tokens, None]
         visible = queries.seen <= positions
         if operation.window:

@@ -64,6 +64,14 @@ def test_ranks_beyond_the_kv_heads_save_no_kv(fit, llama):
     assert sizes == [81_920, 40_960, 40_960]
 
 
+def test_an_fp8_cache_doubles_the_pool(fit, llama):
+    line = llama, "--memory", "80GiB", "-tp", 4
+    wide = fit(*line)
+    narrow = fit(*line, "--kv-cache-dtype", "fp8")
+    assert (wide["kv_cache_dtype"], narrow["kv_cache_dtype"]) == ("bfloat16", "fp8")
+    assert narrow["kv_blocks"] // 2 == wide["kv_blocks"]
+
+
 def test_overrides_reach_the_config(fit, llama):
     yarn = json.dumps({"rope_scaling": {"rope_type": "yarn", "factor": 2}})
     assert fit(llama, "--memory", "1TiB", "--hf-overrides", yarn)["max_model_len"] == 262_144

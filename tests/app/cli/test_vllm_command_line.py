@@ -41,9 +41,9 @@ def test_one_message_lists_all_that_is_not_supported(tmp_path):
     (config := tmp_path / "vllm.yaml").write_text("reasoning-parser: hy_v3\nload-format: gguf")
     with pytest.raises(UserError) as refusal:
         serve(
-            """--speculative-config='{"method": "ngram"}' --model m -q awq --kv-cache-dtype fp8 """
-            f"--tool-call-parser pythonic --enable-lora -dp 2 --hf-overrides.a 1 "
-            "--hf-overrides {} "
+            """--speculative-config='{"method": "ngram"}' --model m -q awq """
+            "--kv-cache-dtype fp8_e5m2 --tool-call-parser pythonic --enable-lora -dp 2 "
+            "--hf-overrides.a 1 --hf-overrides {} "
             f"--config {config}"
         )
     listed = str(refusal.value).removeprefix("not supported: ").split("; ")
@@ -52,7 +52,7 @@ def test_one_message_lists_all_that_is_not_supported(tmp_path):
         *("--kv-cache-dtype", "--tool-call-parser", "--data-parallel-size"),
         *("--reasoning-parser", "--load-format"),
     ]
-    assert "--kv-cache-dtype fp8 (choose from auto)" in listed
+    assert "--kv-cache-dtype fp8_e5m2 (choose from auto, fp8, " in str(refusal.value)
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}

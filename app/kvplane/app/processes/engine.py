@@ -82,7 +82,7 @@ def main(front_end: Connection, settings: EngineProcessSettings, prepared: Prepa
             max_bytes=settings.spool.max_bytes,
             node=name,
             model=settings.model.name,
-            revision=prepared.revision,
+            revision=prepared.revision + ("+fp8-kv" if ready.kv_cache_dtype == "fp8" else ""),
             seat=seat,
             host=host,
         )
@@ -162,6 +162,7 @@ def load_engine(
         kv_blocks=limits.kv_blocks,
         max_num_seqs=limits.max_num_seqs,
         classes=decider.settings.classes,
+        kv_cache_dtype="fp8" if runner.fp8_kv else "auto",
     )
     return Loaded(engine=engine, grammars=grammars, ready=ready, async_scheduling=async_scheduling)
 

@@ -15,7 +15,7 @@ from kvplane.app.settings.kinds import (
     text,
     whole_number,
 )
-from kvplane.dataplane.runner.options import DTYPE_ALIASES, DTYPE_BYTES, ModelOptions
+from kvplane.dataplane.runner.options import DTYPE_ALIASES, DTYPE_BYTES, FP8_NAMES, ModelOptions
 
 _FRACTION = Kind(
     "FRACTION", float, "a number above 0 and up to 1, such as 0.9", lambda it: 0 < it <= 1
@@ -30,6 +30,10 @@ _SIZING = {
     "dtype": flag(
         one_of("auto", *DTYPE_BYTES, *DTYPE_ALIASES),
         "of weights and KV (default: the checkpoint's)",
+    ),
+    "kv_cache_dtype": flag(
+        one_of("auto", *FP8_NAMES, *DTYPE_BYTES),
+        "fp8 holds twice the tokens of 16 bits (default: --dtype, or fp8 if the checkpoint asks)",
     ),
     "tensor_parallel_size": flag(
         whole_number(1, 64),

@@ -102,7 +102,6 @@ NO_EFFECT_AT = {
     ("--data-parallel-size", "-dp"): ("1",),
     ("--decode-context-parallel-size", "-dcp"): ("1",),
     ("--distributed-executor-backend",): ("mp", "uni", "ray"),
-    ("--kv-cache-dtype",): ("auto",),
     ("--logprobs-mode",): ("raw_logprobs",),
     ("--model-impl",): ("auto", "vllm"),
     ("--nnodes",): ("1",),

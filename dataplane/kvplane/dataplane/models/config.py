@@ -74,6 +74,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     formats: dict[str, Format] = {}  # of the weights that are quantised, by the tensor's name
+    fp8_kv: bool = False  # whether the KV cache is FP8, and not in the model's dtype
+    kv_scales: tuple[tuple[Positive, Positive], ...] = ()  # of FP8 keys and values, by layer
 
     @property
     def longest_context(self) -> int:
@@ -95,6 +97,10 @@ class ModelConfig(msgspec.Struct, frozen=True):
         """A window that spans the whole context hides nothing."""
         longest = self.longest_context
         return LayerGroups.of([w if w < longest else FULL_ATTENTION for w in self.windows])
+
+    def cache_scales(self, layer: int) -> tuple[float, float]:
+        """What a layer's keys and values are divided by in the cache."""
+        return self.kv_scales[layer] if self.fp8_kv and self.kv_scales else (1.0, 1.0)
 
     def footprint(self, block_size: int) -> Footprint:
         if not 1 <= block_size <= self.longest_context:
@@ -249,6 +255,8 @@ def _completed(fields: Fields, generation: Fields) -> Fields:
         "activation": ACTIVATIONS[fields.get("hidden_act", "silu")],
         "windows": _windows(fields),
         "formats": {},
+        "fp8_kv": False,
+        "kv_scales": (),
         "eos_token_ids": [i for ids in eos for i in (ids if isinstance(ids, list) else [ids])],
     }
 

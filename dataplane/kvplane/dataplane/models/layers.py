@@ -42,6 +42,10 @@ def heads_of(config: ModelConfig) -> Heads:
     return Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
 
 
+def cache_dtype(config: ModelConfig, dtype: torch.dtype) -> torch.dtype:
+    return torch.float8_e4m3fn if config.fp8_kv else dtype
+
+
 def forward_pass(
     config: ModelConfig, read: ReadTensor, kernels: Kernels, parallel: TensorParallel | None = None
 ) -> list[Operation]:
@@ -139,6 +143,7 @@ class _Layers:
                 group=group,
                 window=window,
                 head_norms=head_norms,
+                cache_scales=self._config.cache_scales(index),
             ),
         ]
 

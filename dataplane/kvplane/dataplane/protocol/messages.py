@@ -92,6 +92,7 @@ class Ready(msgspec.Struct, tag=True):
     kv_blocks: int
     max_num_seqs: int
     classes: tuple[ServiceClass, ...]
+    kv_cache_dtype: str = "auto"  # or "fp8", as vLLM reports it
 
 
 class Failed(msgspec.Struct, tag=True):

@@ -16,6 +16,7 @@ class FakeModel:
     """A token depends on the one before and its position, so no disturbance changes it."""
 
     block_bytes = 0
+    fp8_kv = False
 
     def __init__(
         self, folder: Path, block_size: int, step_ms: int, overrides: Fields | None = None

@@ -16,6 +16,7 @@ class Budget:
     """Bytes are those of the worker that has room for the fewest blocks, since it sets the pool."""
 
     dtype: str
+    kv_cache_dtype: str
     usable_bytes: int
     weight_bytes: int
     activation_bytes: int
@@ -43,6 +44,7 @@ class Gpus:
         budgets = (
             Budget(
                 dtype=dtype,
+                kv_cache_dtype="fp8" if config.fp8_kv else dtype,
                 usable_bytes=int(self.memory * self.options.gpu_memory_utilization),
                 weight_bytes=shard.weight_bytes(size),
                 activation_bytes=memory.step_bytes(

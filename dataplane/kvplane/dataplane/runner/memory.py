@@ -12,8 +12,8 @@ FLOAT_BYTES = 4
 
 
 def kv_bytes(config: ModelConfig, dtype_bytes: int) -> int:
-    """Of one token in one layer."""
-    return 2 * config.num_key_value_heads * config.head_dim * dtype_bytes
+    """Of one token in one layer, in a model whose dtype takes so many bytes."""
+    return 2 * config.num_key_value_heads * config.head_dim * (1 if config.fp8_kv else dtype_bytes)
 
 
 def block_bytes(config: ModelConfig, block_size: int, dtype_bytes: int) -> int:

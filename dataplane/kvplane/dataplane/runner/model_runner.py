@@ -66,7 +66,9 @@ class ModelRunner:
         self.block_bytes: int = sum(block_bytes)
         place = f"{len(remotes) + 1} {device.type} workers" if remotes else device
         dtype = str(self._worker.dtype).removeprefix("torch.")
-        self.description = f"{place}, {dtype}, {back_ends[0]}"
+        self.fp8_kv = config.fp8_kv
+        kv = " with FP8 KV" if config.fp8_kv else ""
+        self.description = f"{place}, {dtype}{kv}, {back_ends[0]}"
 
     def blocks_in_free_memory(self, max_num_batched_tokens: int, max_num_seqs: int) -> int:
         """A safe pool. Unless its bytes are given, no more than the longest requests can fill."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from kvplane.common.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -10,12 +12,14 @@ if TYPE_CHECKING:
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+FP8_NAMES = ("fp8", "fp8_e4m3")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     load_format: str = "auto"
     dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
     device: str = "auto"
     kernels: str = "auto"
     enforce_eager: bool = False
@@ -41,3 +45,17 @@ def settle_dtype(asked: str, config: "ModelConfig") -> str:
             "Choose --dtype bfloat16 or float32."
         )
     return dtype
+
+
+def with_kv_cache(config: "ModelConfig", options: ModelOptions) -> "ModelConfig":
+    """Apply `--kv-cache-dtype`. As in vLLM, `auto` is FP8 if the checkpoint was made for that."""
+    asked = options.kv_cache_dtype
+    if asked == "auto":
+        return config
+    dtype = settle_dtype(options.dtype, config)
+    if asked not in (*FP8_NAMES, dtype):
+        raise SettingsError(
+            f"--kv-cache-dtype is {asked}, but the model runs in {dtype}, and its KV cache has "
+            f"that type or fp8. Choose --kv-cache-dtype {dtype} or fp8, or change --dtype."
+        )
+    return replace(config, fp8_kv=asked in FP8_NAMES)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvplane.common.child import Child
 from kvplane.dataplane.models.config import ModelConfig
-from kvplane.dataplane.models.layers import forward_pass, heads_of
+from kvplane.dataplane.models.layers import cache_dtype, forward_pass, heads_of
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
@@ -50,6 +50,10 @@ FP8_TOLERANCE = 0.25
 """Of a row's norm, where what multiplies quantised weights may be rounded to that type. Each
 product then errs by up to 1% or 3%. Misplaced codes or scales err by about the norm itself."""
 
+E4M3 = torch.finfo(torch.float8_e4m3fn)
+KV_SCALES = (0.37, 0.004)
+"""Of FP8 keys and values. Neither is a power of two, and the largest values saturate."""
+
 SWAPPED = [2, 0, 3, 1]
 """Where each block of a small pool goes in swap space."""
 
@@ -68,6 +72,7 @@ CHILD_TIMEOUT_S = 300
 REPORT = "report this with `kvplane doctor`"
 
 Outcome = dict[str, Tensor]
+CACHED = "keys and values"
 
 
 def check_cpu(
@@ -75,11 +80,12 @@ def check_cpu(
 ) -> None:
     """Raise KernelError if the two give different logits or fill the cache differently."""
     trial = _Trial(config, dtype, block_size, CPU_STEPS)
-    expected = trial.run(ReferenceKernels(kernels.device), torch.float32)
+    actual = trial.run(kernels)
+    expected = trial.reference(actual, torch.float32)
     cure = "name another compiler in CC, and report this"
     rounds = config.formats or (kernels.pairs and dtype == torch.bfloat16)
-    allowed = trial.allowance(kernels.device, expected) if rounds else TOLERANCE[dtype]
-    _compare(trial.run(kernels), expected, "the reference's", allowed, cure)
+    allowed = trial.allowance(actual, expected) if rounds else TOLERANCE[dtype]
+    _compare(actual, expected, "the reference's", allowed, cure)
 
 
 def check_cuda(
@@ -88,15 +94,18 @@ def check_cuda(
     """The same, and also if a swap or a draw is wrong, or graphs differ from eager execution."""
     variant = variant_for(dtype, heads_of(config))
     kernels = CudaKernels(device, variant, graphs=False)
-    _check_swap(kernels, heads_of(config).cache_shape(2, len(SWAPPED), block_size), dtype)
+    shape = heads_of(config).cache_shape(2, len(SWAPPED), block_size)
+    _check_swap(kernels, shape, cache_dtype(config, dtype))
     _check_draws(kernels, config.vocab_size)
     trial = _Trial(config, dtype, block_size, CUDA_STEPS)
     eager = trial.run(kernels)
-    expected = trial.run(ReferenceKernels(device.where), torch.float32)
-    allowed = trial.allowance(device.where, expected)
+    expected = trial.reference(eager, torch.float32)
+    allowed = trial.allowance(eager, expected)
     _compare(eager, expected, "the reference's", allowed, REPORT)
     if graphs:  # Not to the bit, since a padded batch may get another product kernel.
         replayed = trial.run(CudaKernels(device, variant))
+        if config.fp8_kv:  # The two may have rounded apart, by a whole step.
+            eager = trial.reference(replayed, torch.float32)
         cure = "turn graphs off with --enforce-eager, and report this"
         _compare(replayed, eager, "eager execution's when graphs are replayed", allowed, cure)
 
@@ -133,7 +142,7 @@ def _check_swap(kernels: Kernels, shape: tuple[int, ...], dtype: torch.dtype) ->
         swap_space = torch.empty_like(pool)
     kernels.copy_blocks(pool, swap_space.zero_(), list(enumerate(SWAPPED)))
     kernels.copy_blocks(swap_space, pool.zero_(), [(block, block) for block in SWAPPED])
-    if not pool.cpu()[:, :, SWAPPED].equal(blocks):
+    if not pool.cpu().float()[:, :, SWAPPED].equal(blocks.float()):
         raise KernelError(f"their blocks come back changed from swap space; {REPORT}")
 
 
@@ -175,7 +184,8 @@ class _Trial:
     def __init__(
         self, config: ModelConfig, dtype: torch.dtype, block_size: int, steps: Steps
     ) -> None:
-        self._config = config.miniature(VOCABULARY)
+        miniature = config.miniature(VOCABULARY)
+        self._config = replace(miniature, kv_scales=(KV_SCALES,) * miniature.num_hidden_layers)
         self._dtype = dtype
         chance = random.Random(0)
         groups = self._config.groups
@@ -195,15 +205,33 @@ class _Trial:
             self._layouts.append(layout)
             starts = [start + length for start, length in zip(starts, lengths, strict=True)]
 
-    def allowance(self, device: torch.device, expected: Outcome) -> float:
+    def allowance(self, actual: Outcome, expected: Outcome) -> float:
         """For a back end whose activations have 16 bits, or 8 before quantised weights."""
         codes = {format.code for format in self._config.formats.values()}
         if codes:
             return FP8_TOLERANCE if Code.FP8 in codes else INT8_TOLERANCE
-        rounding = max(_errors(self.run(ReferenceKernels(device)), expected).values())
+        rounding = max(_errors(self.reference(actual), expected).values())
         return max(TOLERANCE[self._dtype], ROUNDING_ALLOWANCE * rounding)
 
-    def run(self, kernels: Kernels, weight_dtype: torch.dtype | None = None) -> Outcome:
+    def reference(self, actual: Outcome, weight_dtype: torch.dtype | None = None) -> Outcome:
+        """What a back end should have given, where it gave `actual`.
+
+        In FP8 the last bit can move a key or value by an eighth, and a tolerance for that would
+        hide faults. So the reference attends to the back end's cache, and leaves its own unrounded.
+        """
+        cached = actual[CACHED]
+        if not self._config.fp8_kv:
+            return self.run(ReferenceKernels(cached.device), weight_dtype)
+        kernels = ReferenceKernels(cached.device, attended=cached)
+        outcome = self.run(kernels, weight_dtype, kv_dtype=torch.float32)
+        return outcome | {CACHED: _rounded_towards(cached, outcome[CACHED])}
+
+    def run(
+        self,
+        kernels: Kernels,
+        weight_dtype: torch.dtype | None = None,
+        kv_dtype: torch.dtype | None = None,
+    ) -> Outcome:
         def read(name: str, shape: tuple[int, ...]) -> Weight:
             generator = torch.Generator(kernels.device).manual_seed(zlib.crc32(name.encode()))
             if format := self._config.formats.get(name):
@@ -214,9 +242,17 @@ class _Trial:
             return weights.to(self._dtype).to(weight_dtype or self._dtype)
 
         program = kernels.prepare(forward_pass(self._config, read, kernels))
-        cache = torch.full(self._cache_shape, torch.nan, dtype=self._dtype, device=kernels.device)
+        kv_dtype = kv_dtype or cache_dtype(self._config, self._dtype)
+        cache = torch.full(self._cache_shape, torch.nan, dtype=kv_dtype, device=kernels.device)
         logits = torch.cat([program(layout, cache).clone() for layout in self._layouts])
-        return {"logits": logits, "keys and values": cache.float().nan_to_num(nan=1.0)}
+        return {"logits": logits, CACHED: cache.float().nan_to_num(nan=1.0)}
+
+
+def _rounded_towards(rounded: Tensor, exact: Tensor) -> Tensor:
+    """`exact`, moved towards `rounded` as far as rounding to FP8 could have moved it."""
+    exact = exact.clamp(E4M3.min, E4M3.max)
+    half_step = exact.abs().clamp(min=E4M3.smallest_normal).log2().floor().exp2() * E4M3.eps / 2
+    return rounded.clamp(exact - half_step, exact + half_step)
 
 
 def _errors(actual: Outcome, expected: Outcome) -> dict[str, float]:

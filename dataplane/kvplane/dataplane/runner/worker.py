@@ -13,14 +13,14 @@ from torch import Tensor
 
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.dataplane.models.config import ModelConfig, read_config
-from kvplane.dataplane.models.layers import TensorParallel, forward_pass, heads_of
+from kvplane.dataplane.models.layers import TensorParallel, cache_dtype, forward_pass, heads_of
 from kvplane.dataplane.models.weights.checkpoint import ReadTensor, as_stored, open_checkpoint
 from kvplane.dataplane.models.weights.dummy import dummy_weights
 from kvplane.dataplane.models.weights.shard import split
 from kvplane.dataplane.runner import collectives, memory, profiling
 from kvplane.dataplane.runner.backend import choose_device, choose_dtype, choose_kernels
 from kvplane.dataplane.runner.interface import Batch, Copies
-from kvplane.dataplane.runner.options import ModelOptions
+from kvplane.dataplane.runner.options import ModelOptions, with_kv_cache
 from kvplane.dataplane.runner.remote_workers import StepTooLargeError
 from kvplane.dataplane.sampling.sampler import SCORED_AT_ONCE, Sampler
 from kvplane.kernels.host import free_memory, usable_threads
@@ -32,8 +32,10 @@ class Worker:
         self.whole = read_config(folder, options.hf_overrides)
         if options.load_format != "dummy":
             self.whole = as_stored(self.whole, folder, quiet=index > 0)
+        self.whole = with_kv_cache(self.whole, options)
         self.footprint = self.whole.footprint(block_size)
         self.dtype = choose_dtype(options.dtype, self.whole)
+        self._cache_dtype = cache_dtype(self.whole, self.dtype)
         self.device = _device_of(index, options)
         self._folder = folder
         self._options = options
@@ -121,7 +123,7 @@ class Worker:
             )
         try:
             shape = self._cache_shape(kv_blocks)
-            self._cache = torch.empty(shape, dtype=self.dtype, device=self.device)
+            self._cache = torch.empty(shape, dtype=self._cache_dtype, device=self.device)
         except RuntimeError as error:
             raise SettingsError(
                 f"{need}, which {self.device} refuses to allocate. Lower {flag}."
@@ -129,7 +131,9 @@ class Worker:
 
     def allocate_swap(self, blocks: int) -> None:
         try:
-            self._swap_space = self._kernels.swap_space(self._cache_shape(blocks), self.dtype)
+            self._swap_space = self._kernels.swap_space(
+                self._cache_shape(blocks), self._cache_dtype
+            )
         except RuntimeError as error:
             raise SettingsError(
                 f"The host refuses to pin {blocks * self._block_bytes / 2**20:,.0f} MiB of swap "
@@ -230,7 +234,7 @@ class Worker:
         return size + self._program.context_bytes(tokens, self.whole.longest_context)
 
     def _run_largest_step(self, tokens: int, rows: int) -> None:
-        self._cache = torch.zeros(self._cache_shape(1), dtype=self.dtype, device=self.device)
+        self._cache = torch.zeros(self._cache_shape(1), dtype=self._cache_dtype, device=self.device)
         self.warm_up(tokens, rows, self.whole.longest_context)
 
 

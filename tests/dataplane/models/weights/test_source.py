@@ -270,10 +270,10 @@ def test_one_message_has_all_that_is_wrong_with_the_flags_and_the_model(hub, fol
         quantization_config={"quant_method": "awq"},
     )
     (folder / "tokenizer.json").unlink()
-    line = "serve --lora-modules some/adapter owner/model --enable-lora --kv-cache-dtype fp8"
+    line = "serve --lora-modules some/adapter owner/model --enable-lora --kv-cache-dtype nvfp4"
     assert run(line.split()) == 2
     [message] = [line for line in capsys.readouterr().err.splitlines() if "kvplane:" in line]
-    for part in ("--enable-lora", "fp8", "relu", "dynamic", "(awq)", "has no tokenizer"):
+    for part in ("--enable-lora", "nvfp4", "relu", "dynamic", "(awq)", "has no tokenizer"):
         assert part in message
     assert not any(name.endswith(".safetensors") for name in hub.served)
 

@@ -6,6 +6,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from kvplane.app.cli import extras
 from kvplane.app.settings.model import FitSettings, ModelLocation
 from kvplane.common.errors import SettingsError
@@ -13,6 +15,7 @@ from kvplane.dataplane.engine.requests.classify import SHORTEST_REQUEST
 from kvplane.dataplane.models.config import ModelConfig, read_config
 from kvplane.dataplane.models.weights.shard import most_workers, split
 from kvplane.dataplane.runner.fit import Gpus, without_windows
+from kvplane.dataplane.runner.options import with_kv_cache
 
 _LENGTHS = (1024, 4096, 16_384, 65_536)
 
@@ -20,6 +23,7 @@ _LENGTHS = (1024, 4096, 16_384, 65_536)
 def run(settings: FitSettings) -> int:
     limits = settings.limits
     config = read_config(_config_folder(settings.model), settings.options.hf_overrides)
+    config = with_kv_cache(config, settings.options)
     gpus = Gpus(
         options=settings.options,
         memory=settings.memory,
@@ -76,6 +80,8 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
         if replace(gpus, options=options).max_model_len(config) >= wanted:
             cures.append(f"--tensor-parallel-size {workers}")
             break
+    if gpus.max_model_len(msgspec.structs.replace(config, fp8_kv=True)) >= wanted:
+        cures.append("--kv-cache-dtype fp8")
     if fitted >= SHORTEST_REQUEST:
         cures.append(f"--max-model-len {fitted}")
     raise SettingsError(
@@ -106,7 +112,8 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
         f"Activations    {_size(report['activation_bytes'])}, estimated",
         f"KV pool        {_size(blocks * report['block_bytes'])}, in {blocks:,} blocks of "
         f"{settings.limits.block_size} tokens and {groups.layers} layers",
-        f"KV per token   {_size(report['kv_bytes_per_token'])}" + _beyond_windows(kinds, report),
+        f"KV per token   {_size(report['kv_bytes_per_token'])} in {report['kv_cache_dtype']}"
+        + _beyond_windows(kinds, report),
         f"max_model_len  {longest:,}"
         + (f", of the model's {config.longest_context:,}" * (longest < config.longest_context)),
         "",

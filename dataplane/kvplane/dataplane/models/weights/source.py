@@ -19,7 +19,7 @@ from kvplane.common.errors import Problems, UserError
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.files import INDEX_FILE, locate_tensors, shard_names
 from kvplane.dataplane.models.weights.shard import split
-from kvplane.dataplane.runner.options import ModelOptions, settle_dtype
+from kvplane.dataplane.runner.options import ModelOptions, settle_dtype, with_kv_cache
 from kvplane.dataplane.text.tokenizer_files import TOKENIZER_FILES, load_tokenizer, vocabulary_file
 
 CONFIG_FILES = ["config.json", "generation_config.json"]
@@ -114,6 +114,7 @@ def _check_config(folder: Path, options: ModelOptions, max_model_len: int | None
         split(config, options.tensor_parallel_size)
     with problems.noted():
         settle_dtype(options.dtype, config)
+        with_kv_cache(config, options)
     with problems.noted():
         config.require_context("--max-model-len", max_model_len)
     problems.raise_any()

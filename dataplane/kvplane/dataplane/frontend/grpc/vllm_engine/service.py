@@ -92,7 +92,7 @@ class _VllmEngine:
                 last_receive_timestamp=self._load.last_arrival,
                 uptime_seconds=time.monotonic() - self._started_at,
                 data_parallel_size=1,
-                kv_cache_dtype="auto",
+                kv_cache_dtype=ready.kv_cache_dtype,
                 block_size=ready.block_size,
                 max_num_seqs=ready.max_num_seqs,
                 # Or smg would write the thought into its own grammar too.
