@@ -14,9 +14,8 @@ import pytest
 import torch
 
 from kvplane.kernels.cuda import compiler
-from kvplane.kernels.cuda.device import Gpu
+from kvplane.kernels.cuda.device import Gpu, start
 from kvplane.kernels.cuda.launch import KERNELS, VARIANTS, Launch, Variant
-from kvplane.kernels.cuda.lowering import start
 from kvplane.kernels.interface import KernelError
 from support import needs
 

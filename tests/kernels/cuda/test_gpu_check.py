@@ -17,6 +17,7 @@ import gpu_wheels
 from gpu_check import Part
 from kvplane.common.errors import UserError
 from kvplane.kernels.cuda.launch import KERNELS
+from kvplane.kernels.cuda.tiling import FP8_KERNELS, TILE_KERNELS
 from kvplane.tools.simulator.cost_file import read_cost_file
 from support import needs
 
@@ -111,7 +112,7 @@ def test_a_part_in_the_background_runs_beside_the_next_and_counts(check, tmp_pat
 
 
 def test_the_sanitizers_watch_every_kernel():
-    assert sorted(gpu_check.our_kernels()) == sorted(KERNELS)
+    assert sorted(gpu_check.our_kernels()) == sorted(KERNELS | TILE_KERNELS | FP8_KERNELS)
 
 
 def test_the_wheels_for_this_python_come_before_what_is_installed(check, tmp_path):

@@ -92,6 +92,12 @@ inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline unsigned __float_as_uint(float x) { return emulator::bits_as<unsigned>(x); }
 inline float __uint_as_float(unsigned x) { return emulator::bits_as<float>(x); }
 inline unsigned __float2uint_rn(float x) { return min(llrintf(x), 0xffffffffLL); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    const uint64_t bytes = uint64_t(high) << 32 | low;
+    unsigned word = 0;
+    for (int i = 0; i < 4; i++) word |= unsigned(bytes >> (choices >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+    return word;
+}
 inline unsigned atomicAdd(unsigned *sum, unsigned x) { return std::exchange(*sum, *sum + x); }
 inline float minus_infinity() { return -INFINITY; }
 inline float power_of_two(float x) { return exp2f(x); }
@@ -126,14 +132,22 @@ inline unsigned pack(float low, float high) {
     return emulator::narrow(low) | unsigned(emulator::narrow(high)) << 16;
 }
 
-inline float widen(unsigned short half) {
-    if (BFLOAT16) return emulator::bits_as<float>(unsigned(half) << 16);
+inline float widen_float16(unsigned short bits) {
     static const std::vector<float> table = [] {  // the library's conversion is slow
         std::vector<float> all(1 << 16);
         for (int i = 0; i < 1 << 16; i++) all[i] = emulator::bits_as<_Float16, unsigned short>(i);
         return all;
     }();
-    return table[half];
+    return table[bits];
+}
+
+inline float widen(unsigned short half) {
+    return BFLOAT16 ? emulator::bits_as<float>(unsigned(half) << 16) : widen_float16(half);
+}
+
+__attribute__((noinline)) inline unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+    const auto of = [&](int at) { return double(widen(a >> at)) * widen(b >> at) + widen(c >> at); };
+    return pack(of(0), of(16));
 }
 
 inline void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {

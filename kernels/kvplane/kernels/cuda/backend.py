@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvplane.kernels.cuda.device import Device
+from kvplane.kernels.cuda.device import Device, start
 from kvplane.kernels.cuda.launch import (
     DTYPES,
     FRAGMENT,
@@ -18,9 +18,9 @@ from kvplane.kernels.cuda.launch import (
     Launch,
     Variant,
 )
-from kvplane.kernels.cuda.lowering import start
 from kvplane.kernels.cuda.program import CudaProgram
 from kvplane.kernels.cuda.sampling import LARGEST_VOCABULARY, draw_rows, penalty_rows, threads_for
+from kvplane.kernels.cuda.tiling import tiled
 from kvplane.kernels.interface import (
     Add,
     BlockCopies,
@@ -28,11 +28,13 @@ from kvplane.kernels.interface import (
     Heads,
     KernelError,
     Kernels,
+    Matrix,
     Operation,
     Project,
 )
 from kvplane.kernels.layout import all_below
 from kvplane.kernels.sampling import DrawSettings, Penalty
+from kvplane.kernels.weights import Quantised, Weight
 
 
 def variant_for(dtype: torch.dtype, heads: Heads) -> Variant:
@@ -54,17 +56,30 @@ def variant_for(dtype: torch.dtype, heads: Heads) -> Variant:
 class CudaKernels(Kernels):
     torch_threads = 1  # The host only makes small index arrays.
 
-    def __init__(self, device: Device, variant: Variant, graphs: bool = True) -> None:
+    def __init__(
+        self, device: Device, variant: Variant, graphs: bool = True, fp8_products: bool = False
+    ) -> None:
+        """With `fp8_products`, torch multiplies FP8 weights by activations rounded to FP8."""
         device.load(variant)
         self._device = device
         self._variant = variant
         self._graphs = graphs
+        self._fp8_products = fp8_products
         self.device = device.where
         self.description = f"cuda kernels ({device.name})"
 
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        if not isinstance(weight, Quantised):
+            return super().pack(weight, bias, gated=gated)
+        matrix = tiled(weight, bias, gated, self.device)
+        self._device.load(matrix.tiling)
+        return matrix
+
     def prepare(self, operations: Sequence[Operation]) -> "CudaProgram":
         _check_widths(operations)
-        return CudaProgram(self._device, self._variant, operations, self._graphs)
+        return CudaProgram(
+            self._device, self._variant, operations, self._graphs, self._fp8_products
+        )
 
     def swap_space(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if not all(shape):

@@ -59,6 +59,8 @@ INLINE Halves narrowed(Floats floats) {
 
 INLINE int lane_id() { return threadIdx.x % WARP; }
 
+INLINE int own_column() { return (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR; }
+
 // The shuffle proves to the compiler that branches on it do not split a warp.
 INLINE int warp_id() { return __shfl_sync(ALL_LANES, int(threadIdx.x / WARP), 0); }
 

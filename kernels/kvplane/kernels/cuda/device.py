@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 from kvplane.kernels.cuda.compiler import INSTALL, cubin
-from kvplane.kernels.cuda.launch import Grid, Launch, Module
+from kvplane.kernels.cuda.launch import LONGEST_GRID, Grid, Launch, Module
 from kvplane.kernels.interface import KernelError
 
 OLDEST_ARCHITECTURE = 80
 """The first with asynchronous copies and bfloat16 products."""
+
+RESERVED_SHARED_BYTES = 1024
+"""What the driver takes from a multiprocessor's shared memory for each block."""
 
 
 class Device(Protocol):
@@ -44,6 +47,18 @@ class Device(Protocol):
 
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Host memory that kernels can reach."""
+
+
+def start(device: Device, launch: Launch, grid: Grid) -> None:
+    assert grid[1] <= LONGEST_GRID
+    if all(grid):  # CuPy would raise a 0 to 1
+        device.launch(launch, grid)
+
+
+def blocks_at_once(device: Device, shared_bytes: int, most_blocks: int) -> int:
+    """`most_blocks` is how many a multiprocessor has registers for."""
+    fitting = device.shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES)
+    return device.multiprocessors * min(fitting, most_blocks)
 
 
 class Gpu:

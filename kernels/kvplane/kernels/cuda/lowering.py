@@ -4,24 +4,27 @@ A call allocates nothing and depends only on the step's sizes, so it can be capt
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, assert_never
 
 import torch
 from torch import Tensor
 
-from kvplane.kernels.cuda.device import Device
+from kvplane.kernels.cuda.device import Device, start
 from kvplane.kernels.cuda.launch import (
-    LONGEST_GRID,
     NORM_THREADS,
     ROW_THREADS,
     VECTOR,
     WARP,
     Grid,
     Launch,
+    Module,
     Variant,
 )
 from kvplane.kernels.cuda.memory import Memory
 from kvplane.kernels.cuda.plan import Sizes
+from kvplane.kernels.cuda.products import Products
+from kvplane.kernels.cuda.tiling import TiledMatrix
 from kvplane.kernels.interface import (
     Activation,
     Add,
@@ -30,7 +33,6 @@ from kvplane.kernels.interface import (
     Buffer,
     Embed,
     KeepSampled,
-    Matrix,
     Norm,
     Operation,
     Project,
@@ -52,10 +54,13 @@ class _Addition(NamedTuple):
 
 
 class Lowering:
-    def __init__(self, device: Device, variant: Variant, memory: Memory, cache: Tensor) -> None:
+    def __init__(
+        self, device: Device, variant: Variant, memory: Memory, products: Products, cache: Tensor
+    ) -> None:
         self._device = device
         self._variant = variant
         self._memory = memory
+        self._products = products
         self._cache = cache
         self._calls: list[Call] = []
         self._waiting: _Addition | None = None
@@ -99,18 +104,22 @@ class Lowering:
                 assert_never(op)
 
     def _embed(self, op: Embed) -> None:
-        self._launch(
-            "embed",
-            _over_rows(op.out, op.out.width),
-            table=op.table.data,
+        table = op.table
+        launch = partial(
+            self._launch,
+            grid_of=_over_rows(op.out, op.out.width),
             out=self._memory[op.out],
             token_ids=self._memory.listed("token_ids"),
             drawn=self._memory.drawn,
-            rows=op.table.outputs,
+            rows=table.outputs,
             width=op.out.width,
             first_id=op.first_id,
             scale=op.scale,
         )
+        if isinstance(table, TiledMatrix):
+            launch("embed_quantised", module=table.tiling, **table.arguments)
+        else:
+            launch("embed", table=table.data)
 
     def _rotations(self, op: Rotations) -> None:
         def compute(positions: Tensor, cosines: Tensor, sines: Tensor, both: Tensor) -> None:
@@ -127,23 +136,32 @@ class Lowering:
     def _project(self, op: Project) -> None:
         x = self._narrow(op.x) if op.norm is None else self._add_and_normalise(op.x, op.norm)
         out = self._memory[op.out]
-        matrix = op.matrix
         direct = out.dtype == x.dtype
         result = out if direct else self._memory.scratch("result", op.out, op.out.width)
-        if matrix.gated:
+        if op.matrix.gated:
             gate_up = self._memory.scratch("gate and up", op.out, 2 * op.out.width)
-            self._torch(op.out, _product(matrix), x, gate_up)
+            self._multiply(op, x, gate_up)
             gelu = int(op.activation == Activation.GELU)
             grid = _over_rows(op.out, op.out.width)
             self._launch(
                 "activate", grid, gate_up=gate_up, out=result, width=op.out.width, gelu=gelu
             )
         else:
-            self._torch(op.out, _product(matrix), x, result)
+            self._multiply(op, x, result)
         if op.accumulate:
             self._waiting = _Addition(op.out, result)
         elif not direct:
-            self._torch(op.out, Tensor.copy_, out, result)
+            own = slice(op.first_column, op.first_column + op.matrix.outputs)
+            self._torch(op.out, Tensor.copy_, out[:, own], result[:, own])
+
+    def _multiply(self, op: Project, x: Tensor, y: Tensor) -> None:
+        product = self._products.of(op.matrix, x, y, op.first_column)
+
+        def call(sizes: Sizes) -> None:
+            if rows := _rows(op.out, sizes):
+                product(rows)
+
+        self._calls.append(call)
 
     def _narrow(self, buffer: Buffer) -> Tensor:
         x = self._memory[buffer]
@@ -223,9 +241,15 @@ class Lowering:
             "block_size": keys.shape[2],
         }
 
-    def _launch(self, kernel: str, grid_of: Callable[[Sizes], Grid], **arguments: Any) -> None:
+    def _launch(
+        self,
+        kernel: str,
+        grid_of: Callable[[Sizes], Grid],
+        module: Module | None = None,
+        **arguments: Any,
+    ) -> None:
         device = self._device
-        launch = Launch.of(self._variant, kernel, **arguments)
+        launch = Launch.of(module or self._variant, kernel, **arguments)
         self._calls.append(lambda sizes: start(device, launch, grid_of(sizes)))
 
     def _torch(self, rows_of: Buffer, function: Callable[..., object], *tensors: Tensor) -> None:
@@ -237,20 +261,6 @@ class Lowering:
                 function(*[tensor[:rows] for tensor in tensors])
 
         self._calls.append(call)
-
-
-def start(device: Device, launch: Launch, grid: Grid) -> None:
-    assert grid[1] <= LONGEST_GRID
-    if all(grid):  # CuPy would raise a 0 to 1
-        device.launch(launch, grid)
-
-
-def _product(matrix: Matrix) -> Callable[[Tensor, Tensor], object]:
-    weight = matrix.data.T
-    bias = matrix.bias
-    if bias is None:
-        return lambda x, y: torch.mm(x, weight, out=y)
-    return lambda x, y: torch.addmm(bias, x, weight, out=y)
 
 
 def _rows(buffer: Buffer, sizes: Sizes) -> int:

@@ -5,20 +5,18 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from kvplane.kernels.cuda.device import Device
+from kvplane.kernels.cuda.device import Device, blocks_at_once
 from kvplane.kernels.cuda.launch import Variant
 from kvplane.kernels.cuda.lowering import Call, Lowering
 from kvplane.kernels.cuda.memory import Memory
 from kvplane.kernels.cuda.plan import Bucket, Capacity, Shape, Sizes
+from kvplane.kernels.cuda.products import Products
 from kvplane.kernels.interface import Attend, Operation, Program
 from kvplane.kernels.layout import Layout, all_below
 
 DECODE_TOKENS = (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32))
 MIXED_TOKENS = (16, *range(32, 513, 32))
 """The sizes that get a graph. A step is padded to the next one, and a larger one runs eagerly."""
-
-RESERVED_SHARED_BYTES = 1024
-"""What the driver takes from a multiprocessor's shared memory for each block."""
 
 
 class CudaProgram(Program):
@@ -31,20 +29,26 @@ class CudaProgram(Program):
     preallocates = True
 
     def __init__(
-        self, device: Device, variant: Variant, operations: Sequence[Operation], graphs: bool
+        self,
+        device: Device,
+        variant: Variant,
+        operations: Sequence[Operation],
+        graphs: bool,
+        fp8_products: bool,
     ) -> None:
         self._device = device
         self._variant = variant
         self._operations = tuple(operations)
         self._eager = not graphs
+        self._fp8_products = fp8_products
         attends = [op for op in operations if isinstance(op, Attend)]
         (heads,) = {op.heads for op in attends}
         by_group = {op.group: op.window for op in attends}
         self.windows = tuple(by_group.get(group, 0) for group in range(max(by_group) + 1))
 
         def wave(kernel: str, most_blocks: int = 32) -> int:
-            fitting = device.shared_bytes // (variant.shared_bytes(kernel) + RESERVED_SHARED_BYTES)
-            return max(1, device.multiprocessors * min(fitting, most_blocks) // heads.kv)
+            blocks = blocks_at_once(device, variant.shared_bytes(kernel), most_blocks)
+            return max(1, blocks // heads.kv)
 
         self._shape = Shape(
             heads=heads,
@@ -140,7 +144,8 @@ class CudaProgram(Program):
             assert cache.shape[2:5].numel() < 2**32, "more slots than the kernels count"
             self.release()
             memory = Memory(self._device, self._variant, self._operations, self._shape, capacity)
-            lowering = Lowering(self._device, self._variant, memory, cache)
+            products = Products(self._device, self._operations, self._fp8_products)
+            lowering = Lowering(self._device, self._variant, memory, products, cache)
             self._calls = lowering.lower(self._operations)
             self._memory = memory
             self._cache = cache

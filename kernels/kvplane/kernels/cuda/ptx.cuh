@@ -44,14 +44,22 @@ INLINE unsigned pack(float low, float high) {
     return word;
 }
 
-INLINE float widen(unsigned short half) {
-#if BFLOAT16
-    return __uint_as_float(unsigned(half) << 16);
-#else
+INLINE float widen_float16(unsigned short bits) {
     float wide;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(half));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
     return wide;
-#endif
+}
+
+INLINE float widen(unsigned short half) {
+    return BFLOAT16 ? __uint_as_float(unsigned(half) << 16) : widen_float16(half);
+}
+
+// a * b + c in each half of a word, with subnormals.
+// Before sm_90, bfloat16 has no plain sum or product.
+INLINE unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+    unsigned word;
+    asm("fma.rn." HALF_TYPE "x2 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(c));
+    return word;
 }
 
 // c[16 x 8] += a[16 x 16] b[16 x 8], each spread over the warp.

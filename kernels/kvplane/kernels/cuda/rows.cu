@@ -13,8 +13,6 @@ INLINE Floats scaled(Floats x, float factor, Floats weights) {
     return x;
 }
 
-INLINE int own_column() { return (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR; }
-
 // Grid: tokens, runs of columns.
 KERNEL(ROW_THREADS, 1) embed(const Embedding p) {
     const int column = own_column();
