@@ -69,15 +69,15 @@ def with_problems_of(
 def fetch(
     model: ModelSettings, max_model_len: int | None = None, *, weights: bool = True
 ) -> "ModelSource":
-    from kvplane.dataplane.models.weights.source import Hub, fetch_model
-    from kvplane.dataplane.text.tokenizer_files import TOKENIZER_FILES
+    from kvplane.dataplane.models.weights.hub import Hub
+    from kvplane.dataplane.models.weights.source import fetch_model, find_tokenizer
 
     hub = Hub(model.download_dir, model.hf_token)
     tokenizer_folder = None
     if model.tokenizer or model.tokenizer_revision:
         name = model.tokenizer or model.name
         revision = model.tokenizer_revision or (model.revision if name == model.name else None)
-        tokenizer_folder = hub.find(name, revision, TOKENIZER_FILES)
+        tokenizer_folder = find_tokenizer(name, revision, hub)
     return fetch_model(
         model.name,
         model.revision,

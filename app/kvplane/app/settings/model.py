@@ -47,7 +47,7 @@ _SIZING = {
 
 
 def model_name(*aliases: str) -> str:
-    return argument(text("MODEL"), "a Hugging Face name, or a folder", *aliases)
+    return argument(text("MODEL"), "a Hugging Face name, a folder, or a .gguf file", *aliases)
 
 
 @settings
@@ -65,7 +65,8 @@ class ModelLocation:
 @settings
 class ModelSettings(ModelLocation):
     tokenizer: str | None = flag(
-        text("TOKENIZER"), "a Hugging Face name, or a folder (default: the model's own)"
+        text("TOKENIZER"),
+        "a Hugging Face name, a folder, or a .gguf file (default: the model's own)",
     )
     tokenizer_revision: str | None = flag(
         text("REVISION"), "a branch, tag or commit of --tokenizer"
@@ -74,9 +75,9 @@ class ModelSettings(ModelLocation):
         ModelOptions,
         **_SIZING,
         load_format=flag(
-            one_of("auto", "safetensors", "dummy", *_OTHER_READERS),
-            "dummy makes random weights, to time a model from its config; the others all read "
-            "the Hugging Face safetensors",
+            one_of("auto", "safetensors", "gguf", "dummy", *_OTHER_READERS),
+            "dummy makes random weights, to time a model from its config; gguf prefers a GGUF "
+            "file to safetensors; the others are all auto",
         ),
         device=_DEVICE,
         kernels=flag(

@@ -12,6 +12,7 @@ from kvplane.common.errors import Problems, SettingsError, UserError
 from kvplane.contract.footprint import FULL_ATTENTION, Footprint
 from kvplane.dataplane.models.families import FAMILIES
 from kvplane.dataplane.models.families.fields import FULL, SLIDING, Fields, rope, without_nulls
+from kvplane.dataplane.models.gguf.table import formats_of
 from kvplane.dataplane.models.groups import LayerGroups
 from kvplane.kernels.formats import Format
 
@@ -37,6 +38,7 @@ class Rope(msgspec.Struct, frozen=True):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
+    frequency_factors: tuple[Positive, ...] = ()  # divisors, as GGUF keeps llama3's scaling
 
 
 class Traits(msgspec.Struct, frozen=True):
@@ -222,7 +224,7 @@ def _family_fields(given: Fields) -> Fields:
 def _refuse_quantisation(given: Fields) -> None:
     for part in (given, given.get("text_config") or {}):
         quantisation = part.get("quantization_config") or part.get("quantization")
-        if quantisation:
+        if quantisation and quantisation.get("quant_method") != "gguf":
             raise UserError(
                 f"Quantised weights ({quantisation.get('quant_method', 'method not named')}) are "
                 "not supported. Choose the model's float32, bfloat16 or float16 checkpoint."
@@ -254,7 +256,7 @@ def _completed(fields: Fields, generation: Fields) -> Fields:
         "rope": rope(fields),
         "activation": ACTIVATIONS[fields.get("hidden_act", "silu")],
         "windows": _windows(fields),
-        "formats": {},
+        "formats": formats_of(fields.get("quantization_config", {})),
         "fp8_kv": False,
         "kv_scales": (),
         "eos_token_ids": [i for ids in eos for i in (ids if isinstance(ids, list) else [ids])],

@@ -11,9 +11,10 @@ from kvplane.dataplane.models.config import Rope
 def frequencies(rope: Rope, head_size: int) -> Tensor:
     """Radians per position, for each pair of a head's dimensions."""
     plain: Tensor = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+    factors = torch.tensor(rope.frequency_factors or 1.0)
     if rope.rope_type == "default":
-        return plain
-    return torch.lerp(plain, plain / rope.factor, _stretch(rope, plain).clamp(0, 1))
+        return plain / factors
+    return torch.lerp(plain, plain / rope.factor, _stretch(rope, plain).clamp(0, 1)) / factors
 
 
 def amplitude(rope: Rope) -> float:

@@ -10,10 +10,10 @@ _TEKKEN = "tekken.json"
 _SENTENCEPIECE = "tokenizer.model"
 _LEGACY_TEMPLATE = "chat_template.json"
 # Any one of these holds a vocabulary, and the first that is there counts.
-_VOCABULARIES = ("tokenizer.json", _TEKKEN, _SENTENCEPIECE, "vocab.json")
+VOCABULARIES = ("tokenizer.json", _TEKKEN, _SENTENCEPIECE, "vocab.json")
 
 TOKENIZER_FILES = [
-    *_VOCABULARIES,
+    *VOCABULARIES,
     "merges.txt",
     "config.json",
     "tokenizer_config.json",
@@ -24,6 +24,9 @@ TOKENIZER_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 
+FROM_GGUF = "converted_from_gguf"
+"""A key of tokenizer_config.json. Such a tokenizer is whole, and no family's class may alter it."""
+
 _CURE = "or name a model with the same tokenizer in --tokenizer"
 # transformers takes these from tokenizer_config.json, which Mistral's own format lacks.
 _TEKKEN_ENDS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
@@ -31,11 +34,11 @@ _TEKKEN_ENDS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 
 def vocabulary_file(folder: Path) -> Path:
     """Without one, transformers makes some families an empty tokenizer, and says nothing."""
-    for name in _VOCABULARIES:
+    for name in VOCABULARIES:
         if (folder / name).is_file():
             return folder / name
     raise UserError(
-        f"{folder} has no tokenizer: none of {', '.join(_VOCABULARIES)}. "
+        f"{folder} has no tokenizer: none of {', '.join(VOCABULARIES)}. "
         f"Add the model's tokenizer files, {_CURE}."
     )
 
@@ -43,14 +46,18 @@ def vocabulary_file(folder: Path) -> Path:
 def load_tokenizer(folder: Path) -> Any:
     """A tokenizer of transformers that has a `backend_tokenizer`."""
     # Here, so that a node has started its engine before it spends seconds on this import.
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     path = vocabulary_file(folder)
     ends = _TEKKEN_ENDS if path.name == _TEKKEN else {}
+    settings = folder / "tokenizer_config.json"
     try:
-        loaded = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, mistral_format=False, **ends
-        )
+        if settings.is_file() and read_json(settings).get(FROM_GGUF):
+            loaded = PreTrainedTokenizerFast.from_pretrained(folder)
+        else:
+            loaded = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, mistral_format=False, **ends
+            )
         fast = loaded.backend_tokenizer
         if fast.get_vocab_size() <= len(fast.get_added_tokens_decoder()):
             raise ValueError("it has no tokens but the added ones")

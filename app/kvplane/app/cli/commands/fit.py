@@ -57,12 +57,14 @@ def run(settings: FitSettings) -> int:
 
 
 def _config_folder(model: ModelLocation) -> Path:
-    if model.name and (folder := Path(model.name).expanduser()).is_dir():
+    folder = Path(model.name).expanduser()
+    if model.name and (folder / "config.json").is_file() and not any(folder.rglob("*.gguf")):
         return folder
     extras.require_node()
-    from kvplane.dataplane.models.weights.source import Hub
+    from kvplane.dataplane.models.weights.hub import Hub
+    from kvplane.dataplane.models.weights.source import find_config
 
-    return Hub(model.download_dir, model.hf_token).find(model.name, model.revision, ["config.json"])
+    return find_config(model.name, model.revision, Hub(model.download_dir, model.hf_token))
 
 
 def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) -> None:

@@ -16,6 +16,8 @@ from tqdm import tqdm
 from kvplane.common.errors import UserError
 from kvplane.common.words import counted
 from kvplane.dataplane.models.config import ModelConfig
+from kvplane.dataplane.models.gguf.table import is_gguf
+from kvplane.dataplane.models.gguf.weights import gguf_weights
 from kvplane.dataplane.models.weights.safetensors_weights import safetensors_weights
 from kvplane.dataplane.models.weights.shard import EMBEDDINGS, HEAD, Cut, Shard
 from kvplane.dataplane.models.weights.stored import Checkpoint, StoredWeight
@@ -32,7 +34,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def stored_weights(folder: Path, config: ModelConfig) -> Checkpoint:
     """Only the files' headers are read."""
-    return safetensors_weights(folder, config)
+    return gguf_weights(folder) if is_gguf(folder) else safetensors_weights(folder, config)
 
 
 def as_stored(config: ModelConfig, folder: Path, *, quiet: bool = False) -> ModelConfig:

@@ -1,4 +1,4 @@
-"""A revision for weights in a local folder, where no hub names one."""
+"""A revision for weights in local files, where no hub names one."""
 
 import hashlib
 from contextlib import suppress
@@ -9,9 +9,13 @@ _SAMPLE_BYTES = 1024
 
 
 def fingerprint(folder: Path) -> str:
+    return fingerprint_of(sorted(folder.glob("*.safetensors")))
+
+
+def fingerprint_of(files: list[Path]) -> str:
     """A hash of samples of the weights, since reading all would add minutes to a start."""
     digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in files:
         with suppress(OSError), path.open("rb", buffering=0) as file:  # loading tells of those
             size = path.stat().st_size
             digest.update(size.to_bytes(8))

@@ -1,75 +1,66 @@
-"""From a hub name or a folder to checked files on disk. No code of the model's is fetched."""
+"""From a hub name or a path to checked files on disk. No code of the model's is fetched."""
 
 import glob
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
+from typing import TYPE_CHECKING
 
 from kvplane.common.errors import Problems, UserError
 from kvplane.dataplane.models.config import read_config
-from kvplane.dataplane.models.weights.files import INDEX_FILE, locate_tensors, shard_names
+from kvplane.dataplane.models.gguf.location import GgufFiles, find_gguf
+from kvplane.dataplane.models.weights.files import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    locate_tensors,
+    shard_names,
+)
+from kvplane.dataplane.models.weights.hub import Hub, is_folder
+from kvplane.dataplane.models.weights.revision import fingerprint_of
 from kvplane.dataplane.models.weights.shard import split
 from kvplane.dataplane.runner.options import ModelOptions, settle_dtype, with_kv_cache
-from kvplane.dataplane.text.tokenizer_files import TOKENIZER_FILES, load_tokenizer, vocabulary_file
+from kvplane.dataplane.text.tokenizer_files import (
+    TOKENIZER_FILES,
+    VOCABULARIES,
+    load_tokenizer,
+    vocabulary_file,
+)
 
+if TYPE_CHECKING:
+    from kvplane.dataplane.models.gguf.folder import GgufFolder
+
+_SAFETENSORS = SINGLE_FILE, INDEX_FILE
 CONFIG_FILES = ["config.json", "generation_config.json"]
 
 
 @dataclass(frozen=True)
 class ModelSource:
     folder: Path
-    revision: str  # the hub's commit, "" for a local folder, or "dummy" for random weights
+    revision: str  # the hub's commit, a GGUF file's hash, "dummy", or "" for a local folder
     tokenizer_folder: Path
 
 
-@dataclass(frozen=True)
-class Hub:
-    """Without these, the hub's client takes its own settings."""
+def find_config(model: str, revision: str | None, hub: Hub) -> Path:
+    """A folder with the model's config. No weights are downloaded."""
+    if files := find_gguf(model, revision, hub, preferred=_SAFETENSORS):
+        folder = _folder_for(files)
+        folder.write_model()
+        return folder.path
+    return hub.find(model, revision, ["config.json"])
 
-    download_dir: str | None = None
-    token: str | None = field(default=None, repr=False)
 
-    def find(self, name: str, revision: str | None, files: list[str]) -> Path:
-        """The folder of that name, or else one with those files of the hub's repository."""
-        path = Path(name).expanduser()
-        if _is_folder(name):
-            return path.resolve()
-        if path.is_file():
-            raise UserError(f"{name} is a file. Name the folder that holds it.")
-        if name.startswith((".", "/", "~")):
-            raise UserError(f"There is no folder {name}. Check the path.")
-        download = partial(
-            snapshot_download,
-            name,
-            revision=revision,
-            allow_patterns=files,
-            cache_dir=self.download_dir,
-            token=self.token,
-        )
-        try:
-            return Path(download())
-        except Exception as error:  # The HTTP client's own errors come through unwrapped.
-            try:
-                return Path(download(local_files_only=True))
-            except (OSError, HFValidationError):
-                raise UserError(_explain(error, name, revision)) from error
+def find_tokenizer(name: str, revision: str | None, hub: Hub) -> Path:
+    if files := find_gguf(name, revision, hub, preferred=VOCABULARIES):
+        folder = _folder_for(files)
+        folder.write_tokenizer()
+        return folder.path
+    return hub.find(name, revision, TOKENIZER_FILES)
 
 
 def fetch_model(
     model: str,
     revision: str | None = None,
     *,
-    hub: Hub = Hub(),
+    hub: Hub = Hub(),  # noqa: B008
     options: ModelOptions = ModelOptions(),  # noqa: B008
     tokenizer_folder: Path | None = None,
     max_model_len: int | None = None,
@@ -80,13 +71,18 @@ def fetch_model(
     The error names every problem that shows before the weights download. Without `weights`, that
     is as far as it goes.
     """
+    only_gguf = options.load_format == "gguf"
+    if files := find_gguf(model, revision, hub, preferred=() if only_gguf else _SAFETENSORS):
+        return _fetch_gguf(files, options, tokenizer_folder, max_model_len, weights)
     small_files = [*CONFIG_FILES, INDEX_FILE, *([] if tokenizer_folder else TOKENIZER_FILES)]
     folder = hub.find(model, revision, small_files)
+    if only_gguf:
+        raise UserError(f"--load-format is gguf, but {model} has no GGUF file. Leave the flag out.")
     tokenizer_folder = tokenizer_folder or folder
     problems = Problems()
     with problems.noted():
         _check_config(folder, options, max_model_len)
-    commit = "" if _is_folder(model) else folder.name
+    commit = "" if is_folder(model) else folder.name
     dummy = options.load_format == "dummy"
     missing: list[str] = []
     with problems.noted():
@@ -107,6 +103,40 @@ def fetch_model(
     return ModelSource(folder, "dummy" if dummy else commit, tokenizer_folder)
 
 
+def _fetch_gguf(
+    files: GgufFiles,
+    options: ModelOptions,
+    tokenizer_folder: Path | None,
+    max_model_len: int | None,
+    weights: bool,
+) -> ModelSource:
+    folder = _folder_for(files)
+    problems = Problems()
+    with problems.noted():
+        folder.write_model()
+        _check_config(folder.path, options, max_model_len)
+    with problems.noted():
+        if tokenizer_folder is None:
+            folder.write_tokenizer()
+        elif files.paths and weights and not problems.found:
+            vocabulary_file(tokenizer_folder)
+        else:
+            load_tokenizer(tokenizer_folder)
+    problems.raise_any()
+    dummy = options.load_format == "dummy"
+    if weights and not (files.paths or dummy):
+        return _fetch_gguf(files.downloaded(), options, tokenizer_folder, max_model_len, weights)
+    revision = "dummy" if dummy else files.commit or fingerprint_of(files.paths)
+    return ModelSource(folder.path, revision, tokenizer_folder or folder.path)
+
+
+def _folder_for(files: GgufFiles) -> "GgufFolder":
+    # Here, so that other models start without these imports.
+    from kvplane.dataplane.models.gguf.folder import GgufFolder
+
+    return GgufFolder(files)
+
+
 def _check_config(folder: Path, options: ModelOptions, max_model_len: int | None) -> None:
     config = read_config(folder, options.hf_overrides)
     problems = Problems()
@@ -118,32 +148,3 @@ def _check_config(folder: Path, options: ModelOptions, max_model_len: int | None
     with problems.noted():
         config.require_context("--max-model-len", max_model_len)
     problems.raise_any()
-
-
-def _is_folder(name: str) -> bool:
-    return bool(name) and Path(name).expanduser().is_dir()
-
-
-def _explain(error: BaseException, model: str, revision: str | None) -> str:
-    if isinstance(error, LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-    if isinstance(error, HFValidationError):
-        return f"{model!r} is neither a folder nor a hub name like owner/model. Check the spelling."
-    if isinstance(error, GatedRepoError):
-        return (
-            f"{model} is gated. Accept its terms on its Hugging Face page, "
-            "then set HF_TOKEN or run `hf auth login`."
-        )
-    if isinstance(error, RevisionNotFoundError):
-        return f"{model} has no revision {revision}. Name one of its branches, tags or commits."
-    if isinstance(error, RepositoryNotFoundError) or status in (401, 403, 404):
-        return (
-            f"{model} is not a folder here, and the hub does not offer it (HTTP {status}). Check "
-            "the spelling. For a private or gated model, set HF_TOKEN or run `hf auth login`."
-        )
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
-    return (
-        f"{model} is not a folder here, is not whole in the cache, and cannot be downloaded "
-        f"({cause}). Check the network, the free disk space and HF_HUB_OFFLINE, or name a folder."
-    )

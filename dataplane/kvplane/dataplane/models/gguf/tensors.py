@@ -1,0 +1,120 @@
+"""The tensors of a model's GGUF files, under the names that transformers gives them."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from gguf import get_tensor_name_map
+
+from kvplane.common.errors import UserError
+from kvplane.common.words import counted
+from kvplane.dataplane.models.config import ModelConfig
+from kvplane.dataplane.models.gguf.architectures import Architecture
+from kvplane.dataplane.models.gguf.header import Header
+from kvplane.dataplane.models.gguf.table import FLOATS, FORMATS, Entry
+from kvplane.dataplane.models.weights.shard import split
+
+_EMBEDDINGS = "token_embd.weight"
+_ROPE_FACTORS = "rope_freqs.weight"
+_CURE = "Choose another file, or convert the model again with llama.cpp."
+
+
+class Tensors:
+    def __init__(self, headers: Sequence[Header]) -> None:
+        self._model = headers[0].name
+        self._holders = {name: header for header in headers for name in header.tensors}
+        self._infos = {name: header.tensors[name] for name, header in self._holders.items()}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._infos)
+
+    @property
+    def vocab_size(self) -> int:
+        if _EMBEDDINGS not in self._infos:
+            raise UserError(f"{self._model} lacks the tensor {_EMBEDDINGS}. {_CURE}")
+        return self._infos[_EMBEDDINGS].shape[0]
+
+    @property
+    def dtype(self) -> str:
+        """Of KV and activations. Beside quantised weights, it is float16, as in llama.cpp."""
+        types = Counter(info.type for info in self._infos.values() if len(info.shape) > 1)
+        commonest = max(types, key=types.__getitem__, default="")
+        return FLOATS.get(commonest, "float16")
+
+    def require_known_types(self) -> None:
+        types = Counter(info.type for info in self._infos.values())
+        unknown = [kind for kind, _ in types.most_common() if kind not in FORMATS | FLOATS]
+        if not unknown:
+            return
+        found = " and ".join(f"{counted(types[kind], 'tensor')} of {kind}" for kind in unknown)
+        # llama-quantize falls back on other types for such rows, whatever the file is called.
+        ragged = any(len(info.shape) > 1 and info.shape[-1] % 256 for info in self._infos.values())
+        choices = (
+            "Q8_0, Q4_0 or F16 file. Its rows are not all multiples of 256, so its Q4_K and Q5_K "
+            "files hold other types too"
+            if ragged
+            else "Q4_K_M, Q5_K_M, Q6_K or Q8_0 file"
+        )
+        raise UserError(
+            f"{self._model} has {found}, and only {', '.join(FORMATS | FLOATS)} are supported. "
+            f"Choose the model's {choices}."
+        )
+
+    def rope_factors(self) -> list[float]:
+        """Llama 3's scaling, which is kept as a divisor for each frequency. It changes no size, so
+        a file that has yet to be downloaded does without."""
+        header = self._holders.get(_ROPE_FACTORS)
+        if header is None or header.path is None:
+            return []
+        info = self._infos[_ROPE_FACTORS]
+        if info.type != "F32" or len(info.shape) > 1:
+            raise UserError(f"{_ROPE_FACTORS} of {self._model} is no vector of F32. {_CURE}")
+        return list(np.fromfile(header.path, "<f4", info.shape[0], offset=info.offset).tolist())
+
+    def table(self, config: ModelConfig, architecture: Architecture) -> dict[str, Entry]:
+        """Raise UserError unless the files have exactly the tensors that the config calls for."""
+        table = {}
+        unused = self._infos.keys() - {_ROPE_FACTORS}
+        if _ROPE_FACTORS in self._infos:
+            self._require_shape(_ROPE_FACTORS, (config.head_dim // 2,))
+        names = get_tensor_name_map(architecture.in_library, config.num_hidden_layers)
+        for name, cut in split(config, 1)[0].cuts().items():
+            key = names.get_name(name, try_suffixes=(".weight", ".bias"))
+            if key in self._infos:
+                self._require_shape(key, cut.shape)
+                table[name] = self._entry(key, config, architecture)
+                unused.remove(key)
+            elif not name.endswith(".bias"):
+                raise UserError(f"{self._model} lacks the tensor {key}. {_CURE}")
+        if unused:  # To leave them out would be to run another model.
+            raise UserError(
+                f"{self._model} has {counted(len(unused), 'tensor')} that kvplane cannot use in "
+                f"this architecture, such as {min(unused)}. {_CURE}"
+            )
+        return table
+
+    def _require_shape(self, key: str, shape: tuple[int, ...]) -> None:
+        info = self._infos[key]
+        if info.shape != shape:
+            raise UserError(
+                f"{key} of {self._model} has shape {info.shape}, but the file's metadata calls "
+                f"for {shape}. {_CURE}"
+            )
+        if len(shape) == 1 and info.type in FORMATS:
+            raise UserError(
+                f"{key} of {self._model} is in {info.type}, but only a matrix may be. {_CURE}"
+            )
+
+    def _entry(self, key: str, config: ModelConfig, architecture: Architecture) -> Entry:
+        info = self._infos[key]
+        rotated = ".attn_q." in key or ".attn_k." in key
+        return Entry(
+            path=str(self._holders[key].path or ""),
+            offset=info.offset,
+            nbytes=info.nbytes,
+            shape=info.shape,
+            type=info.type,
+            interleaved_head=config.head_dim if rotated and architecture.interleaves else 0,
+            added=architecture.added_to_norms if key.endswith("norm.weight") else 0.0,
+        )
