@@ -83,9 +83,9 @@ def test_overrides_reach_the_config(fit, llama):
     ("flags", "message"),
     [
         ("--memory 80GiB", "weights take 131.4 GiB"),
-        ("--memory 80GiB", "or --tensor-parallel-size 2."),
+        ("--memory 80GiB", "or --tensor-parallel-size 2, or --quantization fp8."),
         ("--memory 80", "Of 80 bytes"),
-        ("--memory 80GiB -tp 2 --max-model-len 100000", "size 3, or --max-model-len "),
+        ("--memory 80GiB -tp 2 --max-model-len 100000", "size 3, or --quantization fp8, or --max-model-len "),
         ("--memory 1TiB --request-tokens 200000", "context is 131072 tokens"),
         ("--memory 1TiB -tp 64 --block-size 200000", "--block-size is 200000"),
         ("--memory lots", "not a size, such as 80GiB"),

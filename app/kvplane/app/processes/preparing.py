@@ -37,6 +37,8 @@ def prepare(
     settings: EngineProcessSettings, *, scheduler: str, access: Access, spool: Path
 ) -> Prepared:
     from kvplane.app.processes.api_settings import chat_template
+    from kvplane.dataplane.models.config import read_config
+    from kvplane.dataplane.models.quantisation.flag import rounds
     from kvplane.dataplane.models.weights.revision import fingerprint
 
     longest = settings.engine.max_model_len
@@ -46,10 +48,14 @@ def prepare(
     except UserError as error:
         raise with_problems_of(settings.model, longest, error) from None
     source = fetch(settings.model, longest)
+    revision = source.revision or fingerprint(source.folder)
+    options = settings.model.options
+    if rounds(read_config(source.folder, options.hf_overrides), options.quantization):
+        revision += f"+{options.quantization}"
     return Prepared(
         model_folder=source.folder,
         tokenizer_folder=source.tokenizer_folder,
-        revision=source.revision or fingerprint(source.folder),
+        revision=revision,
         scheduler=scheduler,
         access=access,
         spool=spool,

@@ -15,6 +15,7 @@ from kvplane.app.settings.kinds import (
     text,
     whole_number,
 )
+from kvplane.dataplane.models.quantisation.flag import QUANTISATIONS
 from kvplane.dataplane.runner.options import DTYPE_ALIASES, DTYPE_BYTES, FP8_NAMES, ModelOptions
 
 _FRACTION = Kind(
@@ -30,6 +31,12 @@ _SIZING = {
     "dtype": flag(
         one_of("auto", *DTYPE_BYTES, *DTYPE_ALIASES),
         "of weights and KV (default: the checkpoint's)",
+    ),
+    "quantization": flag(
+        replace(one_of(*QUANTISATIONS), metavar="METHOD"),
+        "int8, int4 or fp8 quantises a 16-bit checkpoint as it loads; one that is quantised "
+        "needs no flag, but its own method may be named",
+        aliases=("-q",),
     ),
     "kv_cache_dtype": flag(
         one_of("auto", *FP8_NAMES, *DTYPE_BYTES),

@@ -1,6 +1,7 @@
 """A model's config.json, read and judged without torch or transformers."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +13,14 @@ from kvplane.common.errors import Problems, SettingsError, UserError
 from kvplane.contract.footprint import FULL_ATTENTION, Footprint
 from kvplane.dataplane.models.families import FAMILIES
 from kvplane.dataplane.models.families.fields import FULL, SLIDING, Fields, rope, without_nulls
-from kvplane.dataplane.models.gguf.table import formats_of
 from kvplane.dataplane.models.groups import LayerGroups
+from kvplane.dataplane.models.quantisation.declared import (
+    QUANTISATION_FILES,
+    Declared,
+    declared,
+    within,
+)
+from kvplane.dataplane.models.quantisation.scheme import Scheme, modules
 from kvplane.kernels.formats import Format
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -76,6 +83,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     formats: dict[str, Format] = {}  # of the weights that are quantised, by the tensor's name
+    quant_method: str | None = None  # of the checkpoint
+    schemes: dict[str, Scheme] = {}  # how safetensors files hold those that come quantised
     fp8_kv: bool = False  # whether the KV cache is FP8, and not in the model's dtype
     kv_scales: tuple[tuple[Positive, Positive], ...] = ()  # of FP8 keys and values, by layer
 
@@ -162,12 +171,14 @@ def read_config(folder: Path, overrides: Fields | None = None) -> ModelConfig:
     generation = read_json(generation_path) if generation_path.is_file() else {}
     cure = "Check --hf-overrides." if overrides else "Restore the model's own file."
     problems = Problems()
+    layers = 1  # If the config is refused, one shows what is wrong with its quantisation too.
     with problems.noted(), _blaming(path, cure):
         fields = _family_fields(given)
         _require_known_layers(fields)
         config = msgspec.convert(_completed(fields, generation), ModelConfig)
-    with problems.noted(), _blaming(path, cure):
-        _refuse_quantisation(given)
+        layers = config.num_hidden_layers
+    with problems.noted():
+        quantisation = _read_quantisation(path, given, layers, cure)
     problems.raise_any()
     if config.num_attention_heads % config.num_key_value_heads or config.head_dim % 2:
         raise UserError(
@@ -175,7 +186,13 @@ def read_config(folder: Path, overrides: Fields | None = None) -> ModelConfig:
             f"{config.num_key_value_heads} KV heads of size {config.head_dim}, but the KV heads "
             f"must divide the query heads and the size must be even. {cure}"
         )
-    return config
+    return msgspec.structs.replace(
+        config,
+        formats={name: scheme.format for name, scheme in quantisation.schemes.items()},
+        quant_method=quantisation.method,
+        schemes=quantisation.schemes,
+        fp8_kv=quantisation.fp8_kv,
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -194,7 +211,7 @@ def _blaming(path: Path, cure: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise UserError(f"{path} lacks {error}. {cure}") from error
-    except (AttributeError, TypeError, ValueError, ArithmeticError) as error:
+    except (AttributeError, TypeError, ValueError, ArithmeticError, re.error) as error:
         raise UserError(f"{path} is not valid: {error}. {cure}") from error
 
 
@@ -221,14 +238,15 @@ def _family_fields(given: Fields) -> Fields:
     return family.complete(given)
 
 
-def _refuse_quantisation(given: Fields) -> None:
-    for part in (given, given.get("text_config") or {}):
-        quantisation = part.get("quantization_config") or part.get("quantization")
-        if quantisation and quantisation.get("quant_method") != "gguf":
-            raise UserError(
-                f"Quantised weights ({quantisation.get('quant_method', 'method not named')}) are "
-                "not supported. Choose the model's float32, bfloat16 or float16 checkpoint."
-            )
+def _read_quantisation(path: Path, given: Fields, layers: int, cure: str) -> Declared:
+    with _blaming(path, cure):
+        described = within(given)
+    for name, method in QUANTISATION_FILES.items():
+        if described is None and path.with_name(name).is_file():
+            path = path.with_name(name)
+            described = {"quant_method": method} | read_json(path)
+    with _blaming(path, cure):
+        return declared(described or {}, modules(layers, multimodal="text_config" in given))
 
 
 def _require_known_layers(fields: Fields) -> None:
@@ -256,7 +274,9 @@ def _completed(fields: Fields, generation: Fields) -> Fields:
         "rope": rope(fields),
         "activation": ACTIVATIONS[fields.get("hidden_act", "silu")],
         "windows": _windows(fields),
-        "formats": formats_of(fields.get("quantization_config", {})),
+        "formats": {},
+        "quant_method": None,
+        "schemes": {},
         "fp8_kv": False,
         "kv_scales": (),
         "eos_token_ids": [i for ids in eos for i in (ids if isinstance(ids, list) else [ids])],

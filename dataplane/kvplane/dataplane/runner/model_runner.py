@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvplane.common.errors import SettingsError
+from kvplane.dataplane.models.weights.shard import formats_in_words
 from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
 from kvplane.dataplane.runner.options import ModelOptions
 from kvplane.dataplane.runner.prompt_passes import split_off_prompts
@@ -68,7 +69,8 @@ class ModelRunner:
         dtype = str(self._worker.dtype).removeprefix("torch.")
         self.fp8_kv = config.fp8_kv
         kv = " with FP8 KV" if config.fp8_kv else ""
-        self.description = f"{place}, {dtype}{kv}, {back_ends[0]}"
+        weights = f", weights {formats_in_words(config)}" if config.formats else ""
+        self.description = f"{place}, {dtype}{kv}{weights}, {back_ends[0]}"
 
     def blocks_in_free_memory(self, max_num_batched_tokens: int, max_num_seqs: int) -> int:
         """A safe pool. Unless its bytes are given, no more than the longest requests can fill."""

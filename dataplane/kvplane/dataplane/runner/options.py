@@ -19,6 +19,7 @@ FP8_NAMES = ("fp8", "fp8_e4m3")
 class ModelOptions:
     load_format: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
     kv_cache_dtype: str = "auto"
     device: str = "auto"
     kernels: str = "auto"

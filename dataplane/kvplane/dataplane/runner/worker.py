@@ -14,6 +14,7 @@ from torch import Tensor
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.dataplane.models.config import ModelConfig, read_config
 from kvplane.dataplane.models.layers import TensorParallel, cache_dtype, forward_pass, heads_of
+from kvplane.dataplane.models.quantisation.flag import with_quantisation
 from kvplane.dataplane.models.weights.checkpoint import ReadTensor, as_stored, open_checkpoint
 from kvplane.dataplane.models.weights.dummy import dummy_weights
 from kvplane.dataplane.models.weights.shard import split
@@ -32,6 +33,7 @@ class Worker:
         self.whole = read_config(folder, options.hf_overrides)
         if options.load_format != "dummy":
             self.whole = as_stored(self.whole, folder, quiet=index > 0)
+        self.whole = with_quantisation(self.whole, options.quantization)
         self.whole = with_kv_cache(self.whole, options)
         self.footprint = self.whole.footprint(block_size)
         self.dtype = choose_dtype(options.dtype, self.whole)
@@ -57,7 +59,8 @@ class Worker:
             raise UserError(
                 f"The weights take {needed / 2**20:,.0f} MiB, but {self.device} has "
                 f"{free / 2**20:,.0f} MiB free. Free some memory, or choose "
-                f"{'--dtype bfloat16' if self.dtype == torch.float32 else cure}."
+                f"{'--dtype bfloat16' if self.dtype == torch.float32 else cure}"
+                f"{'' if self.whole.formats else ', or --quantization int8'}."
             )
 
     def load(self) -> tuple[str, int]:

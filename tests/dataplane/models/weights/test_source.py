@@ -73,7 +73,7 @@ def test_yarn_lengthens_the_context(folder):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LM.*LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification is not"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"Quantised weights \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "method hqq is not supported.*awq"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type dynamic.*llama3"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "gemma2", "architectures": None}, "gemma2 is not.*Qwen3.*Gemma3"),
@@ -242,7 +242,7 @@ def test_fit_downloads_only_the_config(hub, capsys):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_download(hub, folder):
-    edit(folder / "config.json", quantization_config={"quant_method": "gptq"})
+    edit(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 3})
     with pytest.raises(UserError, match="gptq"):
         fetch_model("owner/model")
     assert not any(name.endswith(".safetensors") for name in hub.served)
@@ -267,13 +267,13 @@ def test_one_message_has_all_that_is_wrong_with_the_flags_and_the_model(hub, fol
         folder / "config.json",
         hidden_act="relu",
         rope_scaling={"type": "dynamic"},
-        quantization_config={"quant_method": "awq"},
+        quantization_config={"quant_method": "hqq"},
     )
     (folder / "tokenizer.json").unlink()
     line = "serve --lora-modules some/adapter owner/model --enable-lora --kv-cache-dtype nvfp4"
     assert run(line.split()) == 2
     [message] = [line for line in capsys.readouterr().err.splitlines() if "kvplane:" in line]
-    for part in ("--enable-lora", "nvfp4", "relu", "dynamic", "(awq)", "has no tokenizer"):
+    for part in ("--enable-lora", "nvfp4", "relu", "dynamic", "hqq", "has no tokenizer"):
         assert part in message
     assert not any(name.endswith(".safetensors") for name in hub.served)
 

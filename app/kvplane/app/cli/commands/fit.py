@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from kvplane.app.settings.model import FitSettings, ModelLocation
 from kvplane.common.errors import SettingsError
 from kvplane.dataplane.engine.requests.classify import SHORTEST_REQUEST
 from kvplane.dataplane.models.config import ModelConfig, read_config
-from kvplane.dataplane.models.weights.shard import most_workers, split
+from kvplane.dataplane.models.quantisation.flag import with_quantisation
+from kvplane.dataplane.models.weights.shard import formats_in_words, most_workers, split
 from kvplane.dataplane.runner.fit import Gpus, without_windows
 from kvplane.dataplane.runner.options import with_kv_cache
 
@@ -24,6 +26,7 @@ def run(settings: FitSettings) -> int:
     limits = settings.limits
     config = read_config(_config_folder(settings.model), settings.options.hf_overrides)
     config = with_kv_cache(config, settings.options)
+    config = with_quantisation(config, settings.options.quantization)
     gpus = Gpus(
         options=settings.options,
         memory=settings.memory,
@@ -39,6 +42,7 @@ def run(settings: FitSettings) -> int:
     budget = gpus.budget(config)
     report = {
         "parameters": split(config, 1)[0].parameters,
+        "formats": formats_in_words(config),
         **asdict(budget),
         "kv_blocks": budget.kv_blocks,
         "max_model_len": longest,
@@ -79,9 +83,15 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
     cures = [f"It needs --memory of about {_size(needed)}"]
     for workers in range(gpus.options.tensor_parallel_size + 1, most_workers(config) + 1):
         options = replace(gpus.options, tensor_parallel_size=workers)
-        if replace(gpus, options=options).max_model_len(config) >= wanted:
-            cures.append(f"--tensor-parallel-size {workers}")
-            break
+        with suppress(SettingsError):  # Not every number of workers can cut quantised weights.
+            if replace(gpus, options=options).max_model_len(config) >= wanted:
+                cures.append(f"--tensor-parallel-size {workers}")
+                break
+    for name in () if config.formats else ("fp8", "int4"):
+        with suppress(SettingsError):
+            if gpus.max_model_len(with_quantisation(config, name)) >= wanted:
+                cures.append(f"--quantization {name}")
+                break
     if gpus.max_model_len(msgspec.structs.replace(config, fp8_kv=True)) >= wanted:
         cures.append("--kv-cache-dtype fp8")
     if fitted >= SHORTEST_REQUEST:
@@ -110,7 +120,8 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
         f"Memory         {_size(report['usable_bytes'])}, which is "
         f"{settings.options.gpu_memory_utilization:.0%} of {_size(settings.memory)}"
         + (f", on each of {workers} GPUs" if workers > 1 else ""),
-        f"Weights        {_size(report['weight_bytes'])}",
+        f"Weights        {_size(report['weight_bytes'])}"
+        + (f": {report['formats']}" if config.formats else ""),
         f"Activations    {_size(report['activation_bytes'])}, estimated",
         f"KV pool        {_size(blocks * report['block_bytes'])}, in {blocks:,} blocks of "
         f"{settings.limits.block_size} tokens and {groups.layers} layers",

@@ -5,6 +5,7 @@ But a weight that transformers would make up, other than a bias of zeros, is an 
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ from kvplane.common.words import counted
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.gguf.table import is_gguf
 from kvplane.dataplane.models.gguf.weights import gguf_weights
+from kvplane.dataplane.models.weights.rounding import Rounded
 from kvplane.dataplane.models.weights.safetensors_weights import safetensors_weights
 from kvplane.dataplane.models.weights.shard import EMBEDDINGS, HEAD, Cut, Shard
 from kvplane.dataplane.models.weights.stored import Checkpoint, StoredWeight
@@ -38,26 +40,39 @@ def stored_weights(folder: Path, config: ModelConfig) -> Checkpoint:
 
 
 def as_stored(config: ModelConfig, folder: Path, *, quiet: bool = False) -> ModelConfig:
-    """Fine-tuning often trains a head apart, and leaves `tie_word_embeddings` as it was."""
-    stored = stored_weights(folder, config)
-    both = {EMBEDDINGS, HEAD} <= stored.keys()
-    if not (config.tie_word_embeddings and both) or _equal(stored[EMBEDDINGS], stored[HEAD]):
-        return config
+    """The config, with what only the tensors can tell."""
+    stored = _with_embeddings(stored_weights(folder, config), config)
+    # Fine-tuning often trains a head apart, and leaves `tie_word_embeddings` as it was.
+    both = config.tie_word_embeddings and {EMBEDDINGS, HEAD} <= stored.keys()
+    untied = both and not _equal(stored[EMBEDDINGS], stored[HEAD])
+    formats = {name: weight.format for name, weight in stored.items() if weight.format}
     if not quiet:
-        log.warning("config.json ties %s to the embeddings, but it differs, so both are used", HEAD)
-    return msgspec.structs.replace(config, tie_word_embeddings=False)
+        if untied:
+            log.warning(
+                "config.json ties %s to the embeddings, but it differs, so both are used", HEAD
+            )
+        plain = [name for name in config.formats if name in stored and name not in formats]
+        _warn(plain, "config.json quantises %s that the weights have in floats, such as %s")
+    return msgspec.structs.replace(
+        config,
+        tie_word_embeddings=config.tie_word_embeddings and not untied,
+        formats=formats,
+        kv_scales=_kv_scales(stored, config.num_hidden_layers),
+    )
 
 
 @contextmanager
 def open_checkpoint(folder: Path, shard: Shard, dtype: torch.dtype) -> Iterator[ReadTensor]:
-    stored = stored_weights(folder, shard.whole)
-    if shard.whole.tie_word_embeddings and HEAD in stored:
-        stored.setdefault(EMBEDDINGS, stored[HEAD])  # either name may be the one that was saved
+    """A weight that is stored in floats, though the config gives it a format, is rounded."""
+    stored = _with_embeddings(stored_weights(folder, shard.whole), shard.whole)
     cuts = shard.cuts()
     zeros = [name for name in cuts if name.endswith(".bias") and name not in stored]
     for name, cut in cuts.items():
         if name not in zeros:
             _check(folder, name, stored.get(name), cut)
+    for name, format in shard.whole.formats.items():
+        if name in cuts and stored[name].format is None:
+            stored[name] = Rounded(stored[name], format)
     if shard.worker == 0:
         unused = [name for name in stored if name not in cuts and _is_of_a_layer(name)]
         _warn(zeros, "config.json calls for %s that the weights lack, such as %s. Each is zero")
@@ -85,7 +100,31 @@ def open_checkpoint(folder: Path, shard: Shard, dtype: torch.dtype) -> Iterator[
         yield read
 
 
+def _with_embeddings(stored: Checkpoint, config: ModelConfig) -> Checkpoint:
+    """Of tied weights, either name may be the one that was saved."""
+    tied = config.tie_word_embeddings and HEAD in stored
+    return {EMBEDDINGS: stored[HEAD]} | stored if tied else stored
+
+
+def _kv_scales(stored: Checkpoint, layers: int) -> tuple[tuple[float, float], ...]:
+    """Of scales by head, the largest suits all. One that was never calibrated counts as 1."""
+
+    def scale(name: str) -> float:
+        if name not in stored:
+            return 1.0
+        weight = stored[name]
+        largest = (
+            as_tensor(weight.read(tuple(map(range, weight.shape)), torch.float32)).max().item()
+        )
+        return largest if 0 < largest < math.inf else 1.0
+
+    names = (f"model.layers.{layer}.self_attn" for layer in range(layers))
+    return tuple((scale(f"{name}.k_scale"), scale(f"{name}.v_scale")) for name in names)
+
+
 def _equal(one: StoredWeight, other: StoredWeight) -> bool:
+    if one is other:
+        return True
     if one.shape != other.shape or len(one.shape) != 2:
         return False
     rows, columns = map(range, one.shape)
@@ -99,7 +138,8 @@ def _equal(one: StoredWeight, other: StoredWeight) -> bool:
 
 def _is_of_a_layer(name: str) -> bool:
     """Old files also hold RoPE's frequencies, which follow from the config."""
-    return name.startswith("model.layers.") and "rotary_emb" not in name
+    known = "rotary_emb" in name or name.endswith((".k_scale", ".v_scale"))
+    return name.startswith("model.layers.") and not known
 
 
 def _warn(names: list[str], message: str) -> None:

@@ -3,10 +3,11 @@
 import zlib
 
 import torch
-from torch import Tensor
 
 from kvplane.dataplane.models.weights.checkpoint import ReadTensor
 from kvplane.dataplane.models.weights.shard import Shard
+from kvplane.kernels.random_weights import random_matrix
+from kvplane.kernels.weights import Quantised, Weight
 
 VECTOR_SPREAD = 0.1
 """Of biases around 0, and of the norms' gains around 1."""
@@ -17,14 +18,19 @@ def dummy_weights(shard: Shard, dtype: torch.dtype, device: torch.device) -> Rea
     cuts = shard.cuts()
     generator = torch.Generator(device)
 
-    def read(name: str, shape: tuple[int, ...]) -> Tensor:
-        whole = torch.empty(cuts[name].shape, dtype=dtype, device=device)
-        # A matrix of variance 1 / inputs keeps the size of what it multiplies.
-        spread = (3 / whole.shape[1]) ** 0.5 if whole.dim() == 2 else VECTOR_SPREAD
-        centre = 1 - shard.whole.traits.norm_offset if name.endswith("norm.weight") else 0
+    def read(name: str, shape: tuple[int, ...]) -> Weight:
+        cut = cuts[name]
         generator.manual_seed(zlib.crc32(name.encode()))
-        whole.uniform_(centre - spread, centre + spread, generator=generator)
-        # A view of a part would keep the whole in memory.
-        return whole if whole.shape == shape else whole[cuts[name].index].clone()
+        if len(shape) == 2:
+            whole = random_matrix(cut.shape, shard.whole.formats.get(name), dtype, generator)
+        else:
+            centre = 1 - shard.whole.traits.norm_offset if name.endswith("norm.weight") else 0
+            whole = torch.empty(cut.shape, dtype=dtype, device=device)
+            whole.uniform_(centre - VECTOR_SPREAD, centre + VECTOR_SPREAD, generator=generator)
+        if whole.shape == shape:
+            return whole
+        if isinstance(whole, Quantised):
+            return whole[cut.index[0]].columns(cut.taken[1])
+        return whole[cut.index].clone()  # A view would keep the whole in memory.
 
     return read

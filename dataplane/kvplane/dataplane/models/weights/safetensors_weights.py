@@ -1,18 +1,26 @@
-"""The weights in a folder of safetensors files."""
+"""The weights in a folder of safetensors files, where a quantised one is several tensors."""
 
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from kvplane.common.errors import UserError
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.weights.files import Stored, locate_tensors
+from kvplane.dataplane.models.weights.packings import FLOATS, READERS, mapped
+from kvplane.dataplane.models.weights.shard import EMBEDDINGS, HEAD, split
 from kvplane.dataplane.models.weights.stored import Checkpoint
 
-FLOATS = ("F64", "F32", "BF16", "F16")
+_KV_SCALES = {"k_scale": ["k_scale"], "v_scale": ["v_scale"], "kv_scale": ["k_scale", "v_scale"]}
+_CURE = "Take the config and the weights from the same model."
+_NOT_NEEDED = re.compile(
+    r"weight_shape|(input|output|activation)_\w+|(q|prob)_scale|[qkv]_(zero_point|bias)"
+)
+"""Mostly of activations, which each back end rounds as suits it."""
 
 
 @dataclass(frozen=True)
@@ -25,19 +33,48 @@ class Plain:
         return self.tensor.shape
 
     def read(self, taken: tuple[range, ...], dtype: torch.dtype) -> Tensor:
-        """The file is opened each time, so that pages already copied do not stay mapped."""
-        with safe_open(self.tensor.path, framework="pt") as file:
-            index = tuple(slice(axis.start, axis.stop) for axis in taken)
-            part: Tensor = file.get_slice(self.tensor.key)[index]
-        return part.to(dtype)
+        return mapped(self.tensor)[tuple(slice(axis.start, axis.stop) for axis in taken)].to(dtype)
 
 
 def safetensors_weights(folder: Path, config: ModelConfig) -> Checkpoint:
-    tensors = locate_tensors(folder)
-    for name, tensor in tensors.items():
-        if name.endswith(".weight") and tensor.dtype not in FLOATS:
-            raise UserError(
-                f"{name} is stored as {tensor.dtype}, and quantised weights are not supported. "
-                "Choose the model's float32, bfloat16 or float16 checkpoint."
-            )
-    return {name: Plain(tensor) for name, tensor in tensors.items()}
+    """A matrix that is stored in floats is read so, since not every config lists all of those."""
+    tensors = {}
+    modules: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for name, tensor in locate_tensors(folder).items():
+        module, _, part = name.rpartition(".")
+        if part in _KV_SCALES:  # ModelOpt keeps them with the projections.
+            layer = module.partition(".self_attn")[0]
+            tensors |= {f"{layer}.self_attn.{scale}": tensor for scale in _KV_SCALES[part]}
+        elif not _NOT_NEEDED.fullmatch(part):
+            tensors[name] = tensor
+            if part != "bias":
+                modules[module][part] = tensor
+    weights: Checkpoint = {name: Plain(tensor) for name, tensor in tensors.items()}
+    cuts = split(config, 1)[0].cuts()
+    for name, cut in ({HEAD: cuts[EMBEDDINGS]} | cuts).items():
+        module = name.removesuffix(".weight")
+        parts = modules.get(module)
+        if not parts or ("weight" in parts and parts["weight"].dtype in FLOATS):
+            continue
+        if name not in config.schemes:
+            raise UserError(_undeclared(module, parts, config))
+        scheme = config.schemes[name]
+        packed = READERS[scheme.packing](module, cut.shape, scheme, parts)
+        for part in parts.keys() - packed.used:
+            raise UserError(f"{module} has a {part}, which is not supported in {packed.format}.")
+        for part in parts:
+            del weights[f"{module}.{part}"]
+        weights[name] = packed
+    if config.schemes and not any(weight.format for weight in weights.values()):
+        raise UserError(
+            f"The config says that the weights in {folder} are quantised by {config.quant_method}, "
+            f"but none is. {_CURE} To load them as they are, pass "
+            """--hf-overrides '{"quantization_config": null}'."""
+        )
+    return weights
+
+
+def _undeclared(module: str, parts: dict[str, Stored], config: ModelConfig) -> str:
+    stored = ", ".join(f"{part} stored as {parts[part].dtype}" for part in sorted(parts))
+    claim = "leaves it in 16 bits" if config.quant_method else "has no quantization_config"
+    return f"{module} is quantised ({stored}), but config.json {claim}. {_CURE}"

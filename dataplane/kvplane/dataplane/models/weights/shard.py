@@ -5,6 +5,7 @@ The inner width is cut between groups of quantised weights, but heads may force 
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,6 +33,13 @@ class Cut:
     @classmethod
     def of(cls, *axes: tuple[int, range]) -> "Cut":
         return cls(*zip(*axes, strict=True))
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(map(len, self.taken))
+
+    def nbytes(self, format: Format | None, itemsize: int) -> int:
+        return format.nbytes(*map(len, self.taken)) if format else self.size * itemsize
 
     @property
     def index(self) -> tuple[slice, ...]:
@@ -61,17 +69,16 @@ class Shard:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(map(len, cut.taken)) for cut in self.cuts().values())
+        return sum(cut.size for cut in self.cuts().values())
 
     @cached_property
     def formats(self) -> dict[str, Format]:
         """Of the weights that the worker keeps quantised."""
         stored = self.whole.formats
-        return {
-            name: stored[name].from_column(cut.taken[1].start)
-            for name, cut in self.cuts().items()
-            if name in stored and name not in self.dequantised
-        }
+        cuts = self.cuts() if stored else {}
+        kept = {name: format for name, format in stored.items() if name not in self.dequantised}
+        starts = {name: cuts[name].taken[1].start for name in kept if name in cuts}
+        return {name: kept[name].from_column(start) for name, start in starts.items()}
 
     @cached_property
     def dequantised(self) -> set[str]:
@@ -86,12 +93,9 @@ class Shard:
 
     def sizes(self, itemsize: int) -> dict[str, int]:
         """The bytes of each tensor in memory, where those not quantised have items of that size."""
-        sizes = {}
-        for name, cut in self.cuts().items():
-            shape = [len(axis) for axis in cut.taken]
-            format = self.formats.get(name)
-            sizes[name] = format.nbytes(*shape) if format else math.prod(shape) * itemsize
-        return sizes
+        return {
+            name: cut.nbytes(self.formats.get(name), itemsize) for name, cut in self.cuts().items()
+        }
 
     def weight_bytes(self, itemsize: int) -> int:
         return sum(self.sizes(itemsize).values())
@@ -136,6 +140,17 @@ class Shard:
             yield f"self_attn.{name}.weight", Cut.of(_all_of(size))
 
 
+def formats_in_words(config: ModelConfig) -> str:
+    """Such as "87% int4 in groups of 128 and 13% not quantised", by the number of weights."""
+    [whole] = split(config, 1)
+    counts: Counter[str] = Counter()
+    for name, cut in whole.cuts().items():
+        if len(cut.shape) == 2:
+            counts[str(whole.formats.get(name, "not quantised"))] += cut.size
+    shares = (f"{count / counts.total():.0%} {format}" for format, count in counts.most_common())
+    return " and ".join(shares)
+
+
 def most_workers(config: ModelConfig) -> int:
     return min(config.num_attention_heads, config.intermediate_size, config.vocab_size)
 
@@ -171,7 +186,7 @@ def split(config: ModelConfig, workers: int) -> list[Shard]:
         )
         for worker, (queries, kv) in enumerate(heads)
     ]
-    for shard in shards[1:]:
+    for shard in shards[1:] if config.formats else ():
         _require_cuts_between_groups(shard, workers)
     return shards
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from kvplane.common.errors import Problems, UserError
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.gguf.location import GgufFiles, find_gguf
+from kvplane.dataplane.models.quantisation.declared import QUANTISATION_FILES
+from kvplane.dataplane.models.quantisation.flag import with_quantisation
 from kvplane.dataplane.models.weights.files import (
     INDEX_FILE,
     SINGLE_FILE,
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     from kvplane.dataplane.models.gguf.folder import GgufFolder
 
 _SAFETENSORS = SINGLE_FILE, INDEX_FILE
-CONFIG_FILES = ["config.json", "generation_config.json"]
+CONFIG_FILES = ["config.json", "generation_config.json", *QUANTISATION_FILES]
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def find_config(model: str, revision: str | None, hub: Hub) -> Path:
         folder = _folder_for(files)
         folder.write_model()
         return folder.path
-    return hub.find(model, revision, ["config.json"])
+    return hub.find(model, revision, ["config.json", *QUANTISATION_FILES])
 
 
 def find_tokenizer(name: str, revision: str | None, hub: Hub) -> Path:
@@ -140,6 +142,8 @@ def _folder_for(files: GgufFiles) -> "GgufFolder":
 def _check_config(folder: Path, options: ModelOptions, max_model_len: int | None) -> None:
     config = read_config(folder, options.hf_overrides)
     problems = Problems()
+    with problems.noted():
+        config = with_quantisation(config, options.quantization)
     with problems.noted():
         split(config, options.tensor_parallel_size)
     with problems.noted():

@@ -1,0 +1,1 @@
+"""Which format each weight has, from configs and flags alone, and so without torch."""
