@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import httpx
@@ -22,6 +22,7 @@ class Server:
     name: str
     url: str
     request_fields: dict = field(default_factory=dict)
+    pid: int | None = None  # once it runs
 
 
 KVPLANE = Path(sys.executable).with_name("kvplane")
@@ -37,9 +38,9 @@ QUIET_VLLM = {
 
 
 @contextmanager
-def kvplane(model: Path, scratch: Path) -> Iterator[Server]:
+def kvplane(model: Path, scratch: Path, more_options: dict | None = None) -> Iterator[Server]:
     options = {"--db": f"sqlite:///{scratch / 'audit.db'}", "--max-num-seqs": SLOTS}
-    options |= {"--device": "cpu", "--kernels": "cpu"}
+    options |= {"--device": "cpu", "--kernels": "cpu"} | (more_options or {})
     with node(
         "kvplane", ["serve", model, "--no-enable-prefix-caching"], options, scratch
     ) as server:
@@ -52,8 +53,8 @@ def node(name: str, command: list, options: dict, scratch: Path) -> Iterator[Ser
     port, grpc_port = free_ports(2)
     options = options | {"--port": port, "--grpc-port": grpc_port, "--scheduler-timeout": 30}
     server = Server(name, f"http://127.0.0.1:{port}")
-    with _running(server, [KVPLANE, *command, "--spool", scratch / name], options, scratch):
-        yield server
+    with _running(server, [KVPLANE, *command, "--spool", scratch / name], options, scratch) as pid:
+        yield replace(server, pid=pid)
 
 
 def require_no_fallback(server: Server) -> None:
@@ -134,7 +135,7 @@ def process(
 @contextmanager
 def _running(
     server: Server, command: list, options: dict, scratch: Path, environment: dict | None = None
-) -> Iterator[None]:
+) -> Iterator[int]:
     arguments = [*command, *(word for option in options.items() for word in option)]
     with process(arguments, log := scratch / f"{server.name}.log", environment) as started:
         deadline = time.monotonic() + START_TIMEOUT_S
@@ -142,7 +143,7 @@ def _running(
             if started.poll() is not None or time.monotonic() > deadline:
                 raise SystemExit(f"{server.name} did not start:\n{log.read_text()[-3000:]}")
             time.sleep(0.2)
-        yield
+        yield started.pid
 
 
 def _healthy(server: Server) -> bool:
