@@ -28,7 +28,7 @@ def build(variant: str) -> CpuKernels:
     if variant == "portable":
         return CpuKernels(["-DPORTABLE"], threads=1)
     if variant == "pairs":  # by several instructions, unless the host has the one
-        return CpuKernels([*host_flags(), "-DPAIRS", *WIDE], threads=2)
+        return CpuKernels([*host_flags(), "-DPAIRS", "-DFIXED_POINT", *WIDE], threads=2)
     if variant == "other lanes":
         if "AVX-512" in build("host").description:
             return CpuKernels(["-march=haswell"], threads=5)

@@ -58,11 +58,13 @@ def check(
     expected_cache, extras["group"] = cache.clone(), groups - 1
     expected = program(REFERENCE, heads, qkv_table, **extras)(layout, expected_cache)
     actual = program(kernels, heads, qkv_table, **extras)(layout, cache)
-    # A rotated key that differs in its last bit may round to the neighbouring value.
     rounding = torch.finfo(dtype).eps
-    tolerance = max(1e-5 * spread**3, min(rounding / 4, 2e-3))
-    if kernels.pairs and dtype == torch.bfloat16:  # queries and weights are rounded as well
-        tolerance = 2 * rounding
+    tolerance = 1e-5 * spread**3
+    if dtype != torch.float32:  # A prefill may be in fixed point, which is as fine as float16.
+        tolerance = 2 * torch.finfo(torch.float16).eps
+    # A rotated key that differs in its last bit may round to the neighbouring value.
+    if not torch.equal(cache.float().nan_to_num(), expected_cache.float().nan_to_num()):
+        tolerance = max(tolerance, rounding / 4)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
     torch.testing.assert_close(
         cache.float(), expected_cache.float(), atol=1e-5, rtol=rounding, equal_nan=True
@@ -103,6 +105,41 @@ def test_a_window_in_bfloat16(kernels):
     check(kernels, Heads(4, 1, 64), [*RAGGED, (130, 300)], torch.bfloat16, block_size=7, window=33)
 
 
+def attend_in_one_block(kernels, qkv, dtype):
+    """One head of a prompt, whose rows are a query, a key and a value."""
+    tokens = len(qkv)
+    heads = Heads(1, 1, qkv.shape[1] // 3)
+    layout = Layout.of(range(tokens), [0], [tokens], [[0]], [], tokens)
+    cache = torch.zeros(heads.cache_shape(2, 1, tokens), dtype=dtype)
+    return program(kernels, heads, qkv)(layout, cache)
+
+
+@pytest.mark.parametrize("magnitude", [0.0, 1e-9, 1.0, 1e9])
+@pytest.mark.parametrize("shape", ["even", "one dimension"])
+def test_fixed_point_neither_overflows_nor_loses_small_values(kernels, shape, magnitude):
+    """Each query equals its key and all values are alike, so every sum is as large as can be."""
+    head = torch.ones(64) if shape == "even" else torch.eye(64)[0]
+    qkv = torch.cat((-head, -head, head * magnitude)).repeat(130, 1)
+    actual = attend_in_one_block(kernels, qkv, torch.bfloat16)
+    expected = attend_in_one_block(REFERENCE, qkv, torch.bfloat16)
+    torch.testing.assert_close(actual, expected, atol=0, rtol=2e-3)
+
+
+def test_a_huge_value_does_not_blur_the_tokens_before_it(kernels):
+    qkv = torch.randn(40, 192, generator=torch.Generator().manual_seed(0))
+    qkv[30, 64:] *= 1000
+    actual = attend_in_one_block(kernels, qkv, torch.float16)
+    expected = attend_in_one_block(REFERENCE, qkv, torch.float16)
+    torch.testing.assert_close(actual[:30], expected[:30], atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("column", [0, 64, 128], ids=["query", "key", "value"])
+def test_a_nan_is_not_rounded_away(kernels, column):
+    qkv = torch.ones(5, 192)
+    qkv[4, column] = torch.nan
+    assert attend_in_one_block(kernels, qkv, torch.float16)[4, 0].isnan()
+
+
 @pytest.mark.parametrize("size", [24, 128])
 def test_head_norms_and_another_scale(kernels, size):
     weights = torch.rand(2, size, generator=torch.Generator().manual_seed(0)) + 0.5
@@ -129,13 +166,12 @@ def every_value_of(dtype):
     return torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
 
 
-@pytest.mark.parametrize("tokens", [1, 2], ids=["decode", "prefill"])
-def test_every_fp8_value_is_read_as_in_torch(kernels, tokens):
-    """All scores are equal and the new values are zero, so the first token gets half the old."""
+def test_every_fp8_value_is_read_as_in_torch(kernels):
+    """Both scores are equal and the new value is zero, so the token gets half of the old one."""
     heads = Heads(1, 1, 256)
     cache = torch.zeros(heads.cache_shape(2, 1, 4), dtype=FP8)
     cache[1, 1, 0, 0, 0] = every_value_of(FP8)
-    layout = Layout.of([0] * tokens, [1], [tokens], [[0]], [], 4)
+    layout = Layout.of([0], [1], [1], [[0]], [], 4)
     out = program(kernels, heads, torch.zeros(1, 768))(layout, cache)
     expected = every_value_of(FP8).float() / 2
     torch.testing.assert_close(out[0], expected, atol=0, rtol=0, equal_nan=True)

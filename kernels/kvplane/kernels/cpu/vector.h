@@ -67,6 +67,7 @@
 
 #define CACHE_LINE 64
 #define LOG2_E 1.4426950408889634f
+#define ROUNDER 0x1.8p23f /* adding it leaves the nearest integer in the low bits */
 
 enum dtype { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 /* e4m3, without infinities */ };
 
@@ -94,7 +95,16 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+/* b, if either is NaN. */
+INLINE vec larger(vec a, vec b) {
+#if defined(WITH_AVX2) && LANES == 8
+    return _mm256_max_ps(a, b);
+#elif defined(WITH_AVX2) && defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
 
 /* Left alone, GCC loads a vector again for each of its uses, and loads become the bottleneck. */
 INLINE vec in_register(vec x) {
@@ -112,19 +122,72 @@ INLINE float sum_lanes(vec x) {
     return sum[0] + sum[1];
 }
 
+/* first, first + step and so on, one for each lane. */
+#define FOUR_FROM(first, step) (first), (first) + (step), (first) + 2 * (step), (first) + 3 * (step)
+#define EIGHT_FROM(first, step) FOUR_FROM(first, step), FOUR_FROM((first) + 4 * (step), step)
+#if LANES == 4
+#define EACH_LANE FOUR_FROM
+#elif LANES == 8
+#define EACH_LANE EIGHT_FROM
+#else
+#define EACH_LANE(first, step) EIGHT_FROM(first, step), EIGHT_FROM((first) + 8 * (step), step)
+#endif
+
+#ifdef CAN_JOIN_VECTORS
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ivec){__VA_ARGS__})
+#endif
+
+INLINE ivec lane_numbers(void) { return (ivec){EACH_LANE(0, 1)}; }
+INLINE vec even_lanes(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(0, 2)); }
+INLINE vec odd_lanes(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(1, 2)); }
+
+/* In every lane. */
+INLINE vec largest_lane(vec x) {
+    UNROLL for (int i = 1; i < LANES; i *= 2) x = larger(even_lanes(x, x), odd_lanes(x, x));
+    return x;
+}
+
+/* Lane i is the sum of the lanes of x[i]. */
+INLINE vec sum_each(const vec x[LANES]) {
+    vec tree[2 * LANES]; /* node i has the children 2i and 2i + 1 */
+    UNROLL for (int i = 0; i < LANES; i++) tree[LANES + i] = x[i];
+    UNROLL for (int i = LANES - 1; i > 0; i--) {
+        vec left = tree[2 * i], right = tree[2 * i + 1];
+        tree[i] = even_lanes(left, right) + odd_lanes(left, right);
+    }
+    return tree[1];
+}
+
+INLINE void transpose(vec x[LANES]) {
+    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        vec sorted[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            sorted[i] = even_lanes(x[2 * i], x[2 * i + 1]);
+            sorted[LANES / 2 + i] = odd_lanes(x[2 * i], x[2 * i + 1]);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) x[i] = sorted[i];
+    }
+}
+
 /* 2 to the x, for x below 127. Tiny results become zero, since subnormals are slow. */
 INLINE vec power_of_two(vec x) {
-    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
-    vec rounded = x + rounder;
-    vec f = x - (rounded - rounder);
+    vec rounded = x + ROUNDER;
+    vec f = x - (rounded - ROUNDER);
     vec series = f * 1.5403530e-4f + 1.3333558e-3f; /* Taylor: ln(2)^n / n! */
     series = series * f + 9.6181291e-3f;
     series = series * f + 5.5504109e-2f;
     series = series * f + 2.4022651e-1f;
     series = series * f + 6.9314718e-1f;
     series = series * f + 1.0f;
+#if defined(WITH_AVX2) && LANES == 16 && defined(__AVX512F__)
+    __mmask16 not_tiny = _mm512_cmp_ps_mask(x, splat(-100.0f), _CMP_NLT_UQ);
+    return _mm512_maskz_scalef_ps(not_tiny, series, rounded - ROUNDER);
+#else
     vec scale = (vec)(((uvec)rounded + 127) << 23);
     return choose(x < -100.0f, splat(0), series * scale);
+#endif
 }
 
 INLINE vec times_sigmoid(vec x, vec of) {
@@ -226,11 +289,6 @@ INLINE vec add_product(int paired, vec sum, vec x, const float *scalar) {
 #endif
 }
 
-/* Ties round away from zero, which is quicker than to even. */
-INLINE vec pair_up(vec first, vec second) {
-    return (vec)(((uvec)first + 0x8000) >> 16 | (((uvec)second + 0x8000) & 0xffff0000));
-}
-
 /* Each even lane becomes the pair of itself and the next. */
 INLINE vec pair_neighbours(vec x) {
     typedef uint64_t wide __attribute__((vector_size(4 * LANES)));
@@ -238,7 +296,45 @@ INLINE vec pair_neighbours(vec x) {
     return (vec)(halves | halves >> 16);
 }
 
-INLINE uvec round_to_float16(vec x) {
+/* Whether 16-bit integers are multiplied and summed in pairs by one instruction. -DFIXED_POINT
+ * has it done by several elsewhere, for tests. */
+#if defined(WITH_AVX2) && LANES == 16 && defined(__AVX512VNNI__)
+#define ADD_INTEGER_PRODUCTS "vpdpwssd %2, %1, %0"
+#elif defined(WITH_AVX2) && LANES == 8 && defined(__AVXVNNI__) && !defined(__AVX512F__)
+#define ADD_INTEGER_PRODUCTS "%{vex%} vpdpwssd %2, %1, %0"
+#endif
+#if !defined(FIXED_POINT) && defined(ADD_INTEGER_PRODUCTS)
+#define FIXED_POINT 1
+#elif !defined(FIXED_POINT)
+#define FIXED_POINT 0
+#endif
+
+/* Each 32 bits get the two numbers, rounded to 16-bit integers. */
+INLINE vec pair_integers(vec first, vec second) {
+    return (vec)(((uvec)(first + ROUNDER) & 0xffff) | (uvec)(second + ROUNDER) << 16);
+}
+
+/* The 32-bit integers of `sum`, plus the dot products of x's pairs with the pair at `scalar`. */
+INLINE vec add_integer_products(vec sum, vec x, const float *scalar) {
+    uint32_t bits;
+    memcpy(&bits, scalar, sizeof bits);
+    uvec pairs = (uvec)x, pair = (uvec){0} + bits;
+#ifdef ADD_INTEGER_PRODUCTS /* With the intrinsic, GCC keeps a tile's sums in memory. */
+    __asm__(ADD_INTEGER_PRODUCTS : "+v"(sum) : "v"(pairs), "v"(pair));
+    return sum;
+#else
+    ivec firsts = ((ivec)(pairs << 16) >> 16) * ((ivec)(pair << 16) >> 16);
+    ivec seconds = ((ivec)pairs >> 16) * ((ivec)pair >> 16);
+    return (vec)((uvec)sum + (uvec)firsts + (uvec)seconds);
+#endif
+}
+
+INLINE hvec round_to_float16(vec x) {
+#if defined(WITH_AVX2) && LANES == 8
+    return (hvec)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(WITH_AVX2) && defined(__AVX512F__)
+    return (hvec)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#else
     uvec bits = (uvec)x & 0x7fffffff;
     vec magnitude = (vec)bits;
     uvec normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
@@ -247,7 +343,8 @@ INLINE uvec round_to_float16(vec x) {
     vec result = choose(magnitude < 0x1p-14f, (vec)subnormal, (vec)normal);
     result = choose(magnitude >= 65520.0f, (vec)((uvec){0} + 0x7c00), result);
     result = choose(x != x, (vec)((uvec){0} + 0x7e00), result);
-    return (uvec)result | ((uvec)x >> 16 & 0x8000);
+    return __builtin_convertvector((uvec)result | ((uvec)x >> 16 & 0x8000), hvec);
+#endif
 }
 
 /* It saturates at 448. */
@@ -268,9 +365,10 @@ INLINE void store_as(enum dtype dtype, void *to, vec x) {
         store(to, x);
     } else if (dtype == FLOAT8) {
         *(loose_bytes *)to = __builtin_convertvector(round_to_float8(x), loose_bytes);
+    } else if (dtype == FLOAT16) {
+        *(loose_hvec *)to = round_to_float16(x);
     } else {
-        uvec halves = dtype == BFLOAT16 ? round_to_bfloat16(x) : round_to_float16(x);
-        *(loose_hvec *)to = __builtin_convertvector(halves, hvec);
+        *(loose_hvec *)to = __builtin_convertvector(round_to_bfloat16(x), hvec);
     }
 }
 
@@ -290,6 +388,12 @@ INLINE void store_some_as(enum dtype dtype, void *to, vec x, int count) {
     vec padded;
     store_as(dtype, &padded, x);
     memcpy(to, &padded, count * size_of(dtype));
+}
+
+/* Stores at `row + at` those lanes that fall within the width. */
+INLINE void store_within(float *row, int at, int width, vec x) {
+    if (at + LANES <= width) store(row + at, x);
+    else store_some_as(FLOAT32, row + at, x, width - at);
 }
 
 /* Tells the core that this thread is spinning. */

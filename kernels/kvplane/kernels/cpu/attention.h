@@ -1,0 +1,74 @@
+/* What a decode and a prefill share. A task serves queries of one row that share a KV head. It
+ * takes the keys a chunk at a time, with a running softmax. Scores are in base 2.
+ */
+#pragma once
+
+#include "step.h"
+
+#define KEY_CHUNK 64
+
+/* A prefill puts one query in each lane of a band, so its softmax needs no sums across lanes. */
+#define BAND_VECTORS 3
+#define BAND (BAND_VECTORS * LANES)
+#define TASK_QUERIES 384
+
+struct band {
+    vec queries[MAX_HEAD_SIZE][BAND_VECTORS], sums[MAX_HEAD_SIZE][BAND_VECTORS];
+    vec peak[BAND_VECTORS], total[BAND_VECTORS];
+    vec query_units[BAND_VECTORS]; /* in fixed point, what 1 stands for */
+    ivec positions[BAND_VECTORS];
+};
+
+/* A decode has too few queries for that, and spreads each head over the lanes. */
+#define DECODE_HEADS 8
+
+struct decoding_head {
+    vec query[MAX_HEAD_SIZE / LANES], sums[MAX_HEAD_SIZE / LANES], total;
+    vec peak; /* the same in every lane */
+};
+
+struct workspace {
+    _Alignas(CACHE_LINE) float keys[KEY_CHUNK * MAX_HEAD_SIZE];
+    float values[KEY_CHUNK * MAX_HEAD_SIZE];
+    float key_units[KEY_CHUNK], value_units[KEY_CHUNK];
+    struct band bands[TASK_QUERIES / BAND];
+    struct decoding_head heads[DECODE_HEADS];
+};
+
+/* A row's queries for one KV head are numbered by token, then by head within the group. */
+struct task {
+    const struct job *job;
+    struct workspace *space;
+    const int32_t *block_table;
+    int first_token, kv_head, group, size;
+    int first_query, queries, window;
+    float scale, value_scale;
+};
+
+/* Where some consecutive positions are in the cache. The first is repeated to fill a vector. */
+struct chunk {
+    const char *keys[KEY_CHUNK], *values[KEY_CHUNK];
+    int count;
+};
+
+INLINE int position_of(const struct task *task, int query) {
+    return task->job->step->positions[task->first_token + query / task->group];
+}
+
+INLINE int first_seen(const struct task *task, int position) {
+    return max_int(0, position - task->window + 1);
+}
+
+INLINE float *head_of(const struct task *task, const struct buffer *buffer, int query) {
+    int head = task->kv_head * task->group + query % task->group;
+    return row_of(buffer, task->first_token + query / task->group) + head * task->size;
+}
+
+/* In the workspace, zeros fill a head to whole pairs of vectors. */
+INLINE int padded_size(int size) { return round_up(size, 2 * LANES); }
+
+void locate(const struct task *task, int first, int end, struct chunk *chunk);
+void widen(const struct task *task, const char *const *slots, int count, float *to);
+
+void decode(const struct task *task);
+void prefill(const struct task *task);
