@@ -8,12 +8,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+from kvplane.kernels.cpu import abi
 from kvplane.kernels.cpu.compiler import FLAGS, SOURCE_FOLDER, sources
+from support.formats import FORMATS, random_weight
 
 pytestmark = pytest.mark.system  # cross compilers and QEMU
 
 DRIVER = Path(__file__).with_name("driver.c")
+QUANTISED_SOURCES = [
+    DRIVER.with_name("quantised_driver.c"),
+    *(SOURCE_FOLDER / name for name in ("quantised.c", "repack.c", "pool.c", "norm.c")),
+]
 WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
 
 
@@ -23,8 +30,8 @@ def tool(name: str) -> str:
     return name
 
 
-def build_driver(compiler: str, program: Path, *flags: str) -> Path:
-    inputs = ["-I", SOURCE_FOLDER, DRIVER, *sources(), "-lm"]
+def build_driver(compiler: str, program: Path, *flags: str, files=None) -> Path:
+    inputs = ["-I", SOURCE_FOLDER, *(files or (DRIVER, *sources())), "-lm"]
     subprocess.run([tool(compiler), *FLAGS, *WARNINGS, *flags, *inputs, "-o", program], check=True)
     return program
 
@@ -58,3 +65,49 @@ def test_the_kernels_compile_for_avx512_with_bfloat16_dot_products(tmp_path):
     program = build_driver("cc", tmp_path / "run", "-march=cooperlake", "-DPAIRS")
     assert b"AVX-512" in program.read_bytes()
     assert b"vdpbf16ps" in subprocess.check_output([tool("objdump"), "--disassemble", program])
+
+
+def quantised_case(weight, x) -> bytes:
+    """As quantised_driver.c reads it."""
+    format = weight.format
+    absent = torch.empty(0, 0, dtype=torch.uint8)
+    planes = [weight.planes.get(name, absent).view(torch.uint8).numpy() for name in abi.PLANES]
+    shape = [len(x), *weight.shape, *(plane.shape[1] for plane in planes)]
+    parts = (np.array(shape, np.int32), *planes, x.numpy())
+    return bytes(abi.Format.of(format, weight.inputs)) + b"".join(part.tobytes() for part in parts)
+
+
+def check_quantised_products(*command: str | Path) -> None:
+    x = torch.randint(-127, 128, (7, 288), generator=torch.Generator().manual_seed(0)) / 64
+    x[:, ::32] = 127 / 64  # so that rounding changes nothing
+    weights = {name: random_weight(format, 32, x.shape[1]) for name, format in FORMATS.items()}
+    cases = b"".join(quantised_case(weight, x) for weight in weights.values())
+    stdout = subprocess.run(command, input=cases, stdout=subprocess.PIPE, check=True).stdout
+    results = np.frombuffer(stdout, np.float32).reshape(len(weights), -1)
+    for (name, weight), result in zip(weights.items(), results, strict=True):
+        exact = weight.dequantised()
+        expected = torch.cat(((x @ exact.T).flatten(), exact.flatten()))
+        np.testing.assert_allclose(result, expected, atol=3e-5, rtol=0, err_msg=name)
+
+
+@pytest.mark.parametrize(("cpu", "has_dot_product"), [("cortex-a72", False), ("neoverse-n1", True)])
+def test_emulated_arm_multiplies_by_quantised_weights(tmp_path, cpu, has_dot_product):
+    flags = ("-static", f"-mcpu={cpu}")
+    program = build_driver(
+        "aarch64-linux-gnu-gcc", tmp_path / "run", *flags, files=QUANTISED_SOURCES
+    )
+    listing = subprocess.check_output([tool("aarch64-linux-gnu-objdump"), "--disassemble", program])
+    assert (b"\tsdot\t" in listing) == has_dot_product
+    check_quantised_products(tool("qemu-aarch64"), "-cpu", cpu, program)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
+@pytest.mark.parametrize(
+    ("flags", "feature"),
+    [("-march=skylake-avx512", "avx512bw"), ("-march=haswell -mavxvnni", "avx_vnni")],
+)
+def test_other_x86_cpus_multiply_by_quantised_weights(tmp_path, flags, feature):
+    program = build_driver("cc", tmp_path / "run", *flags.split(), "-O1", files=QUANTISED_SOURCES)
+    if feature not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip(f"it compiles, but the host has no {feature} to run it")
+    check_quantised_products(program)

@@ -1,11 +1,17 @@
 """The structures of step.h and step.c, field for field."""
 
-from ctypes import POINTER, Structure, c_char_p, c_float, c_int32, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_float, c_int32, c_size_t, c_void_p
 from enum import IntEnum
 
 import torch
 
+from kvplane.kernels import formats
+from kvplane.kernels.formats import Code, Offset
+
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
+CODES = {Code.INT4: 1, Code.INT5: 2, Code.INT6: 3, Code.INT8: 4, Code.FP4: 5, Code.FP8: 6}
+OFFSETS = {Offset.NONE: 0, Offset.ZERO_POINT: 1, Offset.MINIMUM: 2}
+PLANES = ("codes", "high_bits", "scales", "minimums", "zero_points", "subscales", "subminimums")
 
 
 class Kind(IntEnum):
@@ -24,7 +30,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class Build(Structure):
     _fields_ = (
         *_fields(c_char_p, "instruction_set"),
-        *_fields(c_int32, "lanes tile_rows input_chunk max_head_size pairs"),
+        *_fields(c_int32, "lanes tile_rows input_chunk strip max_head_size pairs"),
     )
 
 
@@ -32,11 +38,35 @@ class Buffer(Structure):
     _fields_ = (*_fields(c_void_p, "data"), *_fields(c_int32, "width stride sampled_only"))
 
 
+class Format(Structure):
+    _fields_ = _fields(c_int32, "code group scale_dtype subgroup offset")
+
+    @classmethod
+    def of(cls, format: formats.Format, padded_inputs: int) -> "Format":
+        return cls(
+            code=CODES[format.code],
+            group=format.group or padded_inputs,
+            scale_dtype=DTYPES[getattr(torch, format.scale_dtype)],
+            subgroup=format.subgroup,
+            offset=OFFSETS[format.offset],
+        )
+
+
 class Matrix(Structure):
     _fields_ = (
         *_fields(c_void_p, "panels bias"),
         *_fields(c_int32, "dtype panel_count padded_inputs gated"),
+        *_fields(c_size_t, "panel_bytes"),
+        *_fields(Format, "format"),
     )
+
+
+class Plane(Structure):
+    _fields_ = (*_fields(c_void_p, "data"), *_fields(c_size_t, "row_bytes"))
+
+
+class Planes(Structure):
+    _fields_ = (*_fields(Plane * len(PLANES), "each"), *_fields(c_int32, "outputs"))
 
 
 class Heads(Structure):
@@ -56,7 +86,7 @@ class Operation(Structure):
         *_fields(c_void_p, "frequencies"),
         *_fields(c_float, "scale"),
         *_fields(c_float * 2, "cache_scales"),
-        *_fields(c_int32, "first_id accumulate activation layer group window"),
+        *_fields(c_int32, "first_id first_column accumulate activation layer group window"),
         *_fields(Heads, "heads"),
     )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvplane.kernels.cpu import abi
 from kvplane.kernels.cpu.compiler import load_library
-from kvplane.kernels.cpu.packing import Packer
+from kvplane.kernels.cpu.packing import Packer, Panels
 from kvplane.kernels.host import usable_threads
 from kvplane.kernels.interface import (
     Add,
@@ -28,6 +28,7 @@ from kvplane.kernels.interface import (
     Rotations,
 )
 from kvplane.kernels.layout import Layout, all_below
+from kvplane.kernels.weights import Weight
 
 
 class CpuKernels(Kernels):
@@ -42,7 +43,7 @@ class CpuKernels(Kernels):
         self._library.attention_workspace_bytes.restype = ctypes.c_size_t
         build = abi.Build.in_dll(self._library, "build")
         self.pairs = bool(build.pairs)  # then what multiplies a bfloat16 is rounded to one too
-        self._packer = Packer(build.lanes, build.input_chunk, self.pairs)
+        self._packer = Packer(self._library)
         self._threads: int = self._library.start_threads(threads or usable_threads())
         self.description = (
             f"cpu kernels ({build.instruction_set.decode()}, {build.lanes} lanes, "
@@ -50,7 +51,7 @@ class CpuKernels(Kernels):
             f"{self._threads} thread{'s' * (self._threads > 1)})"
         )
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         return self._packer.pack(weight, bias, gated)
 
     def prepare(self, operations: Sequence[Operation]) -> Program:
@@ -136,7 +137,11 @@ class _Program(Program):
         self._step.task_offsets = self._task_offsets.data_ptr()
 
     def _describe_buffer(self, buffer: Buffer) -> abi.Buffer:
-        stride = buffer.width + -buffer.width % (2 * self._build.lanes)
+        """Products write whole panels, from whichever column they begin at."""
+        panel = 2 * self._build.lanes
+        products = (op for op in self._operations if isinstance(op, Project) and op.out is buffer)
+        spare = panel if any(product.first_column % panel for product in products) else 0
+        stride = buffer.width + -buffer.width % panel + spare
         return abi.Buffer(width=buffer.width, stride=stride, sampled_only=buffer.sampled_only)
 
     def _split_at_sums(
@@ -166,12 +171,14 @@ class _Program(Program):
                 described.kind = abi.Kind.ROTATIONS
                 described.scale = scale
                 described.frequencies = _floats(frequencies, out.width // 2)
-            case Project(x, matrix, out, norm, accumulate, activation):
-                assert (matrix.inputs, matrix.outputs) == (x.width, out.width)
+            case Project(x, matrix, out, norm, accumulate, activation, first_column):
+                assert matrix.inputs == x.width
+                assert 0 <= first_column <= out.width - matrix.outputs
                 assert x.sampled_only == out.sampled_only
                 described.kind = abi.Kind.PROJECT
                 described.matrix = _describe_matrix(matrix)
                 described.x = ctypes.pointer(self._buffers[x])
+                described.first_column = first_column
                 described.accumulate = accumulate
                 described.activation = activation
                 if norm is not None:
@@ -219,16 +226,8 @@ def _describe_norm(norm: Norm, width: int) -> abi.Norm:
 
 
 def _describe_matrix(matrix: Matrix) -> abi.Matrix:
-    data = matrix.data
-    bias = None if matrix.bias is None else matrix.bias.data_ptr()
-    return abi.Matrix(
-        panels=data.data_ptr(),
-        bias=bias,
-        dtype=abi.DTYPES[data.dtype],
-        panel_count=data.shape[0],
-        padded_inputs=data.shape[1],
-        gated=matrix.gated,
-    )
+    assert isinstance(matrix, Panels)
+    return matrix.described
 
 
 def _floats(vector: Tensor, length: int) -> int:

@@ -4,7 +4,7 @@
  * batch, so a row's result does not depend on the rows beside it.
  */
 #include "pool.h"
-#include "step.h"
+#include "project.h"
 
 #define STAGED_CHUNK (TILE_ROWS * INPUT_CHUNK)
 #define BLOCK_BYTES (192 * 1024) /* of staged input, to stay in L2 while the panels pass by */
@@ -17,10 +17,6 @@ struct product {
     struct job job;
     int rows, tiles, tiles_per_block, panels_per_task, tasks_per_block;
 };
-
-INLINE size_t panel_bytes(const struct matrix *matrix) {
-    return (size_t)matrix->padded_inputs * PANEL * size_of(matrix->dtype);
-}
 
 /* The PANEL weights that multiply one input, or one pair of them. */
 INLINE void load_weights(enum dtype dtype, const char *from, vec weights[2]) {
@@ -47,7 +43,11 @@ static void embed_token(const void *argument, int token, int thread) {
         memset(row, 0, out->width * sizeof(float));
         return;
     }
-    const char *panel = (const char *)table->panels + id / PANEL * panel_bytes(table);
+    if (table->format.code != PLAIN) {
+        dequantise_row(table, id, job->operation->scale, out->width, row);
+        return;
+    }
+    const char *panel = (const char *)table->panels + id / PANEL * table->panel_bytes;
     for (int i = 0; i < out->width; i++) {
         vec weights[2];
         int second = in_pairs(table->dtype) && i % 2;
@@ -99,24 +99,9 @@ struct tile {
     size_t prefetch_step; /* bytes for each pair of inputs */
 };
 
-INLINE void finish(const struct operation *operation, int row, int panel, vec low, vec high) {
-    const struct matrix *matrix = &operation->matrix;
-    float *out = row_of(operation->out, row) + panel * (matrix->gated ? LANES : PANEL);
-    if (matrix->bias) {
-        low += load(matrix->bias + panel * PANEL);
-        high += load(matrix->bias + panel * PANEL + LANES);
-    }
-    if (matrix->gated) {
-        low = (operation->activation == GELU ? gelu(low) : silu(low)) * high;
-    } else {
-        store(out + LANES, operation->accumulate ? load(out + LANES) + high : high);
-    }
-    store(out, operation->accumulate ? load(out) + low : low);
-}
-
 INLINE void multiply(const struct tile *tile, enum dtype dtype, int rows, int panels) {
     const struct operation operation = *tile->operation;
-    const size_t input_bytes = PANEL * size_of(dtype), apart = panel_bytes(&operation.matrix);
+    const size_t input_bytes = PANEL * size_of(dtype), apart = operation.matrix.panel_bytes;
     const size_t prefetch_step = tile->prefetch_step;
     const char *packed = (const char *)operation.matrix.panels + tile->panel * apart;
     const char *prefetch = tile->prefetch, *end = packed + apart;
@@ -181,7 +166,7 @@ static void multiply_block(const struct product *product, int block, int panel, 
     int first_tile = block * product->tiles_per_block;
     int tiles = min_int(product->tiles_per_block, product->tiles - first_tile);
     /* Between them, the tiles fetch the next panel, so memory is busy all the while. */
-    size_t bytes = panel_bytes(matrix), ahead = panels > 1 ? PREFETCH_BYTES : bytes;
+    size_t bytes = matrix->panel_bytes, ahead = panels > 1 ? PREFETCH_BYTES : bytes;
     const char *next = (const char *)matrix->panels + panel * bytes + ahead;
     struct tile tile = {
         .operation = product->job.operation,
@@ -221,6 +206,10 @@ void project(const struct job *job) {
     const struct matrix *matrix = &job->operation->matrix;
     int rows = rows_in(job->step, job->operation->x);
     if (rows == 0) return;
+    if (matrix->format.code != PLAIN) {
+        project_quantised(job, rows);
+        return;
+    }
     int block_rows = max_int(BLOCK_BYTES / (matrix->padded_inputs * sizeof(float)), MIN_BLOCK_ROWS);
     int tiles = divide_up(rows, TILE_ROWS), blocks = divide_up(tiles, block_rows / TILE_ROWS);
     int panels = panels_per_task(rows, matrix->panel_count, pool_size());

@@ -2,11 +2,12 @@
 #include "step.h"
 
 #include "pool.h"
+#include "quantised.h"
 
 EXPORT const struct {
     const char *instruction_set;
-    int32_t lanes, tile_rows, input_chunk, max_head_size, pairs;
-} build = {INSTRUCTION_SET, LANES, TILE_ROWS, INPUT_CHUNK, MAX_HEAD_SIZE, PAIRS};
+    int32_t lanes, tile_rows, input_chunk, strip, max_head_size, pairs;
+} build = {INSTRUCTION_SET, LANES, TILE_ROWS, INPUT_CHUNK, STRIP, MAX_HEAD_SIZE, PAIRS};
 
 static void keep_sampled(const struct job *job) {
     const struct buffer *x = job->operation->x, *out = job->operation->out;

@@ -9,7 +9,7 @@
  * weights that multiply it, so a product reads it front to back. In bfloat16, weights i and
  * i + LANES share a 32-bit word, and a shift and a mask widen them. With PAIRS, a word holds instead
  * one row's weights for two inputs in turn. A gated panel holds LANES rows of the gate, then the
- * same rows of the matrix that it gates. */
+ * same rows of the matrix that it gates. quantised.h describes the panels of quantised weights. */
 #define PANEL (2 * LANES)
 #define INPUT_CHUNK 16 /* a packed matrix pads its inputs to a multiple of this */
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
@@ -22,10 +22,31 @@ struct buffer {
     int32_t sampled_only;
 };
 
+enum code { PLAIN, INT4, INT5, INT6, INT8, FP4, FP8 };
+enum offset { NO_OFFSET, ZERO_POINT, MINIMUM };
+
+/* As in formats.py, except that a group of the whole row has its length. */
+struct format {
+    int32_t code, group, scale_dtype, subgroup, offset;
+};
+
 struct matrix {
     const void *panels;
     const float *bias; /* in the order of the panels' rows, or NULL */
     int32_t dtype, panel_count, padded_inputs, gated;
+    size_t panel_bytes;
+    struct format format;
+};
+
+enum { CODES, HIGH_BITS, SCALES, MINIMUMS, ZERO_POINTS, SUBSCALES, SUBMINIMUMS, PLANE_COUNT };
+
+/* A quantised weight before it is packed. A plane that its format lacks has no data. */
+struct planes {
+    struct plane {
+        const uint8_t *data;
+        size_t row_bytes;
+    } each[PLANE_COUNT];
+    int32_t outputs;
 };
 
 struct heads {
@@ -48,7 +69,7 @@ struct operation {
     struct norm norm, key_norm; /* in attention, `norm` is that of the queries */
     const float *frequencies;
     float scale, cache_scales[2];
-    int32_t first_id, accumulate, activation, layer, group, window;
+    int32_t first_id, first_column, accumulate, activation, layer, group, window;
     struct heads heads;
 };
 
@@ -98,5 +119,6 @@ void attend(const struct job *job);
 
 /* Call this before the first step. It returns the number of threads, which is then fixed. */
 EXPORT int start_threads(int wanted);
+EXPORT void pack_quantised(const struct matrix *matrix, const struct planes *planes);
 EXPORT void run_step(const struct operation *operations, int count, const struct step *step);
 EXPORT size_t attention_workspace_bytes(void);

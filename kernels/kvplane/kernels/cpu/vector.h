@@ -1,6 +1,6 @@
 /* Vectors of floats as wide as the host's registers, on the vector extensions of GCC and Clang.
  *
- * Everything that depends on the instruction set is in this file. -DLANES=n and -DREGISTERS=n
+ * Everything that depends on the instruction set is here or in bytes.h. -DLANES=n and -DREGISTERS=n
  * give another host's shapes, and -DPORTABLE leaves out the intrinsics. With -DPAIRS, bfloat16 is
  * multiplied two at a time: by one instruction where the target has it, or else by several.
  */
@@ -57,8 +57,10 @@
 #ifdef __clang__ /* Given a count, Clang unrolls before inlining, and the tiles end up in memory. */
 #pragma clang diagnostic ignored "-Wpass-failed"
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
 #else
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
+#define ROLLED _Pragma("GCC unroll 1")
 #endif
 
 #ifndef PAIRS
