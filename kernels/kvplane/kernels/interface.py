@@ -267,7 +267,7 @@ class Kernels(ABC):
         return staging.to(self.device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
-        """A copy on the host, which must not be read before a later fence has been waited for."""
+        """On the host, where it must not be read before a later fence has been waited for."""
         staging = self._staging(tensor.numel(), tensor.dtype).view(tensor.shape)
         return staging.copy_(tensor, non_blocking=True)
 

@@ -99,17 +99,26 @@ def draw(logits: Tensor, settings: Sequence[DrawSettings], positions: Sequence[i
         index = torch.tensor(rows, device=logits.device)
         gaps = logits.index_select(0, index).sub_(peaks.index_select(0, index)[:, None])
         weights = _filtered_weights(gaps, chosen)
-        tokens[index] = _race(weights, [how.seed for how in chosen], [positions[r] for r in rows])
-    return tokens.masked_fill_(~peaks.isfinite(), NO_TOKEN)
+        drawn = _race(weights, [how.seed for how in chosen], [positions[r] for r in rows])
+        tokens[index] = drawn.masked_fill_(tokens[index] == NO_TOKEN, NO_TOKEN)
+    return tokens
 
 
 def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The best token of each row and its logit. A NaN beats every number."""
-    if logits.is_cpu:  # numpy's argmax is vectorised too.
-        tokens = torch.from_numpy(logits.numpy().argmax(axis=1))
-    else:
-        tokens = logits.argmax(dim=1)
-    return tokens, logits.gather(1, tokens[:, None])[:, 0]
+    """Each row's best token, or NO_TOKEN if its logit is not finite, and that logit.
+
+    A NaN beats every number.
+    """
+    if not logits.is_cpu:
+        peaks, tokens = logits.max(dim=1)
+        return tokens.masked_fill_(~peaks.isfinite(), NO_TOKEN), peaks
+    # numpy's argmax is vectorised too. And the weights have just emptied the processor's caches,
+    # after which each of torch's operations takes some 50 microseconds.
+    rows = logits.numpy()
+    best = rows.argmax(axis=1)
+    highest = rows[np.arange(len(rows)), best]
+    best[~np.isfinite(highest)] = NO_TOKEN
+    return torch.from_numpy(best), torch.from_numpy(highest)
 
 
 def _filtered_weights(gaps: Tensor, settings: Sequence[DrawSettings]) -> Tensor:

@@ -57,6 +57,9 @@ class CpuKernels(Kernels):
     def prepare(self, operations: Sequence[Operation]) -> Program:
         return _Program(self._library, operations, self._threads)
 
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor
+
 
 class _Program(Program):
     def __init__(self, library: ctypes.CDLL, operations: Sequence[Operation], threads: int) -> None:
@@ -106,7 +109,8 @@ class _Program(Program):
             if closing_sum is not None:
                 closing_sum.all_reduce(self._padded_rows(closing_sum.out))
         out = self._operations[-1].out
-        return self._padded_rows(out)[:, : out.width]
+        # numpy slices in a fraction of torch's time, which counts when a step takes 5 ms.
+        return torch.from_numpy(self._result[: step.samples if out.sampled_only else step.tokens])
 
     def _padded_rows(self, buffer: Buffer) -> Tensor:
         step = self._step
@@ -130,6 +134,8 @@ class _Program(Program):
             memory = torch.empty(samples if buffer.sampled_only else tokens, described.stride)
             described.data = memory.data_ptr()
             self._memory[buffer] = memory
+        out = self._operations[-1].out
+        self._result = self._memory[out].numpy()[:, : out.width]
         widest = max(op.matrix.padded_inputs for stretch, _ in self._stretches for op in stretch)
         self._staged = torch.empty(tokens + self._build.tile_rows, widest)
         self._task_offsets = torch.empty(tokens + 1, dtype=torch.int32)
