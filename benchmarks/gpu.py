@@ -69,10 +69,12 @@ class Bench:
             rows, context = map(self._scaled, case)
             chunks = decodes(rows, context)
             rate = self._kv_bytes(chunks) / self._attention_seconds(chunks)
+            fp8_rate = self._kv_bytes(chunks) / self._attention_seconds(chunks, fp8_kv=True)
             target = verdict(rate >= 0.9 * self.bandwidth, "90%") if case == (64, 4096) else ""
             yield (
                 f"Decode attention, batch {rows}, context {context}: {rate / 1e12:.2f} TB/s, "
-                f"{rate / self.bandwidth:.1%} of a copy's {self.bandwidth / 1e12:.2f}{target}"
+                f"{rate / self.bandwidth:.1%} of a copy's {self.bandwidth / 1e12:.2f}{target}; "
+                f"{fp8_rate / rate:.2f} times as fast with FP8 KV"
             )
 
     def prefill(self):
@@ -80,13 +82,15 @@ class Bench:
             tokens = self._scaled(case)
             work = self._attention_flops([(0, tokens)]) / 1e12
             rate = work / self._attention_seconds([(0, tokens)])
+            fp8_rate = work / self._attention_seconds([(0, tokens)], fp8_kv=True)
             default = work / self._sdpa_seconds(tokens)
             with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
                 flash = work / self._sdpa_seconds(tokens)
             target = verdict(rate >= 300, "300 TFLOP/s") if case == 4096 else ""
             yield (
                 f"Paged prefill, {tokens} tokens: {rate:.0f} TFLOP/s; torch's SDPA without paging "
-                f"{default:.0f}, and {flash:.0f} with its FlashAttention{target}"
+                f"{default:.0f}, and {flash:.0f} with its FlashAttention{target}; "
+                f"{fp8_rate:.0f} with FP8 KV"
             )
 
     def extend(self):
@@ -211,12 +215,14 @@ class Bench:
         pairs = sum(length * start + length * (length + 1) // 2 for start, length in chunks)
         return 4 * pairs * self._heads.query * self._heads.size
 
-    def _attention_seconds(self, chunks):
+    def _attention_seconds(self, chunks, fp8_kv=False):
         """Of one layer."""
         tap = Tap(self.device)
         pool = Pool([sum(chunk) for chunk in chunks])
-        kernels = CudaKernels(tap, self._variant, graphs=False)
-        cache = self._noise(*self._heads.cache_shape(1, pool.blocks, pool.block_size))
+        variant = replace(self._variant, fp8_kv=fp8_kv)
+        kernels = CudaKernels(tap, variant, graphs=False)
+        shape = self._heads.cache_shape(1, pool.blocks, pool.block_size)
+        cache = self._noise(*shape).to(variant.cache_dtype)
         program = kernels.prepare(attention_alone(kernels, DTYPE, self._heads))
         assert program(pool.layout(chunks), cache).isfinite().all()
 

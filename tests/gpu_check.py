@@ -58,7 +58,7 @@ if "--rehearse" not in sys.argv:
 SANITIZED = " or ".join(
     [
         "(mixed_batch and (bfloat16-128 or float16-64))",
-        "(short_chunks and bfloat16-128)",
+        "(short_chunks and bfloat16-128 and not fp8)",
         "several_warps",
         "swap_space",
         "(any_size and 8451)",

@@ -138,7 +138,8 @@ class Attend:
     """Normalise and rotate queries and keys, cache keys and values, and attend causally.
 
     `qkv` holds the query, key and value heads side by side, and may be overwritten. The cache
-    holds keys and values divided by their `cache_scales`. In FP8 they saturate at 448.
+    holds keys and values divided by their `cache_scales`. In FP8 they saturate at 448. With any
+    other cache a model's scales are 1, and a back end may require that.
     """
 
     qkv: Buffer

@@ -25,10 +25,19 @@ MAIN = Variant(torch.bfloat16, 128)
 SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227}
 """The most that a block may ask for, by architecture."""
 
+FP8_BUILDS = {
+    "float16-256-fp8": 80,
+    "float16-64-fp8": 89,
+    "bfloat16-128-fp8": 90,
+    "bfloat16-256-fp8": 100,
+}
+"""To save time, one variant with an FP8 cache for each architecture."""
+
 BUILDS = [
     pytest.param(v, a, id=f"{v}-sm_{a}", marks=() if (v, a) == (MAIN, 90) else pytest.mark.system)
     for v in VARIANTS
     for a in SHARED_KB
+    if not v.fp8_kv or FP8_BUILDS.get(str(v)) == a
 ]
 
 

@@ -1,6 +1,7 @@
 """The attention kernels against the reference, with NaN in every slot that they must not read."""
 
 import mmap
+from dataclasses import replace
 from math import prod
 
 import pytest
@@ -16,11 +17,20 @@ from support.cuda.steps import Pool, attention_alone, row_error
 
 MAIN = Variant(torch.bfloat16, 128)
 QUICK = MAIN, Variant(torch.float16, 64), Variant(torch.bfloat16, 256)
+FP8 = Variant(torch.float16, 64, fp8_kv=True)
+SLOWER_FP8 = Variant(torch.bfloat16, 128, fp8_kv=True), Variant(torch.bfloat16, 256, fp8_kv=True)
+"""With FP8, each head size and each dtype once: what depends on one does not on the other."""
+
 EVERY_VARIANT = [
-    pytest.param(v, id=str(v), marks=() if v in QUICK else pytest.mark.system) for v in VARIANTS
+    pytest.param(v, id=str(v), marks=() if v in (*QUICK, FP8) else pytest.mark.system)
+    for v in VARIANTS
+    if not v.fp8_kv or v in (FP8, *SLOWER_FP8)
 ]
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
 """Of a head's norm: a few roundings to 16 bits, of the query, the weights and the result."""
+
+FP8_SCALES = (0.37, 0.005)
+"""The largest values saturate."""
 
 MAP_NORESERVE = 0x4000
 MIXED = [(0, 70), (0, 1), (530, 1), (130, 37), (15, 1), (16, 1), (63, 2)]
@@ -32,7 +42,10 @@ class Case:
         self.variant, self.heads = variant, Heads(query, kv, variant.head_size)
         self.pool = Pool([sum(chunk) for chunk in chunks], block_size, (window,))
         self.layout, self._how = self.pool.layout(chunks), {"window": window, **how}
-        self.cache = self.pool.cache(self.heads, variant.dtype, [start for start, _ in chunks])
+        starts = [start for start, _ in chunks]
+        self.cache = self.pool.cache(self.heads, variant.cache_dtype, starts)
+        if variant.fp8_kv:
+            self._how["scales"] = FP8_SCALES
 
     def run(self, kernels, cache, kept=None):
         """The result, by token and head."""
@@ -46,18 +59,50 @@ class Case:
         return self.run(CudaKernels(device, self.variant, graphs), self.filled)
 
     def check(self, device, graphs=False, slack=1):
+        """In FP8 a number may round the other way, so the reference attends to the kernels' own."""
         actual, cache = self.on(device, graphs), self.cache.to(device.where, copy=True)
-        expected = self.run(ReferenceKernels(device.where), cache, torch.float32)
+        fp8 = self.variant.fp8_kv
+        reference = ReferenceKernels(device.where, attended=self.filled if fp8 else None)
+        expected = self.run(reference, cache, torch.float32)
         tolerance = TOLERANCE[self.variant.dtype]
         assert row_error(actual, expected) < tolerance * slack
-        assert torch.equal(self.filled.isnan(), cache.isnan())
-        assert row_error(self.filled.nan_to_num(1), cache.nan_to_num(1)) < tolerance / 2
+        filled, cache = self.filled.float(), cache.float()
+        assert torch.equal(filled.isnan(), cache.isnan())
+        allowed = 0.07 if fp8 else tolerance / 2
+        assert row_error(filled.nan_to_num(1), cache.nan_to_num(1)) < allowed
 
 
 @pytest.mark.parametrize("variant", EVERY_VARIANT)
 @pytest.mark.parametrize("window", [0, 40])
 def test_a_mixed_batch_matches_the_reference(device, variant, window):
     Case(MIXED, variant, query=4, kv=2, window=window, head_norms=bool(window)).check(device)
+
+
+@pytest.mark.parametrize(
+    "variant", [FP8, pytest.param(SLOWER_FP8[0], marks=pytest.mark.system)], ids=str
+)
+def test_fp8_is_rounded_as_torch_rounds_and_read_back_exactly(device, variant):
+    """Each code, each tie, both neighbours of each tie, and numbers that are too large."""
+    codes = torch.arange(127, dtype=torch.uint8).view(variant.cache_dtype).to(variant.dtype)
+    ties = (codes[1:] + codes[:-1]) / 2
+    neighbours = [(ties.view(torch.int16) + step).view(variant.dtype) for step in (-1, 1)]
+    large = torch.tensor([450, 464, 466, 480, 512, 1e4, 6e4], dtype=variant.dtype)
+    sizes = torch.cat([codes, ties, *neighbours, large])
+    values = torch.cat([sizes, -sizes]).view(-1, variant.head_size)
+    rounded = values.float().clamp(-448, 448).to(variant.cache_dtype).float()
+
+    # A request's first token attends to its own value alone.
+    kernels = CudaKernels(device, variant, graphs=False)
+    heads = Heads(1, 1, variant.head_size)
+    operations = attention_alone(kernels, variant.dtype, heads)
+    table = torch.zeros(256, 3 * heads.size, dtype=variant.dtype)
+    table[: len(values), 2 * heads.size :] = values
+    operations[2] = replace(operations[2], matrix=kernels.pack(table.T))
+    pool = Pool([1] * len(values))
+    layout = pool.layout([(0, 1)] * len(values), list(range(len(values))))
+    cache = pool.cache(heads, variant.cache_dtype).to(device.where)
+    assert torch.equal(kernels.prepare(operations)(layout, cache).cpu(), rounded)
+    assert torch.equal(cache.cpu().float()[0, 1, layout.block_tables, 0, 0], rounded)
 
 
 @pytest.mark.parametrize(("query", "kv"), [(2, 2), (9, 3), (7, 1), (16, 1)])
@@ -110,7 +155,7 @@ def test_a_short_chunk_on_a_long_context_is_spread_over_the_multiprocessors(monk
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", QUICK, ids=str)
+@pytest.mark.parametrize("variant", [*QUICK, FP8, *SLOWER_FP8], ids=str)
 @pytest.mark.parametrize("window", [0, 1024])
 def test_full_size_batches_that_fill_every_multiprocessor(gpu, variant, window):
     chunks = [(1000, 1500), (0, 600), (9000, 1), *((n * 37, 1) for n in range(40))]
@@ -136,25 +181,35 @@ def test_blocks_beyond_32_bits_of_elements(device):
 
 
 @pytest.mark.parametrize(
-    ("chunks", "window"), [(MIXED, 300), ([(800, 9)], 0)], ids=["mixed", "split"]
+    ("chunks", "window", "variant"),
+    [(MIXED, 300, MAIN), ([(800, 9)], 0, MAIN), ([(130, 37), (200, 1)], 0, FP8)],
+    ids=["mixed", "split", "fp8"],
 )
-def test_every_thread_order_gives_the_same_bits(chunks, window):
-    case = Case(chunks, query=4, kv=1, window=window)
+def test_every_thread_order_gives_the_same_bits(chunks, window, variant):
+    case = Case(chunks, variant, query=4, kv=1, window=window)
     first, *others = (case.on(Emulator(order)) for order in (*ORDERS, 17))
     assert first.isfinite().all()
     assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize(
-    ("contexts", "window", "multiprocessors"),
-    [([1000, 517, 2050], 0, 1), ([2047], 0, 132), ([3000, 900], 512, 132)],
-    ids=["whole", "in the shortest pieces", "windows"],
+    ("contexts", "window", "multiprocessors", "variant"),
+    [
+        ([1000, 517, 2050], 0, 1, MAIN),
+        ([2047], 0, 132, MAIN),
+        ([3000, 900], 512, 132, MAIN),
+        ([1000, 517], 0, 1, FP8),
+    ],
+    ids=["whole", "in the shortest pieces", "windows", "fp8"],
 )
-def test_decode_reads_little_more_than_the_keys_and_values(contexts, window, multiprocessors):
+def test_decode_reads_little_more_than_the_keys_and_values(
+    contexts, window, multiprocessors, variant
+):
     """All is counted: queries, tables, work lists, padding, and partial results for the merge."""
     device = Emulator(multiprocessors=multiprocessors)
-    Case([(n - 1, 1) for n in contexts], query=8, kv=2, window=window).on(device)
-    needed = sum(min(n, window or n) for n in contexts) * 2 * 2 * MAIN.head_size * 2
+    Case([(n - 1, 1) for n in contexts], variant, query=8, kv=2, window=window).on(device)
+    head_bytes = variant.head_size * variant.cache_dtype.itemsize
+    needed = sum(min(n, window or n) for n in contexts) * 2 * 2 * head_bytes
     read = device.bytes_read["decode_attention"] + device.bytes_read["merge_pieces"]
     print(f"read {read / needed:.3f} times the bytes needed")
     assert needed <= read <= 1.1 * needed

@@ -5,6 +5,7 @@ Unlike the tests of the kernels, this file needs the packages of `make gpu-wheel
 
 import os
 import signal
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -184,6 +185,25 @@ def miswired(kernel, **fields):
 def test_the_start_up_check_catches(checked, faulty, message):
     with pytest.raises(KernelError, match=message):
         check_cuda(faulty(), *checked)
+
+
+@pytest.mark.parametrize(
+    ("device_type", "message"),
+    [
+        pytest.param(Emulator, None, marks=pytest.mark.system),
+        (miswired("prefill_attention", value_scale=0.0041), "logits differ"),
+        pytest.param(
+            miswired("rotate_and_cache", key_factor=2.75),
+            "keys and values differ",
+            marks=pytest.mark.system,
+        ),
+    ],
+    ids=["sound", "read 2.5% off", "written 2% off"],
+)
+def test_the_start_up_check_of_fp8_sees_faults_smaller_than_a_step(checked, device_type, message):
+    config, *rest = checked
+    with pytest.raises(KernelError, match=message) if message else nullcontext():
+        check_cuda(device_type(), replace(config, fp8_kv=True), *rest)
 
 
 def test_the_start_up_check_names_a_vocabulary_that_is_too_large(checked):

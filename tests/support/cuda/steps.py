@@ -82,7 +82,9 @@ class _Weights:
         return Rotations(frequencies.to(self._kernels.device), scale, Buffer(size))
 
 
-def attention_alone(kernels, dtype, heads, window=0, kept=None, sharpness=1.0, head_norms=False):
+def attention_alone(
+    kernels, dtype, heads, window=0, kept=None, sharpness=1.0, head_norms=False, scales=(1.0, 1.0)
+):
     """A token's queries, keys and values are its row of a random table."""
     weights = _Weights(kernels, dtype, kept)
     width, attended = (heads.query + 2 * heads.kv) * heads.size, Buffer(heads.query * heads.size)
@@ -96,7 +98,7 @@ def attention_alone(kernels, dtype, heads, window=0, kept=None, sharpness=1.0, h
         Embed(table, one_hot),
         rotations,
         Project(one_hot, weights.matrix(width, 256, spread=1), qkv),
-        Attend(qkv, rotations.out, heads, 0, attended, scale, 0, window, norms),
+        Attend(qkv, rotations.out, heads, 0, attended, scale, 0, window, norms, scales),
         Project(attended, identity, Buffer(attended.width)),  # A result is float32.
     ]
 

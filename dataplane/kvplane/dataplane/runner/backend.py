@@ -124,7 +124,7 @@ def tuned_kernels(
         kernels = CpuKernels()
         check_cpu(kernels, config, dtype, block_size)
         return kernels
-    variant = variant_for(dtype, heads_of(config))
+    variant = variant_for(dtype, heads_of(config), config.fp8_kv)
     graphs = not enforce_eager
     check_cuda_in_child(partial(Gpu, device), config, dtype, block_size, graphs)
     return CudaKernels(Gpu(device), variant, graphs)

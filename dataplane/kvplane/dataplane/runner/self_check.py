@@ -92,7 +92,7 @@ def check_cuda(
     device: Device, config: ModelConfig, dtype: torch.dtype, block_size: int, graphs: bool
 ) -> None:
     """The same, and also if a swap or a draw is wrong, or graphs differ from eager execution."""
-    variant = variant_for(dtype, heads_of(config))
+    variant = variant_for(dtype, heads_of(config), config.fp8_kv)
     kernels = CudaKernels(device, variant, graphs=False)
     shape = heads_of(config).cache_shape(2, len(SWAPPED), block_size)
     _check_swap(kernels, shape, cache_dtype(config, dtype))

@@ -37,7 +37,7 @@ from kvplane.kernels.sampling import DrawSettings, Penalty
 from kvplane.kernels.weights import Quantised, Weight
 
 
-def variant_for(dtype: torch.dtype, heads: Heads) -> Variant:
+def variant_for(dtype: torch.dtype, heads: Heads, fp8_kv: bool = False) -> Variant:
     """Raise KernelError if there are no kernels for such a model."""
     if dtype not in DTYPES:
         name = str(dtype).removeprefix("torch.")
@@ -50,7 +50,7 @@ def variant_for(dtype: torch.dtype, heads: Heads) -> Variant:
             f"they take up to {FRAGMENT} query heads for each KV head, and the model has "
             f"{heads.query // heads.kv}"
         )
-    return Variant(dtype, heads.size)
+    return Variant(dtype, heads.size, fp8_kv)
 
 
 class CudaKernels(Kernels):
@@ -89,6 +89,8 @@ class CudaKernels(Kernels):
     def copy_blocks(self, source: Tensor, target: Tensor, copies: BlockCopies) -> None:
         if not copies:
             return
+        source = source.view(self._variant.dtype)  # Two FP8 numbers move as one half.
+        target = target.view(self._variant.dtype)
         pairs = np.array(copies, np.int32)
         assert source.shape[:2] + source.shape[3:] == target.shape[:2] + target.shape[3:]
         assert all_below(pairs[:, 0], source.shape[2]), "a block outside the source"

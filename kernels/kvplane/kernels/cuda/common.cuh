@@ -19,6 +19,10 @@ struct alignas(16) Floats {
     INLINE float &operator[](int i) { return values[i]; }
 };
 
+struct alignas(8) Fp8s {  // e4m3
+    unsigned words[VECTOR / 4];
+};
+
 struct alignas(8) Pair {
     float low, high;
 };
@@ -54,6 +58,37 @@ INLINE Halves narrowed(Floats floats) {
     Halves halves;
 #pragma unroll
     for (int i = 0; i < VECTOR; i += 2) halves.words[i / 2] = pack(floats[i], floats[i + 1]);
+    return halves;
+}
+
+// The nearest code, with ties to even, up to 448. sm_80 and sm_86 have no instruction for this.
+INLINE unsigned to_fp8(float x) {
+    const float size = fminf(fabsf(x), 448);
+    const unsigned bits = __float_as_uint(size);
+    const unsigned normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+    const unsigned code = size < 1.0f / 64 ? __float2uint_rn(size * 512) : normal;
+    return code | (__float_as_uint(x) >> 24 & 0x80);
+}
+
+INLINE Fp8s narrowed_to_fp8(Floats floats) {
+    Fp8s fp8s = {};
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) fp8s.words[i / 4] |= to_fp8(floats[i]) << i % 4 * 8;
+    return fp8s;
+}
+
+// Exact, but that the code of NaN becomes 480. The exponent and the mantissa move up to their
+// places in a half, the sign moves further, and a product makes up for the exponent's bias.
+INLINE Halves as_halves(Fp8s fp8s) {
+    constexpr int SHIFT = BFLOAT16 ? 4 : 7;
+    constexpr unsigned BIAS = BFLOAT16 ? 0x7b807b80 : 0x5c005c00;  // 2^120 or 2^8, twice
+    Halves halves;
+#pragma unroll
+    for (int i = 0; i < VECTOR / 2; i++) {
+        const unsigned two = __byte_perm(fp8s.words[i / 2], 0, i % 2 ? 0x4342 : 0x4140);
+        const unsigned small = (two << SHIFT) + (two & 0x00800080) * (256 - (1 << SHIFT));
+        halves.words[i] = fma_pairs(small, BIAS, 0);
+    }
     return halves;
 }
 

@@ -103,18 +103,19 @@ KERNEL(DECODE_WARPS * WARP, 1) decode_attention(const Attention p) {
     Place next = places[AHEAD];
     int stage = 0;
     for (int key = first_key; key < work.end_key; key += STRIDE) {
+        const unsigned tile = pipeline + stage * DECODE_STAGE_BYTES;
         await_copies<AHEAD - 1>();
+        widen_keys<DECODE_KEYS>(tile, VALUES);
         __syncwarp();  // this tile is in, and the last one is done with
         fetch(key + AHEAD * STRIDE, next, stage == 0 ? AHEAD : stage - 1);
         next = place_of(key + DECODE_STAGES * STRIDE);
-        const unsigned tile = pipeline + stage * DECODE_STAGE_BYTES;
         softmax.score(queries, tile);
         if (key + DECODE_KEYS > work.end_key)
             softmax.mask([&](int) { return work.end_key - 1 - key; }, DECODE_KEYS);
         softmax.add_values(tile + VALUES, p.scale);
         stage = stage == AHEAD ? 0 : stage + 1;
     }
-    softmax.finish();
+    softmax.finish(p.value_scale);
 
     __syncwarp();
     WarpResult &result = shared<WarpResult>(pipeline);

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product, starmap
 from typing import Any, ClassVar
 
 import numpy as np
@@ -71,9 +72,14 @@ class Variant(Module):
 
     files = ("tiles.cuh", "decode.cu", "prefill.cu", "rows.cu", "sampling.cu")
     head_size: int
+    fp8_kv: bool = False
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}-{self.head_size}"
+        return f"{str(self.dtype).removeprefix('torch.')}-{self.head_size}{'-fp8' * self.fp8_kv}"
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8_kv else self.dtype
 
     @cached_property
     def constants(self) -> dict[str, int]:
@@ -86,6 +92,7 @@ class Variant(Module):
         return {
             "BFLOAT16": int(self.dtype == torch.bfloat16),
             "HEAD_SIZE": self.head_size,
+            "FP8_KV": int(self.fp8_kv),
             "DECODE_WARPS": warps,
             "DECODE_STAGES": stages,
             "DECODE_SHARED": FRAGMENT * (1 + 2 * warps * stages) * row_bytes,
@@ -131,7 +138,7 @@ class Variant(Module):
         }.get(kernel, 0)
 
 
-VARIANTS = tuple(Variant(dtype, size) for dtype in DTYPES for size in HEAD_SIZES)
+VARIANTS = tuple(starmap(Variant, product(DTYPES, HEAD_SIZES, (False, True))))
 
 HALVES = "Global<Half>"
 FLOATS = "Global<float>"
@@ -162,11 +169,12 @@ class Struct:
 _ATTENTION = Struct(
     "Attention",
     {
-        HALVES: "queries keys values out",
+        HALVES: "queries out",
+        BYTES: "keys values",
         FLOATS: "partials levels",
         INTS: "work tables",
         INT: "query_stride table_stride kv_heads group block_size window",
-        FLOAT: "scale",
+        FLOAT: "scale value_scale",
     },
 )
 KERNELS = {
@@ -196,11 +204,12 @@ KERNELS = {
     "rotate_and_cache": Struct(
         "Rotating",
         {
-            HALVES: "qkv keys values",
+            HALVES: "qkv",
+            BYTES: "keys values",
             FLOATS: "rotations query_weight key_weight",
             INTS: "positions entries tables",
             INT: "query_heads kv_heads block_size",
-            FLOAT: "query_epsilon key_epsilon",
+            FLOAT: "query_epsilon key_epsilon key_factor value_factor",
         },
     ),
     "copy_blocks": Struct(

@@ -194,6 +194,9 @@ class Lowering:
 
     def _rotate_and_cache(self, op: Attend) -> None:
         query_norm, key_norm = op.head_norms or (None, None)
+        key_scale, value_scale = op.cache_scales
+        assert self._cache.dtype == self._variant.cache_dtype
+        assert self._variant.fp8_kv or key_scale == value_scale == 1
         self._launch(
             "rotate_and_cache",
             _over_rows(op.qkv, op.qkv.width // 2),
@@ -206,10 +209,14 @@ class Lowering:
             positions=self._memory.listed("positions"),
             entries=self._memory.listed("entries"),
             query_heads=op.heads.query,
+            key_factor=1 / key_scale,
+            value_factor=1 / value_scale,
             **self._paging(op),
         )
 
     def _attend(self, op: Attend) -> None:
+        key_scale, value_scale = op.cache_scales
+
         def launch(kernel: str, heads: int, work: str) -> None:
             self._launch(
                 kernel,
@@ -223,7 +230,8 @@ class Lowering:
                 table_stride=self._groups,
                 group=op.heads.query // op.heads.kv,
                 window=min(op.window or NO_WINDOW, NO_WINDOW),
-                scale=op.scale * LOG2_E,
+                scale=op.scale * key_scale * LOG2_E,
+                value_scale=value_scale,
                 **self._paging(op),
             )
 
@@ -232,7 +240,7 @@ class Lowering:
         launch("merge_pieces", op.heads.query, "merges")
 
     def _paging(self, op: Attend) -> dict[str, Any]:
-        keys, values = self._cache[op.layer]
+        keys, values = self._cache[op.layer].view(torch.uint8)
         return {
             "keys": keys,
             "values": values,

@@ -77,7 +77,7 @@ INLINE void store_partials(const Attention &p, const PrefillWork &work, PrefillS
 
 INLINE void store_result(const Attention &p, PrefillSoftmax &softmax) {
     const PrefillWork work = p.work.own<PrefillWork>();  // again, as in mask_unseen
-    softmax.finish();
+    softmax.finish(p.value_scale);
     if (work.pieces == 1) store_rows(p, work, softmax);
     else store_partials(p, work, softmax);
 }
@@ -97,10 +97,11 @@ KERNEL(PREFILL_WARPS * WARP, 2) prefill_attention(const Attention p) {
         const unsigned stage = unsigned(key) / PREFILL_KEYS % 2;
         return shared_start() + PREFILL_ROWS * ROW_BYTES + stage * 2 * PREFILL_VALUES;
     };
+    const auto own_part_of = [&](int key) { return tile_of(key) + warp * WARP_KEYS * ROW_BYTES; };
     const auto fetch = [&](int key) {
         const int own_key = key + warp * WARP_KEYS + lane_id() % WARP_KEYS;
         const Place place = look_up(p, work.table, own_key, end_key);
-        copy_keys<WARP_KEYS>(p, place, tile_of(key) + warp * WARP_KEYS * ROW_BYTES, PREFILL_VALUES);
+        copy_keys<WARP_KEYS>(p, place, own_part_of(key), PREFILL_VALUES);
         close_copy_group();
     };
 
@@ -110,6 +111,7 @@ KERNEL(PREFILL_WARPS * WARP, 2) prefill_attention(const Attention p) {
     PrefillSoftmax softmax;
     for (int key = first_key; key < end_key; key += PREFILL_KEYS) {
         await_copies<0>();
+        widen_keys<WARP_KEYS>(own_part_of(key), PREFILL_VALUES);
         __syncthreads();  // this tile is in, and the last one is done with
         if (key + PREFILL_KEYS < end_key) fetch(key + PREFILL_KEYS);
         if (first_position < 0) continue;  // the warp has no rows, and only copies

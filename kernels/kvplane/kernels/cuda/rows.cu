@@ -140,7 +140,16 @@ KERNEL(ROW_THREADS, 1) rotate_and_cache(const Rotating p) {
         const int kv_head = head - p.query_heads - (is_value ? p.kv_heads : 0);
         const Index page = Index(p.tables.load(entry)) * p.kv_heads + kv_head;
         const Index slot = page * p.block_size + p.positions.load(token) % p.block_size;
-        own = (is_value ? p.values : p.keys) + slot * HEAD_SIZE + column;
+        const Global<Byte> row = (is_value ? p.values : p.keys) + slot * CACHED_ROW_BYTES;
+        if (FP8_KV) {
+            const float factor = is_value ? p.value_factor : p.key_factor;
+#pragma unroll
+            for (int i = 0; i < VECTOR; i++) low[i] *= factor, high[i] *= factor;
+            row.store(column, narrowed_to_fp8(low));
+            row.store(column + HALF, narrowed_to_fp8(high));
+            return;
+        }
+        own = Global<Half>{reinterpret_cast<Half *>(row.start)} + column;
     }
     own.store(0, narrowed(low));
     own.store(HALF, narrowed(high));

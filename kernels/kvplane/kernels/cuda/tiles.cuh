@@ -9,6 +9,10 @@ constexpr int ROW_BYTES = HEAD_SIZE * sizeof(Half);
 constexpr int ROW_VECTORS = HEAD_SIZE / VECTOR;
 constexpr int ROWS_PER_PASS = WARP / ROW_VECTORS;  // that a warp moves with a vector a lane
 
+constexpr int CACHED_ROW_BYTES = FP8_KV ? HEAD_SIZE : ROW_BYTES;
+constexpr int COPIES_PER_KEY = CACHED_ROW_BYTES / sizeof(Halves);
+constexpr int KEYS_PER_PASS = WARP / COPIES_PER_KEY;
+
 // A row's vectors are permuted by its number, or the 8 rows of a matrix would share their banks.
 INLINE unsigned tile_offset(unsigned row, unsigned vector) {
     return row * ROW_BYTES + (vector ^ row % 8) * sizeof(Halves);
@@ -35,18 +39,50 @@ INLINE Place look_up(const Attention &p, int table, int key, int end_key) {
     return {block, position - entry * p.block_size};
 }
 
+// A copy of FP8 numbers lands in one of the two vectors that they will fill as halves. If that were
+// always the first, 8 lanes would share half of the banks.
+INLINE bool lands_in_second() { return lane_id() % COPIES_PER_KEY / 4 % 2; }
+
+// Where in a tile a lane's first copy of keys lands.
+INLINE unsigned landing_offset() {
+    const int copy = lane_id() % COPIES_PER_KEY;
+    return tile_offset(lane_id() / COPIES_PER_KEY, FP8_KV ? 2 * copy + lands_in_second() : copy);
+}
+
 // The warp copies KEYS keys and values, of which lane i has looked up number i.
 template <int KEYS>
 INLINE void copy_keys(const Attention &p, Place place, unsigned tile, unsigned to_values) {
     const unsigned own_slot = (place.block * p.kv_heads + blockIdx.x) * p.block_size + place.offset;
-    const int row = lane_id() / ROW_VECTORS, vector = lane_id() % ROW_VECTORS;
-    const Global<Half> keys = p.keys + vector * VECTOR, values = p.values + vector * VECTOR;
-    const unsigned target = tile + tile_offset(row, vector);
+    const int row = lane_id() / COPIES_PER_KEY, copy = lane_id() % COPIES_PER_KEY;
+    const Global<Byte> keys = p.keys + copy * 16, values = p.values + copy * 16;
+    const unsigned landing = tile + landing_offset();
 #pragma unroll
-    for (int first = 0; first < KEYS; first += ROWS_PER_PASS) {
+    for (int first = 0; first < KEYS; first += KEYS_PER_PASS) {
         const unsigned slot = __shfl_sync(ALL_LANES, own_slot, first + row);
-        start_copy(moved(target, first, 0), rows_after<ROW_BYTES>(keys.start, slot));
-        start_copy(moved(target, first, 0) + to_values, rows_after<ROW_BYTES>(values.start, slot));
+        const unsigned target = moved(landing, first, 0);
+        start_copy(target, rows_after<CACHED_ROW_BYTES>(keys.start, slot));
+        start_copy(target + to_values, rows_after<CACHED_ROW_BYTES>(values.start, slot));
+    }
+}
+
+// Once its copies are in, each lane turns the FP8 numbers that it copied into halves, in place. So
+// no barrier is added, and a number is widened once however many warps multiply by it.
+template <int KEYS> INLINE void widen_keys(unsigned tile, unsigned to_values) {
+    if (!FP8_KV) return;
+    const unsigned landing = tile + landing_offset();
+    const bool in_second = lands_in_second();
+    const auto widen_at = [&](unsigned landed, Halves copied) {
+        const Fp8s first = {copied.words[0], copied.words[1]};
+        const Fp8s second = {copied.words[2], copied.words[3]};
+        shared<Halves>(landed) = as_halves(in_second ? second : first);
+        shared<Halves>(moved(landed, 0, 1)) = as_halves(in_second ? first : second);
+    };
+#pragma unroll
+    for (int first = 0; first < KEYS; first += KEYS_PER_PASS) {
+        const unsigned at = moved(landing, first, 0);
+        const Halves keys = shared<Halves>(at), values = shared<Halves>(at + to_values);
+        widen_at(at, keys);
+        widen_at(at + to_values, values);
     }
 }
 
@@ -142,8 +178,9 @@ template <int M, int KEYS> struct Softmax {
         }
     }
 
-    INLINE void finish() {
+    INLINE void finish(float value_scale) {
         each_row([&](int m, int half) { total[m][half] = sum_over<4>(total[m][half]); });
+        if (FP8_KV) each_row([&](int m, int half) { scale_row(m, half, value_scale); });
     }
 
     template <class Visit> static INLINE void each_row(Visit visit) {
@@ -160,6 +197,11 @@ template <int M, int KEYS> struct Softmax {
                 visit(scores[m][n][half * 2], m, half, n * 8);
                 visit(scores[m][n][half * 2 + 1], m, half, n * 8 + 1);
             });
+    }
+
+    INLINE void scale_row(int m, int half, float factor) {
+#pragma unroll
+        for (int i = 0; i < ROW_VECTORS * 2; i++) out[m][i / 2][half * 2 + i % 2] *= factor;
     }
 
     INLINE void raise_levels(float scale) {
@@ -179,8 +221,7 @@ template <int M, int KEYS> struct Softmax {
             const float factor = power_of_two(level[m][half] - raised);
             level[m][half] = raised;
             total[m][half] *= factor;
-#pragma unroll
-            for (int i = 0; i < ROW_VECTORS * 2; i++) out[m][i / 2][half * 2 + i % 2] *= factor;
+            scale_row(m, half, factor);
         });
     }
 };
