@@ -1,18 +1,14 @@
 """Finding a model's files, and what the user is told when they will not do."""
 
-import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from kvplane.app.cli.main import parse, run
@@ -23,9 +19,8 @@ from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.source import ModelSource, fetch_model
 from kvplane.dataplane.runner.model_runner import ModelRunner
 from kvplane.dataplane.runner.options import ModelOptions
+from support.hub import COMMIT, hub_serving
 from support.tiny_model import build_tiny_llama
-
-COMMIT = "c0ffee".ljust(40, "0")
 
 
 @pytest.fixture(scope="module")
@@ -137,68 +132,10 @@ def test_integer_weights_are_refused(folder):
         ModelRunner(folder)
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Serves a folder as owner/model, and as owner/gated, whose files need a token."""
-
-    def do_GET(self) -> None:
-        path, folder = self.path.partition("?")[0], self.server.folder
-        files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
-        if "/owner/model" not in path and "/owner/gated" not in path:
-            self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-        elif path.endswith("/revision/typo"):
-            self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        elif "/tree/" in path:
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
-                for name, data in files.items()
-            ]
-            self.answer(200, json.dumps(tree).encode(), {})
-        elif path.startswith("/api/"):
-            info = {
-                "id": "owner/model",
-                "sha": COMMIT,
-                "siblings": [{"rfilename": f} for f in files],
-            }
-            self.answer(200, json.dumps(info).encode(), {})
-        elif "/owner/gated" in path and self.headers["Authorization"] != "Bearer let-in":
-            self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
-        else:
-            name = path.partition(f"/{COMMIT}/")[2]
-            self.server.served.add(name)
-            self.answer(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": digest(files[name])})
-
-    def do_HEAD(self) -> None:
-        self.do_GET()
-
-    def answer(self, status: int, body: bytes, headers: dict[str, str]) -> None:
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": str(len(body))}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-
-def digest(data: bytes) -> str:
-    return hashlib.sha1(data).hexdigest()
-
-
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folder, server.served = folder, set()
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    yield server
-    server.shutdown()
-    server.server_close()
+    with hub_serving(folder, tmp_path / "cache", monkeypatch) as server:
+        yield server
 
 
 def test_only_needed_files_are_downloaded_and_the_cache_then_suffices(hub, folder):

@@ -7,6 +7,7 @@ any count. This reads a stream, and checks each count before it acts on it.
 import math
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -89,9 +90,9 @@ def parse_header(stream: IO[bytes], size: int, name: str, path: Path | None = No
         tensor_count = reader.count("tensors", _MOST_ENTRIES)
         key_count = reader.count("keys", _MOST_ENTRIES)
         metadata = {reader.text(): reader.value(reader.uint32()) for _ in range(key_count)}
-        tensors = reader.tensors(tensor_count, metadata.get("general.alignment", 32))
-        if (end := max((t.offset + t.nbytes for t in tensors.values()), default=0)) > size:
-            raise EOFError(f"its tensors end at byte {end:,}")
+        alignment = metadata.get("general.alignment", 32)
+        tensors = reader.tensors(tensor_count, alignment)
+        _require_places(tensors, alignment, size)
     except EOFError as error:
         raise UserError(
             f"{name} is truncated: it has {size:,} bytes, but {error}. Download or copy it again."
@@ -119,6 +120,19 @@ def _require_gguf(start: bytes, name: str) -> None:
             f"{name} is of GGUF version {version}, and only 2 and 3 are supported. "
             "Choose another file, or convert the model again with llama.cpp."
         )
+
+
+def _require_places(tensors: dict[str, TensorInfo], alignment: int, size: int) -> None:
+    """Tensors fill the file without gaps, so one of a wrong type or shape does not fit."""
+    if (last := max((info.offset + info.nbytes for info in tensors.values()), default=0)) > size:
+        raise EOFError(f"its tensors end at byte {last:,}")
+    places = pairwise([*(info.offset for info in tensors.values()), size])
+    for (name, info), (start, end) in zip(tensors.items(), places, strict=True):
+        if info.nbytes and not 0 <= end - start - info.nbytes < alignment:
+            raise ValueError(
+                f"{name} has {end - start:,} bytes, but {info.shape} in {info.type} takes "
+                f"{info.nbytes:,}"
+            )
 
 
 class _Reader:
@@ -155,18 +169,15 @@ class _Reader:
         listed = [(self.text(), self._shape(), self.uint32(), self.uint64()) for _ in range(count)]
         start = self._position + -self._position % alignment
         tensors = {}
-        end = 0
         for name, shape, kind, offset in sorted(listed, key=lambda entry: entry[-1]):
             if name in tensors:
                 raise ValueError(f"it lists {name} twice")
-            nbytes = _nbytes(name, shape, kind)
-            # With a wrong type or shape, a tensor is longer or shorter than its place.
-            if tensors and end and offset != end + -end % alignment:
-                before = next(reversed(tensors))
-                raise ValueError(f"the type and shape of {before} do not match its size")
-            type_name = _TYPE_NAMES.get(kind, f"type {kind}")
-            tensors[name] = TensorInfo(shape, type_name, start + offset, nbytes)
-            end = nbytes and offset + nbytes
+            tensors[name] = TensorInfo(
+                shape=shape,
+                type=_TYPE_NAMES.get(kind, f"type {kind}"),
+                offset=start + offset,
+                nbytes=_nbytes(name, shape, kind),
+            )
         return tensors
 
     def _shape(self) -> tuple[int, ...]:

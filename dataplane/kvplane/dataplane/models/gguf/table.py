@@ -22,6 +22,7 @@ FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 class Entry(msgspec.Struct, frozen=True):
     path: str
+    name: str  # in the file
     offset: int
     nbytes: int
     shape: tuple[int, ...]

@@ -62,8 +62,7 @@ class Tensors:
         )
 
     def rope_factors(self) -> list[float]:
-        """Llama 3's scaling, which is kept as a divisor for each frequency. It changes no size, so
-        a file that has yet to be downloaded does without."""
+        """Llama 3's scaling. It changes no size, so a file yet to be downloaded does without."""
         header = self._holders.get(_ROPE_FACTORS)
         if header is None or header.path is None:
             return []
@@ -111,6 +110,7 @@ class Tensors:
         rotated = ".attn_q." in key or ".attn_k." in key
         return Entry(
             path=str(self._holders[key].path or ""),
+            name=key,
             offset=info.offset,
             nbytes=info.nbytes,
             shape=info.shape,

@@ -88,6 +88,12 @@ class _Blocks(_Stored):
                 weight = weight.columns(columns)
             for name, plane in weight.planes.items():
                 planes[name][part] = plane
+        # Q4_0 and Q4_K take the same room, so the header cannot show one labelled as the other.
+        if not planes["scales"].sum(dtype=torch.float32).isfinite():
+            raise UserError(
+                f"{self.entry.path} is damaged: {self.entry.name} has scales that are no numbers, "
+                f"so it is not in {self.entry.type}. Download or copy it again."
+            )
         return Quantised(format, planes, len(columns), dtype)
 
     def _whole_rows(self, rows: range, dtype: torch.dtype) -> Quantised:
@@ -95,6 +101,6 @@ class _Blocks(_Stored):
         blocks = self._bytes(rows).reshape(len(rows), inputs // self.format.group, -1)
         planes = {}
         for name, data in TO_PLANES[self.entry.type](blocks).items():
-            plane = torch.from_numpy(np.ascontiguousarray(data)).view(len(rows), -1)
+            plane = torch.from_numpy(data).view(len(rows), -1)
             planes[name] = plane.view(getattr(torch, self.format.planes[name].dtype))
         return Quantised(self.format, planes, inputs, dtype)

@@ -16,7 +16,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from kvplane.common.errors import UserError
 
@@ -68,8 +68,7 @@ class Hub:
     def start_of(
         self, name: str, commit: str, file: str, longest: int
     ) -> Iterator[tuple[IO[bytes], int]]:
-        """A stream of a file's first bytes, and the whole file's size. Little more than is read
-        comes over the network."""
+        """A stream of a file's first bytes, which come as they are read, and the file's size."""
         asked = {"Range": f"bytes=0-{longest - 1}", "Accept-Encoding": "identity"}
         with ExitStack() as stack:
             with _explained(name, commit):

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    from support.gguf_files import tiny_gguf
+
+    return tiny_gguf()

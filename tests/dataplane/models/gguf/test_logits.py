@@ -1,0 +1,156 @@
+"""A GGUF file gives the logits of transformers on the `gguf` library's dequantised weights."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+from kvplane.dataplane.models.config import read_config
+from kvplane.dataplane.models.gguf import blocks
+from kvplane.dataplane.models.gguf.table import FORMATS
+from kvplane.dataplane.models.weights.source import fetch_model
+from kvplane.dataplane.runner.options import settle_dtype
+from kvplane.kernels import weights
+from kvplane.kernels.cpu.backend import CpuKernels
+from kvplane.kernels.reference import ReferenceKernels
+from support.gguf_files import q4_k_m, tiny_gguf
+from support.shards import TOKENS, logits_on
+
+REFERENCE = ReferenceKernels(torch.device("cpu"))
+
+ROUNDING_TOLERANCE = 0.05
+"""Of the logits' root mean square, for the C back end, which rounds activations to 8 bits."""
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "original_max_position_embeddings": 128}
+GEMMA = {
+    "model_type": "gemma3_text",
+    "sliding_window": 12,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+    },
+    "keys": {
+        "attention.sliding_window": 12,
+        "rope.freq_base": 1e6,
+        "rope.freq_base_swa": 1e3,
+        "rope.scaling.type": "linear",
+        "rope.scaling.factor": 8.0,
+    },
+}
+FAMILIES = {
+    "llama with biases": {"attention_bias": True, "mlp_bias": True},
+    "mistral's wide heads": {"head_dim": 128, "rms_norm_eps": 0.01},
+    "an old llama": {
+        "num_key_value_heads": 4,
+        "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4},
+        "keys": {
+            "attention.head_count_kv": None,
+            "attention.key_length": None,
+            "rope.scale_linear": 4.0,
+        },
+    },
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen3 with yarn": {
+        "model_type": "qwen3",
+        "rope_parameters": YARN | {"factor": 4.0},
+        "keys": {
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": 4.0,
+            "rope.scaling.original_context_length": 128,
+        },
+    },
+    "gemma3": GEMMA | {"num_hidden_layers": 7, "query_pre_attn_scalar": 64},
+    "gemma3 as deep as the 27B": GEMMA
+    | {
+        "types": "Q8_0",
+        "num_hidden_layers": 62,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 8,
+    },
+}
+
+of_type = functools.cache(tiny_gguf)
+
+
+def error_of(tiny, tmp_path, kernels=REFERENCE, workers=1):
+    folder = fetch_model(str(tiny.write(tmp_path / "model.gguf"))).folder
+    with torch.no_grad():
+        expected = tiny.model(torch.tensor([TOKENS])).logits[0]
+    difference = logits_on(workers, folder, kernels) - expected
+    return difference.norm() / expected.norm()
+
+
+@pytest.fixture(autouse=True)
+def rows_are_read_in_several_parts(monkeypatch):
+    monkeypatch.setattr(weights, "WEIGHTS_AT_ONCE", 40_000)
+
+
+@pytest.mark.parametrize("kind", [*FORMATS, "F32", "F16", "BF16"])
+def test_each_type(tmp_path, kind):
+    assert error_of(of_type(kind), tmp_path) < 1e-5
+
+
+@pytest.mark.parametrize("kind", [*FORMATS, q4_k_m])
+def test_each_type_with_rounded_activations(tmp_path, kind):
+    assert error_of(of_type(kind), tmp_path, CpuKernels()) < ROUNDING_TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("kind", "plane"),
+    [
+        ("Q8_0", "scales"),
+        ("Q4_0", "codes"),
+        ("Q4_K", "subminimums"),
+        ("Q5_K", "high_bits"),
+        ("Q6_K", "subscales"),
+    ],
+)
+def test_two_swapped_items_of_a_row_exceed_the_tolerance(tmp_path, monkeypatch, kind, plane):
+    to_planes = blocks.TO_PLANES[kind]
+
+    def with_fault(data):
+        planes = to_planes(data)
+        row = planes[plane].reshape(len(data), -1).copy()
+        row[:, :4] = row[:, [2, 3, 0, 1]]
+        return planes | {plane: row}
+
+    monkeypatch.setitem(blocks.TO_PLANES, kind, with_fault)
+    assert error_of(of_type(kind), tmp_path, CpuKernels()) > 2 * ROUNDING_TOLERANCE
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(tmp_path, family):
+    assert error_of(tiny_gguf(**FAMILIES[family]), tmp_path) < 1e-5
+
+
+def test_llama_3_keeps_its_rope_scaling_as_a_tensor(tmp_path):
+    tiny = tiny_gguf(rope_parameters=LLAMA3, keys={"rope.freq_base": 500.0})
+    assert error_of(tiny, tmp_path) > 0.1
+    plain = 500.0 ** -(np.arange(32) / 32)
+    factors = (plain / tiny.model.model.rotary_emb.inv_freq.numpy()).astype(np.float32)
+    scaled = tiny.changed(tensors={"rope_freqs.weight": (factors, "F32")})
+    assert error_of(scaled, tmp_path) < 1e-5
+
+
+@pytest.mark.parametrize(("kind", "workers"), [(q4_k_m, 2), (q4_k_m, 3), ("Q4_0", 4), ("F16", 3)])
+def test_workers_compute_the_whole(tmp_path, kind, workers):
+    assert error_of(of_type(kind), tmp_path, workers=workers) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("Q4_0", "float16"), ("BF16", "bfloat16"), ("F32", "float32")]
+)
+def test_the_default_dtype_follows_the_file(tmp_path, kind, dtype):
+    folder = fetch_model(str(of_type(kind).write(tmp_path / "model.gguf"))).folder
+    assert settle_dtype("auto", read_config(folder)) == dtype
