@@ -12,23 +12,12 @@ from kvplane.app.settings.kinds import SIZE
 from support.needs import REPOSITORY
 
 GEMMA_27B = REPOSITORY / "examples/gemma-3-27b"
-LLAMA_70B = {
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "hidden_size": 8192,
-    "intermediate_size": 28_672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131_072,
-    "torch_dtype": "bfloat16",
-}
+LLAMA_70B = REPOSITORY / "examples/llama-3.3-70b"
 
 
 @pytest.fixture
-def llama(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
-    return tmp_path
+def llama():
+    return LLAMA_70B
 
 
 @pytest.fixture
@@ -72,6 +61,23 @@ def test_an_fp8_cache_doubles_the_pool(fit, llama):
     assert narrow["kv_blocks"] // 2 == wide["kv_blocks"]
 
 
+@pytest.mark.parametrize(
+    ("line", "bits", "kv_dtype", "longest"),
+    [
+        ("-fp8 --memory 141GB", 8.24, "fp8", 131_072),
+        (" -q fp8 --kv-cache-dtype fp8 --memory 141GB", 8.02, "fp8", 131_072),
+        ("-awq --memory 80GB", 4.54, "float16", 65_536),
+        (" -q int4 --memory 80GB", 4.62, "bfloat16", 65_536),
+    ],
+)
+def test_a_quantised_70b_fits_on_one_gpu(fit, line, bits, kv_dtype, longest):
+    suffix, *flags = line.split(" ")
+    report = fit(f"{LLAMA_70B}{suffix}", *flags)
+    assert round(8 * report["weight_bytes"] / report["parameters"], 2) == bits
+    assert report["kv_cache_dtype"] == kv_dtype
+    assert report["max_model_len"] >= longest
+
+
 def test_overrides_reach_the_config(fit, llama):
     yarn = json.dumps({"rope_scaling": {"rope_type": "yarn", "factor": 2}})
     assert fit(llama, "--memory", "1TiB", "--hf-overrides", yarn)["max_model_len"] == 262_144
@@ -85,7 +91,10 @@ def test_overrides_reach_the_config(fit, llama):
         ("--memory 80GiB", "weights take 131.4 GiB"),
         ("--memory 80GiB", "or --tensor-parallel-size 2, or --quantization fp8."),
         ("--memory 80", "Of 80 bytes"),
-        ("--memory 80GiB -tp 2 --max-model-len 100000", "size 3, or --quantization fp8, or --max-model-len "),
+        (
+            "--memory 80GiB -tp 2 --max-model-len 100000",
+            "size 3, or --quantization fp8, or --max-model-len ",
+        ),
         ("--memory 1TiB --request-tokens 200000", "context is 131072 tokens"),
         ("--memory 1TiB -tp 64 --block-size 200000", "--block-size is 200000"),
         ("--memory lots", "not a size, such as 80GiB"),
@@ -99,15 +108,25 @@ def test_what_cannot_work_is_explained(llama, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
-def test_the_manual_shows_the_output_and_no_model_library_is_needed():
+@pytest.mark.parametrize(
+    ("line", "page"),
+    [
+        ("fit examples/gemma-3-27b --memory 80GiB", "docs/models.md"),
+        (
+            "fit examples/llama-3.3-70b-fp8 --memory 141GB --request-tokens 4096",
+            "docs/quantisation.md",
+        ),
+    ],
+)
+def test_the_manual_shows_the_output_and_no_model_library_is_needed(line, page):
     script = (
         "import sys; sys.modules.update(torch=None, transformers=None, huggingface_hub=None, "
         "safetensors=None); from kvplane.app.cli.main import main; main()"
     )
-    command = ["fit", "examples/gemma-3-27b", "--memory", "80GiB"]
+    command = line.split()
     output = subprocess.check_output([sys.executable, "-c", script, *command], cwd=REPOSITORY)
-    shown = f"$ kvplane {' '.join(command)}\n{output.decode()}```"
-    assert shown in (REPOSITORY / "docs/models.md").read_text()
+    shown = f"$ kvplane {line}\n{output.decode()}```"
+    assert shown in (REPOSITORY / page).read_text()
 
 
 @pytest.mark.parametrize(

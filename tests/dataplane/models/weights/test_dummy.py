@@ -4,12 +4,15 @@ import shutil
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.dummy import dummy_weights
 from kvplane.dataplane.models.weights.shard import split
 from kvplane.dataplane.runner.interface import Batch
 from kvplane.dataplane.runner.model_runner import ModelRunner
+from kvplane.kernels.weights import format_of
+from support.formats import FORMATS
 
 CPU = torch.device("cpu")
 
@@ -46,3 +49,17 @@ def test_workers_hold_shards_of_one_model(family_model):
             part = read(name, expected.shape)
             assert torch.equal(part, expected)
             assert part.untyped_storage().nbytes() == part.nbytes
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_workers_hold_shards_of_one_quantised_model(family_model, format):
+    names = "model.layers.0.self_attn.o_proj.weight", "lm_head.weight"
+    config = replace(read_config(family_model("llama")), formats=dict.fromkeys(names, format))
+    shard = split(config, 2)[1]
+    for name in names:
+        cut = shard.cuts()[name]
+        whole = dummy_weights(split(config, 1)[0], torch.float32, CPU)(name, cut.shape)
+        expected = whole.dequantised()[cut.index]
+        part = dummy_weights(shard, torch.float32, CPU)(name, expected.shape)
+        assert format_of(part) == shard.config.formats[name]
+        assert part.dequantised().equal(expected)
