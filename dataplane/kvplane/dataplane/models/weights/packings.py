@@ -10,12 +10,13 @@ from dataclasses import replace
 import torch
 from safetensors import safe_open
 from torch import Tensor
+from torch.nn import functional
 
 from kvplane.common.errors import UserError
 from kvplane.dataplane.models.quantisation.scheme import Packing, Scheme
 from kvplane.dataplane.models.weights.files import Stored
 from kvplane.kernels.formats import Code, Offset
-from kvplane.kernels.weights import Quantised, pack_bits, row_slices
+from kvplane.kernels.weights import Quantised
 
 FLOATS = ("F64", "F32", "BF16", "F16")
 
@@ -210,9 +211,12 @@ class _Awq(_ByColumns):
         self._find_scales_and_zeros()
 
     def _code_rows(self, rows: slice) -> Tensor:
-        words = mapped(self._codes).view(self._inputs, -1).T[rows.start // 8 : -(-rows.stop // 8)]
-        parts = (words[part].contiguous() for part in row_slices(len(words), 8 * self._inputs))
-        codes = torch.cat([pack_bits(_rows_of(part, 4, _AWQ_NIBBLES), 4) for part in parts])
+        words = mapped(self._codes).view(self._inputs, -1)[:, rows.start // 8 : -(-rows.stop // 8)]
+        squares = functional.pad(words, (0, 0, 0, -self._inputs % 8)).unflatten(0, (-1, 8))
+        _transpose_nibbles(squares)
+        by_nibble = squares.flatten(1).T.contiguous().unflatten(0, (8, -1))  # fastest in two axes
+        by_row = torch.stack([by_nibble[nibble] for nibble in _AWQ_NIBBLES], dim=1)
+        codes = by_row.flatten(0, 1).view(torch.uint8)
         return codes[rows.start % 8 :][: rows.stop - rows.start]
 
     def _zero_points(self, words: Tensor) -> Tensor:
@@ -249,6 +253,18 @@ def _rows_of(words: Tensor, bits: int, places: tuple[int, ...] = ()) -> Tensor:
     shifts = torch.tensor(places or range(32 // bits), dtype=torch.int32) * bits
     rows = (words[:, None] >> shifts[:, None]).to(torch.uint8).flatten(0, 1)
     return rows & (1 << bits) - 1
+
+
+def _transpose_nibbles(squares: Tensor) -> None:
+    """Along the second axis, nibble j of word i changes places with nibble i of word j.
+
+    Swapping halves, quarters and eighths of whole words is several times faster than unpacking.
+    """
+    for nibbles, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        first, second = squares.unflatten(1, (-1, 2, nibbles)).unbind(2)
+        difference = (first >> 4 * nibbles ^ second) & mask
+        second ^= difference
+        first ^= difference << 4 * nibbles
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
