@@ -43,7 +43,7 @@ def test_one_message_lists_all_that_is_not_supported(tmp_path):
     )
     with pytest.raises(UserError) as refusal:
         serve(
-            """--speculative-config='{"method": "ngram"}' --model m -q awq """
+            """--speculative-config='{"method": "ngram"}' --model m -q bitsandbytes """
             "--kv-cache-dtype fp8_e5m2 --tool-call-parser pythonic --enable-lora -dp 2 "
             "--hf-overrides.a 1 --hf-overrides {} "
             f"--config {config}"

@@ -82,6 +82,8 @@ def test_what_is_not_supported_is_named(config_of, quantisation, message):
         (FP8 | {"modules_to_not_convert": ["model.layers.1", "mlp.gate"]}, None, 77),
         (FP8 | {"ignored_layers": ["down_proj"], "weight_block_size": None}, None, 72),
         (MODELOPT | {"ignore": ["lm_head", "model.layers.1.*"]}, None, 77),
+        ({"quantization": {"quant_algo": "FP8"}}, "hf_quant_config.json", 84),
+        (MODELOPT | {"ignore": []}, None, 85),
         (GPTQ | {"desc_act": True, "static_groups": True, "lm_head": True}, None, 85),
         (GPTQ | {"modules_in_block_to_quantize": [["mlp.up_proj", "mlp.gate_proj"]]}, None, 24),
         ({"w_bit": 4, "q_group_size": 128, "version": "GEMM"}, "quant_config.json", 84),

@@ -1,5 +1,6 @@
 """The configs of the quantisation methods, but for that of compressed-tensors."""
 
+from itertools import chain
 from typing import Annotated
 
 import msgspec
@@ -131,8 +132,8 @@ class _Algorithm(msgspec.Struct):
 
 
 class _ModelOpt(_Algorithm):
-    exclude_modules: list[str] = []
-    ignore: list[str] = []
+    exclude_modules: list[str] | None = None
+    ignore: list[str] | None = None
     quantized_layers: dict[str, _Algorithm] = {}
 
 
@@ -147,14 +148,15 @@ _ALGORITHMS = {
 
 def modelopt(fields: Fields) -> Rule:
     config = msgspec.convert(fields, _ModelOpt)
+    lists = [names for names in (config.exclude_modules, config.ignore) if names is not None]
+    excluded = list(chain(*lists)) if lists else ["lm_head"]  # Early versions wrote no list.
 
     def rule(module: Module) -> Scheme | None:
-        if module.is_among(config.exclude_modules + config.ignore):
-            return None
         if config.quant_algo == "MIXED_PRECISION":
             listed = (config.quantized_layers.get(name) for name in module.names)
             return _modelopt_scheme(next(filter(None, listed), _Algorithm()))
-        return None if module.is_embedding else _modelopt_scheme(config)
+        plain = module.is_embedding or module.is_among(excluded)
+        return None if plain else _modelopt_scheme(config)
 
     return rule
 
