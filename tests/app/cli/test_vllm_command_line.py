@@ -50,8 +50,8 @@ def test_one_message_lists_all_that_is_not_supported(tmp_path):
         )
     listed = str(refusal.value).removeprefix("not supported: ").split("; ")
     assert [item.split()[0] for item in listed] == [
-        *("--speculative-config", "-q", "--enable-lora", "--hf-overrides.a"),
-        *("--kv-cache-dtype", "--tool-call-parser", "--data-parallel-size"),
+        *("--speculative-config", "--enable-lora", "--hf-overrides.a"),
+        *("--quantization", "--kv-cache-dtype", "--tool-call-parser", "--data-parallel-size"),
         *("--reasoning-parser", "--load-format"),
     ]
     assert "--kv-cache-dtype fp8_e5m2 (choose from auto, fp8, " in str(refusal.value)

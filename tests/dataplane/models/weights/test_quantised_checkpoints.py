@@ -20,7 +20,7 @@ from support.shards import TOKENS, logits_on
 from support.tiny_model import FAMILIES, build_tiny_model
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
-ROUNDED_ACTIVATIONS = 0.05
+ROUNDED_ACTIVATIONS = 0.03
 """Of the logits' norm, for a back end that rounds activations to 8 bits."""
 
 # Two workers cut o_proj at column 48, inside a group. Blocks of 64 leave short ones at the edges.
@@ -154,20 +154,13 @@ def test_logits_are_those_of_the_dequantised_weights(model, written, name, tmp_p
     expected = expected_logits(model, checkpoint)
     caplog.clear()
     assert read_config(folder).formats.keys() == checkpoint.dequantised.keys()
-    for workers in (1, 2, 3):
+    for workers in (1, 3) if name == "AWQ" else (1, 2):  # Three cut AWQ's head inside a word.
         actual = logits_on(workers, folder, REFERENCE)
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    assert error(logits_on(2, folder, CpuKernels()), expected) < ROUNDED_ACTIVATIONS
     assert [message for message in caplog.messages if "Gate and up differ" not in message] == []
 
-
-@pytest.mark.parametrize("name", CHECKPOINTS)
-def test_the_c_kernels_are_nearer_than_a_fault_of_layout(model, written, name, tmp_path):
-    checkpoint = written(name)
-    expected = expected_logits(model, checkpoint)
-    folder = checkpoint.save(model, tmp_path)
-    for workers in (1, 2):
-        assert error(logits_on(workers, folder, CpuKernels()), expected) < ROUNDED_ACTIVATIONS
-    # Neighbouring bytes change places in one matrix of the fourteen.
+    # A planted fault: neighbouring bytes change places in one matrix of the fourteen.
     names = (
         f"model.layers.0.mlp.down_proj.{end}" for end in ("weight", "weight_packed", "qweight")
     )
@@ -176,7 +169,7 @@ def test_the_c_kernels_are_nearer_than_a_fault_of_layout(model, written, name, t
     swapped = pairs.view(torch.uint8).view(-1, 2).flip(1).view(len(pairs), -1)
     checkpoint.tensors[codes] = swapped.view(pairs.dtype)
     faulty = logits_on(1, checkpoint.save(model, tmp_path), CpuKernels())
-    assert error(faulty, expected) > 4 * ROUNDED_ACTIVATIONS
+    assert error(faulty, expected) > 10 * ROUNDED_ACTIVATIONS
 
 
 @pytest.mark.parametrize("name", ["AWQ", "NVFP4", "several groups, with embeddings and head"])
