@@ -16,7 +16,8 @@ node:
   image: {repository: kvplane-node, tag: "", pullPolicy: IfNotPresent}
   # Not used under `autoscaling`.
   replicas: 1
-  # A Hugging Face name, or a folder under /models.
+  # A Hugging Face name, or a folder under /models. For a GGUF model, a name such as
+  # owner/model-GGUF:Q4_K_M, or a file under /models.
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   # Key `token`, for a private or gated model.
   hubTokenSecret: ""
@@ -28,6 +29,7 @@ node:
   # cuda, cpu or reference. A node whose back end fails its self-check stops, and uses no other.
   kernels: cuda
   # Any other flag of `kvplane node`, such as {max-num-seqs: 128, log-format: json}.
+  # {quantization: int8} quantises a 16-bit model, and {kv-cache-dtype: fp8} doubles the KV pool.
   flags: {}
   spool:
     # true: a StatefulSet, whose new pod ships the audit that the old one could not.

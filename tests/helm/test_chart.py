@@ -65,6 +65,14 @@ def test_a_node_names_its_back_end_and_gets_its_flags_whole(tmp_path):
     assert "nvidia" not in json.dumps(node)
 
 
+@pytest.mark.parametrize("model", ["owner/model-GGUF:F16", "/models/model-F16.gguf"])
+def test_a_node_may_quantise_a_gguf_model_and_its_cache(tmp_path, model):
+    flags = {"quantization": "int8", "kv-cache-dtype": "fp8"}
+    objects = render(tmp_path, {"node": {"model": model, "flags": flags}})
+    args = parsed(objects["StatefulSet/kvplane-node"])
+    assert (args.model, args.quantization, args.kv_cache_dtype) == (model, "int8", "fp8")
+
+
 def test_the_scheduler_may_run_another_packages_policy(tmp_path, packages):
     packages.install(name="shortest-first")
     values = {"scheduler": {"flags": {"scheduling-policy": "shortest-first"}}}

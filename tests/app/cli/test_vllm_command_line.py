@@ -38,9 +38,7 @@ def test_max_model_len_is_spelt_as_in_vllm(text, value):
 
 
 def test_one_message_lists_all_that_is_not_supported(tmp_path):
-    (config := tmp_path / "vllm.yaml").write_text(
-        "reasoning-parser: hy_v3\nload-format: pt"
-    )
+    (config := tmp_path / "vllm.yaml").write_text("reasoning-parser: hy_v3\nload-format: pt")
     with pytest.raises(UserError) as refusal:
         serve(
             """--speculative-config='{"method": "ngram"}' --model m -q bitsandbytes """

@@ -29,7 +29,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class Build(Structure):
     _fields_ = (
-        *_fields(c_char_p, "instruction_set"),
+        *_fields(c_char_p, "instruction_set byte_products"),
         *_fields(c_int32, "lanes tile_rows input_chunk strip max_head_size pairs"),
     )
 

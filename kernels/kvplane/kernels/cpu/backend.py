@@ -47,7 +47,7 @@ class CpuKernels(Kernels):
         self._threads: int = self._library.start_threads(threads or usable_threads())
         self.description = (
             f"cpu kernels ({build.instruction_set.decode()}, {build.lanes} lanes, "
-            f"{'bfloat16 pairs, ' * self.pairs}"
+            f"{'bfloat16 pairs, ' * self.pairs}int8 by {build.byte_products.decode()}, "
             f"{self._threads} thread{'s' * (self._threads > 1)})"
         )
 

@@ -23,6 +23,16 @@ typedef __m256i native;
 #define WITH_SDOT
 #endif
 
+#if defined(WITH_VNNI)
+#define BYTE_PRODUCTS "VNNI"
+#elif defined(WITH_SDOT)
+#define BYTE_PRODUCTS "SDOT"
+#elif defined(X86)
+#define BYTE_PRODUCTS "PMADDUBSW"
+#else
+#define BYTE_PRODUCTS "widening"
+#endif
+
 /* Codes of fewer than 8 bits are unsigned everywhere, but those of 8 only for VNNI. */
 #ifdef WITH_VNNI
 #define SIGNED_BYTES 0

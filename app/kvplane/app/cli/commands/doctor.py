@@ -6,6 +6,8 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from kvplane.app.cli import extras
 from kvplane.app.settings.model import DoctorSettings
 from kvplane.common.errors import UserError
@@ -72,6 +74,7 @@ def _describe_gpus() -> None:
 
 def _check(device_name: str) -> int:
     from kvplane.dataplane.models.config import read_config
+    from kvplane.dataplane.models.quantisation.flag import with_quantisation
     from kvplane.dataplane.runner import backend
     from kvplane.kernels.interface import KernelError
 
@@ -80,12 +83,26 @@ def _check(device_name: str) -> int:
         config = read_config(Path(folder))
     device = backend.choose_device(device_name, "auto")
     dtype = backend.choose_dtype("auto", config)
+    unusable = f"FAILED. The {device.type} kernels cannot be used"
     try:
         kernels = backend.tuned_kernels(device, config, dtype, _BLOCK_SIZE)
     except KernelError as error:
         _say("back end", f"reference kernels (torch) on {device}, which are much slower")
-        _say("self-check", f"FAILED. The {device.type} kernels cannot be used: {error}.")
+        _say("self-check", f"{unusable}: {error}.")
         return 1
     _say("back end", f"{kernels.description} on {device}")
     _say("self-check", "passed, on a small random Llama in bfloat16")
-    return 0
+
+    status = 0
+    for what, quantised in (
+        ("FP8 KV", replace(config, fp8_kv=True)),
+        ("int4 and int8", with_quantisation(config, "int4")),  # whose vocabulary has 8 bits
+        ("FP8 weights", with_quantisation(config, "fp8")),
+    ):
+        try:
+            used = backend.tuned_kernels(device, quantised, dtype, _BLOCK_SIZE).description
+            _say(what, "passed" if used == kernels.description else f"passed, on {used}")
+        except KernelError as error:
+            _say(what, f"{unusable} for this: {error}.")
+            status = 1
+    return status
