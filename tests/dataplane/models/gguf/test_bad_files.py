@@ -106,7 +106,8 @@ def test_metadata_that_is_unsupported_or_wrong(tiny, tmp_path, metadata, message
         ({UP: tensor("Q8_0", 256, 512)}, rf"{UP} .*shape \(256, 512\)"),
         ({UP: tensor("Q5_1", 512, 256)}, "1 tensor of Q5_1, and only Q8_0.*model's Q4_K_M"),
         ({"output_norm.weight": tensor("Q8_0", 256)}, "only a matrix"),
-        ({"rope_freqs.weight": tensor("F32", 5)}, r"rope_freqs.weight .*\(5,\).*\(32,\)"),
+        ({"rope_freqs.weight": (np.ones(5, "f4"), "F32")}, r"rope_freqs.*\(5,\).*\(32,\)"),
+        ({"rope_freqs.weight": (np.zeros(32, "f4"), "F32")}, "rope_freqs.*not positive"),
         ({"blk.0.ffn_up.scale": tensor("F32", 1)}, "cannot use.*ffn_up.scale"),
     ],
 )

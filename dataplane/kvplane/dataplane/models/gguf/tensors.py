@@ -67,9 +67,10 @@ class Tensors:
         if header is None or header.path is None:
             return []
         info = self._infos[_ROPE_FACTORS]
-        if info.type != "F32" or len(info.shape) > 1:
-            raise UserError(f"{_ROPE_FACTORS} of {self._model} is no vector of F32. {_CURE}")
-        return list(np.fromfile(header.path, "<f4", info.shape[0], offset=info.offset).tolist())
+        factors = np.fromfile(header.path, "<f4", info.shape[0], offset=info.offset)
+        if info.type != "F32" or not (factors > 0).all():
+            raise UserError(f"{_ROPE_FACTORS} of {self._model} is not positive F32. {_CURE}")
+        return list(factors.tolist())
 
     def table(self, config: ModelConfig, architecture: Architecture) -> dict[str, Entry]:
         """Raise UserError unless the files have exactly the tensors that the config calls for."""
