@@ -74,6 +74,7 @@ def test_a_quantised_70b_fits_on_one_gpu(fit, line, bits, kv_dtype, longest):
     suffix, *flags = line.split(" ")
     report = fit(f"{LLAMA_70B}{suffix}", *flags)
     assert round(8 * report["weight_bytes"] / report["parameters"], 2) == bits
+    assert sum(report["formats"].values()) == report["parameters"] - 161 * 8192  # of the norms
     assert report["kv_cache_dtype"] == kv_dtype
     assert report["max_model_len"] >= longest
 

@@ -15,7 +15,12 @@ from kvplane.common.errors import SettingsError
 from kvplane.dataplane.engine.requests.classify import SHORTEST_REQUEST
 from kvplane.dataplane.models.config import ModelConfig, read_config
 from kvplane.dataplane.models.quantisation.flag import with_quantisation
-from kvplane.dataplane.models.weights.shard import formats_in_words, most_workers, split
+from kvplane.dataplane.models.weights.shard import (
+    formats_in_words,
+    most_workers,
+    split,
+    weights_by_format,
+)
 from kvplane.dataplane.runner.fit import Gpus, without_windows
 from kvplane.dataplane.runner.options import with_kv_cache
 
@@ -42,7 +47,7 @@ def run(settings: FitSettings) -> int:
     budget = gpus.budget(config)
     report = {
         "parameters": split(config, 1)[0].parameters,
-        "formats": formats_in_words(config),
+        "formats": weights_by_format(config),
         **asdict(budget),
         "kv_blocks": budget.kv_blocks,
         "max_model_len": longest,
@@ -121,7 +126,7 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
         f"{settings.options.gpu_memory_utilization:.0%} of {_size(settings.memory)}"
         + (f", on each of {workers} GPUs" if workers > 1 else ""),
         f"Weights        {_size(report['weight_bytes'])}"
-        + (f": {report['formats']}" if config.formats else ""),
+        + (f": {formats_in_words(config)}" if config.formats else ""),
         f"Activations    {_size(report['activation_bytes'])}, estimated",
         f"KV pool        {_size(blocks * report['block_bytes'])}, in {blocks:,} blocks of "
         f"{settings.limits.block_size} tokens and {groups.layers} layers",

@@ -140,15 +140,21 @@ class Shard:
             yield f"self_attn.{name}.weight", Cut.of(_all_of(size))
 
 
-def formats_in_words(config: ModelConfig) -> str:
-    """Such as "87% int4 in groups of 128 and 13% not quantised", by the number of weights."""
+def weights_by_format(config: ModelConfig) -> dict[str, int]:
+    """How many of the matrices' weights each format holds, the commonest first."""
     [whole] = split(config, 1)
     counts: Counter[str] = Counter()
     for name, cut in whole.cuts().items():
         if len(cut.shape) == 2:
             counts[str(whole.formats.get(name, "not quantised"))] += cut.size
-    shares = (f"{count / counts.total():.0%} {format}" for format, count in counts.most_common())
-    return " and ".join(shares)
+    return dict(counts.most_common())
+
+
+def formats_in_words(config: ModelConfig) -> str:
+    """Such as "87% int4 in groups of 128 and 13% not quantised"."""
+    counts = weights_by_format(config)
+    *most, last = (f"{count / sum(counts.values()):.0%} {name}" for name, count in counts.items())
+    return f"{', '.join(most)} and {last}" if most else last
 
 
 def most_workers(config: ModelConfig) -> int:
