@@ -16,9 +16,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Gpu
-from kvplane.kernels.interface import Heads
+from kvplane.kernels.cuda.products import Products, has_fp8_products
+from kvplane.kernels.interface import Buffer, Heads, Project
+from kvplane.kernels.random_weights import random_matrix
 from support.cuda.emulator import Emulator
 from support.cuda.steps import LLAMA_3_8B, Pool, attention_alone
+from support.formats import FORMATS
 
 DTYPE = torch.bfloat16
 ATTENTION = ("decode_attention", "merge_pieces", "prefill_attention")
@@ -36,6 +39,10 @@ SAMPLING_DEFAULTS = (
 """Each model's vocabulary, and its generation_config.json."""
 
 LOGIT_SPREAD = 3
+
+TIMED_FORMATS = ("FP8 by row", "FP8 by block", "W4A16", "AWQ", "NVFP4", "Q8_0", "Q4_K", "Q6_K")
+TIMED_ROWS = (1, 16, 17, 64, 256, 257, 4096)
+"""Also on both sides of where a product changes its way."""
 
 
 class Tap:
@@ -104,6 +111,19 @@ class Bench:
                 f"Attention of all layers, {tokens} tokens on a context of {context}: "
                 f"{taken * 1e3:.2f} ms, {taken / floor:.2f} times the roofline's {floor * 1e3:.2f}"
             )
+
+    def products(self):
+        plain = self._products_seconds(None)
+        times = ", ".join(f"{seconds * 1e6:.0f}" for seconds in plain)
+        yield f"A layer's products in 16 bits, at {TIMED_ROWS} rows: {times} microseconds"
+        for name in TIMED_FORMATS[: self._scaled(len(TIMED_FORMATS))]:
+            has_fp8 = has_fp8_products(self.device, DTYPE, [FORMATS[name]])
+            for fp8 in sorted({False, has_fp8}):
+                taken = self._products_seconds(FORMATS[name], fp8)
+                speeds = [theirs / ours for theirs, ours in zip(plain, taken, strict=True)]
+                way = ", with FP8 products" if fp8 else ""
+                target = verdict(speeds[0] >= 2.5, "2.5 times at 1 row") if name == "W4A16" else ""
+                yield f"{name}{way}: {', '.join(f'{s:.2f}' for s in speeds)} times as fast{target}"
 
     def step(self):
         floor = self._parameters * DTYPE.itemsize / self.bandwidth
@@ -233,6 +253,31 @@ class Bench:
 
         return self._seconds(self.device.capture(attend))
 
+    def _products_seconds(self, format, fp8=False):
+        """Of one layer, for each of TIMED_ROWS. Even at 4 bits it does not fit a GPU's cache."""
+        hidden = self.model.hidden
+        attended = self._heads.query * self._heads.size
+        qkv = attended + 2 * self._heads.kv * self._heads.size
+        inner = self.model.inner
+        shapes = (qkv, hidden), (hidden, attended), (2 * inner, hidden), (hidden, inner)
+        kernels = CudaKernels(self.device, self._variant)
+        generator = torch.Generator(self.device.where).manual_seed(0)
+        matrices = [kernels.pack(random_matrix(s, format, DTYPE, generator)) for s in shapes]
+        operations = [Project(Buffer(m.inputs), m, Buffer(m.outputs)) for m in matrices]
+        products = Products(self.device, operations, fp8)
+        sizes = list(map(self._scaled, TIMED_ROWS))
+        calls = [
+            products.of(m, self._noise(sizes[-1], m.inputs), self._noise(sizes[-1], m.outputs))
+            for m in matrices
+        ]
+
+        def multiply(rows):
+            with self.device.stream():
+                for call in calls:
+                    call(rows)
+
+        return [self._seconds(self.device.capture(functools.partial(multiply, n))) for n in sizes]
+
     def _sdpa_seconds(self, tokens):
         counts = self._heads.query, self._heads.kv, self._heads.kv
         qkv = [self._noise(1, count, tokens, self._heads.size) for count in counts]
@@ -297,7 +342,8 @@ def open_bench(rehearse):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["decode", "prefill", "extend", "step", "mixed", "sampler"])
+    parts = "decode", "prefill", "extend", "products", "step", "mixed", "sampler"
+    parser.add_argument("what", choices=parts)
     parser.add_argument("--rehearse", action="store_true", help="run tiny sizes on the emulator")
     args = parser.parse_args()
     for line in getattr(open_bench(args.rehearse), args.what)():

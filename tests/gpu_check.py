@@ -43,16 +43,19 @@ import torch
 if "--rehearse" not in sys.argv and not torch.cuda.is_available():
     sys.exit("{NO_GPU}. Check the driver and torch's build, or add ARGS=--rehearse.")
 import cupy
-from kvplane.kernels.cuda import compiler, device, launch
+from kvplane.kernels.cuda import compiler, device, launch, tiling
+from support.formats import FORMATS
 print("Python", sys.version.split()[0], "torch", torch.__version__, "CuPy", cupy.__version__)
 print("NVRTC", compiler.nvrtc_version())
 if "--rehearse" not in sys.argv:
     gpu = device.Gpu(torch.device("cuda"))
     print(gpu.name, "with", gpu.multiprocessors, "multiprocessors")
-    list(ThreadPoolExecutor().map(lambda v: compiler.cubin(v, gpu.architecture), launch.VARIANTS))
-    for variant in launch.VARIANTS:
-        gpu.load(variant)
-    print("All variants compile and load.")
+    tilings = [tiling.Tiling(dtype, f) for dtype in launch.DTYPES for f in FORMATS.values()]
+    modules = [*launch.VARIANTS, *tilings]
+    list(ThreadPoolExecutor().map(lambda m: compiler.cubin(m, gpu.architecture), modules))
+    for module in modules:
+        gpu.load(module)
+    print("All variants and formats compile and load.")
 """
 
 SANITIZED = " or ".join(
@@ -63,6 +66,9 @@ SANITIZED = " or ".join(
         "swap_space",
         "(any_size and 8451)",
         "penalties_are",
+        "(each_route and Q6_K and bfloat16)",
+        "own_scale",
+        "embeds",
     ]
 )
 """Small cases that reach every kernel without a graph."""
@@ -121,16 +127,19 @@ def parts(rehearse, missing, report_path):
 
     def sanitized(tool):
         rehearsed = f"({SANITIZED}) and swap_space"
-        part = tests(tool, 120, ["paged_attention", "programs", "draw"], rehearsed, SANITIZED)
+        part = tests(
+            tool, 120, ["paged_attention", "programs", "draw", "quantised"], rehearsed, SANITIZED
+        )
         return part if rehearse else under_sanitizer(part)  # the emulator checks each access itself
 
     return [
         Part("machine", 90, (sys.executable, "-c", DESCRIBE, *flags)),
         server(),
-        tests("kernels", 120, ["paged_attention", "draw"], rehearsed="block_size"),
+        tests("kernels", 120, ["paged_attention", "draw", "quantised"], rehearsed="block_size"),
         benchmark("decode", 45),
         benchmark("prefill", 45),
         benchmark("extend", 30),
+        benchmark("products", 45),
         benchmark("step", 60),
         benchmark("mixed", 45),
         replace(benchmark("sampler", 30), lacks=wheels),

@@ -8,6 +8,7 @@ import torch
 
 from kvplane.kernels.cuda.device import Gpu
 from support.cuda.emulator import SHUFFLED, Emulator
+from support.cuda.quantised import TILINGS
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +24,19 @@ def emulator():
     device = Emulator(SHUFFLED)
     with device.queue.running_late():
         yield device
+
+
+@pytest.fixture
+def _formats_built_together(monkeypatch):
+    """Emulators load all of a dtype's formats from one build."""
+    load_alone = Emulator.load
+
+    def load(self, module):
+        if module in TILINGS:
+            self.load_together(tuple(each for each in TILINGS if each.dtype == module.dtype))
+        load_alone(self, module)
+
+    monkeypatch.setattr(Emulator, "load", load)
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -84,7 +84,12 @@ TWINS = {
         "cute::cp_async_fence(); cute::cp_async_wait<1>();",
     ),
     "pack": ("r[0] = pack(c[0], c[1]);", "r[0] = word_of(PAIR_OF(c[0], c[1]));"),
-    "widen": ("c[0] = widen(r[0]);", "c[0] = __half2float(__ushort_as_half(r[0]));"),
+    "widen": ("c[0] = widen_float16(r[0]);", "c[0] = __half2float(__ushort_as_half(r[0]));"),
+    "logic": ("r[0] = masked_xor(r[1], r[2], r[3]);", "r[0] = (r[1] & r[2]) ^ r[3];"),
+    "pairs": (
+        "r[0] = fma_pairs(r[1], r[2], r[3]);",
+        "r[0] = word_of(__hfma2(pair_in(r[1]), pair_in(r[2]), pair_in(r[3])));",
+    ),
 }
 """One of our instructions, and the same by NVIDIA's headers."""
 
@@ -112,6 +117,7 @@ template <class T> INLINE unsigned word_of(T pair) { return reinterpret_cast<uns
 #else
 #define PAIR_OF __floats2half2_rn
 #endif
+INLINE auto pair_in(unsigned word) { return reinterpret_cast<decltype(PAIR_OF(0, 0)) &>(word); }
 """
 
 
@@ -183,14 +189,10 @@ def machine_code(cubin):
 def test_our_ptx_assembles_to_the_same_code_as_nvidias(dtype):
     text = f"#define BFLOAT16 {int(dtype == torch.bfloat16)}\n#define MMA {MMA[dtype]}\n"
     text += (compiler.SOURCE_FOLDER / "ptx.cuh").read_text() + TWIN_HEADERS
-    # Widening a bfloat16 is a shift, with no PTX of ours.
-    twins = {
-        name: pair for name, pair in TWINS.items() if (name, dtype) != ("widen", torch.bfloat16)
-    }
-    for name, (ours, theirs) in twins.items():
+    for name, (ours, theirs) in TWINS.items():
         text += TWIN % (f"our_{name}", ours) + TWIN % (f"their_{name}", theirs)
     text += TWIN % ("swapped", "multiply_add(c, r, w[5], w[4]);")
     code = machine_code(compiler.compile_source(text, 90, includes())[0])
-    assert [name for name in twins if code[f"our_{name}"] != code[f"their_{name}"]] == []
+    assert [name for name in TWINS if code[f"our_{name}"] != code[f"their_{name}"]] == []
     assert code["our_plain"] != code["their_transposed"]
     assert code["swapped"] != code["their_product"]

@@ -16,8 +16,10 @@ import torch
 from kvplane.kernels.cuda import compiler
 from kvplane.kernels.cuda.device import Gpu, start
 from kvplane.kernels.cuda.launch import KERNELS, VARIANTS, Launch, Variant
+from kvplane.kernels.cuda.tiling import Tiling
 from kvplane.kernels.interface import KernelError
 from support import needs
+from support.formats import FORMATS
 
 pytestmark = needs.CUDA_EXTRA
 
@@ -40,6 +42,19 @@ BUILDS = [
     if not v.fp8_kv or FP8_BUILDS.get(str(v)) == a
 ]
 
+FORMAT_BUILDS = (
+    ("Q4_K", torch.bfloat16, 80),
+    ("NVFP4", torch.float16, 89),
+    ("FP8 by row", torch.bfloat16, 90),
+    ("Q6_K", torch.float16, 100),
+)
+"""Likewise, one format for each. `make gpu-check` compiles them all."""
+
+BUILDS += [
+    pytest.param(Tiling(dtype, FORMATS[name]), a, id=f"{name}-sm_{a}", marks=pytest.mark.system)
+    for name, dtype, a in FORMAT_BUILDS
+]
+
 
 @functools.cache
 def build(variant, architecture):
@@ -51,7 +66,7 @@ def build(variant, architecture):
     assert "warning" not in log
     entries = dict(re.findall(r"(?s)\.entry (\w+)(.*?)(?=\.entry|\Z)", ptx))
     reports = dict(re.findall(r"(?s)entry function '(\w+)'(.*?)(?=entry function|\Z)", log))
-    assert entries.keys() == reports.keys() == KERNELS.keys()
+    assert entries.keys() == reports.keys() == variant.kernels.keys()
     return entries, reports
 
 

@@ -19,6 +19,7 @@ from kvplane.kernels.layout import Layout
 from kvplane.kernels.reference import ReferenceKernels
 from support.cuda.emulator import Emulator
 from support.cuda.steps import LLAMA_3_8B, Decoder, Pool, never_waiting, row_error
+from support.formats import FORMATS
 
 HALF = Variant(torch.float16, 64)
 PLAIN = Decoder(Heads(2, 1, 64), hidden=72, inner=136, vocabulary=259, layers=2)
@@ -67,6 +68,19 @@ def check(
 @pytest.mark.parametrize("model", [PLAIN, EVERYTHING], ids=["plain", "everything"])
 def test_a_random_model_matches_the_reference(device, model):
     check(device, model)
+
+
+@pytest.mark.usefixtures("_formats_built_together")
+def test_a_model_of_several_formats_matches_the_reference(device):
+    """Queries and values are quantised and keys are not. Another worker embeds some tokens."""
+
+    def as_second_worker(operations):
+        return [replace(op, first_id=100) if isinstance(op, Embed) else op for op in operations]
+
+    formats = tuple(map(FORMATS.get, ["Q5_K", "AWQ", None, "NVFP4", "FP8 by row", "W8A8"]))
+    model = replace(PLAIN, layers=1, formats=formats)
+    check(device, model, steps=STEPS[:3])
+    check(device, replace(model, extras=True), steps=STEPS[:3], edit=as_second_worker)
 
 
 def test_logits_of_every_token_in_bfloat16(device):

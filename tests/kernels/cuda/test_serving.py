@@ -7,6 +7,7 @@ import os
 import signal
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,11 +20,14 @@ from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner import backend, collectives, profiling, worker
 from kvplane.dataplane.runner.model_runner import ModelRunner
-from kvplane.dataplane.runner.self_check import check_cuda, check_cuda_in_child
+from kvplane.dataplane.runner.self_check import check_cuda, check_cuda_in_child, report_check
 from kvplane.kernels.cuda.backend import CudaKernels
 from kvplane.kernels.cuda.launch import KERNELS, Variant
+from kvplane.kernels.cuda.products import has_fp8_products
+from kvplane.kernels.cuda.tiling import TILE_KERNELS
 from kvplane.kernels.interface import KernelError
 from support.cuda.emulator import Emulator
+from support.formats import FORMATS
 from support.tiny_model import FAMILIES, build_tiny_llama, build_tiny_model
 from support.world import World, output_of
 
@@ -90,7 +94,7 @@ def test_the_profiling_step_is_the_largest_and_runs_in_one_block(runner):
 
 
 def refusing(error):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise error
 
     return refuse
@@ -204,6 +208,54 @@ def test_the_start_up_check_of_fp8_sees_faults_smaller_than_a_step(checked, devi
     config, *rest = checked
     with pytest.raises(KernelError, match=message) if message else nullcontext():
         check_cuda(device_type(), replace(config, fp8_kv=True), *rest)
+
+
+def quantised(config, name):
+    matrices = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj", "self_attn.v_proj"]
+    names = ["model.embed_tokens", *(f"model.layers.0.{matrix}" for matrix in matrices)]
+    return replace(config, formats={f"{each}.weight": FORMATS[name] for each in names})
+
+
+@pytest.mark.system
+@pytest.mark.usefixtures("_formats_built_together")
+def test_the_start_up_check_runs_every_kernel_for_quantised_weights(checked):
+    config = replace(quantised(checked[0], "NVFP4"), intermediate_size=1024)  # enough to split
+    device = Emulator()
+    check_cuda(device, config, HALF.dtype, BLOCK_SIZE, graphs=False)
+    assert device.launches.keys() >= TILE_KERNELS.keys()
+    with pytest.raises(KernelError, match="differ from the reference's"):
+        check_cuda(Skipping("multiply_64"), config, HALF.dtype, BLOCK_SIZE, graphs=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["Q4_K", "FP8 by row"])
+def test_quantised_weights_pass_the_start_up_check_on_a_gpu(gpu, checked, name):
+    config = quantised(checked[0], name)
+    fp8_products = has_fp8_products(gpu, torch.bfloat16, [FORMATS[name]])
+    assert check_cuda(gpu, config, torch.bfloat16, BLOCK_SIZE, True, fp8_products) is None
+
+
+@pytest.mark.system
+@pytest.mark.usefixtures("_formats_built_together")
+@pytest.mark.parametrize("sound", [True, False], ids=["sound", "refused"])
+def test_fp8_products_are_used_only_if_they_pass_their_check(checked, sound, monkeypatch, caplog):
+    def check_here(open_device, *checked, fp8_products=False):
+        if fp8_products:  # The check without them has its own tests.
+            report_check(SimpleNamespace(send=failures.append), open_device, *checked, True)
+        if any(failures):
+            raise KernelError(failures[0])
+
+    failures = []
+    device = Emulator()
+    monkeypatch.setattr(backend, "Gpu", lambda _: device)
+    monkeypatch.setattr(backend, "check_cuda_in_child", check_here)
+    if not sound:
+        monkeypatch.setattr(torch, "_scaled_mm", refusing(RuntimeError("no row-wise scaling")))
+    config = quantised(checked[0], "FP8 by row")
+    kernels = backend.choose_kernels("cuda", torch.device("cuda"), config, HALF.dtype, BLOCK_SIZE)
+    assert device.launches["round_to_fp8"]
+    assert ("FP8 products" in kernels.description) == sound
+    assert ("no row-wise scaling" in caplog.text) != sound
 
 
 def test_the_start_up_check_names_a_vocabulary_that_is_too_large(checked):

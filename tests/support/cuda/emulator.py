@@ -4,10 +4,12 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import os
 import subprocess
 import tempfile
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -64,6 +66,25 @@ def entry(kernel, struct):
     return f"{offsets}EXPORTED void enter_{kernel}(const {struct.name} *p) {{ {kernel}(*p); }}\n"
 
 
+@functools.cache
+def libraries_of(modules):
+    """For modules of one dtype. They are built as one, since g++ is slow to read the headers."""
+    text = f"#define BFLOAT16 {modules[0].constants['BFLOAT16']}\n"
+    text += (HERE / "instructions.h").read_text()
+    for index, module in enumerate(modules):
+        entries = "".join(map(entry, module.kernels, module.kernels.values()))
+        own = compiler.source(module, Path(os.devnull)) + entries.replace("enter_", f"m{index}_")
+        text += f"namespace m{index} {{\n{own}}}\n"
+        text += "".join(f"#undef {name}\n" for name in module.constants)
+    whole = ctypes.PyDLL(built((HERE / "fibers.h").read_text() + text, [*FLAGS.split(), "-Og"]))
+    return {
+        module: SimpleNamespace(
+            emulate=whole.emulate, **{f"enter_{k}": whole[f"m{index}_{k}"] for k in module.kernels}
+        )
+        for index, module in enumerate(modules)
+    }
+
+
 def execute(library, launch, grid, order=FORWARD):
     """Return the bytes that the kernel read from global memory."""
     regions = np.array([(t.data_ptr(), t.data_ptr() + t.nbytes) for t in launch.tensors], "u8")
@@ -108,9 +129,14 @@ class Emulator:
         self._recording = None
 
     def load(self, variant):
+        if variant in self._libraries:
+            return
         text = self._edit(compiler.source(variant, HERE / "instructions.h"))
         entries = "".join(map(entry, variant.kernels, variant.kernels.values()))
         self._libraries[variant] = library_of(text + entries)
+
+    def load_together(self, modules):
+        self._libraries |= libraries_of(modules)
 
     def stream(self):
         return contextlib.nullcontext()

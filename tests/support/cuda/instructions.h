@@ -95,7 +95,7 @@ inline unsigned __float2uint_rn(float x) { return min(llrintf(x), 0xffffffffLL);
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
     const uint64_t bytes = uint64_t(high) << 32 | low;
     unsigned word = 0;
-    for (int i = 0; i < 4; i++) word |= unsigned(bytes >> (choices >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+    for (int i = 0; i < 4; i++) word |= (bytes >> (choices >> 4 * i & 7) * 8 & 0xff) << 8 * i;
     return word;
 }
 inline unsigned atomicAdd(unsigned *sum, unsigned x) { return std::exchange(*sum, *sum + x); }
@@ -146,8 +146,12 @@ inline float widen(unsigned short half) {
 }
 
 __attribute__((noinline)) inline unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
-    const auto of = [&](int at) { return double(widen(a >> at)) * widen(b >> at) + widen(c >> at); };
+    const auto of = [&](int i) { return double(widen(a >> i)) * widen(b >> i) + widen(c >> i); };
     return pack(of(0), of(16));
+}
+
+inline unsigned masked_xor(unsigned word, unsigned mask, unsigned flipped) {
+    return (word & mask) ^ flipped;
 }
 
 inline void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {

@@ -6,10 +6,11 @@
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, cycle
 
 import torch
 
+from kvplane.kernels.formats import Format
 from kvplane.kernels.interface import (
     Activation,
     Add,
@@ -23,6 +24,7 @@ from kvplane.kernels.interface import (
     Rotations,
 )
 from kvplane.kernels.layout import Layout, first_seen
+from kvplane.kernels.random_weights import random_matrix
 
 
 class Pool:
@@ -62,7 +64,8 @@ class Pool:
 class _Weights:
     """The same for every back end on a device. They are rounded to `dtype`, and kept as `kept`."""
 
-    def __init__(self, kernels, dtype, kept):
+    def __init__(self, kernels, dtype, kept, formats=(None,)):
+        self._formats = cycle(formats)
         self._kernels, self._dtype, self._kept = kernels, dtype, kept or dtype
         self._generator = torch.Generator(kernels.device).manual_seed(2)
 
@@ -70,6 +73,11 @@ class _Weights:
         return torch.randn(shape, generator=self._generator, device=self._kernels.device)
 
     def matrix(self, outputs, inputs, *, spread=None, bias=False, gated=False):
+        if format := next(self._formats):
+            shape = outputs * (1 + gated), inputs
+            weight = random_matrix(shape, format, self._kept, self._generator)
+            biases = (0.3 * self.noise(len(weight))).to(self._dtype) if bias else None
+            return self._kernels.pack(weight, biases, gated=gated)
         weight = self.noise(outputs * (1 + gated), inputs).mul_(spread or inputs**-0.5)
         parts = [weight, 0.3 * self.noise(len(weight))] if bias else [weight]
         return self._kernels.pack(*(p.to(self._dtype).to(self._kept) for p in parts), gated=gated)
@@ -114,9 +122,11 @@ class Decoder:
     layers: int  # in each group
     windows: tuple[int, ...] = (0,)
     extras: bool = False
+    formats: tuple[Format | None, ...] = (None,)  # which the matrices take in turn
 
     def operations(self, kernels, dtype, kept=None):
-        weights, heads, extras = _Weights(kernels, dtype, kept), self.heads, self.extras
+        weights = _Weights(kernels, dtype, kept, self.formats)
+        heads, extras = self.heads, self.extras
         hidden, branch, inner = Buffer(self.hidden), Buffer(self.hidden), Buffer(self.inner)
         qkv = Buffer((heads.query + 2 * heads.kv) * heads.size)
         attended = Buffer(heads.query * heads.size)
@@ -126,6 +136,18 @@ class Decoder:
         def from_hidden(out, gated=False):
             matrix = weights.matrix(out.width, self.hidden, bias=extras, gated=gated)
             return Project(hidden, matrix, out, weights.norm(self.hidden), activation=activation)
+
+        def to_qkv():
+            if len(self.formats) == 1:
+                return [from_hidden(qkv)]
+            widths = [count * heads.size for count in (heads.query, heads.kv, heads.kv)]
+            norm = weights.norm(self.hidden)
+            return [
+                Project(
+                    hidden, weights.matrix(n, self.hidden, bias=extras), qkv, norm, first_column=at
+                )
+                for n, at in zip(widths, accumulate(widths, initial=0), strict=False)
+            ]
 
         def to_hidden(x):
             matrix = weights.matrix(self.hidden, x.width, bias=extras)
@@ -140,7 +162,7 @@ class Decoder:
                 norms = (weights.norm(heads.size), weights.norm(heads.size)) if extras else None
                 how = heads.size**-0.5, group, window, norms
                 attend = Attend(qkv, rotations.out, heads, layer, attended, *how)
-                operations += [from_hidden(qkv), attend, *to_hidden(attended)]
+                operations += [*to_qkv(), attend, *to_hidden(attended)]
                 operations += [from_hidden(inner, gated=True), *to_hidden(inner)]
         last, logits = (Buffer(n, sampled_only=True) for n in (self.hidden, self.vocabulary))
         head = weights.matrix(self.vocabulary, self.hidden)

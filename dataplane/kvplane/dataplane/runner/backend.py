@@ -16,6 +16,7 @@ from kvplane.dataplane.runner.self_check import check_cpu, check_cuda_in_child
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Gpu
+from kvplane.kernels.cuda.products import has_fp8_products
 from kvplane.kernels.interface import KernelError, Kernels
 from kvplane.kernels.reference import ReferenceKernels
 
@@ -126,5 +127,18 @@ def tuned_kernels(
         return kernels
     variant = variant_for(dtype, heads_of(config), config.fp8_kv)
     graphs = not enforce_eager
-    check_cuda_in_child(partial(Gpu, device), config, dtype, block_size, graphs)
-    return CudaKernels(Gpu(device), variant, graphs)
+    check = partial(check_cuda_in_child, partial(Gpu, device), config, dtype, block_size, graphs)
+    check()
+    gpu = Gpu(device)
+    fp8_products = has_fp8_products(gpu, dtype, config.formats.values())
+    if fp8_products:
+        try:
+            check(fp8_products=True)
+        except KernelError as error:
+            log.warning(
+                "With torch's FP8 products the cuda kernels fail (%s). Multiplying FP8 weights in "
+                "16 bits instead, which is slower for large batches.",
+                error,
+            )
+            fp8_products = False
+    return CudaKernels(gpu, variant, graphs, fp8_products)

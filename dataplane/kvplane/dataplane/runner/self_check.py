@@ -38,6 +38,9 @@ CUDA_STEPS = ((520, 5, 1), (1, 19, 1), (17, 1, 1), (1, 1, 1), (1, 1, 1), (1,))
 """Also a chunk and a decode whose contexts are split, and padded graphs of both kinds, each of
 which is replayed on other inputs."""
 
+QUANTISED_CUDA_STEPS = (*CUDA_STEPS, (40,))
+"""Quantised weights have a kernel of their own for so many tokens."""
+
 VOCABULARY = 1000
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-3, torch.float16: 1e-3}
 """Of a row's norm. Keys and values that differ in their last bit may round apart in 16 bits."""
@@ -83,27 +86,37 @@ def check_cpu(
     actual = trial.run(kernels)
     expected = trial.reference(actual, torch.float32)
     cure = "name another compiler in CC, and report this"
-    rounds = config.formats or (kernels.pairs and dtype == torch.bfloat16)
-    allowed = trial.allowance(actual, expected) if rounds else TOLERANCE[dtype]
+    allowed = TOLERANCE[dtype]
+    if codes := {format.code for format in config.formats.values()}:
+        allowed = FP8_TOLERANCE if Code.FP8 in codes else INT8_TOLERANCE
+    elif kernels.pairs and dtype == torch.bfloat16:
+        allowed = trial.allowance(actual, expected)
     _compare(actual, expected, "the reference's", allowed, cure)
 
 
 def check_cuda(
-    device: Device, config: ModelConfig, dtype: torch.dtype, block_size: int, graphs: bool
+    device: Device,
+    config: ModelConfig,
+    dtype: torch.dtype,
+    block_size: int,
+    graphs: bool,
+    fp8_products: bool = False,
 ) -> None:
     """The same, and also if a swap or a draw is wrong, or graphs differ from eager execution."""
     variant = variant_for(dtype, heads_of(config), config.fp8_kv)
-    kernels = CudaKernels(device, variant, graphs=False)
+    kernels = CudaKernels(device, variant, graphs=False, fp8_products=fp8_products)
     shape = heads_of(config).cache_shape(2, len(SWAPPED), block_size)
     _check_swap(kernels, shape, cache_dtype(config, dtype))
     _check_draws(kernels, config.vocab_size)
-    trial = _Trial(config, dtype, block_size, CUDA_STEPS)
+    trial = _Trial(
+        config, dtype, block_size, QUANTISED_CUDA_STEPS if config.formats else CUDA_STEPS
+    )
     eager = trial.run(kernels)
     expected = trial.reference(eager, torch.float32)
-    allowed = trial.allowance(eager, expected)
+    allowed = FP8_TOLERANCE if fp8_products else trial.allowance(eager, expected)
     _compare(eager, expected, "the reference's", allowed, REPORT)
     if graphs:  # Not to the bit, since a padded batch may get another product kernel.
-        replayed = trial.run(CudaKernels(device, variant))
+        replayed = trial.run(CudaKernels(device, variant, fp8_products=fp8_products))
         if config.fp8_kv:  # The two may have rounded apart, by a whole step.
             eager = trial.reference(replayed, torch.float32)
         cure = "turn graphs off with --enforce-eager, and report this"
@@ -116,10 +129,11 @@ def check_cuda_in_child(
     dtype: torch.dtype,
     block_size: int,
     graphs: bool,
+    fp8_products: bool = False,
 ) -> None:
     """A bad access would spoil this process's CUDA context for the reference too."""
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    checked = config, dtype, block_size, graphs
+    checked = config, dtype, block_size, graphs, fp8_products
     child = Child(f"{__name__}:report_check", open_device, *checked, env=env)
     try:
         if not child.connection.poll(CHILD_TIMEOUT_S):
@@ -206,10 +220,7 @@ class _Trial:
             starts = [start + length for start, length in zip(starts, lengths, strict=True)]
 
     def allowance(self, actual: Outcome, expected: Outcome) -> float:
-        """For a back end whose activations have 16 bits, or 8 before quantised weights."""
-        codes = {format.code for format in self._config.formats.values()}
-        if codes:
-            return FP8_TOLERANCE if Code.FP8 in codes else INT8_TOLERANCE
+        """For a back end whose activations have 16 bits."""
         rounding = max(_errors(self.reference(actual), expected).values())
         return max(TOLERANCE[self._dtype], ROUNDING_ALLOWANCE * rounding)
 

@@ -66,7 +66,8 @@ class CudaKernels(Kernels):
         self._graphs = graphs
         self._fp8_products = fp8_products
         self.device = device.where
-        self.description = f"cuda kernels ({device.name})"
+        products = ", with FP8 products" if fp8_products else ""
+        self.description = f"cuda kernels ({device.name}{products})"
 
     def pack(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         if not isinstance(weight, Quantised):

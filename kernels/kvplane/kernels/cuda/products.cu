@@ -1,5 +1,7 @@
 // The kernels that read quantised weights, and the one that prepares torch's FP8 product.
 
+constexpr int THREADS = BLOCK_BANDS * WARP;
+
 struct InShared {
     unsigned start;
     template <class T> INLINE T load(int offset) const { return shared<T>(start + offset); }
@@ -65,7 +67,7 @@ template <int TOKENS> struct BandProduct {
 
     // Past a row's end they are zeros, since the weights that pad a tile are not.
     INLINE void copy_activations(const Product &p, int tile, unsigned stage) const {
-        constexpr int VECTORS = TILE_INPUTS / VECTOR, AT_ONCE = BLOCK_BANDS * WARP / VECTORS;
+        constexpr int VECTORS = TILE_INPUTS / VECTOR, AT_ONCE = THREADS / VECTORS;
         const int vector = threadIdx.x % VECTORS, token = threadIdx.x / VECTORS;
         const int column = tile * TILE_INPUTS + vector * VECTOR;
         const unsigned own = stage + ACTIVATIONS + token / 8 * EIGHT_TOKENS +
@@ -75,8 +77,9 @@ template <int TOKENS> struct BandProduct {
         for (int first = 0; first < TOKENS; first += AT_ONCE) {
             const unsigned target = own + first / 8 * EIGHT_TOKENS;
             const int row = first_token + first + token;
+            const Global<Half> source = p.x + Index(row) * p.inputs + column;
             if (column >= p.inputs) shared<Halves>(target) = {};
-            else if (row < p.tokens) start_copy(target, (p.x + Index(row) * p.inputs + column).start);
+            else if (row < p.tokens) start_copy(target, source.start);
         }
     }
 
@@ -106,7 +109,8 @@ template <int TOKENS> struct BandProduct {
                 for (int i = 0; i < QUAD; i++) {
                     // Fragment m has two rows of each quad, and a product takes two pairs.
                     const int m = i % 2, pair = i / 2 * 2;
-                    const unsigned *upper = w[2 * m].words + pair, *lower = w[2 * m + 1].words + pair;
+                    const unsigned *upper = w[2 * m].words + pair;
+                    const unsigned *lower = w[2 * m + 1].words + pair;
                     const unsigned a[4] = {upper[0], lower[0], upper[1], lower[1]};
                     multiply_add(sums[n][m], a, x.words[pair], x.words[pair + 1]);
                 }
@@ -163,9 +167,17 @@ template <int TOKENS, int STAGES, int SHARED> INLINE void multiply(const Product
     if (band == own.band) own.write(p, row_scales);
 }
 
-KERNEL(BLOCK_BANDS * WARP, 3) multiply_16(const Product p) { multiply<16, STAGES_16, SHARED_16>(p); }
-KERNEL(BLOCK_BANDS * WARP, 3) multiply_32(const Product p) { multiply<32, STAGES_32, SHARED_32>(p); }
-KERNEL(BLOCK_BANDS * WARP, 3) multiply_64(const Product p) { multiply<64, STAGES_64, SHARED_64>(p); }
+KERNEL(THREADS, BLOCKS_16) multiply_16(const Product p) {
+    multiply<16, STAGES_16, SHARED_16>(p);
+}
+
+KERNEL(THREADS, BLOCKS_32) multiply_32(const Product p) {
+    multiply<32, STAGES_32, SHARED_32>(p);
+}
+
+KERNEL(THREADS, BLOCKS_64) multiply_64(const Product p) {
+    multiply<64, STAGES_64, SHARED_64>(p);
+}
 
 // In a fixed order, so a product always gives the same bits. Grid: tokens, runs of outputs.
 KERNEL(ROW_THREADS, 1) sum_splits(const Product p) {

@@ -4,7 +4,7 @@ With few rows, reading the weights takes the time, so a kernel of ours multiplie
 as they are. With many, arithmetic does, and torch's products are faster at that.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -12,7 +12,16 @@ from torch import Tensor
 
 from kvplane.kernels.cuda.device import Device, blocks_at_once, start
 from kvplane.kernels.cuda.launch import ROW_THREADS, VECTOR, Launch
-from kvplane.kernels.cuda.tiling import BAND, BLOCK_BANDS, MULTIPLY, QUAD, TiledMatrix
+from kvplane.kernels.cuda.tiling import (
+    BAND,
+    BLOCK_BANDS,
+    MOST_BLOCKS,
+    MULTIPLY,
+    QUAD,
+    TiledMatrix,
+    Tiling,
+)
+from kvplane.kernels.formats import Format
 from kvplane.kernels.interface import Matrix, Operation, Project
 
 MOST_FUSED_ROWS = 256
@@ -28,13 +37,16 @@ FP8_MULTIPLE = 16
 SLAB_WEIGHTS = 2**26
 """So many are dequantised at a time."""
 
-MOST_BLOCKS = 3
-"""On a multiprocessor, for their registers."""
-
 LEAST_SPLIT_TILES = 4
 
 Product = Callable[[int], object]
 """Multiplies so many rows, of which there is at least one."""
+
+
+def has_fp8_products(device: Device, dtype: torch.dtype, formats: Iterable[Format]) -> bool:
+    """Whether torch can multiply weights of one of the formats in FP8."""
+    suited = any(Tiling(dtype, format).suits_torch for format in set(formats))
+    return suited and device.architecture >= FP8_ARCHITECTURE
 
 
 class Products:
@@ -73,7 +85,8 @@ class Products:
         tiling = matrix.tiling
         block_outputs = BLOCK_BANDS * BAND
         # Splits only fill a wave, so their sums are no more than those of a wave's blocks.
-        most_sums = device.multiprocessors * MOST_BLOCKS * block_outputs * max(MULTIPLY)
+        most_tokens = max(tokens * blocks for tokens, blocks in MOST_BLOCKS.items())
+        most_sums = device.multiprocessors * most_tokens * block_outputs
         launch_of = partial(
             Launch.of,
             tiling,
@@ -89,14 +102,14 @@ class Products:
             tokens=0,
             splits=0,
         )
-        multiplies = {tokens: launch_of(kernel) for tokens, kernel in MULTIPLY.items()}
-        sum_splits = launch_of("sum_splits")
+        multiplies = {tokens: launch_of(kernel=kernel) for tokens, kernel in MULTIPLY.items()}
+        sum_splits = launch_of(kernel="sum_splits")
 
         def product(rows: int) -> None:
             tokens = min((n for n in MULTIPLY if n >= rows), default=max(MULTIPLY))
             multiply = multiplies[tokens]
             blocks = _runs(matrix.rows, block_outputs) * _runs(rows, tokens)
-            wave = blocks_at_once(device, multiply.shared_bytes, MOST_BLOCKS)
+            wave = blocks_at_once(device, multiply.shared_bytes, MOST_BLOCKS[tokens])
             # The more tokens, the more a split must read to be worth the sums that it writes.
             longest = matrix.tiles // max(LEAST_SPLIT_TILES, tokens // 8)
             splits = max(1, min(wave // blocks, longest))

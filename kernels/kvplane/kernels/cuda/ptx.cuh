@@ -62,6 +62,15 @@ INLINE unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
     return word;
 }
 
+// (word & mask) ^ flipped. Of two constants, the compiler would make two instructions.
+INLINE unsigned masked_xor(unsigned word, unsigned mask, unsigned flipped) {
+    unsigned result;
+    asm("lop3.b32 %0, %1, %2, %3, %4;"
+        : "=r"(result)
+        : "r"(flipped), "r"(mask), "r"(word), "n"(0xf0 ^ (0xcc & 0xaa)));
+    return result;
+}
+
 // c[16 x 8] += a[16 x 16] b[16 x 8], each spread over the warp.
 INLINE void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF_TYPE "." HALF_TYPE ".f32 "

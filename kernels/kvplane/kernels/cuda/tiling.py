@@ -50,9 +50,12 @@ BLOCK_BANDS = 4
 MULTIPLY = {16: "multiply_16", 32: "multiply_32", 64: "multiply_64"}
 """The product's kernels, by the tokens that a block takes."""
 
+MOST_BLOCKS = {16: 3, 32: 3, 64: 2}
+"""Of each kernel, that a multiprocessor has registers for."""
+
 MOST_STAGES = 5
 SHARED_BUDGET = 72 * 1024
-"""Three blocks then share a multiprocessor of an H100, and two one of an A100."""
+"""A multiprocessor has this three times on an H100, and twice on an A100."""
 
 ROWS_AT_ONCE = 1024
 
@@ -172,6 +175,7 @@ class Tiling(Module):
             constants[name.upper()] = f"Plane<{_C_TYPES[plane.dtype]}, {plane.span}, {offset}>"
             offset += self.detail_bytes[name]
         for tokens in MULTIPLY:
+            constants[f"BLOCKS_{tokens}"] = MOST_BLOCKS[tokens]
             constants[f"STAGES_{tokens}"] = self._stages(tokens)
             constants[f"SHARED_{tokens}"] = self._stages(tokens) * self._stage_bytes(tokens)
         return constants
@@ -236,7 +240,7 @@ def tiled(weight: Quantised, bias: Tensor | None, gated: bool, where: torch.devi
 
     codes = of_each_tile(BAND * TILE_ROW_BYTES)
     details = of_each_tile(sum(tiling.detail_bytes.values()))
-    planes = details.split(list(tiling.detail_bytes.values()), dim=2)
+    planes = torch.split(details, list(tiling.detail_bytes.values()), dim=2)
     row_scales = torch.empty(bands * BAND, dtype=torch.float32, device=where)
     for rows in row_slices(bands * BAND, weight.inputs, multiple=ROWS_AT_ONCE):
         part = weight[rows].copied_to(where)

@@ -62,34 +62,37 @@ INLINE int run_offset(int tiles, int tile, int quad, int row, int run) {
     return tile * CODE_BYTES + (row * WARP + quad * RUNS + run) * RUN_BYTES;
 }
 
-// A vector's codes number 2 * pair and 2 * pair + 1, each at the bottom of its half of a word.
-INLINE unsigned code_pair(Codes codes, unsigned high_bits, int pair) {
-#if CODE_BITS == 8
-    return __byte_perm(codes.words[pair / 2], 0, pair % 2 ? 0x4342 : 0x4140);
-#else
-    constexpr int HIGH = CODE_BITS - 4;
-    const unsigned high = (high_bits >> pair * HIGH << 4) & (((1 << HIGH) - 1) << 4) * BOTH;
-    return ((codes.words[0] >> 4 * pair) & 15 * BOTH) | high;
-#endif
-}
+INLINE unsigned shifted_left(unsigned word, int by) { return by < 0 ? word >> -by : word << by; }
 
-// Exactly. Integers count from the middle of their range.
-INLINE unsigned values_of(unsigned pair) {
+// The exact values of a vector's codes number 2 * pair and 2 * pair + 1. Integers count from the
+// middle of their range.
+INLINE unsigned values_of(Codes codes, unsigned high_bits, int pair) {
+    // Each code, or its low 4 bits, is at the bottom of a half.
+#if CODE_BITS == 8
+    const unsigned low = __byte_perm(codes.words[pair / 2], 0, pair % 2 ? 0x4342 : 0x4140);
+#else
+    const unsigned low = codes.words[0] >> 4 * pair;
+#endif
 #if INTEGER_CODES
     constexpr unsigned WHOLE = both(MANTISSA);  // from here on, the mantissa counts in ones
     if constexpr (CODE_BITS <= MANTISSA) {
-        return fma_pairs(pair | WHOLE, both(0), both(MANTISSA, 1 << (CODE_BITS - 1)) | SIGNS);
+        unsigned raised = masked_xor(low, (CODE_BITS == 8 ? 0xff : 0xf) * BOTH, WHOLE);
+#ifdef HIGH_BITS
+        const unsigned high = shifted_left(high_bits, 4 - pair * (CODE_BITS - 4));
+        raised = masked_xor(high, ((1 << CODE_BITS) - 16) * BOTH, raised);
+#endif
+        return fma_pairs(raised, both(0), both(MANTISSA, 1 << (CODE_BITS - 1)) | SIGNS);
     } else {
         // The eighth bit does not fit bfloat16. It is in the exponent of what is taken off, which
         // is 128 if the bit is set and 256 if not.
-        const unsigned taken = (~pair & 0x80 * BOTH) | WHOLE | SIGNS;
-        return fma_pairs((pair & 0x7f * BOTH) | WHOLE, both(0), taken);
+        const unsigned taken = masked_xor(low, 0x80 * BOTH, both(MANTISSA + 1) | SIGNS);
+        return fma_pairs(masked_xor(low, 0x7f * BOTH, WHOLE), both(0), taken);
     }
 #else
     // With the mantissas' tops in line, only the exponents' biases differ. So it is for subnormals.
     constexpr int CODE_MANTISSA = CODE_BITS == 8 ? 3 : 1, CODE_BIAS = CODE_BITS == 8 ? 7 : 1;
-    const unsigned magnitudes = pair & ((1 << (CODE_BITS - 1)) - 1) * BOTH;
-    const unsigned signs = pair << (16 - CODE_BITS) & SIGNS;
+    const unsigned magnitudes = low & ((1 << (CODE_BITS - 1)) - 1) * BOTH;
+    const unsigned signs = low << (16 - CODE_BITS) & SIGNS;
     return fma_pairs(magnitudes << (MANTISSA - CODE_MANTISSA) | signs, both(BIAS - CODE_BIAS), 0);
 #endif
 }
@@ -140,7 +143,7 @@ struct Dequantiser {
         Halves weights;
 #pragma unroll
         for (int pair = 0; pair < VECTOR / 2; pair++) {
-            const unsigned values = values_of(code_pair(codes, high_bits[row], pair));
+            const unsigned values = values_of(codes, high_bits[row], pair);
             weights.words[pair] =
                 SCALING_SPAN ? fma_pairs(values, factors[row], offsets[row]) : values;
         }

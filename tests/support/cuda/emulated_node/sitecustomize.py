@@ -23,7 +23,7 @@ def emulate(backend):
     backend.choose_device = lambda *_: Emulator.where
     backend.Gpu = lambda _: Emulator()
     # It would take longer than all the rest, and has tests of its own.
-    backend.check_cuda_in_child = lambda *_: None
+    backend.check_cuda_in_child = lambda *_, **__: None
 
 
 class Loader(SourceFileLoader):
