@@ -214,7 +214,7 @@ class Worker:
     def _open_weights(self) -> AbstractContextManager[ReadTensor]:
         if self._options.load_format == "dummy":
             return nullcontext(dummy_weights(self._shard, self.dtype, self.device))
-        return open_checkpoint(self._folder, self._shard, self.dtype)
+        return open_checkpoint(self._folder, self._shard, self.dtype, self.device)
 
     def _cache_shape(self, blocks: int) -> tuple[int, ...]:
         layers = self._config.groups.layers

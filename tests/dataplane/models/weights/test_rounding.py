@@ -33,6 +33,12 @@ def test_rounding_errs_as_little_as_its_bits_allow(name, most, size):
     assert error(restored, plain) < most
 
 
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_rounding_stays_on_the_device_of_the_weights(name):
+    planes = rounded(NORMAL.to("meta"), ROUNDINGS[name].layers).planes
+    assert all(plane.is_meta for plane in planes.values())
+
+
 @pytest.mark.parametrize(("name", "most"), [("int8", 0.04), ("fp8", 0.2), ("int4", 0.5)])
 def test_any_number_of_workers_round_alike(family_model, monkeypatch, name, most):
     folder = family_model("qwen2")  # Its MLP has three and a half groups.

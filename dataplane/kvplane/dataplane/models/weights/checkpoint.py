@@ -32,6 +32,7 @@ ReadTensor = Callable[[str, tuple[int, ...]], Weight]
 """Gives a worker's part of the tensor of a name, which must have the given shape."""
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_HOST = torch.device("cpu")
 
 
 def stored_weights(folder: Path, config: ModelConfig) -> Checkpoint:
@@ -62,8 +63,10 @@ def as_stored(config: ModelConfig, folder: Path, *, quiet: bool = False) -> Mode
 
 
 @contextmanager
-def open_checkpoint(folder: Path, shard: Shard, dtype: torch.dtype) -> Iterator[ReadTensor]:
-    """A weight that is stored in floats, though the config gives it a format, is rounded."""
+def open_checkpoint(
+    folder: Path, shard: Shard, dtype: torch.dtype, device: torch.device = _HOST
+) -> Iterator[ReadTensor]:
+    """The device rounds any weight that is stored in floats, though the config gives a format."""
     stored = _with_embeddings(stored_weights(folder, shard.whole), shard.whole)
     cuts = shard.cuts()
     zeros = [name for name in cuts if name.endswith(".bias") and name not in stored]
@@ -72,7 +75,7 @@ def open_checkpoint(folder: Path, shard: Shard, dtype: torch.dtype) -> Iterator[
             _check(folder, name, stored.get(name), cut)
     for name, format in shard.whole.formats.items():
         if name in cuts and stored[name].format is None:
-            stored[name] = Rounded(stored[name], format)
+            stored[name] = Rounded(stored[name], format, device)
     if shard.worker == 0:
         unused = [name for name in stored if name not in cuts and _is_of_a_layer(name)]
         _warn(zeros, "config.json calls for %s that the weights lack, such as %s. Each is zero")

@@ -21,6 +21,7 @@ class Rounded:
 
     plain: StoredWeight
     format: Format
+    device: torch.device  # that does the arithmetic. The result is on the host, like any other.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,8 +41,8 @@ class Rounded:
         for part in row_slices(len(rows), len(groups)):
             weights = self.plain.read((rows[part], groups), torch.float32)
             assert isinstance(weights, Tensor)
-            for name, plane in rounded(weights, self.format).planes.items():
-                planes[name][part] = plane
+            for name, plane in rounded(weights.to(self.device), self.format).planes.items():
+                planes[name][part].copy_(plane)
         whole = Quantised(self.format, planes, len(groups), dtype)
         return whole.columns(range(columns.start - first, columns.stop - first))
 
