@@ -1,6 +1,7 @@
 """`kvplane fit`"""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -107,6 +108,21 @@ def test_overrides_reach_the_config(fit, llama):
 def test_what_cannot_work_is_explained(llama, capsys, flags, message):
     assert run(["fit", str(llama), *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_mistake_in_the_flags_asks_for_no_weights(llama, capsys):
+    assert run(["fit", str(llama), "--memory", "80GiB", "-q", "bitsandbytes"]) == 2
+    message = capsys.readouterr().err
+    assert "bitsandbytes" in message
+    assert "safetensors" not in message
+
+
+def test_a_gguf_file_beside_safetensors_needs_no_node_extra(fit, llama, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    folder = shutil.copytree(llama, tmp_path / "model")
+    for name in ("model.safetensors.index.json", "model-Q4_0.gguf"):
+        (folder / name).touch()
+    assert fit(folder, "--memory", "1TiB") == fit(llama, "--memory", "1TiB")
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,8 @@ def _read_naming_every_problem(argv: Sequence[str]) -> Invocation:
     try:
         return read(COMMANDS, argv)
     except UnsupportedError as error:
-        if "MODEL" not in error.values or extras.missing_for_node():
+        runs_a_model = "MODEL" in error.values and argv[0] != "fit"
+        if not runs_a_model or extras.missing_for_node():
             raise
         from kvplane.app.processes.preparing import with_problems_of
 

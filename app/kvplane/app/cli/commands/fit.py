@@ -67,13 +67,19 @@ def run(settings: FitSettings) -> int:
 
 def _config_folder(model: ModelLocation) -> Path:
     folder = Path(model.name).expanduser()
-    if model.name and (folder / "config.json").is_file() and not any(folder.rglob("*.gguf")):
+    if model.name and (folder / "config.json").is_file() and not _may_mean_gguf(folder):
         return folder
     extras.require_node()
     from kvplane.dataplane.models.weights.hub import Hub
     from kvplane.dataplane.models.weights.source import find_config
 
     return find_config(model.name, model.revision, Hub(model.download_dir, model.hf_token))
+
+
+def _may_mean_gguf(folder: Path) -> bool:
+    """Any other folder is sized without the `node` extra."""
+    has_gguf = any(folder.glob("*.gguf")) or any(folder.glob("*/*.gguf"))
+    return has_gguf and not any(folder.glob("model.safetensors*"))
 
 
 def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) -> None:
