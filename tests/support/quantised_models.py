@@ -104,14 +104,22 @@ def renamed(written, quantisation, file="config.json", **changes):
 
 def gptq(written, file="config.json", **fields):
     """From a checkpoint of compressed-tensors, with the same settings."""
-    less = {4: 0x11111111, 8: 0x01010101}[fields["bits"]] * ("checkpoint_format" not in fields)
+    bits = fields["bits"]
+
+    def qzeros(words):
+        if "checkpoint_format" in fields:
+            return words.T
+        if "meta" in fields:
+            return words.T - {4: 0x11111111, 8: 0x01010101}[bits]
+        return sum(((words.T >> at) - 1 & 2**bits - 1) << at for at in range(0, 32, bits))
+
     result = renamed(
         written,
         fields | ({"quant_method": "gptq"} if file == "config.json" else {}),
         file,
         weight_packed=("qweight", torch.t),
         weight_scale=("scales", torch.t),
-        weight_zero_point=("qzeros", lambda zeros: zeros.T - less),
+        weight_zero_point=("qzeros", qzeros),
         weight_shape=None,
     )
     for name, weight in written.dequantised.items():

@@ -14,13 +14,9 @@ from kvplane.contract.footprint import FULL_ATTENTION, Footprint
 from kvplane.dataplane.models.families import FAMILIES
 from kvplane.dataplane.models.families.fields import FULL, SLIDING, Fields, rope, without_nulls
 from kvplane.dataplane.models.groups import LayerGroups
-from kvplane.dataplane.models.quantisation.declared import (
-    QUANTISATION_FILES,
-    Declared,
-    declared,
-    within,
-)
+from kvplane.dataplane.models.quantisation.declared import Declared, declared, within
 from kvplane.dataplane.models.quantisation.scheme import Scheme, modules
+from kvplane.dataplane.models.quantisation.side_files import SIDE_FILES, side_file
 from kvplane.kernels.formats import Format
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -241,10 +237,9 @@ def _family_fields(given: Fields) -> Fields:
 def _read_quantisation(path: Path, given: Fields, layers: int, cure: str) -> Declared:
     with _blaming(path, cure):
         described = within(given)
-    for name, method in QUANTISATION_FILES.items():
-        if described is None and path.with_name(name).is_file():
-            path = path.with_name(name)
-            described = {"quant_method": method} | read_json(path)
+    if described is None and (beside := side_file(path.parent)):
+        path = beside
+        described = {"quant_method": SIDE_FILES[path.name]} | read_json(path)
     with _blaming(path, cure):
         return declared(described or {}, modules(layers, multimodal="text_config" in given))
 

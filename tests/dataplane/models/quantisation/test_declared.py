@@ -8,7 +8,7 @@ from kvplane.common.errors import SettingsError, UserError
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.quantisation.flag import with_quantisation
 from kvplane.dataplane.models.weights.shard import split
-from kvplane.kernels.formats import NVFP4, Code, Format
+from kvplane.kernels.formats import NVFP4, Code, Format, Offset
 
 LLAMA = {
     "model_type": "llama",
@@ -53,7 +53,7 @@ def config_of(tmp_path):
         (AWQ | {"version": "gemv"}, "version gemv"),
         (AWQ | {"group_size": 24}, "groups of 24"),
         (AWQ | {"group_size": 0}, "groups of 0"),
-        ({"quant_method": "awq"}, "not valid.*awq.*`bits`"),
+        ({"quant_method": "gptq"}, "not valid.*gptq.*`bits`"),
         (GPTQ | {"bits": 3}, "gptq with weights of 3 bits"),
         (GPTQ | {"desc_act": True}, "desc_act"),
         (GPTQ | {"dynamic": {".*up_proj": {"desc_act": True}}}, "desc_act"),
@@ -89,10 +89,20 @@ def test_what_is_not_supported_is_named(config_of, quantisation, message):
         ({"w_bit": 4, "q_group_size": 128, "version": "GEMM"}, "quant_config.json", 84),
         (compressed(type="float"), "compression_config", 84),
         (compressed({"config_groups": None, "format": "dense"}), None, 0),
+        ({"sparsity_config": {"format": "dense"}}, "compression_config", 0),
+        ({"quantization_config": compressed({"quant_method": "sparseml"})}, None, 84),
+        (compressed({"format": "fakequant"}, num_bits=4, group_size=32), None, 84),
     ],
 )
 def test_the_spellings_of_published_configs(config_of, quantisation, key, quantised):
     assert len(config_of(quantisation, key or "quantization_config").formats) == quantised
+
+
+@pytest.mark.parametrize("least", [{"quant_method": "awq"}, {"quant_method": "gptq", "bits": 4}])
+def test_what_is_left_out_is_as_transformers_has_it(config_of, least):
+    assert set(config_of(least).formats.values()) == {
+        Format(Code.INT4, 128, "float16", offset=Offset.ZERO_POINT)
+    }
 
 
 def test_modelopt_may_give_each_layer_its_algorithm(config_of):

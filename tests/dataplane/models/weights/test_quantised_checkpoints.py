@@ -95,12 +95,13 @@ CHECKPOINTS = {
             model,
             group(**INT4),
             group("re:.*o_proj", group_size=16),
-            ignore=["lm_head", DOWN],
+            ignore=["lm_head", "model.layers.1.self_attn.k_proj"],
             scale_dtype=torch.float16,
         ),
         bits=4,
         group_size=32,
-        dynamic={"+:.*o_proj": {"bits": 8, "group_size": 16}, r"-:.*\.1\..*down": {}},
+        sym=True,
+        dynamic={"+:.*o_proj": {"bits": 8, "group_size": 16}, r"-:.*\.1\..*k_proj": {}},
     ),
     "GPTQ with zero points": lambda model: gptq(
         compressed(model, group(**INT4, symmetric=False)), bits=4, group_size=32, sym=False
@@ -200,6 +201,24 @@ def test_a_multimodal_config_may_name_modules_as_any_transformers_did(family_mod
         torch.testing.assert_close(logits_on(1, folder, REFERENCE), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("writer", [{}, {"meta": {"quantizer": ["gptqmodel:2.2.0"]}}])
+def test_gptq_with_zero_points_of_0_and_no_word_of_symmetry(model, tmp_path, writer):
+    model = copy.deepcopy(model)
+    model.get_submodule(DOWN).weight.data[::3].abs_()
+    plain = compressed(model, group(**INT4, symmetric=False))
+    checkpoint = gptq(plain, bits=4, group_size=32, **writer)
+    actual = logits_on(1, checkpoint.save(model, tmp_path), REFERENCE)
+    torch.testing.assert_close(actual, expected_logits(model, checkpoint), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("stray", ['{"bits": 4}', '{"bits": 3, "desc_act": true}', "no JSON"])
+def test_a_side_file_beside_plain_weights_is_ignored(model, tmp_path, stray):
+    for name, size in (("quantize_config.json", "1GB"), ("hf_quant_config.json", "100KB")):
+        model.save_pretrained(folder := tmp_path / size, max_shard_size=size)
+        (folder / name).write_text(stray)
+        assert as_stored(read_config(folder), folder).quant_method is None
+
+
 def test_a_quantised_head_is_untied_from_the_embeddings(model, written, tmp_path):
     checkpoint = written("AWQ")
     checkpoint.fields["tie_word_embeddings"] = True
@@ -272,6 +291,7 @@ def test_a_mislabelled_checkpoint_is_refused(model, written, tmp_path, name, cla
     [
         ("FP8 by channel", "weight_scale", None, "has no weight_scale"),
         ("NVFP4", "weight_global_scale", None, "has no weight_global_scale"),
+        ("GPTQ", "qzeros", torch.zeros(5, 12).int(), "not all in the middle"),
         ("AWQ", "qzeros", None, "has no qzeros"),
         ("GPTQ v2", "g_idx", torch.arange(160).int() % 5, "groups in activation order"),
         ("W4A16", "weight_g_idx", torch.arange(160).int() % 5, "groups in activation order"),

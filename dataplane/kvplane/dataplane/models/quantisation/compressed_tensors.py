@@ -25,6 +25,7 @@ _FORMATS = (
     "nvfp4-pack-quantized",
     "mixed-precision",
 )
+_UNSTATED = "fakequant"  # the library's default, which leaves the format to each scheme
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 
 
@@ -46,7 +47,7 @@ class _Group(msgspec.Struct):
 
 class _Config(msgspec.Struct):
     config_groups: dict[str, _Group] = {}
-    format: str = "mixed-precision"
+    format: str = _UNSTATED
     ignore: list[str] = []
     sparsity_config: Fields = {}
     transform_config: Fields = {}
@@ -80,7 +81,7 @@ def _is_target(module: Module, target: str) -> bool:
 
 
 def _scheme(weights: _Weights, format: str) -> Scheme:
-    if format not in _FORMATS:
+    if format not in (*_FORMATS, _UNSTATED):
         raise unsupported(f"{_METHOD} in the format {format}", f"one of {', '.join(_FORMATS)}")
     group = weights.group_size or -1
     if weights.actorder in (True, "group", "dynamic") and group != -1:

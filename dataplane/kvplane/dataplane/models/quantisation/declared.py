@@ -23,13 +23,6 @@ METHODS: dict[str, Callable[[Fields], Rule]] = {
     "modelopt": modelopt,
 }
 
-QUANTISATION_FILES = {
-    "hf_quant_config.json": "modelopt",
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-}
-"""Where older tools describe the quantisation, with the method that each file implies."""
-
 _KEYS = ("quantization_config", "compression_config", "quantization")
 
 
@@ -51,7 +44,8 @@ def declared(given: Fields, modules: dict[str, Module]) -> Declared:
     if not given:
         return Declared()
     fields = without_nulls(msgspec.convert(given, Fields))
-    fields |= without_nulls(fields.get("quantization", {}))  # as ModelOpt nests them
+    for key in ("quantization", "quantization_config"):  # as ModelOpt and SparseML nest them
+        fields |= without_nulls(fields.get(key, {}))
     method = _method(fields)
     if method not in METHODS:
         raise unsupported(
@@ -71,6 +65,8 @@ def _method(fields: Fields) -> str:
         return "modelopt"
     if named:
         return "compressed-tensors" if named in ("compressed_tensors", "sparseml") else named
+    if fields.keys() & {"config_groups", "sparsity_config"}:
+        return "compressed-tensors"
     if fields.keys() & {"load_in_4bit", "load_in_8bit"}:
         return "bitsandbytes"
     return "of MLX" if {"bits", "group_size"} <= fields.keys() else "that is not named"
@@ -79,5 +75,5 @@ def _method(fields: Fields) -> str:
 def _has_fp8_kv(fields: Fields) -> bool:
     scheme = fields.get("kv_cache_quant_algo") or fields.get("kv_cache_scheme")
     if isinstance(scheme, dict):
-        return (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+        return (scheme.get("type"), scheme.get("num_bits", 8)) == ("float", 8)
     return str(scheme).upper() == "FP8"

@@ -40,8 +40,8 @@ def fp8(fields: Fields) -> Rule:
 
 
 class _Awq(msgspec.Struct):
-    bits: int
-    group_size: int
+    bits: int = 4
+    group_size: int = 128
     zero_point: bool = True
     version: str = "gemm"
     lm_head: bool = False
@@ -71,8 +71,8 @@ def awq(fields: Fields) -> Rule:
 
 class _Gptq(msgspec.Struct):
     bits: int
-    group_size: int = -1
-    sym: bool = True
+    group_size: int = 128
+    sym: bool = False  # Unless it is said, the zero points in the files count.
     desc_act: bool = False
     static_groups: bool = False
     checkpoint_format: str = "gptq"
@@ -81,6 +81,7 @@ class _Gptq(msgspec.Struct):
     lm_head: bool = False
     modules_in_block_to_quantize: list[list[str] | str] = []
     dynamic: dict[str, Fields | bool | None] = {}  # other settings for some modules, by regex
+    meta: Fields = {}
 
 
 def gptq(fields: Fields) -> Rule:
@@ -107,7 +108,9 @@ def gptq(fields: Fields) -> Rule:
 
 
 def _gptq_scheme(config: _Gptq) -> Scheme:
-    packings = {"gptq": Packing.GPTQ, "gptq_v2": Packing.GPTQ_V2}
+    by_gptqmodel = "gptqmodel" in str(config.meta.get("quantizer"))
+    first = Packing.GPTQMODEL if by_gptqmodel else Packing.GPTQ
+    packings = {"gptq": first, "gptq_v2": Packing.GPTQ_V2}
     layout = "marlin" if config.is_marlin_format else config.checkpoint_format.lower()
     if layout not in packings:
         raise unsupported(f"gptq in the format {layout}", " or ".join(packings))

@@ -15,7 +15,8 @@ class Packing(Enum):
 
     BY_ROWS = "by rows"  # as fp8, ModelOpt and compressed-tensors have it
     AWQ = "AWQ"
-    GPTQ = "GPTQ"
+    GPTQ = "GPTQ"  # with 1 taken from each zero point
+    GPTQMODEL = "GPTQModel"  # The same, but a zero point of 0 borrows from the next in its word.
     GPTQ_V2 = "GPTQ v2"
 
 

@@ -187,8 +187,12 @@ class _ByColumns(PackedWeight):
         if symmetric and "qzeros" not in self._tensors:
             return
         self._zeros = self._find(("qzeros",), ("I32",), (self._groups, self._words(self._outputs)))
-        if symmetric and len(mapped(self._zeros).view(self._groups, -1)[0].unique()) > 1:
-            raise self._mismatch("it is not symmetric: its qzeros differ")
+        if symmetric:
+            first_group = mapped(self._zeros).view(self._groups, -1)[:1].T
+            found = set(_rows_of(first_group, self._bits)[: self._outputs].flatten().tolist())
+            middle = 1 << self._bits - 1
+            if found not in ({middle}, {middle - 1}):  # as either version of GPTQ stores it
+                raise self._mismatch("it is not symmetric: its qzeros are not all in the middle")
 
     def _planes(self, rows: slice) -> dict[str, Tensor]:
         scales = mapped(self._scales).view(self._groups, -1)
@@ -234,16 +238,19 @@ class _Gptq(_ByColumns):
         return words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
     def _zero_points(self, words: Tensor) -> Tensor:
-        if self._scheme.packing is Packing.GPTQ:
-            # Version 1 took 1 from each, a word at a time, so a zero of 0 borrowed from the next.
+        if self._scheme.packing is Packing.GPTQMODEL:
             words = words + (0x11111111 if self._bits == 4 else 0x01010101)
-        return _rows_of(words, self._bits)
+        zeros = _rows_of(words, self._bits)
+        if self._scheme.packing is Packing.GPTQ:
+            return (zeros + 1) & (1 << self._bits) - 1
+        return zeros
 
 
 READERS: dict[Packing, type[PackedWeight]] = {
     Packing.BY_ROWS: _ByRows,
     Packing.AWQ: _Awq,
     Packing.GPTQ: _Gptq,
+    Packing.GPTQMODEL: _Gptq,
     Packing.GPTQ_V2: _Gptq,
 }
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from kvplane.common.errors import Problems, UserError
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.gguf.location import GgufFiles, find_gguf
-from kvplane.dataplane.models.quantisation.declared import QUANTISATION_FILES
 from kvplane.dataplane.models.quantisation.flag import with_quantisation
+from kvplane.dataplane.models.quantisation.side_files import SIDE_FILES
 from kvplane.dataplane.models.weights.files import (
     INDEX_FILE,
     SINGLE_FILE,
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from kvplane.dataplane.models.gguf.folder import GgufFolder
 
 _SAFETENSORS = SINGLE_FILE, INDEX_FILE
-CONFIG_FILES = ["config.json", "generation_config.json", *QUANTISATION_FILES]
+CONFIG_FILES = ["config.json", "generation_config.json", *SIDE_FILES]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def find_config(model: str, revision: str | None, hub: Hub) -> Path:
         folder = _folder_for(files)
         folder.write_model()
         return folder.path
-    return hub.find(model, revision, ["config.json", *QUANTISATION_FILES])
+    return hub.find(model, revision, ["config.json", *SIDE_FILES])
 
 
 def find_tokenizer(name: str, revision: str | None, hub: Hub) -> Path:
