@@ -54,6 +54,30 @@ INLINE vec load_int8(const void *from) {
     return __builtin_convertvector(wide, vec);
 }
 
+INLINE void store_low_bytes(int8_t *to, ivec x) {
+#if defined(X86) && LANES == 16
+    _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((native)x));
+#elif defined(X86)
+    x &= 255;
+    __m128i low = _mm256_castsi256_si128((native)x), high = _mm256_extracti128_si256((native)x, 1);
+    __m128i shorts = _mm_packs_epi32(low, high);
+    _mm_storel_epi64((void *)to, _mm_packus_epi16(shorts, shorts));
+#else
+    *(loose_bytes *)to = __builtin_convertvector(x, loose_bytes);
+#endif
+}
+
+/* Fused wherever the CPU can, so that the compiler cannot choose differently in two places. */
+INLINE vec multiply_add(vec a, vec b, vec c) {
+#if defined(X86) && defined(__FMA__)
+    return X86(fmadd_ps)(a, b, c);
+#elif defined(WITH_NEON)
+    return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+    return a * b + c;
+#endif
+}
+
 /* Each byte, which is below 16, is replaced by that entry of the table. */
 INLINE uvec look_up(const uint8_t table[16], uvec indices) {
 #if defined(X86) && LANES == 16
@@ -82,7 +106,8 @@ INLINE uvec splat_quad(const int8_t *x, int quad) {
 INLINE int quads_at_once(int bits) { return 1; }
 
 /* sum + codes[i] times the quad i of x, for `count` from `first` on, which is `quads_at_once`. */
-INLINE ivec add_quads(ivec sum, const uvec *codes, const int8_t *x, int first, int count, int bits) {
+INLINE ivec add_quads(ivec sum, const uvec *codes, const int8_t *x, int first, int count,
+                      int bits) {
 #ifdef WITH_VNNI
     return (ivec)WITH_VNNI((native)sum, (native)codes[first], (native)splat_quad(x, first));
 #else
@@ -134,11 +159,13 @@ INLINE ivec sum_neighbours(short_vec x) {
 /* As many as cannot overflow 16 bits. */
 INLINE int quads_at_once(int bits) { return max_int(128 >> bits, 1); }
 
-INLINE ivec add_quads(ivec sum, const uvec *codes, const int8_t *x, int first, int count, int bits) {
+INLINE ivec add_quads(ivec sum, const uvec *codes, const int8_t *x, int first, int count,
+                      int bits) {
     short_vec narrow = {0};
     UNROLL for (int quad = first; quad < first + count; quad++)
         narrow += multiply_bytes(codes[quad], splat_quad(x, quad), bits);
-    return sum + sum_neighbours(narrow);
+    /* Or GCC would put off the additions, and run out of registers. */
+    return (ivec)in_register((vec)(sum + sum_neighbours(narrow)));
 }
 
 #endif

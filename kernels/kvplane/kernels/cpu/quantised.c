@@ -9,25 +9,19 @@
 #include "pool.h"
 #include "project.h"
 
-#ifndef BLOCK_ROWS
 #define BLOCK_ROWS 64 /* whose totals stay in L1 */
-#endif
-#ifndef PREFETCH_BYTES
 #define PREFETCH_BYTES 4096
-#endif
 #define ROWS_STAGED_AT_ONCE 4
-#define FLOAT_ROWS_AT_ONCE 4
 #define HALVES (REGISTERS / 16) /* of a strip, that the registers hold at once */
-#ifndef ROWS_AT_ONCE
-#define ROWS_AT_ONCE 4 /* so that no multiplier waits for its last sum */
-#endif
+#define ROWS_AT_ONCE 2          /* so that no multiplier waits for its last sum */
+#define FLOAT_ROWS_AT_ONCE 4
 
 /* A strip of one row's inputs, before integer codes or FP4. */
 struct rounded {
     int8_t values[STRIP];
     float scale;
-    int32_t start[2]; /* of each span's dot product, which takes away the codes' excess */
-    float sum[2];     /* of each span's inputs, which its minimum multiplies */
+    int32_t start[2];     /* of each span's dot product, which takes away the codes' excess */
+    float negated_sum[2]; /* of each span's inputs, which its minimum multiplies */
 };
 
 /* The same before FP8. In pairs, the even items hold them. */
@@ -37,10 +31,10 @@ struct unrounded {
 
 struct product {
     struct job job;
-    int rows, blocks;
+    int rows, block_rows;
 };
 
-/* Some rows' inputs, strip after strip. */
+/* Some rows' inputs: all the rows of one strip, then those of the next. */
 struct block {
     char *staged;
     int first, rows;
@@ -50,64 +44,91 @@ INLINE size_t staged_bytes(enum code code) {
     return code == FP8 ? sizeof(struct unrounded) : sizeof(struct rounded);
 }
 
-/* Blocks share the rows evenly. */
 INLINE struct block block_of(const struct product *product, int index) {
     const struct matrix *matrix = &product->job.operation->matrix;
     size_t row_bytes = matrix->padded_inputs / STRIP * staged_bytes(matrix->format.code);
-    int size = divide_up(product->rows, product->blocks), first = index * size;
+    int first = index * product->block_rows;
     return (struct block){
         .staged = (char *)product->job.step->staged + first * row_bytes,
         .first = first,
-        .rows = min_int(size, product->rows - first),
+        .rows = min_int(product->block_rows, product->rows - first),
     };
 }
 
-INLINE void round_strip(const float x[STRIP], int spans, int excess, struct rounded *to) {
-    /* Compared as integers, NaN is the largest. It or infinity then spoils the scale. */
-    union { float value; int32_t bits; } peak = {0x1p-100f}, each;
-    for (int i = 0; i < STRIP; i++) {
-        each.value = x[i];
-        peak.bits = max_int(peak.bits, each.bits & 0x7fffffff);
+/* Lane i is the largest magnitude in strip i, unless that has a NaN. */
+INLINE vec peaks_of(const struct unrounded x[LANES]) {
+    vec tree[2 * LANES]; /* as in sum_each */
+    for (int strip = 0; strip < LANES; strip++) {
+        vec peak = splat(0x1p-100f); /* whose inverse is finite */
+        UNROLL for (int i = 0; i < STRIP; i += LANES)
+            peak = larger((vec)((ivec)load(x[strip].values + i) & INT32_MAX), peak);
+        tree[LANES + strip] = peak;
     }
-    const float inverse = 127 / peak.value, scale = peak.value * (1.0f / 127);
-    int8_t values[STRIP];
-    for (int i = 0; i < STRIP; i++) {
-        each.value = x[i] * inverse + 0x1.8p23f; /* leaves the nearest integer in the low bits */
-        values[i] = (int8_t)each.bits;
+    UNROLL for (int i = LANES - 1; i > 0; i--) {
+        vec left = tree[2 * i], right = tree[2 * i + 1];
+        tree[i] = larger(even_lanes(left, right), odd_lanes(left, right));
     }
-    memcpy(to->values, values, STRIP);
-    to->scale = scale;
-    int sums[2] = {0};
-    for (int half = 0; half < 2; half++)
-        ROLLED for (int i = 0; i < STRIP / 2; i++) sums[half] += values[half * STRIP / 2 + i];
-    if (spans == 1) sums[0] += sums[1];
+    return tree[1];
+}
+
+/* The first `count` of LANES strips, which take a lane each wherever a strip has one number. */
+static void round_strips(const struct unrounded x[LANES], int count, const struct format *format,
+                         struct rounded *restrict to, size_t apart) {
+    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+    const vec peaks = peaks_of(x), inverses = 127 / peaks;
+    vec halves[2][LANES];
+    ROLLED for (int strip = 0; strip < LANES; strip++) {
+        vec sums[2] = {0};
+        UNROLL for (int i = 0; i < STRIP; i += LANES) {
+            vec shifted = load(x[strip].values + i) * inverses[strip] + rounder;
+            if (strip < count) store_low_bytes(to[strip * apart].values + i, (ivec)shifted);
+            sums[2 * i / STRIP] += shifted - rounder;
+        }
+        halves[0][strip] = sums[0];
+        halves[1][strip] = sums[1];
+    }
+    vec sums[2] = {sum_each(halves[0]), sum_each(halves[1])}, whole = sums[0] + sums[1];
+    if (spans_in_strip(format) == 1) sums[0] = whole;
+    /* A strip with NaN or infinity sums to NaN, which its scale then passes on to every output. */
+    const vec scales = peaks * (1.0f / 127) + whole * 0.0f;
+    ivec starts[2];
     for (int span = 0; span < 2; span++) {
-        to->start[span] = -excess * sums[span];
-        to->sum[span] = scale * sums[span];
+        vec start = choose(whole == whole, sums[span] * (float)-excess(format), splat(0));
+        starts[span] = __builtin_convertvector(start, ivec);
+        sums[span] *= -scales;
+    }
+    ROLLED for (int strip = 0; strip < count; strip++, to += apart) {
+        to->scale = scales[strip];
+        for (int span = 0; span < 2; span++) {
+            to->start[span] = starts[span][strip];
+            to->negated_sum[span] = sums[span][strip];
+        }
     }
 }
 
 static void stage_row(const struct product *product, int row) {
     const struct operation *operation = product->job.operation;
-    const struct format format = operation->matrix.format;
-    const struct block block = block_of(product, row / divide_up(product->rows, product->blocks));
+    const struct matrix *matrix = &operation->matrix;
+    const struct block block = block_of(product, row / product->block_rows);
     const float *from = row_of(operation->x, row), *norm = operation->norm.weight;
-    const int width = operation->x->width, paired = in_pairs(operation->matrix.dtype);
+    const int width = operation->x->width, strips = matrix->padded_inputs / STRIP;
+    const int paired = matrix->format.code == FP8 && in_pairs(matrix->dtype);
     const float scale = norm ? inverse_rms(from, width, operation->norm.epsilon) : 1;
-    char *to = block.staged + (row - block.first) * staged_bytes(format.code);
-    for (int start = 0; start < width; start += STRIP) {
-        struct unrounded strip;
-        for (int i = 0; i < STRIP; i += LANES) {
-            vec x = load_padded(from, start + i, width);
-            if (norm) x = x * scale * load_padded(norm, start + i, width);
-            store(strip.values + i, format.code == FP8 && paired ? pair_neighbours(x) : x);
+    for (int first = 0; first < strips; first += LANES) {
+        _Alignas(vec) struct unrounded some[LANES];
+        ROLLED for (int i = 0; i < LANES * STRIP; i += LANES) {
+            vec x = load_padded(from, first * STRIP + i, width);
+            if (norm) x = x * scale * load_padded(norm, first * STRIP + i, width);
+            store((float *)some + i, paired ? pair_neighbours(x) : x);
         }
-        if (format.code == FP8) {
-            *(struct unrounded *)to = strip;
+        int count = min_int(LANES, strips - first), at = first * block.rows + row - block.first;
+        if (matrix->format.code == FP8) {
+            struct unrounded *to = (struct unrounded *)block.staged + at;
+            ROLLED for (int i = 0; i < count; i++) to[i * block.rows] = some[i];
         } else {
-            round_strip(strip.values, spans_in_strip(&format), excess(&format), (void *)to);
+            struct rounded *to = (struct rounded *)block.staged + at;
+            round_strips(some, count, &matrix->format, to, block.rows);
         }
-        to += block.rows * staged_bytes(format.code);
     }
 }
 
@@ -117,180 +138,189 @@ static void stage_task(const void *argument, int task, int thread) {
     for (int row = task * ROWS_STAGED_AT_ONCE; row < end; row++) stage_row(product, row);
 }
 
-/* A strip of weights, ready to multiply. */
-struct strip {
-    const loose_uvec *weights; /* for each half in turn: its quads, or FP8's floats or pairs */
-    struct scaling spans[2];
+/* The constants that a loop is compiled for. */
+struct shape {
+    enum code code;
+    int spans;
+    int rows; /* at once */
 };
 
-/* Adds a strip's product with some rows to their totals, of which each row has two. */
-typedef void kernel(vec *restrict totals, const struct strip *strip, const void *staged, int rows);
+/* A strip of one panel. */
+struct strip {
+    const char *codes;
+    struct scaling spans[2];
+    int has_minimum;
+};
 
 /* The halves of a strip that fit in registers. */
-struct held {
-    uvec quads[HALVES][QUADS];
-    const struct scaling *spans;
+struct unpacked {
     int first_half;
+    uvec quads[HALVES][QUADS];
 };
 
-INLINE void add_rounded(vec *restrict totals, const struct held *held, const struct rounded *x,
-                        int rows, int bits, int spans, int has_minimum) {
-    const int quads = QUADS / spans, at_once = min_int(quads_at_once(bits), quads);
-    UNROLL for (int span = 0; span < spans; span++) {
+INLINE struct unpacked unpack_halves(const struct strip *strip, enum code code, int first_half) {
+    struct unpacked unpacked = {.first_half = first_half};
+    UNROLL for (int h = 0; h < HALVES; h++) {
+        const char *codes = strip->codes + (first_half + h) * half_strip_bytes(code);
+        UNROLL for (int q = 0; q < QUADS; q++) unpacked.quads[h][q] = unpack(code, codes, q);
+    }
+    return unpacked;
+}
+
+/* Each row has two totals, for the halves of the panel. */
+INLINE void add_rounded(vec *restrict totals, const struct strip *strip,
+                        const struct unpacked *unpacked, const struct rounded *x,
+                        struct shape shape) {
+    const int bits = unpacked_bits(shape.code), rows = shape.rows, quads = QUADS / shape.spans;
+    const int count = min_int(quads_at_once(bits), quads);
+    UNROLL for (int span = 0; span < shape.spans; span++) {
         ivec sums[ROWS_AT_ONCE][HALVES];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int h = 0; h < HALVES; h++) sums[r][h] = (ivec){0} + x[r].start[span];
-        UNROLL for (int q = span * quads; q < (span + 1) * quads; q += at_once)
+        UNROLL for (int q = span * quads; q < (span + 1) * quads; q += count)
             UNROLL for (int r = 0; r < rows; r++)
                 UNROLL for (int h = 0; h < HALVES; h++)
-                    sums[r][h] = add_quads(sums[r][h], held->quads[h], x[r].values, q, at_once, bits);
-        const struct scaling *scaling = &held->spans[span];
+                    sums[r][h] =
+                        add_quads(sums[r][h], unpacked->quads[h], x[r].values, q, count, bits);
+        const struct scaling *scaling = &strip->spans[span];
         UNROLL for (int r = 0; r < rows; r++) {
             UNROLL for (int h = 0; h < HALVES; h++) {
-                int half = held->first_half + h;
+                const int half = unpacked->first_half + h;
                 vec sum = __builtin_convertvector(sums[r][h], vec) * x[r].scale;
-                vec total = totals[2 * r + half] + sum * scaling->scale[half];
-                if (has_minimum) total -= scaling->minimum[half] * x[r].sum[span];
-                totals[2 * r + half] = total;
+                vec *total = &totals[2 * r + half];
+                *total = multiply_add(sum, scaling->scale[half], *total);
+            }
+        }
+        if (!strip->has_minimum) continue;
+        UNROLL for (int r = 0; r < rows; r++) {
+            UNROLL for (int h = 0; h < HALVES; h++) {
+                const int half = unpacked->first_half + h;
+                vec sum = splat(x[r].negated_sum[span]), *total = &totals[2 * r + half];
+                *total = multiply_add(sum, scaling->minimum[half], *total);
             }
         }
     }
 }
 
+/* It may take more rows than there are, whose totals nobody reads. */
 INLINE void multiply_rounded(vec *restrict totals, const struct strip *strip,
-                             const struct rounded *x, int rows, int bits, int spans,
-                             int has_minimum) {
-    ROLLED for (int half = 0; half < 2; half += HALVES) {
-        struct held held = {.spans = strip->spans, .first_half = half};
-        UNROLL for (int h = 0; h < HALVES; h++)
-            UNROLL for (int q = 0; q < QUADS; q++)
-                held.quads[h][q] = (uvec)in_register((vec)strip->weights[(half + h) * QUADS + q]);
-        int r = 0;
-        ROLLED for (; ROWS_AT_ONCE > 1 && r + ROWS_AT_ONCE <= rows; r += ROWS_AT_ONCE)
-            add_rounded(totals + 2 * r, &held, x + r, ROWS_AT_ONCE, bits, spans, has_minimum);
-        ROLLED for (; r < rows; r++)
-            add_rounded(totals + 2 * r, &held, x + r, 1, bits, spans, has_minimum);
+                             const struct rounded *x, int rows, struct shape shape) {
+    UNROLL for (int half = 0; half < 2; half += HALVES) {
+        struct unpacked unpacked = unpack_halves(strip, shape.code, half);
+        ROLLED for (int r = 0; r < rows; r += shape.rows)
+            add_rounded(totals + 2 * r, strip, &unpacked, x + r, shape);
     }
 }
 
-#define KERNEL(bits, spans, has_minimum)                                                 \
-    static void multiply_##bits##_##spans##_##has_minimum(                               \
-        vec *restrict totals, const struct strip *strip, const void *staged, int rows) { \
-        multiply_rounded(totals, strip, staged, rows, bits, spans, has_minimum);         \
+/* In pairs, only the even vectors are written. */
+INLINE void widen_float8(const char *codes, int paired, vec to[2 * STRIP]) {
+    ROLLED for (int i = 0; i < 2 * STRIP; i += 2) {
+        vec first = load_shrunk_float8(codes + i * LANES);
+        vec second = load_shrunk_float8(codes + (i + 1) * LANES);
+        to[i] = paired ? (vec)((uvec)first >> 16 | (uvec)second) : first;
+        if (!paired) to[i + 1] = second;
     }
-#define NAME(bits, spans, has_minimum) multiply_##bits##_##spans##_##has_minimum,
-#define EACH_SCALING(DO, bits) DO(bits, 1, 0) DO(bits, 1, 1) DO(bits, 2, 0) DO(bits, 2, 1)
-#if defined(WITH_VNNI) || defined(WITH_SDOT) /* Narrow codes are then no quicker. */
-#define EACH_KERNEL(DO) EACH_SCALING(DO, 8)
-#define WIDTH_INDEX(bits) 0
-#else
-#define EACH_KERNEL(DO) EACH_SCALING(DO, 4) EACH_SCALING(DO, 6) EACH_SCALING(DO, 8)
-#define WIDTH_INDEX(bits) (((bits) - 3) / 2)
-#endif
-EACH_KERNEL(KERNEL)
-
-static kernel *integer_kernel(const struct format *format) {
-    static kernel *const kernels[] = {EACH_KERNEL(NAME)};
-    int width = WIDTH_INDEX(unpacked_bits(format->code));
-    return kernels[4 * width + 2 * (spans_in_strip(format) - 1) + (format->offset != NO_OFFSET)];
 }
 
-/* It scales every half strip, which suits any span. */
-INLINE void add_unrounded(vec *restrict totals, const struct strip *strip,
-                          const struct unrounded *x, int rows, int paired) {
-    ROLLED for (int span = 0; span < 2; span++) {
+/* It scales every half of a strip's inputs, which suits any span. */
+INLINE void add_unrounded(vec *restrict totals, const struct strip *strip, const vec *widened,
+                          const struct unrounded *x, int rows, int spans, int paired) {
+    ROLLED for (int first = 0; first < STRIP; first += STRIP / 2) {
         vec sums[FLOAT_ROWS_AT_ONCE][2];
         UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
         UNROLL for (int i = 0; i < STRIP / 2; i += 1 + paired) {
-            int input = span * STRIP / 2 + i;
             UNROLL for (int h = 0; h < 2; h++) {
-                vec weights = in_register((vec)strip->weights[h * STRIP + input]);
+                vec weights = in_register(widened[h * STRIP + first + i]);
                 UNROLL for (int r = 0; r < rows; r++)
-                    sums[r][h] = add_product(paired, sums[r][h], weights, x[r].values + input);
+                    sums[r][h] = add_product(paired, sums[r][h], weights, x[r].values + first + i);
             }
         }
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int h = 0; h < 2; h++)
-                totals[2 * r + h] += sums[r][h] * strip->spans[span].scale[h];
+        UNROLL for (int h = 0; h < 2; h++) {
+            vec scale = strip->spans[first * spans / STRIP].scale[h] * FLOAT8_SHRINKAGE;
+            UNROLL for (int r = 0; r < rows; r++)
+                totals[2 * r + h] = multiply_add(sums[r][h], scale, totals[2 * r + h]);
+        }
     }
 }
 
 INLINE void multiply_unrounded(vec *restrict totals, const struct strip *strip,
-                               const struct unrounded *x, int rows, int paired) {
+                               const struct unrounded *x, int rows, int spans, int paired) {
+    vec widened[2 * STRIP];
+    widen_float8(strip->codes, paired, widened);
     int r = 0;
     ROLLED for (; r + FLOAT_ROWS_AT_ONCE <= rows; r += FLOAT_ROWS_AT_ONCE)
-        add_unrounded(totals + 2 * r, strip, x + r, FLOAT_ROWS_AT_ONCE, paired);
-    ROLLED for (; r < rows; r++) add_unrounded(totals + 2 * r, strip, x + r, 1, paired);
+        add_unrounded(totals + 2 * r, strip, widened, x + r, FLOAT_ROWS_AT_ONCE, spans, paired);
+    ROLLED for (; r < rows; r++)
+        add_unrounded(totals + 2 * r, strip, widened, x + r, 1, spans, paired);
 }
 
-/* In pairs, only the even vectors are written. */
-INLINE void widen_float8(const char *codes, int paired, uvec *to) {
-    ROLLED for (int i = 0; i < 2 * STRIP; i += 2) {
-        vec first = load_shrunk_float8(codes + i * LANES);
-        vec second = load_shrunk_float8(codes + (i + 1) * LANES);
-        to[i] = paired ? (uvec)first >> 16 | (uvec)second : (uvec)first;
-        if (!paired) to[i + 1] = (uvec)second;
-    }
-}
-
-INLINE void multiply_panel(vec *restrict totals, const struct matrix *matrix, int panel,
-                           struct block block, enum code code) {
+INLINE void multiply_strips(vec *restrict totals, const struct matrix *matrix, int panel,
+                            struct block block, struct shape shape) {
     const struct format format = matrix->format;
-    const int spans = spans_in_strip(&format), paired = in_pairs(matrix->dtype);
-    kernel *multiply = integer_kernel(&format);
+    const enum code code = shape.code;
+    const int rows = shape.rows == 1 ? 1 : block.rows, span = STRIP / shape.spans;
     struct reader reader = reader_of(matrix, panel);
-    uvec unpacked[2 * STRIP];
-    struct strip strip = {.weights = (const loose_uvec *)unpacked};
-    const char *x = block.staged, *end = reader.next + matrix->panel_bytes;
-    for (; reader.next < end; x += block.rows * staged_bytes(code)) {
+    const char *end = reader.next + matrix->panel_bytes;
+    for (const void *x = block.staged; reader.next < end; x += rows * staged_bytes(code)) {
         UNROLL for (size_t at = 0; at <= 2 * half_strip_bytes(code); at += CACHE_LINE)
             __builtin_prefetch(reader.next + PREFETCH_BYTES + at);
-        strip.spans[0] = read_span(&reader, &format, code, STRIP / spans);
-        if (spans == 2) strip.spans[1] = read_span(&reader, &format, code, STRIP / spans);
-        const char *codes = read_codes(&reader, code);
-        if (code == FP8) {
-            UNROLL for (int h = 0; h < 2; h++) {
-                strip.spans[1].scale[h] = strip.spans[spans - 1].scale[h] * FLOAT8_SHRINKAGE;
-                strip.spans[0].scale[h] *= FLOAT8_SHRINKAGE;
-            }
-            if (paired) {
-                widen_float8(codes, 1, unpacked);
-                multiply_unrounded(totals, &strip, (const void *)x, block.rows, 1);
-            } else {
-                widen_float8(codes, 0, unpacked);
-                multiply_unrounded(totals, &strip, (const void *)x, block.rows, 0);
-            }
-            continue;
-        }
-        if (code == INT8) {
-            strip.weights = (const loose_uvec *)codes;
+        struct strip strip = {.has_minimum = code != FP4 && format.offset != NO_OFFSET};
+        strip.spans[0] = read_span(&reader, &format, code, span);
+        if (shape.spans == 2) strip.spans[1] = read_span(&reader, &format, code, span);
+        strip.codes = read_codes(&reader, code);
+        if (code != FP8) {
+            multiply_rounded(totals, &strip, x, rows, shape);
+        } else if (in_pairs(matrix->dtype)) {
+            multiply_unrounded(totals, &strip, x, rows, shape.spans, 1);
         } else {
-            UNROLL for (int i = 0; i < 2 * QUADS; i++)
-                unpacked[i] = unpack(code, codes + i / QUADS * half_strip_bytes(code), i % QUADS);
+            multiply_unrounded(totals, &strip, x, rows, shape.spans, 0);
         }
-        multiply(totals, &strip, x, block.rows);
     }
 }
+
+INLINE void multiply_as(enum code code, vec *restrict totals, const struct matrix *matrix,
+                        int panel, struct block block) {
+    const int spans = spans_in_strip(&matrix->format);
+#define SHAPE(spans, rows) \
+    multiply_strips(totals, matrix, panel, block, (struct shape){code, spans, rows})
+    if (code == FP8) SHAPE(spans, FLOAT_ROWS_AT_ONCE);
+    else if (block.rows == 1 && spans == 1) SHAPE(1, 1);
+    else if (block.rows == 1) SHAPE(2, 1);
+    else if (spans == 1) SHAPE(1, ROWS_AT_ONCE);
+    else SHAPE(2, ROWS_AT_ONCE);
+#undef SHAPE
+}
+
+/* A function for each code, since the compiler is slow and wastes registers in one for all. */
+#define KERNEL(code)                                                                          \
+    static void multiply_##code(vec *restrict totals, const struct matrix *matrix, int panel, \
+                                struct block block) {                                         \
+        multiply_as(code, totals, matrix, panel, block);                                      \
+    }
+KERNEL(INT4) KERNEL(INT5) KERNEL(INT6) KERNEL(INT8) KERNEL(FP4) KERNEL(FP8)
+
+static void (*const kernels[])(vec *restrict, const struct matrix *, int, struct block) = {
+    [INT4] = multiply_INT4, [INT5] = multiply_INT5, [INT6] = multiply_INT6,
+    [INT8] = multiply_INT8, [FP4] = multiply_FP4,   [FP8] = multiply_FP8,
+};
 
 static void multiply_task(const void *argument, int task, int thread) {
     const struct product *product = argument;
-    const struct operation *operation = product->job.operation;
-    const struct matrix *matrix = &operation->matrix;
+    const struct operation operation = *product->job.operation;
+    const struct matrix *matrix = &product->job.operation->matrix;
     const struct block block = block_of(product, task / matrix->panel_count);
     const int panel = task % matrix->panel_count;
     vec totals[2 * BLOCK_ROWS];
-    memset(totals, 0, 2 * block.rows * sizeof(vec));
-#define CODE(code) case code: multiply_panel(totals, matrix, panel, block, code); break
-    switch (matrix->format.code) {
-        CODE(INT4); CODE(INT5); CODE(INT6); CODE(INT8); CODE(FP4); CODE(FP8);
-    }
-#undef CODE
+    memset(totals, 0, 2 * round_up(block.rows, ROWS_AT_ONCE) * sizeof(vec));
+    kernels[matrix->format.code](totals, matrix, panel, block);
     for (int r = 0; r < block.rows; r++)
-        finish(operation, block.first + r, panel, totals[2 * r], totals[2 * r + 1]);
+        finish(&operation, block.first + r, panel, totals[2 * r], totals[2 * r + 1]);
 }
 
 void project_quantised(const struct job *job, int rows) {
-    struct product product = {.job = *job, .rows = rows, .blocks = divide_up(rows, BLOCK_ROWS)};
+    int blocks = divide_up(rows, BLOCK_ROWS);
+    int block_rows = round_up(divide_up(rows, blocks), ROWS_AT_ONCE);
+    struct product product = {.job = *job, .rows = rows, .block_rows = block_rows};
     parallel_for(stage_task, &product, divide_up(rows, ROWS_STAGED_AT_ONCE));
-    parallel_for(multiply_task, &product, product.blocks * job->operation->matrix.panel_count);
+    parallel_for(multiply_task, &product, blocks * job->operation->matrix.panel_count);
 }
