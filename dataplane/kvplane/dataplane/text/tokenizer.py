@@ -12,7 +12,7 @@ import jinja2
 import tokenizers
 
 from kvplane.common.errors import UserError
-from kvplane.dataplane.text.tokenizer_files import load_tokenizer
+from kvplane.dataplane.text.tokenizer_files import load_tokenizer, read_configs
 
 _SAMPLE = "sample0"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -40,6 +40,7 @@ class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self.folder = folder
         self._loaded = load_tokenizer(folder)
+        self.configs = read_configs(folder)  # now, since a cleaner may remove a temporary folder
         self._fast: tokenizers.Tokenizer = self._loaded.backend_tokenizer
         # A tokenizer.json may carry these from training, and they would alter prompts silently.
         self._fast.no_truncation()

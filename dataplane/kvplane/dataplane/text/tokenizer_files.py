@@ -24,6 +24,13 @@ TOKENIZER_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 
+_CONFIGS = (
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
+
 FROM_GGUF = "converted_from_gguf"
 """A key of tokenizer_config.json. Such a tokenizer is whole, and no family's class may alter it."""
 
@@ -41,6 +48,12 @@ def vocabulary_file(folder: Path) -> Path:
         f"{folder} has no tokenizer: none of {', '.join(VOCABULARIES)}. "
         f"Add the model's tokenizer files, {_CURE}."
     )
+
+
+def read_configs(folder: Path) -> dict[str, bytes]:
+    """The JSON that a gateway needs beside a vocabulary, by file name."""
+    paths = (folder / name for name in _CONFIGS)
+    return {path.name: path.read_bytes() if path.is_file() else b"{}" for path in paths}
 
 
 def load_tokenizer(folder: Path) -> Any:

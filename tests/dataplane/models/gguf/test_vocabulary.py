@@ -58,6 +58,7 @@ def served(tiny, tmp_path):
     ("pre", "pieces"),
     [
         ("gpt-2", "He|'|LL| pay| | 12345| for| iPhones|.|\n|\n|/|e|\u0301"),
+        (None, "He|'|LL| pay| | |123|45| for| iPhones|.|\n\n|/|e|\u0301"),
         ("smollm", "He|'|LL| pay|  |1|2|3|4|5| for| iPhones|.|\n|\n|/|e|\u0301"),
         ("llama-bpe", "He|'LL| pay| | |123|45| for| iPhones|.\n\n|/e|\u0301"),
         ("qwen2", "He|'LL| pay| | |1|2|3|4|5| for| iPhones|.\n\n|/é"),
@@ -77,6 +78,14 @@ def test_text_is_split_as_the_pre_tokenizer_says(tiny, tmp_path, pre, pieces):
 def test_some_take_a_word_that_no_merge_gives(tiny, tmp_path, pre, count):
     changed = with_tokens(tiny, ["zzz"], TokenType.NORMAL).changed({"tokenizer.ggml.pre": pre})
     assert len(Tokenizer(served(changed, tmp_path)).encode("zzz")) == count
+
+
+def test_a_list_of_bytes_is_vocabulary_enough(tmp_path, caplog):
+    tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<stop>"]
+    tokenizer = tokenizer_of(tmp_path, model="gpt2", tokens=tokens, eos_token_id=256)
+    assert "names no pre-tokenizer" in caplog.text
+    assert tokenizer.encode("Hi<stop>") == [tokens.index("H"), tokens.index("i"), 256]
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in TEXTS] == TEXTS
 
 
 @pytest.mark.parametrize("prefix", [True, False])

@@ -46,6 +46,7 @@ class _Keys(msgspec.Struct, kw_only=True):
 class _Scaling(msgspec.Struct):
     type: str = "linear"
     factor: float = 0.0
+    attn_factor: float = 1.0
     original_context_length: Size | None = None
     yarn_attn_factor: float | None = None
     yarn_beta_fast: float | None = None
@@ -124,7 +125,13 @@ def config_fields(header: Header, tensors: Collection[str], rope_factors: list[f
             "Choose a model that generates text."
         )
     biased = [tensor for tensor in tensors if tensor.endswith(".bias")]
-    scaling = _rope_scaling(header.section(f"{name}.rope.scaling.", _Scaling), keys)
+    stated = header.section(f"{name}.rope.scaling.", _Scaling)
+    if stated.attn_factor != 1:
+        raise UserError(
+            f"{header.name} has a rope.scaling.attn_factor of {stated.attn_factor}, and only 1 is "
+            "supported. Choose another file, or the model's safetensors."
+        )
+    scaling = _rope_scaling(stated, keys)
     return {
         "model_type": architecture.model_type,
         "architectures": [FAMILIES[architecture.model_type].architecture],

@@ -4,11 +4,6 @@ The folder lasts as long as this process, and the processes that it starts read 
 is parsed once, nothing can go stale, and neither the model's folder nor the home is written to.
 """
 
-import atexit
-import fcntl
-import os
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +21,7 @@ from kvplane.dataplane.models.gguf.architectures import (
 from kvplane.dataplane.models.gguf.header import LONGEST_HEADER, Header, parse_header, read_header
 from kvplane.dataplane.models.gguf.location import GgufFiles
 from kvplane.dataplane.models.gguf.table import FORMATS, write_table
+from kvplane.dataplane.models.gguf.temporary import temporary_folder
 from kvplane.dataplane.models.gguf.tensors import Tensors
 from kvplane.dataplane.models.gguf.vocabulary import Vocabulary, build_tokenizer
 from kvplane.dataplane.text.tokenizer_files import FROM_GGUF
@@ -51,7 +47,7 @@ class GgufFolder:
         self._headers = [_header_of(files, name) for name in files.names]
         self._header = self._headers[0]  # The other parts have tensors only.
         self._vocabulary = Vocabulary.of(self._header)
-        self.path = _temporary_folder(Path(files.names[0]).stem)
+        self.path = temporary_folder(Path(files.names[0]).stem)
 
     def write_model(self) -> None:
         """Raise UserError unless the files hold a whole model that kvplane can run."""
@@ -123,18 +119,3 @@ def _header_of(files: GgufFiles, name: str) -> Header:
     if not (path := files.folder / name).is_file() and len(files.names) > 1:
         raise UserError(f"{path} is missing, and the model needs all its parts. Download it.")
     return read_header(path)
-
-
-def _temporary_folder(name: str) -> Path:
-    try:
-        parent = tempfile.mkdtemp(prefix="kvplane-gguf-")
-    except OSError as error:
-        raise UserError(
-            f"A GGUF file's config and tokenizer need a temporary folder ({error}). "
-            "Point TMPDIR at a folder that is writable."
-        ) from error
-    atexit.register(shutil.rmtree, parent, ignore_errors=True)
-    # systemd clears old temporary files, but leaves a folder that is locked.
-    fcntl.flock(os.open(parent, os.O_RDONLY), fcntl.LOCK_SH)
-    (folder := Path(parent, name)).mkdir()
-    return folder

@@ -1,9 +1,11 @@
 """From a GGUF file's vocabulary to the tokenizer that it was taken from.
 
-transformers has such a conversion too, but it does not read `tokenizer.ggml.pre`, which says how
-text is split before any merge. A wrong split gives valid ids that the model has never seen.
+`tokenizer.ggml.pre` says how text is split before any merge, and a wrong split gives valid ids that
+the model has never seen. transformers' conversion takes GPT-2's for any that it does not know, such
+as SmolLM's. It also needs torch, which a node's front end does without, and the file on disk.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
@@ -23,6 +25,8 @@ from tokenizers import (
 
 from kvplane.common.errors import UserError
 from kvplane.dataplane.models.gguf.header import Header
+
+log = logging.getLogger(__name__)
 
 _CURE = "Name the model that it was converted from in --tokenizer."
 _SPACE = "▁"
@@ -55,6 +59,7 @@ _PRE_TOKENIZERS = {
         "tekken pixtral": _Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
         "smollm starcoder refact": _Splitting((r"\p{N}", _GPT2)),
         "gpt-2": _Splitting((_GPT2,)),
+        "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     }.items()
     for name in names.split()
 }
@@ -147,6 +152,13 @@ def build_tokenizer(vocabulary: Vocabulary, file_name: str) -> Tokenizer:
             f"The pre-tokenizer {vocabulary.pre} of {file_name} is not supported, so its text "
             f"cannot be split as the model expects. {_CURE}"
         )
+    if vocabulary.model == "gpt2" and vocabulary.pre == "default":
+        log.warning(
+            "%s names no pre-tokenizer, so its text is split by llama.cpp's default, which may "
+            "not be what the model expects. %s",
+            file_name,
+            _CURE,
+        )
     splitting = _PRE_TOKENIZERS[vocabulary.pre] if vocabulary.model == "gpt2" else None
     try:
         tokenizer = _byte_level(vocabulary, splitting) if splitting else _sentencepiece(vocabulary)
@@ -160,7 +172,9 @@ def build_tokenizer(vocabulary: Vocabulary, file_name: str) -> Tokenizer:
 
 
 def _byte_level(vocabulary: Vocabulary, splitting: _Splitting) -> Tokenizer:
-    if not vocabulary.merges:
+    # A vocabulary of single bytes needs no merges. In any other, the first one joins two bytes.
+    normal = (vocabulary.tokens[token] for token in vocabulary.ids_of_type(TokenType.NORMAL))
+    if not vocabulary.merges and any(len(text) == 2 for text in normal):
         raise ValueError("it has no merges")
     merges = [merge.partition(" ")[::2] for merge in vocabulary.merges]
     tokenizer = Tokenizer(models.BPE(_ids(vocabulary), merges, ignore_merges=splitting.whole_words))

@@ -5,8 +5,6 @@ import io
 import json
 import zipfile
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
@@ -16,12 +14,11 @@ from kvplane.dataplane.protocol.messages import Ready
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
 _CHUNK_BYTES = 1 << 20
-_COPIED = "config.json", "generation_config.json", "special_tokens_map.json"
 
 
 def model_info(engine: EngineClient, ready: Ready) -> pb.GetModelInfoResponse:
     folder = engine.tokenizer.folder
-    config = _read(folder / "config.json")
+    config = json.loads(engine.tokenizer.configs["config.json"])
     defaults = asdict(engine.settings.defaults)
     del defaults["max_new_tokens"]  # the node applies it
     return pb.GetModelInfoResponse(
@@ -44,8 +41,9 @@ def model_info(engine: EngineClient, ready: Ready) -> pb.GetModelInfoResponse:
 
 def tokenizer_chunks(tokenizer: Tokenizer) -> list[common_pb2.GetTokenizerChunk]:
     """A zip of the tokenizer and template as the node uses them. Equal files give equal bytes."""
-    config = _read(tokenizer.folder / "tokenizer_config.json")
-    files = {name: json.dumps(_read(tokenizer.folder / name)) for name in _COPIED} | {
+    config = json.loads(tokenizer.configs["tokenizer_config.json"])
+    files: dict[str, str | bytes] = {
+        **tokenizer.configs,
         "tokenizer.json": tokenizer.serialized,
         "tokenizer_config.json": json.dumps(config | {"chat_template": tokenizer.chat_template}),
     }
@@ -58,7 +56,3 @@ def tokenizer_chunks(tokenizer: Tokenizer) -> list[common_pb2.GetTokenizerChunk]
     chunks = [common_pb2.GetTokenizerChunk(data=data[at : at + _CHUNK_BYTES]) for at in starts]
     chunks[-1].sha256 = hashlib.sha256(data).hexdigest()
     return chunks
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
