@@ -20,7 +20,6 @@ from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Device
-from kvplane.kernels.formats import Code
 from kvplane.kernels.interface import KernelError, Kernels
 from kvplane.kernels.layout import Layout
 from kvplane.kernels.random_weights import random_matrix
@@ -51,7 +50,8 @@ ROUNDING_ALLOWANCE = 3
 INT8_TOLERANCE = 0.08
 FP8_TOLERANCE = 0.25
 """Of a row's norm, where what multiplies quantised weights may be rounded to that type. Each
-product then errs by up to 1% or 3%. Misplaced codes or scales err by about the norm itself."""
+product then errs by up to 1% or 3%. Misplaced codes or scales err by about the norm itself.
+The first is for one layer: the errors of several add up as independent ones do."""
 
 E4M3 = torch.finfo(torch.float8_e4m3fn)
 KV_SCALES = (0.37, 0.004)
@@ -87,8 +87,8 @@ def check_cpu(
     expected = trial.reference(actual, torch.float32)
     cure = "name another compiler in CC, and report this"
     allowed = TOLERANCE[dtype]
-    if codes := {format.code for format in config.formats.values()}:
-        allowed = FP8_TOLERANCE if Code.FP8 in codes else INT8_TOLERANCE
+    if config.formats:
+        allowed = INT8_TOLERANCE * trial.layers**0.5
     elif kernels.pairs and dtype == torch.bfloat16:
         allowed = trial.allowance(actual, expected)
     _compare(actual, expected, "the reference's", allowed, cure)
@@ -199,7 +199,11 @@ class _Trial:
         self, config: ModelConfig, dtype: torch.dtype, block_size: int, steps: Steps
     ) -> None:
         miniature = config.miniature(VOCABULARY)
+        if miniature.formats:  # Sharp attention would magnify the rounding of 8-bit activations.
+            softer = replace(miniature.traits, attention_scale=None, norm_offset=0.0)
+            miniature = replace(miniature, traits=softer)
         self._config = replace(miniature, kv_scales=(KV_SCALES,) * miniature.num_hidden_layers)
+        self.layers = miniature.num_hidden_layers
         self._dtype = dtype
         chance = random.Random(0)
         groups = self._config.groups

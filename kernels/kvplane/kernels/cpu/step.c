@@ -8,7 +8,9 @@
 EXPORT const struct {
     const char *instruction_set, *byte_products;
     int32_t lanes, tile_rows, input_chunk, strip, max_head_size, pairs;
-} build = {INSTRUCTION_SET, BYTE_PRODUCTS, LANES, TILE_ROWS, INPUT_CHUNK, STRIP, MAX_HEAD_SIZE, PAIRS};
+} build = {
+    INSTRUCTION_SET, BYTE_PRODUCTS, LANES, TILE_ROWS, INPUT_CHUNK, STRIP, MAX_HEAD_SIZE, PAIRS,
+};
 
 static void keep_sampled(const struct job *job) {
     const struct buffer *x = job->operation->x, *out = job->operation->out;
