@@ -22,7 +22,7 @@ from kvplane.dataplane.models.weights.shard import (
     weights_by_format,
 )
 from kvplane.dataplane.runner.fit import Gpus, without_windows
-from kvplane.dataplane.runner.options import with_kv_cache
+from kvplane.dataplane.runner.options import DTYPE_BYTES, with_kv_cache
 
 _LENGTHS = (1024, 4096, 16_384, 65_536)
 
@@ -92,7 +92,10 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
     kv_bytes = gpus.blocks_for(config, wanted) * budget.block_bytes
     needed = (budget.weight_bytes + budget.activation_bytes + kv_bytes) / utilization
     cures = [f"It needs --memory of about {_size(needed)}"]
-    for workers in range(gpus.options.tensor_parallel_size + 1, most_workers(config) + 1):
+    # Fewer workers than this could not hold the weights alone, and each try takes a while.
+    fewest = split(config, 1)[0].weight_bytes(DTYPE_BYTES[budget.dtype]) // (gpus.memory or 1)
+    first = max(fewest, gpus.options.tensor_parallel_size + 1)
+    for workers in range(first, most_workers(config) + 1):
         options = replace(gpus.options, tensor_parallel_size=workers)
         with suppress(SettingsError):  # Not every number of workers can cut quantised weights.
             if replace(gpus, options=options).max_model_len(config) >= wanted:
