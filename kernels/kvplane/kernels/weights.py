@@ -39,6 +39,15 @@ class Quantised:
             planes["high_bits"] = pack_bits(codes >> 4, bits - 4)
         return cls(format, planes, codes.shape[1], dtype)
 
+    @classmethod
+    def empty(cls, format: Format, outputs: int, inputs: int, dtype: torch.dtype) -> "Quantised":
+        """On the host, to be filled some rows at a time."""
+        planes = {
+            name: torch.empty(outputs, plane.columns(inputs), dtype=getattr(torch, plane.dtype))
+            for name, plane in format.planes.items()
+        }
+        return cls(format, planes, inputs, dtype)
+
     def __len__(self) -> int:
         return len(self.planes["codes"])
 
@@ -52,6 +61,11 @@ class Quantised:
 
     def __getitem__(self, rows: slice | Tensor) -> "Quantised":
         return replace(self, planes={name: plane[rows] for name, plane in self.planes.items()})
+
+    def __setitem__(self, rows: slice, source: "Quantised") -> None:
+        assert source.format == self.format
+        for name, plane in self.planes.items():
+            plane[rows].copy_(source.planes[name])
 
     def columns(self, taken: range) -> "Quantised":
         """Those inputs. The format must allow a cut at the first."""

@@ -76,25 +76,17 @@ class _Blocks(_Stored):
     def read(self, taken: tuple[range, ...], dtype: torch.dtype) -> Weight:
         rows, columns = taken
         format = self.format.from_column(columns.start)
-        planes = {
-            name: torch.empty(
-                len(rows), plane.columns(len(columns)), dtype=getattr(torch, plane.dtype)
-            )
-            for name, plane in format.planes.items()
-        }
+        weight = Quantised.empty(format, len(rows), len(columns), dtype)
         for part in self._slices(rows):
-            weight = self._whole_rows(rows[part], dtype)
-            if len(columns) < weight.inputs:
-                weight = weight.columns(columns)
-            for name, plane in weight.planes.items():
-                planes[name][part] = plane
+            whole = self._whole_rows(rows[part], dtype)
+            weight[part] = whole.columns(columns) if len(columns) < whole.inputs else whole
         # Q4_0 and Q4_K take the same room, so the header cannot show one labelled as the other.
-        if not planes["scales"].sum(dtype=torch.float32).isfinite():
+        if not weight.planes["scales"].sum(dtype=torch.float32).isfinite():
             raise UserError(
                 f"{self.entry.path} is damaged: {self.entry.name} has scales that are no numbers, "
                 f"so it is not in {self.entry.type}. Download or copy it again."
             )
-        return Quantised(format, planes, len(columns), dtype)
+        return weight
 
     def _whole_rows(self, rows: range, dtype: torch.dtype) -> Quantised:
         inputs = self.shape[1]

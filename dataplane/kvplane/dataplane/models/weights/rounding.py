@@ -32,18 +32,11 @@ class Rounded:
         group = self.format.group or self.shape[1]
         first = columns.start // group * group
         groups = range(self.shape[1])[first : -(-columns.stop // group) * group]
-        planes = {
-            name: torch.empty(
-                len(rows), plane.columns(len(groups)), dtype=getattr(torch, plane.dtype)
-            )
-            for name, plane in self.format.planes.items()
-        }
-        for part in row_slices(len(rows), len(groups)):
+        whole = Quantised.empty(self.format, len(rows), len(groups), dtype)
+        for part in row_slices(*whole.shape):
             weights = self.plain.read((rows[part], groups), torch.float32)
             assert isinstance(weights, Tensor)
-            for name, plane in rounded(weights.to(self.device), self.format).planes.items():
-                planes[name][part].copy_(plane)
-        whole = Quantised(self.format, planes, len(groups), dtype)
+            whole[part] = rounded(weights.to(self.device), self.format)
         return whole.columns(range(columns.start - first, columns.stop - first))
 
 
