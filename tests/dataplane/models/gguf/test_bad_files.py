@@ -88,7 +88,7 @@ def test_damaged_bytes(tiny, tmp_path, damage, message):
         ({"tokenizer.ggml.pre": "falcon"}, "pre-tokenizer falcon .*--tokenizer"),
         ({"tokenizer.ggml.merges": None}, "it has no merges.*--tokenizer"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer t5 .*--tokenizer"),
-        ({"tokenizer.ggml.merges": ["no such"]}, "vocabulary .* is not valid.*--tokenizer"),
+        ({"tokenizer.ggml.merges": ["<| user|>"]}, "vocabulary .* is not valid.*--tokenizer"),
         ({"tokenizer.ggml.token_type": [1]}, "differ in number"),
         ({"tokenizer.ggml.tokens": None, "tokenizer.ggml.token_type": None}, "has no vocabulary"),
     ],

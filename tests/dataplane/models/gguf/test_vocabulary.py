@@ -80,9 +80,10 @@ def test_some_take_a_word_that_no_merge_gives(tiny, tmp_path, pre, count):
     assert len(Tokenizer(served(changed, tmp_path)).encode("zzz")) == count
 
 
-def test_a_list_of_bytes_is_vocabulary_enough(tmp_path, caplog):
+@pytest.mark.parametrize("merges", [None, ["H i"]])
+def test_a_list_of_bytes_is_vocabulary_enough(tmp_path, caplog, merges):
     tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<stop>"]
-    tokenizer = tokenizer_of(tmp_path, model="gpt2", tokens=tokens, eos_token_id=256)
+    tokenizer = tokenizer_of(tmp_path, model="gpt2", tokens=tokens, merges=merges, eos_token_id=256)
     assert "names no pre-tokenizer" in caplog.text
     assert tokenizer.encode("Hi<stop>") == [tokens.index("H"), tokens.index("i"), 256]
     assert [tokenizer.decode(tokenizer.encode(text)) for text in TEXTS] == TEXTS

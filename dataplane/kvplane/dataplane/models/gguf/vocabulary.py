@@ -24,6 +24,7 @@ from tokenizers import (
 )
 
 from kvplane.common.errors import UserError
+from kvplane.common.words import counted
 from kvplane.dataplane.models.gguf.header import Header
 
 log = logging.getLogger(__name__)
@@ -176,8 +177,13 @@ def _byte_level(vocabulary: Vocabulary, splitting: _Splitting) -> Tokenizer:
     normal = (vocabulary.tokens[token] for token in vocabulary.ids_of_type(TokenType.NORMAL))
     if not vocabulary.merges and any(len(text) == 2 for text in normal):
         raise ValueError("it has no merges")
-    merges = [merge.partition(" ")[::2] for merge in vocabulary.merges]
-    tokenizer = Tokenizer(models.BPE(_ids(vocabulary), merges, ignore_merges=splitting.whole_words))
+    ids = _ids(vocabulary)
+    pairs = (merge.partition(" ")[::2] for merge in vocabulary.merges)
+    # llama.cpp insists on some merge, so a writer with none puts one that gives no token.
+    merges = [(left, right) for left, right in pairs if left + right in ids]
+    if idle := len(vocabulary.merges) - len(merges):
+        log.warning("The vocabulary has %s giving no token", counted(idle, "merge"))
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
     if splitting.composes if vocabulary.nfc is None else vocabulary.nfc:
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
