@@ -216,9 +216,10 @@ class _Awq(_ByColumns):
 
     def _code_rows(self, rows: slice) -> Tensor:
         words = mapped(self._codes).view(self._inputs, -1)[:, rows.start // 8 : -(-rows.stop // 8)]
-        squares = functional.pad(words, (0, 0, 0, -self._inputs % 8)).unflatten(0, (-1, 8))
+        squares = torch.unflatten(functional.pad(words, (0, 0, 0, -self._inputs % 8)), 0, (-1, 8))
         _transpose_nibbles(squares)
-        by_nibble = squares.flatten(1).T.contiguous().unflatten(0, (8, -1))  # fastest in two axes
+        transposed = squares.flatten(1).T.contiguous()  # fastest in two axes
+        by_nibble = torch.unflatten(transposed, 0, (8, -1))
         by_row = torch.stack([by_nibble[nibble] for nibble in _AWQ_NIBBLES], dim=1)
         codes = by_row.flatten(0, 1).view(torch.uint8)
         return codes[rows.start % 8 :][: rows.stop - rows.start]
@@ -268,7 +269,7 @@ def _transpose_nibbles(squares: Tensor) -> None:
     Swapping halves, quarters and eighths of whole words is several times faster than unpacking.
     """
     for nibbles, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-        first, second = squares.unflatten(1, (-1, 2, nibbles)).unbind(2)
+        first, second = torch.unflatten(squares, 1, (-1, 2, nibbles)).unbind(2)
         difference = (first >> 4 * nibbles ^ second) & mask
         second ^= difference
         first ^= difference << 4 * nibbles

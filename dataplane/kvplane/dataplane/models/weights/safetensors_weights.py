@@ -38,7 +38,7 @@ class Plain:
 
 def safetensors_weights(folder: Path, config: ModelConfig) -> Checkpoint:
     """A matrix that is stored in floats is read so, since not every config lists all of those."""
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
     for name, tensor in locate_tensors(folder).items():
         module, _, part = name.rpartition(".")
