@@ -3,6 +3,7 @@
  * A job ends when its tasks are done, not when every thread has seen it. So a thread that is
  * asleep, or has lost its core to another process, holds nobody up.
  */
+#define _GNU_SOURCE
 #include "pool.h"
 
 #include <pthread.h>
@@ -16,6 +17,7 @@
 
 #define YIELD_AFTER_NS 20000
 #define SLEEP_AFTER_NS 200000
+#define MOVE_AFTER_NS 4000000
 #define OWN_LINE _Alignas(2 * CACHE_LINE)
 
 static struct {
@@ -26,6 +28,7 @@ static OWN_LINE atomic_int unfinished;
 static OWN_LINE atomic_uint jobs_posted;
 static task_function *current_function;
 static const void *current_job;
+static atomic_int posters_cpu;
 static atomic_int thread_count, sleepers;
 
 static pthread_mutex_t owner = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -43,6 +46,33 @@ static int64_t spin(int64_t since) {
     int64_t waited = now_ns() - since;
     if (waited > YIELD_AFTER_NS) sched_yield();
     return waited;
+}
+
+#ifdef __linux__
+static int current_cpu(void) { return sched_getcpu(); }
+
+static void leave_cpu(int cpu) {
+    cpu_set_t allowed, others;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+    others = allowed;
+    CPU_CLR(cpu, &others);
+    if (sched_setaffinity(0, sizeof others, &others) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+static int current_cpu(void) { return 0; }
+static void leave_cpu(int cpu) {}
+#endif
+
+/* Linux may wake a worker on the poster's CPU, and leave the two there for 100 ms while another
+ * CPU idles. `apart_at` is when the worker last saw them apart, or moved. */
+static void keep_apart(int64_t now, int64_t *apart_at) {
+    int cpu = current_cpu();
+    if (cpu == atomic_load_explicit(&posters_cpu, memory_order_relaxed)) {
+        if (now - *apart_at < MOVE_AFTER_NS) return;
+        leave_cpu(cpu);
+    }
+    *apart_at = now;
 }
 
 static int claim(int portion) {
@@ -71,10 +101,13 @@ static void sleep_until_job_after(unsigned seen) {
 }
 
 static void *worker(void *thread) {
+    int64_t apart_at = 0;
     while (true) {
         unsigned seen = atomic_load(&jobs_posted);
         work((int)(intptr_t)thread);
-        for (int64_t since = now_ns(); atomic_load(&jobs_posted) == seen;)
+        int64_t since = now_ns();
+        keep_apart(since, &apart_at);
+        while (atomic_load(&jobs_posted) == seen)
             if (spin(since) > SLEEP_AFTER_NS) sleep_until_job_after(seen);
     }
     return NULL;
@@ -114,6 +147,7 @@ void parallel_for(task_function *function, const void *job, int count) {
     }
     current_function = function;
     current_job = job;
+    atomic_store_explicit(&posters_cpu, current_cpu(), memory_order_relaxed);
     atomic_store(&unfinished, count);
     for (uint64_t i = 0; i < (uint64_t)threads; i++) {
         uint64_t first = count * i / threads, end = count * (i + 1) / threads;
