@@ -111,6 +111,12 @@ static void update_heads(struct pass *pass, enum dtype dtype, int heads) {
     }
 }
 
+/* Each tile of heads widens the cache anew, which must then be quick. */
+static int reads_in_place(const struct task *task) {
+    if (task->size % LANES) return 0;
+    return task->queries <= TILE_HEADS || widens_quickly(task->job->step->cache_dtype);
+}
+
 /* Points a chunk at a copy of itself in float32, whose heads are whole vectors. */
 static void move_to_workspace(const struct task *task, struct chunk *chunk) {
     int slots = round_up(chunk->count, LANES), size = padded_size(task->size);
@@ -142,7 +148,7 @@ static void finish_head(const struct task *task, const struct decoding_head *hea
 void decode(const struct task *task) {
     struct decoding_head *heads = task->space->heads;
     const int context = position_of(task, 0) + 1, start = first_seen(task, context - 1);
-    const int in_place = task->size % LANES == 0;
+    const int in_place = reads_in_place(task);
     const enum dtype dtype = in_place ? (enum dtype)task->job->step->cache_dtype : FLOAT32;
     struct chunk chunks[2] = {0};
     locate(task, start, min_int(start + DECODE_KEYS, context), &chunks[0]);

@@ -270,6 +270,15 @@ INLINE vec load_as(enum dtype dtype, const void *from) {
     return dtype == BFLOAT16 ? (vec)(load_halves(from) << 16) : load_float16(from);
 }
 
+/* Whether `load_as` takes only a few instructions. */
+INLINE int widens_quickly(enum dtype dtype) {
+#if defined(WITH_AVX2) || defined(WITH_NEON)
+    return dtype != FLOAT8;
+#else
+    return dtype == FLOAT32 || dtype == BFLOAT16;
+#endif
+}
+
 INLINE uvec round_to_bfloat16(vec x) {
     uvec bits = (uvec)x, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     return (uvec)choose(x != x, (vec)(bits >> 16 | 0x40), (vec)nearest_even);
