@@ -152,6 +152,9 @@ struct strip {
     int has_minimum;
 };
 
+/* Call it between the loads: a whole strip's fetches in a burst cost a tenth of the bandwidth. */
+INLINE void fetch_ahead_of(const char *weights) { __builtin_prefetch(weights + PREFETCH_BYTES); }
+
 /* The halves of a strip that fit in registers. */
 struct unpacked {
     int first_half;
@@ -162,7 +165,11 @@ INLINE struct unpacked unpack_halves(const struct strip *strip, enum code code, 
     struct unpacked unpacked = {.first_half = first_half};
     UNROLL for (int h = 0; h < HALVES; h++) {
         const char *codes = strip->codes + (first_half + h) * half_strip_bytes(code);
-        UNROLL for (int q = 0; q < QUADS; q++) unpacked.quads[h][q] = unpack(code, codes, q);
+        UNROLL for (int q = 0; q < QUADS; q++) {
+            size_t step = half_strip_bytes(code) / QUADS, line = q * step / CACHE_LINE * CACHE_LINE;
+            if (q * step - line < step) fetch_ahead_of(codes + line);
+            unpacked.quads[h][q] = (uvec)in_register((vec)unpack(code, codes, q));
+        }
     }
     return unpacked;
 }
@@ -215,6 +222,7 @@ INLINE void multiply_rounded(vec *restrict totals, const struct strip *strip,
 /* In pairs, only the even vectors are written. */
 INLINE void widen_float8(const char *codes, int paired, vec to[2 * STRIP]) {
     ROLLED for (int i = 0; i < 2 * STRIP; i += 2) {
+        fetch_ahead_of(codes + i * LANES);
         vec first = load_shrunk_float8(codes + i * LANES);
         vec second = load_shrunk_float8(codes + (i + 1) * LANES);
         to[i] = paired ? (vec)((uvec)first >> 16 | (uvec)second) : first;
@@ -262,8 +270,7 @@ INLINE void multiply_strips(vec *restrict totals, const struct matrix *matrix, i
     struct reader reader = reader_of(matrix, panel);
     const char *end = reader.next + matrix->panel_bytes;
     for (const void *x = block.staged; reader.next < end; x += rows * staged_bytes(code)) {
-        UNROLL for (size_t at = 0; at <= 2 * half_strip_bytes(code); at += CACHE_LINE)
-            __builtin_prefetch(reader.next + PREFETCH_BYTES + at);
+        fetch_ahead_of(reader.next);
         struct strip strip = {.has_minimum = code != FP4 && format.offset != NO_OFFSET};
         strip.spans[0] = read_span(&reader, &format, code, span);
         if (shape.spans == 2) strip.spans[1] = read_span(&reader, &format, code, span);
