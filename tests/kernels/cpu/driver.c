@@ -29,7 +29,10 @@ static void *random_array(enum dtype dtype, int count, float scale) {
 static struct matrix matrix(enum dtype dtype, int rows, int inputs, float scale, int gated) {
     void *panels = random_array(dtype, rows * inputs, scale);
     const float *bias = random_array(FLOAT32, rows, 1);
-    return (struct matrix){panels, bias, dtype, rows / PANEL, inputs, gated};
+    return (struct matrix){
+        .panels = panels, .bias = bias, .dtype = dtype, .panel_count = rows / PANEL,
+        .padded_inputs = inputs, .gated = gated, .panel_bytes = PANEL * inputs * size_of(dtype),
+    };
 }
 
 static struct buffer buffer(int width) {

@@ -12,7 +12,6 @@ from kvplane.kernels.interface import Buffer, Embed, Norm, Project
 from kvplane.kernels.layout import Layout
 from kvplane.kernels.weights import Quantised, as_tensor
 from support import formats
-from support.formats import random_weight
 
 FORMATS = formats.FORMATS | {
     "5 bits in groups of 48": Format(Code.INT5, 48, "bfloat16", offset=Offset.ZERO_POINT),
@@ -25,6 +24,9 @@ TOKENS = 71
 
 ROUNDING_TOLERANCE = 0.015
 """Of a row's norm, against the exact product. Normal inputs in int8 err by 0.005 on average."""
+
+
+random_weight = functools.cache(formats.random_weight)  # Every variant gets the same.
 
 
 def seeded(seed=0):

@@ -7,9 +7,9 @@
 
 /* A matrix is packed in panels of PANEL rows. A panel stores, for each input in turn, the PANEL
  * weights that multiply it, so a product reads it front to back. In bfloat16, weights i and
- * i + LANES share a 32-bit word, and a shift and a mask widen them. With PAIRS, a word holds instead
- * one row's weights for two inputs in turn. A gated panel holds LANES rows of the gate, then the
- * same rows of the matrix that it gates. quantised.h describes the panels of quantised weights. */
+ * i + LANES share a 32-bit word, and a shift and a mask widen them. With PAIRS, a word holds
+ * instead one row's weights for two inputs in turn. A gated panel holds LANES rows of the gate,
+ * then the same rows of the matrix that it gates. quantised.h describes quantised panels. */
 #define PANEL (2 * LANES)
 #define INPUT_CHUNK 16 /* a packed matrix pads its inputs to a multiple of this */
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
