@@ -67,8 +67,8 @@ def transformers_logits(model: str, passages: Tensor) -> Iterator[Tensor]:
 
 
 def kvplane_logits(arguments: list[str], passages: Tensor, step_tokens: int) -> Iterator[Tensor]:
-    """`arguments` are those of `kvplane serve`."""
-    model = parse(["serve", *arguments]).model
+    """`arguments` are those of `kvplane serve`. A back end is named, so that none falls back."""
+    model = parse(["serve", "--kernels", "cpu", *arguments]).model
     runner = load_model(fetch(model).folder, model.options, BLOCK_SIZE)
     print(f"{shlex.join(arguments)}: {runner.description}", flush=True)
     blocks = range(CONTEXT // BLOCK_SIZE * len(runner.footprint.windows))
@@ -177,6 +177,11 @@ def main() -> None:
         )
 
     rows = []
+
+    def note(*row: str) -> None:
+        rows.append(list(row))
+        print(*row, flush=True)
+
     for gguf in args.gguf:
         own = ours(str(gguf))
         beside = ["", ""]
@@ -184,9 +189,9 @@ def main() -> None:
             files = [(f.resolve(), f.stat().st_mtime) for f in (gguf, args.llama_perplexity)]
             peer = kept(partial(theirs, gguf), case, files)
             beside = [with_interval(peer), with_interval(own, peer, digits=2)]
-        rows.append([f"`{gguf.name}`", with_interval(own), *beside])
+        note(f"`{gguf.name}`", with_interval(own), *beside)
     for flags in args.flags:
-        rows.append([f"`{flags}`", with_interval(ours(args.model, *shlex.split(flags))), "", ""])
+        note(f"`{flags}`", with_interval(ours(args.model, *shlex.split(flags))), "", "")
     print(f"\nMean KL divergence from float32 over {exact.shape[:2].numel():,} tokens, in nats\n")
     print(table(["Weights", "kvplane", "llama.cpp", "Ratio"], rows))
 
