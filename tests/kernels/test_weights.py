@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kvplane.kernels import formats, weights
 from kvplane.kernels.formats import Code, Format, Offset
@@ -42,6 +43,22 @@ def test_a_weight_slices_joins_and_sizes_itself(format):
     swapped = joined([weight[4:], weight[torch.arange(4)]])
     assert format_of(swapped) == format
     assert swapped.dequantised().equal(whole.roll(2, dims=0))
+
+
+class DividingAsAGpu(TorchFunctionMode):
+    """A divisor of no dimensions takes the dividend's dtype. On a CPU it keeps its own."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ == "div" and isinstance(args[1], torch.Tensor):
+            args = args[0], args[1].to(torch.result_type(*args))
+        return function(*args, **kwargs or {})
+
+
+@each_format
+def test_random_weights_of_a_large_models_width_keep_their_size_on_a_gpu(format):
+    with DividingAsAGpu():
+        weight = random_weight(format, 2, 28672)
+    assert 0.8 < weight.dequantised().square().sum(1).mean() < 1.2
 
 
 def test_unlike_formats_join_as_a_tensor(monkeypatch):

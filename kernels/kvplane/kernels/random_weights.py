@@ -25,7 +25,8 @@ def random_matrix(
         for name, plane in format.planes.items()
     }
     unscaled = Quantised(format, planes, inputs, dtype)
-    size = (unscaled[:_ROWS_MEASURED].dequantised().square().mean() * inputs).sqrt()
+    # A GPU would first round a tensor to the scales' dtype, and the size may overflow float16.
+    size = (unscaled[:_ROWS_MEASURED].dequantised().square().mean() * inputs).sqrt().item()
     scaled = {name: planes[name] / size for name in planes.keys() & {"scales", "minimums"}}
     return replace(unscaled, planes=planes | scaled)
 
