@@ -222,6 +222,20 @@ def test_torchs_fp8_product_gets_each_token_rounded_by_its_own_scale(device):
     assert case.error(16) < TOLERANCE[case.weight.dtype], "few rows are not rounded"
 
 
+def test_torchs_fp8_product_gives_float16_for_a_matrix_without_a_bias(device, monkeypatch):
+    def scaled_mm(*factors, bias, real=torch._scaled_mm, **rest):
+        assert bias.dtype == torch.float16, "torch's CUTLASS kernels choose their type by the bias"
+        return real(*factors, bias=bias, **rest)
+
+    if device.architecture < products.FP8_ARCHITECTURE:
+        pytest.skip("needs FP8 tensor cores")
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    case = Case(device, weight_of("FP8 by row", 16, 64), rows=17, fp8=True)
+    case.matrix = replace(case.matrix, bias=None)
+    case.bias = 0
+    assert 0.01 < case.error(17) < FP8_TOLERANCE
+
+
 @pytest.mark.parametrize(("outputs", "margin"), [(40, 0), (48, 8)])
 def test_shapes_that_torchs_fp8_product_does_not_take_stay_in_16_bits(device, outputs, margin):
     case = Case(device, weight_of("FP8 by row", outputs, 64), rows=20, margin=margin, fp8=True)

@@ -165,6 +165,10 @@ class Products:
         activations = rounded.view(torch.float8_e4m3fn)
         weights = matrix.data.view(torch.float8_e4m3fn).view(-1, padded)[: matrix.rows].T
         row_scales = matrix.row_scales[: matrix.rows].view(1, -1)
+        bias = matrix.bias
+        # Except on sm_90, torch writes bfloat16's bits unless it is given a bias in float16.
+        if bias is None and out.dtype == torch.float16:
+            bias = self._kept("no bias", out.dtype, matrix.rows).zero_()
 
         def product(rows: int) -> None:
             start(self._device, rounding, (rows, 1))
@@ -173,7 +177,7 @@ class Products:
                 weights,
                 scale_a=scales[:rows],
                 scale_b=row_scales,
-                bias=matrix.bias,
+                bias=bias,
                 out_dtype=out.dtype,
                 out=out[:rows],
             )
