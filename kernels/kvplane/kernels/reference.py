@@ -200,8 +200,8 @@ def _multiply(x: Tensor, matrix: Matrix) -> Tensor:
     weight = matrix.data
     if not isinstance(weight, Quantised):
         return functional.linear(x, weight, matrix.bias)
-    parts = [functional.linear(x, as_tensor(weight[rows])) for rows in row_slices(*weight.shape)]
-    y = torch.cat(parts, dim=-1)
+    slices = row_slices(*weight.shape, device=x.device)
+    y = torch.cat([functional.linear(x, as_tensor(weight[rows])) for rows in slices], dim=-1)
     return y if matrix.bias is None else y + matrix.bias
 
 

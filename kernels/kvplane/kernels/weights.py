@@ -14,6 +14,9 @@ FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 WEIGHTS_AT_ONCE = 2**20
 """Bounds the temporaries of work that is done some rows at a time."""
 
+WEIGHTS_AT_ONCE_ON_A_GPU = 2**24
+"""With fewer, starting torch's operations would take longer than running them."""
+
 
 @dataclass(frozen=True, eq=False)
 class Quantised:
@@ -130,9 +133,12 @@ def format_of(weight: Weight) -> Format | None:
     return weight.format if isinstance(weight, Quantised) else None
 
 
-def row_slices(outputs: int, inputs: int, multiple: int = 1) -> Iterator[slice]:
-    """A matrix's rows, a few at a time."""
-    rows = max(1, WEIGHTS_AT_ONCE // (inputs * multiple)) * multiple
+def row_slices(
+    outputs: int, inputs: int, multiple: int = 1, device: torch.device | None = None
+) -> Iterator[slice]:
+    """A matrix's rows, a few at a time, for work on that device or the host."""
+    most = WEIGHTS_AT_ONCE_ON_A_GPU if device and device.type == "cuda" else WEIGHTS_AT_ONCE
+    rows = max(1, most // (inputs * multiple)) * multiple
     return (slice(start, min(outputs, start + rows)) for start in range(0, outputs, rows))
 
 
@@ -141,7 +147,7 @@ def as_tensor(weight: Weight) -> Tensor:
     if isinstance(weight, Tensor):
         return weight
     whole = torch.empty(weight.shape, dtype=weight.dtype, device=weight.planes["codes"].device)
-    for rows in row_slices(*weight.shape):
+    for rows in row_slices(*weight.shape, device=whole.device):
         whole[rows] = weight[rows].dequantised()
     return whole
 

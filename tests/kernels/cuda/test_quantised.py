@@ -184,8 +184,8 @@ def test_codes_that_are_not_shuffled_exceed_the_tolerance(monkeypatch):
 
 
 def test_a_large_matrix_is_packed_and_dequantised_some_rows_at_a_time(device, monkeypatch):
-    monkeypatch.setattr("kvplane.kernels.weights.WEIGHTS_AT_ONCE", 1)
-    monkeypatch.setattr(tiling, "ROWS_AT_ONCE", 64)
+    monkeypatch.setattr("kvplane.kernels.weights.WEIGHTS_AT_ONCE", 64 * 256)
+    monkeypatch.setattr("kvplane.kernels.weights.WEIGHTS_AT_ONCE_ON_A_GPU", 64 * 256)
     monkeypatch.setattr(products, "SLAB_WEIGHTS", 64 * 256)
     case = Case(device, weight_of("AWQ", 150, 256), rows=257, margin=8)
     assert case.error(257) < TOLERANCE[case.weight.dtype]

@@ -57,8 +57,6 @@ MOST_STAGES = 5
 SHARED_BUDGET = 72 * 1024
 """A multiprocessor has this three times on an H100, and twice on an A100."""
 
-ROWS_AT_ONCE = 1024
-
 LARGEST_EXPONENT = 14
 """Weights are scaled to below this power of two, a quarter of float16's range."""
 
@@ -242,7 +240,7 @@ def tiled(weight: Quantised, bias: Tensor | None, gated: bool, where: torch.devi
     details = of_each_tile(sum(tiling.detail_bytes.values()))
     planes = torch.split(details, list(tiling.detail_bytes.values()), dim=2)
     row_scales = torch.empty(bands * BAND, dtype=torch.float32, device=where)
-    for rows in row_slices(bands * BAND, weight.inputs, multiple=ROWS_AT_ONCE):
+    for rows in row_slices(bands * BAND, weight.inputs, multiple=BAND, device=where):
         part = weight[rows].copied_to(where)
         # The last row fills up the last band.
         part = part[torch.arange(rows.stop - rows.start, device=where).clamp(max=len(part) - 1)]

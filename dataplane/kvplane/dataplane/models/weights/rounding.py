@@ -33,7 +33,7 @@ class Rounded:
         first = columns.start // group * group
         groups = range(self.shape[1])[first : -(-columns.stop // group) * group]
         whole = Quantised.empty(self.format, len(rows), len(groups), dtype)
-        for part in row_slices(*whole.shape):
+        for part in row_slices(*whole.shape, device=self.device):
             weights = self.plain.read((rows[part], groups), torch.float32)
             assert isinstance(weights, Tensor)
             whole[part] = rounded(weights.to(self.device), self.format)
