@@ -5,6 +5,7 @@ import ctypes
 import functools
 import re
 import sys
+from dataclasses import astuple
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import create_autospec
@@ -24,6 +25,7 @@ from support.formats import FORMATS
 pytestmark = needs.CUDA_EXTRA
 
 MAIN = Variant(torch.bfloat16, 128)
+SAMPLING = "draw", "penalise"
 SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227}
 """The most that a block may ask for, by architecture."""
 
@@ -35,9 +37,20 @@ FP8_BUILDS = {
 }
 """To save time, one variant with an FP8 cache for each architecture."""
 
+
+class WithoutSampling(Variant):
+    """sampling.cu takes half of a build's time, and is the same in every variant."""
+
+    files = tuple(name for name in Variant.files if name != "sampling.cu")
+
+    @property
+    def kernels(self):
+        return {name: struct for name, struct in KERNELS.items() if name not in SAMPLING}
+
+
 BUILDS = [
     pytest.param(v, a, id=f"{v}-sm_{a}", marks=() if (v, a) == (MAIN, 90) else pytest.mark.system)
-    for v in VARIANTS
+    for v in [MAIN, *(WithoutSampling(*astuple(v)) for v in VARIANTS if v != MAIN)]
     for a in SHARED_KB
     if not v.fp8_kv or FP8_BUILDS.get(str(v)) == a
 ]
