@@ -67,6 +67,15 @@ def test_the_kernels_compile_for_avx512_with_bfloat16_dot_products(tmp_path):
     assert b"vdpbf16ps" in subprocess.check_output([tool("objdump"), "--disassemble", program])
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
+def test_gcc_before_12_gets_the_intrinsics_of_avx512():
+    """Ubuntu 22.04 and RHEL 9 have GCC 11."""
+    flags = ("-march=icelake-server", "-U__clang__", "-U__GNUC__", "-D__GNUC__=11", "-dM", "-E")
+    macros = subprocess.check_output([tool("cc"), *flags, SOURCE_FOLDER / "bytes.h"], text=True)
+    assert '#define BYTE_PRODUCTS "VNNI"' in macros
+    assert "#define FIXED_POINT 1" in macros
+
+
 def quantised_case(weight, x) -> bytes:
     """As quantised_driver.c reads it."""
     format = weight.format

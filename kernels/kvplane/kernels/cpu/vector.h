@@ -44,7 +44,7 @@
 #endif
 
 #if !defined(PORTABLE) && defined(__AVX2__) && defined(__F16C__) && \
-    (LANES == 8 || (LANES == 16 && defined(CAN_JOIN_VECTORS)))
+    (LANES == HOST_LANES || LANES == 8 || (LANES == 16 && defined(CAN_JOIN_VECTORS)))
 #define WITH_AVX2
 #include <immintrin.h>
 #elif !defined(PORTABLE) && defined(__aarch64__) && LANES == 4
