@@ -105,6 +105,29 @@ def test_a_window_in_bfloat16(kernels):
     check(kernels, Heads(4, 1, 64), [*RAGGED, (130, 300)], torch.bfloat16, block_size=7, window=33)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, FP8], ids=str)
+@pytest.mark.parametrize("window", [0, 70])
+@pytest.mark.parametrize("length", [1, 150], ids=["decode", "prefill"])
+def test_a_row_has_the_same_bits_beside_rows_of_nan(kernels, length, window, dtype):
+    """Alone, the row is shared among more threads."""
+    heads = Heads(6, 1, 64)
+    generator = torch.Generator().manual_seed(0)
+    qkv = torch.randn(1 + length, 512, generator=generator)
+    qkv[0] = torch.nan
+    cache = torch.randn(heads.cache_shape(2, 6, 256), generator=generator)
+    cache[:, :, 1:] = torch.nan
+    attend = program(kernels, heads, qkv, window=window)
+
+    def beside(others):
+        token_ids = [0] * 2 * others + list(range(1, 1 + length))
+        tables = [[block] for block in range(others, -1, -1)]
+        lengths = [2] * others + [length]
+        layout = Layout.of(token_ids, [100] * len(tables), lengths, tables, [], 256)
+        return attend(layout, cache.to(dtype))[-length:].clone()
+
+    assert torch.equal(beside(0), beside(5))
+
+
 def attend_in_one_block(kernels, qkv, dtype):
     """One head of a prompt, whose rows are a query, a key and a value."""
     tokens = len(qkv)

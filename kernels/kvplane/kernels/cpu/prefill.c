@@ -239,6 +239,11 @@ static void finish_band(const struct task *task, const struct band *band, int fi
     }
 }
 
+/* Chunks end at the same positions for any task, so that the batch changes no query's bits. */
+INLINE int end_of_chunk(int first, int context) {
+    return min_int(round_up(first + 1, KEY_CHUNK), context);
+}
+
 void prefill(const struct task *task) {
     struct band *bands = task->space->bands;
     const int first_query = task->first_query, queries = task->queries;
@@ -250,11 +255,11 @@ void prefill(const struct task *task) {
         .slots_per_tile = divide_up(BAND_ROWS, divide_up(queries, BAND)),
         .slot_bytes = task->size * size_of(task->job->step->cache_dtype),
     };
-    locate(task, start, min_int(start + KEY_CHUNK, context), &ahead.chunk);
-    for (int first = start; first < context; first += KEY_CHUNK) {
-        const int end = min_int(first + KEY_CHUNK, context);
+    locate(task, start, end_of_chunk(start, context), &ahead.chunk);
+    for (int first = start; first < context; first = end_of_chunk(first, context)) {
+        const int end = end_of_chunk(first, context);
         stage_chunk(task, &ahead.chunk);
-        locate(task, end, min_int(end + KEY_CHUNK, context), &ahead.chunk);
+        locate(task, end, end_of_chunk(end, context), &ahead.chunk);
         ahead.fetched = 0;
         for (struct band *band = bands; band < bands + divide_up(queries, BAND); band++) {
             int seen = min_int(end, band->positions[BAND_VECTORS - 1][LANES - 1] + 1);
