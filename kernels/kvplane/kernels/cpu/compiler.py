@@ -7,10 +7,12 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from kvplane.kernels.host import usable_threads
 from kvplane.kernels.interface import KernelError
 
 SOURCE_FOLDER = Path(__file__).parent
@@ -82,13 +84,28 @@ def _load_or_build(command: list[str], library: Path) -> ctypes.CDLL:
     # Built aside and renamed, so that no process ever loads half a file.
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder, library.name)
-        result = _run([*command, *map(str, sources()), "-lm", "-o", str(built)])
-        if result.returncode != 0:
-            raise KernelError(_failure(result))
+        _build(command, built)
         with built.open("rb") as file:
             os.fsync(file.fileno())
         built.replace(library)
     return ctypes.CDLL(str(library))
+
+
+def _build(command: list[str], library: Path) -> None:
+    """It leaves object files beside the library."""
+
+    def make(target: Path, *arguments: str) -> str:
+        result = _run([*command, *arguments, "-o", str(target)])
+        if result.returncode != 0:
+            raise KernelError(_failure(result))
+        return str(target)
+
+    def compile_one(source: Path) -> str:
+        return make(library.with_name(f"{source.stem}.o"), "-c", str(source))
+
+    with ThreadPoolExecutor(usable_threads()) as threads:
+        objects = list(threads.map(compile_one, sources()))
+    make(library, *objects, "-lm")
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
