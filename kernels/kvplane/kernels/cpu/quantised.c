@@ -74,15 +74,14 @@ INLINE vec peaks_of(const struct unrounded x[LANES]) {
 /* The first `count` of LANES strips, which take a lane each wherever a strip has one number. */
 static void round_strips(const struct unrounded x[LANES], int count, const struct format *format,
                          struct rounded *restrict to, size_t apart) {
-    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
     const vec peaks = peaks_of(x), inverses = 127 / peaks;
     vec halves[2][LANES];
     ROLLED for (int strip = 0; strip < LANES; strip++) {
         vec sums[2] = {0};
         UNROLL for (int i = 0; i < STRIP; i += LANES) {
-            vec shifted = load(x[strip].values + i) * inverses[strip] + rounder;
+            vec shifted = load(x[strip].values + i) * inverses[strip] + ROUNDER;
             if (strip < count) store_low_bytes(to[strip * apart].values + i, (ivec)shifted);
-            sums[2 * i / STRIP] += shifted - rounder;
+            sums[2 * i / STRIP] += shifted - ROUNDER;
         }
         halves[0][strip] = sums[0];
         halves[1][strip] = sums[1];
