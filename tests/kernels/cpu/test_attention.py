@@ -110,9 +110,9 @@ def test_a_window_in_bfloat16(kernels):
 @pytest.mark.parametrize("length", [1, 150], ids=["decode", "prefill"])
 def test_a_row_has_the_same_bits_beside_rows_of_nan(kernels, length, window, dtype):
     """Alone, the row is shared among more threads."""
-    heads = Heads(6, 1, 64)
+    heads = Heads(5, 1, 80)
     generator = torch.Generator().manual_seed(0)
-    qkv = torch.randn(1 + length, 512, generator=generator)
+    qkv = torch.randn(1 + length, 7 * heads.size, generator=generator)
     qkv[0] = torch.nan
     cache = torch.randn(heads.cache_shape(2, 6, 256), generator=generator)
     cache[:, :, 1:] = torch.nan

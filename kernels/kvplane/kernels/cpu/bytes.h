@@ -67,17 +67,6 @@ INLINE void store_low_bytes(int8_t *to, ivec x) {
 #endif
 }
 
-/* Fused wherever the CPU can, so that the compiler cannot choose differently in two places. */
-INLINE vec multiply_add(vec a, vec b, vec c) {
-#if defined(X86) && defined(__FMA__)
-    return X86(fmadd_ps)(a, b, c);
-#elif defined(WITH_NEON)
-    return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
-#else
-    return a * b + c;
-#endif
-}
-
 /* Each byte, which is below 16, is replaced by that entry of the table. */
 INLINE uvec look_up(const uint8_t table[16], uvec indices) {
 #if defined(X86) && LANES == 16

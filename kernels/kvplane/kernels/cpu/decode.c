@@ -35,7 +35,7 @@ INLINE void score(struct pass *pass, enum dtype dtype, int heads) {
                 UNROLL for (int k = 0; k < TILE_WIDTH; k++) {
                     vec x = in_register(load_as(dtype, keys[k] + v * vector_bytes));
                     UNROLL for (int h = 0; h < heads; h++)
-                        sums[h][k] += pass->heads[h].query[v] * x;
+                        sums[h][k] = multiply_add(pass->heads[h].query[v], x, sums[h][k]);
                 }
             }
             UNROLL for (int h = 0; h < heads; h++)
@@ -72,8 +72,10 @@ INLINE void add_values(const struct pass *pass, const vec *keep, int first, enum
             __builtin_prefetch(pass->next->values[k] + offset + at);
         UNROLL for (int v = 0; v < vectors; v++) {
             vec x = in_register(load_as(dtype, pass->chunk->values[k] + offset + v * vector_bytes));
-            UNROLL for (int h = 0; h < heads; h++)
-                sums[h][v] += x * ((const float *)pass->weights[h])[k];
+            UNROLL for (int h = 0; h < heads; h++) {
+                vec weight = splat(((const float *)pass->weights[h])[k]);
+                sums[h][v] = multiply_add(x, weight, sums[h][v]);
+            }
         }
     }
     UNROLL for (int h = 0; h < heads; h++)

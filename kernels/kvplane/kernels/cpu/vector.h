@@ -108,6 +108,19 @@ INLINE vec larger(vec a, vec b) {
 #endif
 }
 
+/* Fused wherever the CPU can, so that the compiler cannot choose differently in two places. */
+INLINE vec multiply_add(vec a, vec b, vec c) {
+#if defined(WITH_AVX2) && LANES == 8 && defined(__FMA__)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(WITH_AVX2) && LANES == 16 && defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(WITH_NEON)
+    return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+    return a * b + c;
+#endif
+}
+
 /* Left alone, GCC loads a vector again for each of its uses, and loads become the bottleneck. */
 INLINE vec in_register(vec x) {
 #if !defined(PORTABLE) && defined(__AVX2__) && LANES == HOST_LANES
