@@ -44,6 +44,12 @@ class ServiceClass:
             )
 
 
+# Under `slo`, a first token that misses its target is due at these multiples of it.
+FAR_LATE = 4  # the bound for 99% of a class
+OVERDUE_AFTER = 17  # from here on it goes before every class
+BOUND = 20
+
+
 @lru_cache(maxsize=8)
 def by_priority(classes: tuple[ServiceClass, ...]) -> tuple[tuple[ServiceClass, ...], "Column"]:
     """The classes, best first, and the priority at which each but the first begins."""

@@ -11,10 +11,17 @@ import numpy as np
 
 from kvplane.contract.cost import PS_PER_NS
 from kvplane.contract.footprint import Column
-from kvplane.contract.settings import ServiceClass, by_priority, class_indexes
+from kvplane.contract.settings import (
+    BOUND,
+    FAR_LATE,
+    OVERDUE_AFTER,
+    ServiceClass,
+    by_priority,
+    class_indexes,
+)
 from kvplane.contract.snapshot import Mask, Snapshot
 
-LADDER = np.array([1, 4, 17, 20])
+LADDER = np.array([1, FAR_LATE, OVERDUE_AFTER, BOUND])
 """A first token's deadlines, in multiples of its target."""
 
 OVERDUE = 3

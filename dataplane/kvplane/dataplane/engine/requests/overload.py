@@ -15,18 +15,23 @@ import numpy as np
 
 from kvplane.common.words import duration
 from kvplane.contract.footprint import Column
-from kvplane.contract.settings import PolicySettings, ServiceClass, by_priority, class_indexes
+from kvplane.contract.settings import (
+    BOUND,
+    FAR_LATE,
+    OVERDUE_AFTER,
+    PolicySettings,
+    ServiceClass,
+    by_priority,
+    class_indexes,
+)
 from kvplane.dataplane.engine.requests.demand import Demand, Estimator, Floats
 from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.engine.requests.table import RequestTable
 from kvplane.dataplane.protocol.submission import Submission
 
-# These five are multiples of a class's first-token target.
+# These two are multiples of a class's first-token target.
 BURST_WAIT = 10  # the longest that is accepted
 OVERLOAD_WAIT = 0.2  # the same in lasting overload
-FAR_LATE = 4
-OVERDUE_AFTER = 17  # from here on the policy serves a request before every class
-BOUND = 20
 
 RECENT_REQUESTS = 4000
 """A class's error budget: of about so many, a tenth may be late and a hundredth far late."""
