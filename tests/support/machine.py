@@ -113,7 +113,9 @@ def machine_for(policy, windows=(0,)):
             if (world := self.world) is None:
                 return
             self.take_commands()
-            world.drain()
+            # With a budget of one token, a long queue needs over 2,000 steps without any waste.
+            tokens = sum(each.prompt_tokens + each.submission.max_tokens for each in world.live)
+            world.drain(most_steps=max(2000, 2 * tokens))
             world.check_outputs()
             self.totals.update(world.totals())
 
