@@ -117,6 +117,12 @@ class ModelConfig(msgspec.Struct, frozen=True):
             )
         return Footprint(block_size, self.groups.windows)
 
+    def with_formats(self, formats: dict[str, Format]) -> "ModelConfig":
+        return msgspec.structs.replace(self, formats=formats)
+
+    def with_fp8_kv(self, fp8_kv: bool = True) -> "ModelConfig":
+        return msgspec.structs.replace(self, fp8_kv=fp8_kv)
+
     def miniature(self, vocab_size: int) -> "ModelConfig":
         """The first layer with each window and each format. A short test goes beyond a window."""
         windows: list[int] = []

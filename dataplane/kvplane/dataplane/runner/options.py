@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace
-
 from kvplane.common.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -59,4 +57,4 @@ def with_kv_cache(config: "ModelConfig", options: ModelOptions) -> "ModelConfig"
             f"--kv-cache-dtype is {asked}, but the model runs in {dtype}, and its KV cache has "
             f"that type or fp8. Choose --kv-cache-dtype {dtype} or fp8, or change --dtype."
         )
-    return replace(config, fp8_kv=asked in FP8_NAMES)
+    return config.with_fp8_kv(asked in FP8_NAMES)

@@ -6,8 +6,6 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from kvplane.app.cli import extras
 from kvplane.app.settings.model import DoctorSettings
 from kvplane.common.errors import UserError
@@ -95,7 +93,7 @@ def _check(device_name: str) -> int:
 
     status = 0
     for what, quantised in (
-        ("FP8 KV", replace(config, fp8_kv=True)),
+        ("FP8 KV", config.with_fp8_kv()),
         ("int4 and int8", with_quantisation(config, "int4")),  # whose vocabulary has 8 bits
         ("FP8 weights", with_quantisation(config, "fp8")),
     ):

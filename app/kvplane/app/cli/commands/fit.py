@@ -7,8 +7,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from kvplane.app.cli import extras
 from kvplane.app.settings.model import FitSettings, ModelLocation
 from kvplane.common.errors import SettingsError
@@ -106,7 +104,7 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
             if gpus.max_model_len(with_quantisation(config, name)) >= wanted:
                 cures.append(f"--quantization {name}")
                 break
-    if gpus.max_model_len(msgspec.structs.replace(config, fp8_kv=True)) >= wanted:
+    if gpus.max_model_len(config.with_fp8_kv()) >= wanted:
         cures.append("--kv-cache-dtype fp8")
     if fitted >= SHORTEST_REQUEST:
         cures.append(f"--max-model-len {fitted}")

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from msgspec.structs import replace
-
 from kvplane.common.errors import SettingsError
 from kvplane.dataplane.models.quantisation.scheme import modules
 from kvplane.kernels.formats import Q4_0, Q8_0, Code, Format
@@ -52,7 +50,7 @@ def with_quantisation(config: "ModelConfig", asked: str | None) -> "ModelConfig"
             name: rounding.layers if module.is_of_a_layer else rounding.vocabulary
             for name, module in matrices.items()
         }
-        return replace(config, formats=formats)
+        return config.with_formats(formats)
     of_layers = (name for name, module in matrices.items() if module.is_of_a_layer)
     codes = {config.formats[name].code.value for name in of_layers if name in config.formats}
     if codes == {asked} or asked in _NAMES_OF_METHODS.get(config.quant_method or "", ()):
