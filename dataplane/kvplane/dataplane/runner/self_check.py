@@ -47,6 +47,9 @@ TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-3, torch.float16: 1e-3}
 ROUNDING_ALLOWANCE = 3
 """A back end with 16-bit activations may err this many times as much as the reference with them."""
 
+FIXED_POINT_TOLERANCE = 2e-3
+"""The C back end may attend to a cache of under 32 bits in fixed point, and err by about 7e-4."""
+
 INT8_TOLERANCE = 0.08
 FP8_TOLERANCE = 0.25
 """Of a row's norm, where what multiplies quantised weights may be rounded to that type. Each
@@ -91,6 +94,8 @@ def check_cpu(
         allowed = INT8_TOLERANCE * trial.layers**0.5
     elif kernels.pairs and dtype == torch.bfloat16:
         allowed = trial.allowance(actual, expected)
+    elif cache_dtype(config, dtype) != torch.float32:
+        allowed = max(allowed, FIXED_POINT_TOLERANCE)
     _compare(actual, expected, "the reference's", allowed, cure)
 
 
