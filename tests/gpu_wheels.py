@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
+from packaging.utils import canonicalize_name, parse_wheel_filename
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 PYPROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
@@ -88,6 +88,13 @@ def download(folder, python, machine):
         sys.exit(f"pip cannot collect wheels for Python {python} on {machine}, as it says above.")
 
 
+def drop_base(folder):
+    """gguf brings numpy along, which would hide the one that the machine's torch was built for."""
+    for path in Path(folder).glob("*.whl"):
+        if parse_wheel_filename(path.name)[0] in BASE:
+            path.unlink()
+
+
 def main():
     parser = argparse.ArgumentParser(prog="make gpu-wheels ARGS=", description=__doc__)
     parser.add_argument("--python", default="3.12", choices=["3.11", "3.12", "3.13", "3.14"])
@@ -96,6 +103,7 @@ def main():
     folder = WHEELS / f"{args.python}-{args.machine}"
     with tempfile.TemporaryDirectory(prefix="kvplane-") as fresh:
         download(fresh, args.python, args.machine)
+        drop_base(fresh)
         shutil.rmtree(folder, ignore_errors=True)  # or two versions of a package would be mixed
         shutil.copytree(fresh, folder)
     folder.chmod(0o755)  # a temporary folder is its owner's alone

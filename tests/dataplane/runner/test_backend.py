@@ -45,9 +45,9 @@ def test_kernels_that_compute_wrongly_are_caught(folder, tmp_path, monkeypatch, 
         "context = position_of(task, 0) + 1",
         "context = max_int(1, position_of(task, 0))",
     )
-    attention = (sources / "attention.c").read_text()
+    attention = (sources / "decode.c").read_text()
     assert right in attention
-    (sources / "attention.c").write_text(attention.replace(right, wrong))
+    (sources / "decode.c").write_text(attention.replace(right, wrong))
     monkeypatch.setattr(compiler, "SOURCE_FOLDER", sources)
     monkeypatch.setattr(compiler, "FLAGS", (*compiler.FLAGS, "-O1"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

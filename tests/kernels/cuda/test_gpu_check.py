@@ -130,8 +130,11 @@ def test_the_wheels_for_this_python_come_before_what_is_installed(check, tmp_pat
 
 
 @needs.CUDA_EXTRA
-def test_the_wheels_leave_the_machine_its_own_model_libraries():
-    carried = gpu_wheels.with_dependencies(gpu_wheels.carried())
+def test_the_wheels_leave_the_machine_its_own_model_libraries(tmp_path):
+    for name in gpu_wheels.with_dependencies(gpu_wheels.carried()):
+        (tmp_path / f"{name.replace('-', '_')}-1-py3-none-any.whl").touch()
+    gpu_wheels.drop_base(tmp_path)
+    carried = {canonicalize_name(path.name.split("-")[0]) for path in tmp_path.iterdir()}
     assert {"msgspec", "grpcio", "protobuf"} <= carried
     assert not carried & {*gpu_wheels.BASE, "huggingface-hub", "tokenizers", "safetensors"}
 

@@ -208,9 +208,15 @@ def test_a_step_of_one_token_reads_little_but_the_weights():
     assert device.bytes_read.total() < 1.1 * case.weight.nbytes
 
 
-def test_torchs_fp8_product_gets_each_token_rounded_by_its_own_scale(device):
+def require_fp8_products(device):
     if device.architecture < products.FP8_ARCHITECTURE:
         pytest.skip("needs FP8 tensor cores")
+    if device.where.type == "cpu" and torch.__version__ < "2.13":
+        pytest.skip("on a CPU, an older torch has no FP8 product with a scale for each row")
+
+
+def test_torchs_fp8_product_gets_each_token_rounded_by_its_own_scale(device):
+    require_fp8_products(device)
     case = Case(device, weight_of("FP8 by row", 48, 1064), rows=20, fp8=True)
     case.x[1] *= 100
     case.x[2] = 0
@@ -227,8 +233,7 @@ def test_torchs_fp8_product_gives_float16_for_a_matrix_without_a_bias(device, mo
         assert bias.dtype == torch.float16, "torch's CUTLASS kernels choose their type by the bias"
         return real(*factors, bias=bias, **rest)
 
-    if device.architecture < products.FP8_ARCHITECTURE:
-        pytest.skip("needs FP8 tensor cores")
+    require_fp8_products(device)
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     case = Case(device, weight_of("FP8 by row", 16, 64), rows=17, fp8=True)
     case.matrix = replace(case.matrix, bias=None)
