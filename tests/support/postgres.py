@@ -15,6 +15,8 @@ from support import needs
 from support.processes import eventually, free_port
 
 _USER = "postgres" if os.geteuid() == 0 else None  # neither program runs as root
+# Popen's `user` would call fork() in place of vfork(), and gRPC's fork handler can hang in it.
+_AS_USER = ["setpriv", f"--reuid={_USER}", f"--regid={_USER}", "--clear-groups"] if _USER else []
 
 
 class Server:
@@ -27,8 +29,8 @@ class Server:
         return int((self.folder / "data/postmaster.pid").read_text().split()[0])
 
     def run(self, program, *args):
-        command = [self.programs / program, "-D", self.folder / "data", *args]
-        subprocess.run(command, check=True, capture_output=True, user=_USER, cwd=self.folder)
+        command = [*_AS_USER, self.programs / program, "-D", self.folder / "data", *args]
+        subprocess.run(command, check=True, capture_output=True, cwd=self.folder)
 
     def start(self):
         options = f"-h 127.0.0.1 -p {self.port} -k {self.folder} -c fsync=off"
