@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Gpu
 from kvplane.kernels.cuda.products import Products, has_fp8_products
-from kvplane.kernels.interface import Buffer, Heads, Project
+from kvplane.kernels.operations import Buffer, Heads, Project
 from kvplane.kernels.random_weights import random_matrix
 from support.cuda.emulator import Emulator
 from support.cuda.steps import LLAMA_3_8B, Pool, attention_alone

@@ -13,8 +13,8 @@ from machine import cpu_model
 from tables import spread, table
 
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
-from kvplane.kernels.interface import Attend, Buffer, Heads, Project, Rotations
 from kvplane.kernels.layout import Layout
+from kvplane.kernels.operations import Attend, Buffer, Heads, Project, Rotations
 
 HEADS = Heads(query=32, kv=8, size=128)
 BLOCK_SIZE = 16

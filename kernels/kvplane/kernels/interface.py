@@ -1,24 +1,13 @@
 """What a back end offers.
 
-A model describes its forward pass once, as a list of operations over buffers. A back end turns
-that list into a program, which runs a whole step in one call.
-
-Buffers hold float32, though a back end may keep a product's inputs and outputs in the model's
-dtype, and may round what multiplies quantised weights to 8 bits. The KV cache has the model's
-dtype or float8_e4m3fn, and the same shape on every back end.
-A slot of the cache that no token has filled, or that lies behind a window, may hold anything,
-so it is never read.
-
-Layers come in groups of equal size, and each group has a block table of its own. A block holds
-some tokens' keys and values for the layers of one group, so all groups share one cache.
+A model describes its forward pass once, as a list of `operations.py`'s operations over buffers.
+A back end turns that list into a program, which runs a whole step in one call.
 """
 
 # ruff: noqa: B027 (most back ends have nothing to reserve, capture or release)
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -27,6 +16,7 @@ from torch import Tensor
 
 from kvplane.kernels import sampling
 from kvplane.kernels.layout import Layout
+from kvplane.kernels.operations import ExpertMatrices, Matrix, Operation
 from kvplane.kernels.weights import Quantised, Weight
 
 BLOCK_AXIS = 2
@@ -38,144 +28,6 @@ BlockCopies = Sequence[tuple[int, int]]
 
 class KernelError(Exception):
     """A back end cannot be built, or disagrees with the reference."""
-
-
-@dataclass(frozen=True, eq=False)
-class Buffer:
-    """Activations: a row for each token of the step, or for each sampled token."""
-
-    width: int
-    sampled_only: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """Weights, arranged as the back end that packed them likes."""
-
-    data: Weight
-    bias: Tensor | None
-    inputs: int
-    outputs: int
-    gated: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """RMS normalisation. The weight is float32, on the back end's device."""
-
-    weight: Tensor
-    epsilon: float
-
-
-@dataclass(frozen=True)
-class Heads:
-    """Query head h reads KV head `h // (query // kv)`."""
-
-    query: int
-    kv: int
-    size: int
-
-    def cache_shape(self, layers: int, blocks: int, block_size: int) -> tuple[int, ...]:
-        """`layers` counts those of one group. The second axis holds keys, then values."""
-        return (layers, 2, blocks, self.kv, block_size, self.size)
-
-
-class Activation(IntEnum):
-    SILU = 0
-    GELU = 1  # in its tanh approximation
-
-
-@dataclass(frozen=True, eq=False)
-class Embed:
-    """out = scale * the table's row for each token, or zeros if the table has no such row.
-
-    Row 0 is that of token `first_id`, since a worker holds only a part of the vocabulary.
-    """
-
-    table: Matrix
-    out: Buffer
-    scale: float = 1.0
-    first_id: int = 0
-
-
-@dataclass(frozen=True, eq=False)
-class Rotations:
-    """out = scale * (cosines, then sines) of each token's position times the frequencies."""
-
-    frequencies: Tensor
-    scale: float
-    out: Buffer
-
-
-@dataclass(frozen=True, eq=False)
-class Project:
-    """out = matrix(norm(x)), or out += that. A gated matrix gives activation(gate) * up.
-
-    Matrices of unlike formats fill one buffer from left to right, each from its `first_column`.
-    None of those accumulates or is gated, and each may spoil the columns after its own.
-    """
-
-    x: Buffer
-    matrix: Matrix
-    out: Buffer
-    norm: Norm | None = None
-    accumulate: bool = False
-    activation: Activation = Activation.SILU
-    first_column: int = 0
-
-
-@dataclass(frozen=True, eq=False)
-class Add:
-    """out += norm(x), or x itself."""
-
-    x: Buffer
-    out: Buffer
-    norm: Norm | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Attend:
-    """Normalise and rotate queries and keys, cache keys and values, and attend causally.
-
-    `qkv` holds the query, key and value heads side by side, and may be overwritten. The cache
-    holds keys and values divided by their `cache_scales`. In FP8 they saturate at 448. With any
-    other cache a model's scales are 1, and a back end may require that.
-    """
-
-    qkv: Buffer
-    rotations: Buffer
-    heads: Heads
-    layer: int  # within its group, and so the index into the cache
-    out: Buffer
-    scale: float  # of the scores, before the softmax
-    group: int = 0  # which of the layout's tables to use
-    window: int = 0  # a token sees itself and the `window - 1` before it; with 0, all before it
-    head_norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
-    cache_scales: tuple[float, float] = (1.0, 1.0)
-
-
-@dataclass(frozen=True, eq=False)
-class KeepSampled:
-    """out = the rows of x that belong to sampled tokens."""
-
-    x: Buffer
-    out: Buffer
-
-
-@dataclass(frozen=True, eq=False)
-class AllReduce:
-    """out = the sum of every worker's out.
-
-    `all_reduce` does that in place, on torch's current stream, to a contiguous tensor. The tensor
-    may have 16 bits or padding, or be empty, so long as it is alike on every worker. The call may
-    be captured in a graph, which all workers then capture and replay in the same steps.
-    """
-
-    out: Buffer
-    all_reduce: Callable[[Tensor], None]
-
-
-Operation = Embed | Rotations | Project | Add | Attend | KeepSampled | AllReduce
 
 
 class Program(ABC):
@@ -226,6 +78,15 @@ class Kernels(ABC):
             outputs=rows // 2 if gated else rows,
             gated=gated,
         )
+
+    def pack_experts(
+        self, experts: Iterable[tuple[Weight, Tensor | None]], count: int, *, gated: bool = False
+    ) -> ExpertMatrices:
+        """Copy `count` weights of one shape and format, each with its bias or all without.
+
+        Each is read as it is asked for, so only the copies need be in memory together.
+        """
+        return ExpertMatrices(tuple(self.pack(*expert, gated=gated) for expert in experts))
 
     @abstractmethod
     def prepare(self, operations: Sequence[Operation]) -> Program:

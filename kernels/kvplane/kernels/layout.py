@@ -1,7 +1,7 @@
 """Where a step's tokens sit: index arrays that are built once and read by every layer."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int32]
 
+NO_CHECKPOINT = -1
+_STATELESS = np.empty((0, 0), np.int32)
+
 
 @dataclass(frozen=True, slots=True)
 class Layout:
@@ -17,6 +20,10 @@ class Layout:
 
     The token at position p of row r has the keys and values of layer group g in the block
     `block_tables[table_offsets[r] + p // block_size * groups + g]`.
+
+    With recurrent layers, row r's state is in the blocks `state_tables[r]`, and a step takes it on
+    in place. Further tables each get a copy of a row's state as it is just after some token, for
+    the prefix cache. No two tables share a block.
     """
 
     token_ids: Indices  # -1 - r stands for the token that the step before drew in its row r
@@ -27,6 +34,8 @@ class Layout:
     block_tables: Indices  # 0 behind a window
     groups: int
     sampled: Indices  # the tokens whose logits are wanted
+    state_tables: Indices  # [tables, blocks of a state]
+    checkpoints: Indices  # by token: the table that gets the state after it, or NO_CHECKPOINT
 
     @classmethod
     def of(
@@ -38,8 +47,13 @@ class Layout:
         sampled: Sequence[int],
         block_size: int,
         windows: Sequence[int] = (0,),
+        states: Sequence[Sequence[int]] = (),
+        checkpoints: Mapping[int, Sequence[int]] | None = None,
     ) -> "Layout":
-        """`windows` has each group's window, or 0. Entries wholly behind a window are not read."""
+        """`windows` has each group's window, or 0. Entries wholly behind a window are not read.
+
+        `states` has each row's blocks, and `checkpoints` go by index in `token_ids`.
+        """
         assert min(lengths) > 0
         assert min(starts) >= 0
         assert sum(lengths) == len(token_ids)
@@ -61,6 +75,14 @@ class Layout:
             behind = np.maximum(0, begins - window + 1) // block_size
             sliding = [group for group in range(groups) if windows[group] == window]
             _clear(tables.reshape(-1, groups), table_offsets // groups, behind, sliding)
+        state_tables = _STATELESS
+        by_token = _STATELESS.reshape(-1)
+        if states:
+            assert len(states) == len(starts)
+            checkpoints = checkpoints or {}
+            state_tables = np.array([*states, *checkpoints.values()], np.int32)
+            by_token = np.full(len(positions), NO_CHECKPOINT, np.int32)
+            by_token[list(checkpoints)] = range(len(states), len(state_tables))
         return cls(
             token_ids=_indices(token_ids),
             positions=positions,
@@ -70,6 +92,8 @@ class Layout:
             block_tables=tables,
             groups=groups,
             sampled=_indices(sampled),
+            state_tables=state_tables,
+            checkpoints=by_token,
         )
 
     @property

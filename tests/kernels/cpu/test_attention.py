@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from kvplane.kernels.interface import Attend, Buffer, Embed, Heads, Norm, Rotations
 from kvplane.kernels.layout import Layout
-from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.operations import Attend, Buffer, Embed, Heads, Norm, Rotations
+from kvplane.kernels.reference.backend import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
 FP8 = torch.float8_e4m3fn

@@ -3,17 +3,9 @@
 import pytest
 import torch
 
-from kvplane.kernels.interface import (
-    Activation,
-    Add,
-    Buffer,
-    Embed,
-    KeepSampled,
-    Norm,
-    Project,
-)
 from kvplane.kernels.layout import Layout
-from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.operations import Activation, Add, Buffer, Embed, KeepSampled, Norm, Project
+from kvplane.kernels.reference.backend import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

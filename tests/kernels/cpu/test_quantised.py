@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from kvplane.kernels.formats import Q4_0, Q6_K, Q8_0, Code, Format, Offset
-from kvplane.kernels.interface import Buffer, Embed, Norm, Project
 from kvplane.kernels.layout import Layout
+from kvplane.kernels.operations import Buffer, Embed, Norm, Project
 from kvplane.kernels.weights import Quantised, as_tensor
 from support import formats
 

@@ -10,8 +10,8 @@ import torch
 from kvplane.kernels.cuda import plan
 from kvplane.kernels.cuda.backend import CudaKernels
 from kvplane.kernels.cuda.launch import VARIANTS, Variant
-from kvplane.kernels.interface import Heads
-from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.operations import Heads
+from kvplane.kernels.reference.backend import ReferenceKernels
 from support.cuda.emulator import ORDERS, Emulator, KernelFault
 from support.cuda.steps import Pool, attention_alone, row_error
 

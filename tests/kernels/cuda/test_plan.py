@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kvplane.kernels.cuda.plan import WORDS, Bucket, Capacity, Planner, Shape
-from kvplane.kernels.interface import Heads
 from kvplane.kernels.layout import Layout, first_seen
+from kvplane.kernels.operations import Heads
 
 BLOCK_SIZE = 256
 

@@ -8,15 +8,10 @@ import torch
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.launch import Variant
 from kvplane.kernels.cuda.plan import Bucket
-from kvplane.kernels.interface import (
-    Add,
-    AllReduce,
-    Embed,
-    Heads,
-    KernelError,
-)
+from kvplane.kernels.interface import KernelError
 from kvplane.kernels.layout import Layout
-from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.operations import Add, AllReduce, Embed, Heads
+from kvplane.kernels.reference.backend import ReferenceKernels
 from support.cuda.emulator import Emulator
 from support.cuda.steps import LLAMA_3_8B, Decoder, Pool, never_waiting, row_error
 from support.formats import FORMATS

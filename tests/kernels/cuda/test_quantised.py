@@ -10,7 +10,7 @@ from kvplane.kernels.cuda.launch import Launch
 from kvplane.kernels.cuda.products import Products
 from kvplane.kernels.cuda.tiling import tiled
 from kvplane.kernels.formats import Code
-from kvplane.kernels.interface import Buffer, Project
+from kvplane.kernels.operations import Buffer, Project
 from kvplane.kernels.weights import Quantised, as_tensor
 from support.cuda.emulator import ORDERS, Emulator
 from support.cuda.quantised import CASES

@@ -13,7 +13,7 @@ from kvplane.dataplane.runner.interface import Batch, SamplerState
 from kvplane.dataplane.sampling.sampler import Sampler
 from kvplane.kernels.cuda.backend import CudaKernels
 from kvplane.kernels.cuda.launch import Variant
-from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.reference.backend import ReferenceKernels
 from support.cuda.emulator import Emulator
 from support.cuda.steps import never_waiting
 

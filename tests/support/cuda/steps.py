@@ -11,7 +11,8 @@ from itertools import accumulate, cycle
 import torch
 
 from kvplane.kernels.formats import Format
-from kvplane.kernels.interface import (
+from kvplane.kernels.layout import Layout, first_seen
+from kvplane.kernels.operations import (
     Activation,
     Add,
     Attend,
@@ -23,7 +24,6 @@ from kvplane.kernels.interface import (
     Project,
     Rotations,
 )
-from kvplane.kernels.layout import Layout, first_seen
 from kvplane.kernels.random_weights import random_matrix
 
 

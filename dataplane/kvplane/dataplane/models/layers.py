@@ -10,7 +10,8 @@ from torch import Tensor
 from kvplane.dataplane.models import rope
 from kvplane.dataplane.models.config import ModelConfig, Rope
 from kvplane.dataplane.models.weights.checkpoint import ReadTensor
-from kvplane.kernels.interface import (
+from kvplane.kernels.interface import Kernels
+from kvplane.kernels.operations import (
     Activation,
     Add,
     AllReduce,
@@ -19,7 +20,6 @@ from kvplane.kernels.interface import (
     Embed,
     Heads,
     KeepSampled,
-    Kernels,
     Matrix,
     Norm,
     Operation,

@@ -18,7 +18,7 @@ from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Gpu
 from kvplane.kernels.cuda.products import has_fp8_products
 from kvplane.kernels.interface import KernelError, Kernels
-from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.reference.backend import ReferenceKernels
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from kvplane.kernels.cuda.device import Device
 from kvplane.kernels.interface import KernelError, Kernels
 from kvplane.kernels.layout import Layout
 from kvplane.kernels.random_weights import random_matrix
-from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.reference.backend import ReferenceKernels
 from kvplane.kernels.sampling import Penalty
 from kvplane.kernels.weights import Weight
 

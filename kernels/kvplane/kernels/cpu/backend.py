@@ -11,23 +11,21 @@ from kvplane.kernels.cpu import abi
 from kvplane.kernels.cpu.compiler import load_library
 from kvplane.kernels.cpu.packing import Packer, Panels
 from kvplane.kernels.host import usable_threads
-from kvplane.kernels.interface import (
+from kvplane.kernels.interface import KernelError, Kernels, Program
+from kvplane.kernels.layout import Layout, all_below
+from kvplane.kernels.operations import (
     Add,
     AllReduce,
     Attend,
     Buffer,
     Embed,
     KeepSampled,
-    KernelError,
-    Kernels,
     Matrix,
     Norm,
     Operation,
-    Program,
     Project,
     Rotations,
 )
-from kvplane.kernels.layout import Layout, all_below
 from kvplane.kernels.weights import Weight
 
 

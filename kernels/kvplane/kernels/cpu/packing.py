@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvplane.kernels.cpu import abi
-from kvplane.kernels.interface import Matrix
+from kvplane.kernels.operations import Matrix
 from kvplane.kernels.weights import Quantised, Weight
 
 ARENA_BYTES = 256 * 2**20

@@ -61,7 +61,7 @@ struct norm {
 enum kind { EMBED, ROTATIONS, PROJECT, ADD, ATTEND, KEEP_SAMPLED };
 enum activation { SILU, GELU };
 
-/* interface.py says what each kind computes, and from which of these fields. */
+/* operations.py says what each kind computes, and from which of these fields. */
 struct operation {
     int32_t kind;
     const struct buffer *x, *out, *rotations;

@@ -21,18 +21,9 @@ from kvplane.kernels.cuda.launch import (
 from kvplane.kernels.cuda.program import CudaProgram
 from kvplane.kernels.cuda.sampling import LARGEST_VOCABULARY, draw_rows, penalty_rows, threads_for
 from kvplane.kernels.cuda.tiling import tiled
-from kvplane.kernels.interface import (
-    Add,
-    BlockCopies,
-    Embed,
-    Heads,
-    KernelError,
-    Kernels,
-    Matrix,
-    Operation,
-    Project,
-)
+from kvplane.kernels.interface import BlockCopies, KernelError, Kernels
 from kvplane.kernels.layout import all_below
+from kvplane.kernels.operations import Add, Embed, Heads, Matrix, Operation, Project
 from kvplane.kernels.sampling import DrawSettings, Penalty
 from kvplane.kernels.weights import Quantised, Weight
 

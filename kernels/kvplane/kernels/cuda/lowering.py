@@ -25,7 +25,7 @@ from kvplane.kernels.cuda.memory import Memory
 from kvplane.kernels.cuda.plan import Sizes
 from kvplane.kernels.cuda.products import Products
 from kvplane.kernels.cuda.tiling import TiledMatrix
-from kvplane.kernels.interface import (
+from kvplane.kernels.operations import (
     Activation,
     Add,
     AllReduce,

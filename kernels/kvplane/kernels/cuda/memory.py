@@ -12,7 +12,7 @@ from torch import Tensor
 from kvplane.kernels.cuda.device import Device
 from kvplane.kernels.cuda.launch import Variant
 from kvplane.kernels.cuda.plan import Capacity, Planner, Shape
-from kvplane.kernels.interface import (
+from kvplane.kernels.operations import (
     Add,
     Buffer,
     Embed,

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvplane.kernels.interface import Heads
 from kvplane.kernels.layout import Indices, Layout
+from kvplane.kernels.operations import Heads
 
 # In a shorter piece, the start, the queries and the merge cost more than the split gains.
 SHORTEST_DECODE_PIECE = 128

@@ -22,7 +22,7 @@ from kvplane.kernels.cuda.tiling import (
     Tiling,
 )
 from kvplane.kernels.formats import Format
-from kvplane.kernels.interface import Matrix, Operation, Project
+from kvplane.kernels.operations import Matrix, Operation, Project
 
 MOST_FUSED_ROWS = 256
 """Beyond these rows, weights are dequantised for torch's 16-bit product."""

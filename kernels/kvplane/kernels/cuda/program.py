@@ -11,8 +11,9 @@ from kvplane.kernels.cuda.lowering import Call, Lowering
 from kvplane.kernels.cuda.memory import Memory
 from kvplane.kernels.cuda.plan import Bucket, Capacity, Shape, Sizes
 from kvplane.kernels.cuda.products import Products
-from kvplane.kernels.interface import Attend, Operation, Program
+from kvplane.kernels.interface import Program
 from kvplane.kernels.layout import Layout, all_below
+from kvplane.kernels.operations import Attend, Operation
 
 DECODE_TOKENS = (1, 2, 4, *range(8, 128, 8), *range(128, 513, 32))
 MIXED_TOKENS = (16, *range(32, 513, 32))

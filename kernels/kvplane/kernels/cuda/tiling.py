@@ -38,7 +38,7 @@ from kvplane.kernels.cuda.launch import (
     Struct,
 )
 from kvplane.kernels.formats import ITEM_BYTES, Code, Format, Offset, Plane
-from kvplane.kernels.interface import Matrix
+from kvplane.kernels.operations import Matrix
 from kvplane.kernels.weights import Quantised, pack_bits, row_slices, unpack_bits
 
 BAND = 32

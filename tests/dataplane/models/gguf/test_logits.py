@@ -13,7 +13,7 @@ from kvplane.dataplane.models.weights.source import fetch_model
 from kvplane.dataplane.runner.options import settle_dtype
 from kvplane.kernels import weights
 from kvplane.kernels.cpu.backend import CpuKernels
-from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.reference.backend import ReferenceKernels
 from support.gguf_files import q4_k_m, tiny_gguf
 from support.shards import TOKENS, logits_on
 

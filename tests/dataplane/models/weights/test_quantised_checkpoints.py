@@ -13,7 +13,7 @@ from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.checkpoint import as_stored, open_checkpoint
 from kvplane.dataplane.models.weights.shard import split
 from kvplane.kernels.cpu.backend import CpuKernels
-from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.reference.backend import ReferenceKernels
 from kvplane.kernels.weights import format_of
 from support.quantised_models import awq, compressed, fp8, gptq, group, renamed
 from support.shards import TOKENS, logits_on

@@ -10,7 +10,7 @@ from kvplane.dataplane.models.quantisation.flag import ROUNDINGS
 from kvplane.dataplane.models.weights.rounding import rounded
 from kvplane.dataplane.runner.model_runner import ModelRunner
 from kvplane.kernels import weights
-from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.reference.backend import ReferenceKernels
 from support.shards import logits_on
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))

@@ -8,7 +8,7 @@ from kvplane.common.errors import SettingsError
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.shard import split
 from kvplane.kernels.cpu.backend import CpuKernels
-from kvplane.kernels.reference import ReferenceKernels
+from kvplane.kernels.reference.backend import ReferenceKernels
 from support.shards import logits_on
 
 
