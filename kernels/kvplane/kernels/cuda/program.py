@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from kvplane.kernels.cuda.calls import Call, Calls
 from kvplane.kernels.cuda.device import Device, blocks_at_once
 from kvplane.kernels.cuda.launch import Variant
-from kvplane.kernels.cuda.lowering import Call, Lowering
+from kvplane.kernels.cuda.lowering import Lowering
 from kvplane.kernels.cuda.memory import Memory
 from kvplane.kernels.cuda.plan import Bucket, Capacity, Shape, Sizes
 from kvplane.kernels.cuda.products import Products
@@ -146,7 +147,7 @@ class CudaProgram(Program):
             self.release()
             memory = Memory(self._device, self._variant, self._operations, self._shape, capacity)
             products = Products(self._device, self._operations, self._fp8_products)
-            lowering = Lowering(self._device, self._variant, memory, products, cache)
+            lowering = Lowering(Calls(self._device, self._variant), memory, products, cache)
             self._calls = lowering.lower(self._operations)
             self._memory = memory
             self._cache = cache
