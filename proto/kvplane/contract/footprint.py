@@ -22,19 +22,27 @@ class Footprint:
     """Blocks per request, for one request or a column of them.
 
     `windows` has an entry per layer group: its sliding window in tokens, or FULL_ATTENTION.
-    Each group takes blocks of its own from the one pool.
+    Each group takes blocks of its own from the one pool. The recurrent layers together are a group
+    of a third kind: their state takes `state_blocks` from a request's first token on.
     """
 
     block_size: int
     windows: tuple[int, ...] = (FULL_ATTENTION,)
+    state_blocks: int = 0
 
     def held(self, computed: Count) -> Count:
         """Blocks held between steps, with `computed` tokens in KV."""
-        blocks = self._spanned(computed) * len(self.windows)
+        blocks = self.table_length(computed)
+        if self.state_blocks:
+            blocks = blocks + (computed > 0) * self.state_blocks
         for window in filter(None, self.windows):
             behind = computed - window + 1
             blocks = blocks - (behind + abs(behind)) // 2 // self.block_size
         return blocks
+
+    def table_length(self, tokens: Count) -> Count:
+        """The entries of a block table: one for each block of tokens in each group with KV."""
+        return self._spanned(tokens) * len(self.windows)
 
     def behind(self, computed: int, window: int) -> int:
         """How many blocks a group has given back, with `computed` tokens in KV."""
@@ -43,7 +51,10 @@ class Footprint:
     def growth(self, computed: Count, chunk: Count) -> Count:
         """New blocks that computing `chunk` more tokens takes."""
         last = computed - 1
-        return ((last + chunk) // self.block_size - last // self.block_size) * len(self.windows)
+        blocks = ((last + chunk) // self.block_size - last // self.block_size) * len(self.windows)
+        if self.state_blocks:
+            blocks = blocks + (computed < 1) * (chunk > 0) * self.state_blocks
+        return blocks
 
     def peak(self, computed: Count, chunk: Count) -> Count:
         """Blocks held during a step that computes `chunk` more tokens."""
@@ -51,13 +62,15 @@ class Footprint:
 
     def largest_chunk(self, computed: int, new_blocks: int) -> int:
         """The most tokens that can be added with `new_blocks` more blocks."""
+        if not computed:
+            new_blocks = max(0, new_blocks - self.state_blocks)
         blocks = self._spanned(computed) + new_blocks // len(self.windows)
         return blocks * self.block_size - computed
 
     def blocks(self, tokens: Count, max_chunk: int) -> Count:
         """The highest peak on the way to `tokens`, in chunks of up to `max_chunk`."""
         spanned = self._spanned(tokens)
-        blocks = spanned * len(self.windows)
+        blocks = spanned * len(self.windows) + self.state_blocks
         for window in filter(None, self.windows):
             # The window may start anywhere in a block, hence one more.
             spared = spanned - (self._spanned(window - 1 + max_chunk) + 1)

@@ -65,6 +65,10 @@ class Batch:
     blocks that lie wholly before their starts. The tables are the ledger's own, so they must be
     read during `forward` and never changed.
 
+    With recurrent layers, row r's state is in the blocks `state_tables[r]`. A row that starts at 0
+    begins a new one. The step takes it on in place, so no position may be run twice. Each of the
+    `checkpoints` gets a copy of the state as it is just after its token.
+
     A token id of `-1 - r` stands for the r-th token that the step before drew. So a step can be
     queued while that token is still on the device.
     """
@@ -76,19 +80,28 @@ class Batch:
     sampling: list[SamplingParams | None] = field(
         default_factory=list
     )  # None: the row yields no token
+    state_tables: list[Sequence[int]] = field(default_factory=list)  # none without such layers
+    checkpoints: dict[int, Sequence[int]] = field(default_factory=dict)  # by index in `token_ids`
     work: Work = field(default=Work(0, 0, 0, 0))
     states: dict[int, SamplerState] = field(default_factory=dict)  # by row
     prompt_stretches: dict[int, PromptStretch] = field(default_factory=dict)  # by row
     scored: list[int] | None = None  # stands in for what `wanted` would say
 
     def add(
-        self, tokens: list[int], start: int, table: Sequence[int], sampling: SamplingParams | None
+        self,
+        tokens: list[int],
+        start: int,
+        table: Sequence[int],
+        sampling: SamplingParams | None,
+        state_table: Sequence[int] = (),
     ) -> None:
         self.token_ids += tokens
         self.starts.append(start)
         self.lengths.append(len(tokens))
         self.block_tables.append(table)
         self.sampling.append(sampling)
+        if state_table:
+            self.state_tables.append(state_table)
 
     def wanted(self) -> list[int]:
         """The indexes in `token_ids` whose logits are needed, in rising order."""

@@ -152,6 +152,8 @@ class ModelRunner:
                 starts=batch.starts,
                 lengths=batch.lengths,
                 block_tables=list(batch.block_tables),
+                state_tables=list(batch.state_tables),
+                checkpoints=batch.checkpoints,
                 scored=batch.wanted(),
             )
             call(self._remotes, "logits", without_sampling)

@@ -32,11 +32,12 @@ class _AnyText:
 def largest_step(footprint: Footprint, vocab_size: int, tokens: int, rows: int) -> Batch:
     """Every row samples. All write to block 0, so the result means nothing."""
     rows = min(rows, tokens)
-    table = [0] * footprint.growth(0, math.ceil(tokens / rows))
+    table = [0] * footprint.table_length(math.ceil(tokens / rows))
+    state_table = [0] * footprint.state_blocks
     batch = Batch()
     for row in range(rows):
         prompt = [0] * (tokens // rows + (row < tokens % rows))
-        batch.add(prompt, start=0, table=table, sampling=COSTLIEST)
+        batch.add(prompt, start=0, table=table, sampling=COSTLIEST, state_table=state_table)
         batch.states[row] = SamplerState(
             sampling=COSTLIEST,
             tokens=array("i", prompt),

@@ -23,7 +23,7 @@ def split_off_prompts(batch: Batch) -> tuple[list[PromptPass], Batch]:
     passes, rest = [PromptPass()], Batch()
     for row, offset in enumerate(accumulate(batch.lengths[:-1], initial=0)):
         start = batch.starts[row]
-        tokens = batch.token_ids[offset : offset + batch.lengths[row]]
+        left = range(offset, offset + batch.lengths[row])
         stretch = batch.prompt_stretches.get(row)
         while stretch and start < (end := stretch.first + len(stretch.following)):
             if len(passes[-1].batch.token_ids) == SCORED_AT_ONCE:
@@ -38,9 +38,22 @@ def split_off_prompts(batch: Batch) -> tuple[list[PromptPass], Batch]:
             current.rows += [row] * len(positions)
             current.following += [stretch.following[at - stretch.first] for at in positions]
             current.alternatives += [stretch.alternatives] * len(positions)
-            current.batch.add(tokens[:count], start, batch.block_tables[row], sampling=None)
+            _copy(batch, row, left[:count], start, into=current.batch, samples=False)
             start += count
-            del tokens[:count]
-        if tokens:
-            rest.add(tokens, start, batch.block_tables[row], batch.sampling[row])
+            left = left[count:]
+        if left:
+            _copy(batch, row, left, start, into=rest, samples=True)
     return passes, rest
+
+
+def _copy(batch: Batch, row: int, part: range, start: int, into: Batch, samples: bool) -> None:
+    """Add a part of a row to another batch. `part` has indexes in `token_ids`."""
+    shift = len(into.token_ids) - part.start
+    into.checkpoints |= {at + shift: table for at, table in batch.checkpoints.items() if at in part}
+    into.add(
+        tokens=batch.token_ids[part.start : part.stop],
+        start=start,
+        table=batch.block_tables[row],
+        sampling=batch.sampling[row] if samples else None,
+        state_table=batch.state_tables[row] if batch.state_tables else (),
+    )

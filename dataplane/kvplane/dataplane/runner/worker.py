@@ -193,6 +193,8 @@ class Worker:
             batch.wanted(),
             self.footprint.block_size,
             self.footprint.windows,
+            states=batch.state_tables,
+            checkpoints=batch.checkpoints,
         )
         assert layout.token_ids.max() < self.whole.vocab_size, "a token outside the vocabulary"
         rows = layout.drawn_rows
