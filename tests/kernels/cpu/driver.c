@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "step.h"
+#include "operations.h"
 
 enum { TOKENS = 81, ROWS = 3, BLOCK = 16, BLOCKS = 18, HIDDEN = 96, QUERY = 4, KV = 2, SIZE = 64 };
 enum { QKV = (QUERY + 2 * KV) * SIZE, THREADS = 3 };
@@ -55,7 +55,8 @@ static void run_layer(enum dtype dtype, enum dtype cache_dtype) {
         .token_ids = token_ids, .positions = positions, .entries = entries,
         .row_offsets = row_offsets, .table_offsets = table_offsets, .block_tables = tables,
         .tokens = TOKENS, .rows = ROWS, .groups = 1,
-        .cache_dtype = cache_dtype, .cache_blocks = BLOCKS, .block_size = BLOCK,
+        .page_bytes = KV * BLOCK * SIZE * size_of(cache_dtype),
+        .cache_dtype = cache_dtype, .cache_layers = 1, .cache_blocks = BLOCKS, .block_size = BLOCK,
         .staged = zeroed((TOKENS + TILE_ROWS) * QKV * sizeof(float)), .task_offsets = tasks,
         .workspaces = zeroed(THREADS * attention_workspace_bytes()),
     };
@@ -68,19 +69,27 @@ static void run_layer(enum dtype dtype, enum dtype cache_dtype) {
     struct matrix table = matrix(dtype, 64, HIDDEN, 1, 0);
     struct matrix to_qkv = matrix(dtype, QKV, HIDDEN, 0.2f, 0);
     struct matrix gated = matrix(dtype, 2 * HIDDEN, QUERY * SIZE, 0.2f, 1);
+    struct project make_qkv = {&hidden, &qkv, to_qkv, .norm = norm};
+    struct attend plain = {
+        &qkv, &attended, &rotations, {QUERY, KV, SIZE}, .scale = 0.125f, .cache_scales = {1, 1},
+    };
+    struct attend with_all = {
+        &qkv, &attended, &rotations, {QUERY, KV, SIZE}, norm, norm, norm, .sinks = norm.weight,
+        .scale = 0.05f, .cache_scales = {0.5f, 2}, .window = 20,
+    };
     struct operation operations[] = {
-        {EMBED, .out = &hidden, .matrix = table, .scale = 1},
-        {ROTATIONS, .out = &rotations, .frequencies = frequencies, .scale = 1},
-        {PROJECT, &hidden, &qkv, .matrix = to_qkv, .norm = norm},
-        {ATTEND, &qkv, &attended, &rotations, .heads = {QUERY, KV, SIZE}, .scale = 0.125f,
-         .cache_scales = {1, 1}},
-        {PROJECT, &attended, &hidden, .matrix = gated, .accumulate = 1},
-        /* And again, with what Gemma adds. */
-        {PROJECT, &hidden, &qkv, .matrix = to_qkv, .norm = norm},
-        {ATTEND, &qkv, &attended, &rotations, .heads = {QUERY, KV, SIZE}, .scale = 0.05f,
-         .norm = norm, .key_norm = norm, .window = 20, .cache_scales = {0.5f, 2}},
-        {PROJECT, &attended, &branch, .matrix = gated, .activation = GELU},
-        {ADD, &branch, &hidden, .norm = norm},
+        {EMBED, &(struct embed){&hidden, table, .scale = 1}},
+        {ROTATIONS, &(struct rotations){&rotations, frequencies, .scale = 1}},
+        {PROJECT, &make_qkv},
+        {ATTEND, &plain},
+        {PROJECT, &(struct project){&attended, &hidden, gated, .accumulate = 1}},
+        {PROJECT, &make_qkv},
+        {ATTEND, &with_all},
+        {PROJECT, &(struct project){&attended, &branch, gated, .activation = GELU}},
+        {GATE, &(struct gate){&hidden, &branch, SIGMOID}},
+        {SCALE, &(struct scale){&branch, .factor = 2, .cap = 3}},
+        {NORMALISE, &(struct normalise){&branch, .norm = norm, .size = HIDDEN / 2}},
+        {ADD, &(struct add){&branch, &hidden, norm}},
     };
     run_step(operations, sizeof operations / sizeof *operations, &step);
     fwrite(hidden.data, sizeof(float), TOKENS * HIDDEN, stdout);

@@ -38,9 +38,9 @@ static void run(struct shape shape) {
     size_t out_bytes = shape.rows * shape.outputs * sizeof(float);
     struct buffer x = {read_bytes(x_bytes), shape.inputs, shape.inputs, 0};
     struct buffer out = {malloc(out_bytes), shape.outputs, shape.outputs, 0};
-    struct operation product = {PROJECT, &x, &out, .matrix = matrix};
+    struct project product = {&x, &out, .matrix = matrix};
     struct step step = {.staged = malloc(x_bytes)};
-    project_quantised(&(struct job){&product, &step}, shape.rows);
+    project_quantised(&product, &step, shape.rows);
     fwrite(out.data, out_bytes, 1, stdout);
     for (int row = 0; row < shape.outputs; row++) {
         dequantise_row(&matrix, row, 1, shape.inputs, x.data);

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.system  # cross compilers and QEMU
 DRIVER = Path(__file__).with_name("driver.c")
 QUANTISED_SOURCES = [
     DRIVER.with_name("quantised_driver.c"),
-    *(SOURCE_FOLDER / name for name in ("quantised.c", "repack.c", "pool.c", "norm.c")),
+    *(SOURCE_FOLDER / name for name in ("quantised.c", "repack.c", "pool.c", "rows.c")),
 ]
 WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
 

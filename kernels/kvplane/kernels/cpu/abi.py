@@ -1,7 +1,6 @@
-"""The structures of step.h and step.c, field for field."""
+"""The structures of step.h, step.c and operations.h, field for field."""
 
 from ctypes import POINTER, Structure, c_char_p, c_float, c_int32, c_size_t, c_void_p
-from enum import IntEnum
 
 import torch
 
@@ -12,15 +11,6 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4
 CODES = {Code.INT4: 1, Code.INT5: 2, Code.INT6: 3, Code.INT8: 4, Code.FP4: 5, Code.FP8: 6}
 OFFSETS = {Offset.NONE: 0, Offset.ZERO_POINT: 1, Offset.MINIMUM: 2}
 PLANES = ("codes", "high_bits", "scales", "minimums", "zero_points", "subscales", "subminimums")
-
-
-class Kind(IntEnum):
-    EMBED = 0
-    ROTATIONS = 1
-    PROJECT = 2
-    ADD = 3
-    ATTEND = 4
-    KEEP_SAMPLED = 5
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -77,18 +67,89 @@ class Norm(Structure):
     _fields_ = (*_fields(c_void_p, "weight"), *_fields(c_float, "epsilon"))
 
 
-class Operation(Structure):
+class Embed(Structure):
     _fields_ = (
-        *_fields(c_int32, "kind"),
-        *_fields(POINTER(Buffer), "x out rotations"),
-        *_fields(Matrix, "matrix"),
-        *_fields(Norm, "norm key_norm"),
+        *_fields(POINTER(Buffer), "out"),
+        *_fields(Matrix, "table"),
+        *_fields(c_float, "scale"),
+        *_fields(c_int32, "first_id"),
+    )
+
+
+class Rotations(Structure):
+    _fields_ = (
+        *_fields(POINTER(Buffer), "out"),
         *_fields(c_void_p, "frequencies"),
         *_fields(c_float, "scale"),
-        *_fields(c_float * 2, "cache_scales"),
-        *_fields(c_int32, "first_id first_column accumulate activation layer group window"),
-        *_fields(Heads, "heads"),
     )
+
+
+class Project(Structure):
+    _fields_ = (
+        *_fields(POINTER(Buffer), "x out"),
+        *_fields(Matrix, "matrix"),
+        *_fields(Norm, "norm"),
+        *_fields(c_int32, "first_column accumulate activation"),
+    )
+
+
+class Add(Structure):
+    _fields_ = (*_fields(POINTER(Buffer), "x out"), *_fields(Norm, "norm"))
+
+
+class Gate(Structure):
+    _fields_ = (*_fields(POINTER(Buffer), "gate out"), *_fields(c_int32, "activation"))
+
+
+class Scale(Structure):
+    _fields_ = (*_fields(POINTER(Buffer), "out"), *_fields(c_float, "factor cap"))
+
+
+class MeanSquare(Structure):
+    _fields_ = (*_fields(POINTER(Buffer), "x out"), *_fields(c_int32, "size"))
+
+
+class Normalise(Structure):
+    _fields_ = (
+        *_fields(POINTER(Buffer), "out mean_square"),
+        *_fields(Norm, "norm"),
+        *_fields(c_int32, "size"),
+    )
+
+
+class Attend(Structure):
+    _fields_ = (
+        *_fields(POINTER(Buffer), "qkv out rotations"),
+        *_fields(Heads, "heads"),
+        *_fields(Norm, "query_norm key_norm value_norm"),
+        *_fields(c_void_p, "sinks"),
+        *_fields(c_float, "scale"),
+        *_fields(c_float * 2, "cache_scales"),
+        *_fields(c_int32, "layer group window borrows page_column"),
+    )
+
+
+class KeepSampled(Structure):
+    _fields_ = _fields(POINTER(Buffer), "x out")
+
+
+KINDS: tuple[type[Structure], ...] = (
+    Embed,
+    Rotations,
+    Project,
+    Add,
+    Gate,
+    Scale,
+    MeanSquare,
+    Normalise,
+    Attend,
+    KeepSampled,
+)
+"""In the order of `enum kind`."""
+
+
+class Operation(Structure):
+    _fields_ = (*_fields(c_int32, "kind"), *_fields(c_void_p, "fields"))
 
 
 class Step(Structure):
@@ -97,6 +158,7 @@ class Step(Structure):
         *_fields(c_void_p, "block_tables sampled"),
         *_fields(c_int32, "tokens rows groups samples"),
         *_fields(c_void_p, "cache"),
-        *_fields(c_int32, "cache_dtype cache_blocks block_size"),
+        *_fields(c_size_t, "page_bytes"),
+        *_fields(c_int32, "cache_dtype cache_layers cache_blocks block_size"),
         *_fields(c_void_p, "staged task_offsets workspaces"),
     )

@@ -8,14 +8,14 @@
 size_t attention_workspace_bytes(void) { return sizeof(struct workspace); }
 
 void locate(const struct task *task, int first, int end, struct chunk *chunk) {
-    const struct step *step = task->job->step;
+    const struct step *step = task->step;
     const size_t slot_bytes = task->size * size_of(step->cache_dtype);
     const int32_t *block = task->block_table + first / step->block_size * step->groups;
     int slot = first % step->block_size;
     chunk->count = end - first;
     for (int at = 0; at < chunk->count; block += step->groups, slot = 0) {
-        const char *key = cached(task->job, 0, *block, task->kv_head, slot);
-        const char *value = cached(task->job, 1, *block, task->kv_head, slot);
+        const char *key = cached(task->operation, step, 0, *block, task->kv_head, slot);
+        const char *value = cached(task->operation, step, 1, *block, task->kv_head, slot);
         int run = min_int(step->block_size - slot, chunk->count - at);
         for (int i = 0; i < run; i++, at++) {
             chunk->keys[at] = key + i * slot_bytes;
@@ -41,7 +41,7 @@ INLINE void widen_as(enum dtype dtype, const char *const *slots, int count, int 
 }
 
 void widen(const struct task *task, const char *const *slots, int count, float *to) {
-    switch ((enum dtype)task->job->step->cache_dtype) {
+    switch ((enum dtype)task->step->cache_dtype) {
     case FLOAT32: widen_as(FLOAT32, slots, count, task->size, to); break;
     case BFLOAT16: widen_as(BFLOAT16, slots, count, task->size, to); break;
     case FLOAT16: widen_as(FLOAT16, slots, count, task->size, to); break;
@@ -49,14 +49,9 @@ void widen(const struct task *task, const char *const *slots, int count, float *
     }
 }
 
-INLINE int tokens_in(const struct step *step, int row) {
-    return step->row_offsets[row + 1] - step->row_offsets[row];
-}
-
-static int queries_per_task(const struct job *job, int row) {
-    const struct step *step = job->step;
-    int kv_heads = job->operation->heads.kv;
-    int group = job->operation->heads.query / kv_heads;
+static int queries_per_task(const struct attend *operation, const struct step *step, int row) {
+    int kv_heads = operation->heads.kv;
+    int group = operation->heads.query / kv_heads;
     /* Tasks shrink until every thread has one. */
     int parts = divide_up(pool_size(), step->rows * kv_heads);
     int queries = divide_up(tokens_in(step, row) * group, parts);
@@ -76,39 +71,41 @@ static int row_of_task(const struct step *step, int index) {
 
 static void attend_some(const void *argument, int index, int thread) {
     const struct job *job = argument;
+    const struct attend *operation = job->operation;
     const struct step *step = job->step;
-    const struct heads heads = job->operation->heads;
+    const struct heads heads = operation->heads;
     int row = row_of_task(step, index), within_row = index - step->task_offsets[row];
     int group = heads.query / heads.kv, queries = tokens_in(step, row) * group;
-    int per_task = queries_per_task(job, row), parts = divide_up(queries, per_task);
+    int per_task = queries_per_task(operation, step, row), parts = divide_up(queries, per_task);
     /* Later queries see more keys. They go first, so that the last tasks are short. */
     int first_query = (parts - 1 - within_row % parts) * per_task;
     struct task task = {
-        .job = job,
+        .operation = operation,
+        .step = step,
         .space = (struct workspace *)step->workspaces + thread,
-        .block_table = step->block_tables + step->table_offsets[row] + job->operation->group,
+        .block_table = step->block_tables + step->table_offsets[row] + operation->group,
         .first_token = step->row_offsets[row],
         .kv_head = within_row / parts,
         .group = group,
         .size = heads.size,
         .first_query = first_query,
         .queries = min_int(per_task, queries - first_query),
-        .window = job->operation->window ? job->operation->window : INT32_MAX,
-        .scale = LOG2_E * job->operation->scale * job->operation->cache_scales[0],
-        .value_scale = job->operation->cache_scales[1],
+        .window = operation->window ? operation->window : INT32_MAX,
+        .scale = LOG2_E * operation->scale * operation->cache_scales[0],
+        .value_scale = operation->cache_scales[1],
     };
     if (tokens_in(step, row) == 1) decode(&task);
     else prefill(&task);
 }
 
-void attend(const struct job *job) {
-    const struct step *step = job->step;
-    const struct heads heads = job->operation->heads;
+void attend(const struct attend *operation, const struct step *step) {
+    rotate_and_cache(operation, step);
+    const struct heads heads = operation->heads;
     step->task_offsets[0] = 0;
     for (int row = 0; row < step->rows; row++) {
         int queries = tokens_in(step, row) * (heads.query / heads.kv);
-        int tasks = heads.kv * divide_up(queries, queries_per_task(job, row));
+        int tasks = heads.kv * divide_up(queries, queries_per_task(operation, step, row));
         step->task_offsets[row + 1] = step->task_offsets[row] + tasks;
     }
-    parallel_for(attend_some, job, step->task_offsets[step->rows]);
+    parallel_for(attend_some, &(struct job){operation, step}, step->task_offsets[step->rows]);
 }

@@ -3,7 +3,9 @@
  */
 #pragma once
 
-#include "step.h"
+#include <float.h>
+
+#include "operations.h"
 
 #define KEY_CHUNK 64
 
@@ -37,7 +39,8 @@ struct workspace {
 
 /* A row's queries for one KV head are numbered by token, then by head within the group. */
 struct task {
-    const struct job *job;
+    const struct attend *operation;
+    const struct step *step;
     struct workspace *space;
     const int32_t *block_table;
     int first_token, kv_head, group, size;
@@ -52,16 +55,36 @@ struct chunk {
 };
 
 INLINE int position_of(const struct task *task, int query) {
-    return task->job->step->positions[task->first_token + query / task->group];
+    return task->step->positions[task->first_token + query / task->group];
 }
 
 INLINE int first_seen(const struct task *task, int position) {
     return max_int(0, position - task->window + 1);
 }
 
+INLINE int head_number(const struct task *task, int query) {
+    return task->kv_head * task->group + query % task->group;
+}
+
 INLINE float *head_of(const struct task *task, const struct buffer *buffer, int query) {
-    int head = task->kv_head * task->group + query % task->group;
-    return row_of(buffer, task->first_token + query / task->group) + head * task->size;
+    float *row = row_of(buffer, task->first_token + query / task->group);
+    return row + head_number(task, query) * task->size;
+}
+
+/* A softmax starts with its sink as the peak, and a total of 1. Without a sink, the first key
+ * scales that total to 0. The peak is finite, as a window may hide all of a chunk from a query. */
+INLINE float sink_of(const struct task *task, int query) {
+    const float *sinks = task->operation->sinks;
+    float sink = sinks ? LOG2_E * sinks[head_number(task, query)] : -FLT_MAX;
+    return sink < -FLT_MAX ? -FLT_MAX : sink;
+}
+
+/* The keys of one KV head in one slot of the cache, or its values. */
+INLINE char *cached(const struct attend *operation, const struct step *step, int values, int block,
+                    int kv_head, int slot) {
+    const int size = operation->heads.size;
+    int item = (operation->page_column + kv_head * size) * step->block_size + slot * size;
+    return page_of(step, block, 2 * operation->layer + values) + item * size_of(step->cache_dtype);
 }
 
 /* In the workspace, zeros fill a head to whole pairs of vectors. */
@@ -70,5 +93,6 @@ INLINE int padded_size(int size) { return round_up(size, 2 * LANES); }
 void locate(const struct task *task, int first, int end, struct chunk *chunk);
 void widen(const struct task *task, const char *const *slots, int count, float *to);
 
+void rotate_and_cache(const struct attend *operation, const struct step *step);
 void decode(const struct task *task);
 void prefill(const struct task *task);

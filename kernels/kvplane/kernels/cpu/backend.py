@@ -1,31 +1,20 @@
-"""The C back end's Python side: it describes a program to the library and owns its memory."""
+"""The C back end's Python side: it hands programs to the library, and owns their memory."""
 
 import ctypes
+import math
 from collections.abc import Iterator, Sequence
-from typing import assert_never
 
 import torch
 from torch import Tensor
 
 from kvplane.kernels.cpu import abi
 from kvplane.kernels.cpu.compiler import load_library
-from kvplane.kernels.cpu.packing import Packer, Panels
+from kvplane.kernels.cpu.describe import Describer, describe_matrix
+from kvplane.kernels.cpu.packing import Packer
 from kvplane.kernels.host import usable_threads
-from kvplane.kernels.interface import KernelError, Kernels, Program
+from kvplane.kernels.interface import Kernels, Program
 from kvplane.kernels.layout import Layout, all_below
-from kvplane.kernels.operations import (
-    Add,
-    AllReduce,
-    Attend,
-    Buffer,
-    Embed,
-    KeepSampled,
-    Matrix,
-    Norm,
-    Operation,
-    Project,
-    Rotations,
-)
+from kvplane.kernels.operations import AllReduce, Attend, Buffer, Matrix, Operation, Project
 from kvplane.kernels.weights import Weight
 
 
@@ -63,13 +52,15 @@ class _Program(Program):
     def __init__(self, library: ctypes.CDLL, operations: Sequence[Operation], threads: int) -> None:
         self._library = library
         self._build = abi.Build.in_dll(library, "build")
-        self._operations = tuple(operations)  # keeps alive the tensors that C points at
-        self._buffers = {op.out: self._describe_buffer(op.out) for op in operations}
+        self._operations = tuple(operations)
+        self._describer = Describer(self._build, operations)
         self._stretches = list(self._split_at_sums(operations))
 
         attends = [op for op in operations if isinstance(op, Attend)]
         self._layers = max((op.layer + 1 for op in attends), default=0)
-        self._head_shapes = {(op.heads.kv, op.heads.size) for op in attends}
+        self._page_columns = max(
+            (op.page_column + op.heads.kv * op.heads.size for op in attends), default=0
+        )
         self._groups = max((op.group + 1 for op in attends), default=0)
 
         workspace_bytes = library.attention_workspace_bytes()
@@ -101,7 +92,8 @@ class _Program(Program):
         step.sampled = layout.sampled.ctypes.data
         step.cache = cache.data_ptr()
         step.cache_dtype = abi.DTYPES[cache.dtype]
-        _, _, step.cache_blocks, _, step.block_size, _ = cache.shape
+        step.cache_layers, _, step.cache_blocks, _, step.block_size, _ = cache.shape
+        step.page_bytes = math.prod(cache.shape[3:]) * cache.itemsize
         for described, closing_sum in self._stretches:
             self._library.run_step(described, len(described), ctypes.byref(step))
             if closing_sum is not None:
@@ -120,7 +112,7 @@ class _Program(Program):
         assert cache.is_cpu
         assert cache.is_contiguous()
         assert layers >= self._layers
-        assert self._head_shapes <= {(kv_heads, head_size)}
+        assert kv_heads * head_size >= self._page_columns, "heads outside the page"
         assert layout.groups >= self._groups
         assert all_below(layout.block_tables, blocks), "a block outside the pool"
         assert all_below(layout.sampled, len(layout.token_ids)), "a sample outside the step"
@@ -128,25 +120,18 @@ class _Program(Program):
     def _grow(self, tokens: int, samples: int) -> None:
         self._token_capacity = tokens = max(tokens, samples, self._token_capacity)
         self._sample_capacity = samples = max(samples, self._sample_capacity)
-        for buffer, described in self._buffers.items():
+        for buffer, described in self._describer.buffers.items():
             memory = torch.empty(samples if buffer.sampled_only else tokens, described.stride)
             described.data = memory.data_ptr()
             self._memory[buffer] = memory
         out = self._operations[-1].out
         self._result = self._memory[out].numpy()[:, : out.width]
-        widest = max(op.matrix.padded_inputs for stretch, _ in self._stretches for op in stretch)
+        matrices = (op.matrix for op in self._operations if isinstance(op, Project))
+        widest = max((describe_matrix(matrix).padded_inputs for matrix in matrices), default=0)
         self._staged = torch.empty(tokens + self._build.tile_rows, widest)
         self._task_offsets = torch.empty(tokens + 1, dtype=torch.int32)
         self._step.staged = self._staged.data_ptr()
         self._step.task_offsets = self._task_offsets.data_ptr()
-
-    def _describe_buffer(self, buffer: Buffer) -> abi.Buffer:
-        """Products write whole panels, from whichever column they begin at."""
-        panel = 2 * self._build.lanes
-        products = (op for op in self._operations if isinstance(op, Project) and op.out is buffer)
-        spare = panel if any(product.first_column % panel for product in products) else 0
-        stride = buffer.width + -buffer.width % panel + spare
-        return abi.Buffer(width=buffer.width, stride=stride, sampled_only=buffer.sampled_only)
 
     def _split_at_sums(
         self, operations: Sequence[Operation]
@@ -158,83 +143,4 @@ class _Program(Program):
                 yield (abi.Operation * len(stretch))(*stretch), operation
                 stretch = []
             else:
-                stretch.append(self._describe(operation))
-
-    def _describe(
-        self, operation: Embed | Rotations | Project | Add | Attend | KeepSampled
-    ) -> abi.Operation:
-        described = abi.Operation(out=ctypes.pointer(self._buffers[operation.out]))
-        match operation:
-            case Embed(table, out, scale, first_id):
-                assert table.inputs == out.width
-                described.kind = abi.Kind.EMBED
-                described.matrix = _describe_matrix(table)
-                described.scale = scale
-                described.first_id = first_id
-            case Rotations(frequencies, scale, out):
-                described.kind = abi.Kind.ROTATIONS
-                described.scale = scale
-                described.frequencies = _floats(frequencies, out.width // 2)
-            case Project(x, matrix, out, norm, accumulate, activation, first_column):
-                assert matrix.inputs == x.width
-                assert 0 <= first_column <= out.width - matrix.outputs
-                assert x.sampled_only == out.sampled_only
-                described.kind = abi.Kind.PROJECT
-                described.matrix = _describe_matrix(matrix)
-                described.x = ctypes.pointer(self._buffers[x])
-                described.first_column = first_column
-                described.accumulate = accumulate
-                described.activation = activation
-                if norm is not None:
-                    described.norm = _describe_norm(norm, x.width)
-            case Add(x, out, norm):
-                assert (x.width, x.sampled_only) == (out.width, out.sampled_only)
-                described.kind = abi.Kind.ADD
-                if norm is not None:
-                    described.norm = _describe_norm(norm, x.width)
-                described.x = ctypes.pointer(self._buffers[x])
-            case Attend():
-                self._describe_attention(operation, described)
-            case KeepSampled(x, out):
-                assert x.width == out.width
-                described.kind = abi.Kind.KEEP_SAMPLED
-                described.x = ctypes.pointer(self._buffers[x])
-            case _:
-                assert_never(operation)
-        return described
-
-    def _describe_attention(self, attend: Attend, described: abi.Operation) -> None:
-        heads = attend.heads
-        if heads.size > self._build.max_head_size:
-            raise KernelError(
-                f"heads of size {heads.size} exceed the limit of {self._build.max_head_size}"
-            )
-        assert attend.qkv.width == (heads.query + 2 * heads.kv) * heads.size
-        assert (attend.rotations.width, attend.out.width) == (heads.size, heads.query * heads.size)
-        described.kind = abi.Kind.ATTEND
-        described.scale = attend.scale
-        described.cache_scales = attend.cache_scales
-        described.x = ctypes.pointer(self._buffers[attend.qkv])
-        described.rotations = ctypes.pointer(self._buffers[attend.rotations])
-        described.heads = abi.Heads(heads.query, heads.kv, heads.size)
-        described.layer = attend.layer
-        described.group = attend.group
-        described.window = attend.window
-        if attend.head_norms is not None:
-            norms = (_describe_norm(norm, heads.size) for norm in attend.head_norms)
-            described.norm, described.key_norm = norms
-
-
-def _describe_norm(norm: Norm, width: int) -> abi.Norm:
-    return abi.Norm(_floats(norm.weight, width), norm.epsilon)
-
-
-def _describe_matrix(matrix: Matrix) -> abi.Matrix:
-    assert isinstance(matrix, Panels)
-    return matrix.described
-
-
-def _floats(vector: Tensor, length: int) -> int:
-    assert (vector.dtype, vector.shape) == (torch.float32, (length,))
-    assert vector.is_contiguous()
-    return vector.data_ptr()
+                stretch.append(self._describer.describe(operation))

@@ -116,7 +116,7 @@ static void update_heads(struct pass *pass, enum dtype dtype, int heads) {
 /* Each tile of heads widens the cache anew, which must then be quick. */
 static int reads_in_place(const struct task *task) {
     if (task->size % LANES) return 0;
-    return task->queries <= TILE_HEADS || widens_quickly(task->job->step->cache_dtype);
+    return task->queries <= TILE_HEADS || widens_quickly(task->step->cache_dtype);
 }
 
 /* Points a chunk at a copy of itself in float32, whose heads are whole vectors. */
@@ -131,17 +131,17 @@ static void move_to_workspace(const struct task *task, struct chunk *chunk) {
 }
 
 static void start_head(const struct task *task, struct decoding_head *head, int query) {
-    const float *from = head_of(task, task->job->operation->x, query);
+    const float *from = head_of(task, task->operation->qkv, query);
     for (int d = 0; d < task->size; d += LANES) {
         head->query[d / LANES] = load_padded(from, d, task->size) * task->scale;
         head->sums[d / LANES] = splat(0);
     }
-    head->peak = splat(-INFINITY);
-    head->total = splat(0);
+    head->peak = splat(sink_of(task, query));
+    head->total = (vec){1};
 }
 
 static void finish_head(const struct task *task, const struct decoding_head *head, int query) {
-    float *out = head_of(task, task->job->operation->out, query);
+    float *out = head_of(task, task->operation->out, query);
     float inverse = task->value_scale / sum_lanes(head->total);
     for (int d = 0; d < task->size; d += LANES)
         store_within(out, d, task->size, head->sums[d / LANES] * inverse);
@@ -151,7 +151,7 @@ void decode(const struct task *task) {
     struct decoding_head *heads = task->space->heads;
     const int context = position_of(task, 0) + 1, start = first_seen(task, context - 1);
     const int in_place = reads_in_place(task);
-    const enum dtype dtype = in_place ? (enum dtype)task->job->step->cache_dtype : FLOAT32;
+    const enum dtype dtype = in_place ? (enum dtype)task->step->cache_dtype : FLOAT32;
     struct chunk chunks[2] = {0};
     locate(task, start, min_int(start + DECODE_KEYS, context), &chunks[0]);
     for (int q = 0; q < task->queries; q++) start_head(task, &heads[q], task->first_query + q);

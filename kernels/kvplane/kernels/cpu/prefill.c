@@ -18,7 +18,7 @@
 typedef vec lanes[BAND_VECTORS];
 
 INLINE int in_fixed_point(const struct task *task) {
-    return FIXED_POINT && task->job->step->cache_dtype != FLOAT32;
+    return FIXED_POINT && task->step->cache_dtype != FLOAT32;
 }
 
 INLINE void prefetch(const void *from, size_t bytes) {
@@ -199,10 +199,11 @@ static void start_band(const struct task *task, struct band *band, int first, in
     const float *heads[BAND];
     for (int lane = 0; lane < BAND; lane++) {
         int query = first + min_int(lane, count - 1);
-        heads[lane] = head_of(task, task->job->operation->x, query);
+        heads[lane] = head_of(task, task->operation->qkv, query);
         prefetch(heads[lane], task->size * sizeof(float));
-        prefetch(head_of(task, task->job->operation->out, query), task->size * sizeof(float));
+        prefetch(head_of(task, task->operation->out, query), task->size * sizeof(float));
         band->positions[lane / LANES][lane % LANES] = position_of(task, query);
+        band->peak[lane / LANES][lane % LANES] = sink_of(task, query);
     }
     for (int v = 0; v < BAND_VECTORS; v++) {
         for (int lane = 0; lane < LANES; lane++) {
@@ -217,8 +218,7 @@ static void start_band(const struct task *task, struct band *band, int first, in
             transpose(square);
             UNROLL for (int i = 0; i < LANES; i++) band->queries[d + i][v] = square[i];
         }
-        band->peak[v] = splat(-FLT_MAX); /* finite, as a window may hide all of a lane's chunk */
-        band->total[v] = splat(0);
+        band->total[v] = splat(1);
     }
     memset(band->sums, 0, size * sizeof band->sums[0]);
 }
@@ -229,7 +229,7 @@ static void finish_band(const struct task *task, const struct band *band, int fi
         const vec inverse = task->value_scale / band->total[v];
         float *heads[LANES];
         for (int i = 0; i < filled; i++)
-            heads[i] = head_of(task, task->job->operation->out, first + v * LANES + i);
+            heads[i] = head_of(task, task->operation->out, first + v * LANES + i);
         for (int d = 0; d < task->size; d += LANES) {
             vec square[LANES];
             UNROLL for (int i = 0; i < LANES; i++) square[i] = band->sums[d + i][v] * inverse;
@@ -253,7 +253,7 @@ void prefill(const struct task *task) {
     const int start = first_seen(task, position_of(task, first_query));
     struct ahead ahead = {
         .slots_per_tile = divide_up(BAND_ROWS, divide_up(queries, BAND)),
-        .slot_bytes = task->size * size_of(task->job->step->cache_dtype),
+        .slot_bytes = task->size * size_of(task->step->cache_dtype),
     };
     locate(task, start, end_of_chunk(start, context), &ahead.chunk);
     for (int first = start; first < context; first = end_of_chunk(first, context)) {

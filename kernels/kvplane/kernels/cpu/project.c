@@ -14,7 +14,8 @@
 #define MIN_TASKS_PER_THREAD 4
 
 struct product {
-    struct job job;
+    const struct project *operation;
+    const struct step *step;
     int rows, tiles, tiles_per_block, panels_per_task, tasks_per_block;
 };
 
@@ -35,16 +36,17 @@ INLINE void load_weights(enum dtype dtype, const char *from, vec weights[2]) {
 
 static void embed_token(const void *argument, int token, int thread) {
     const struct job *job = argument;
-    const struct matrix *table = &job->operation->matrix;
-    const struct buffer *out = job->operation->out;
-    int64_t id = (int64_t)job->step->token_ids[token] - job->operation->first_id;
+    const struct embed *operation = job->operation;
+    const struct matrix *table = &operation->table;
+    const struct buffer *out = operation->out;
+    int64_t id = (int64_t)job->step->token_ids[token] - operation->first_id;
     float *row = row_of(out, token);
     if (id < 0 || id >= table->panel_count * PANEL) { /* The last panel's spare rows are zeros. */
         memset(row, 0, out->width * sizeof(float));
         return;
     }
     if (table->format.code != PLAIN) {
-        dequantise_row(table, id, job->operation->scale, out->width, row);
+        dequantise_row(table, id, operation->scale, out->width, row);
         return;
     }
     const char *panel = (const char *)table->panels + id / PANEL * table->panel_bytes;
@@ -54,11 +56,13 @@ static void embed_token(const void *argument, int token, int thread) {
         load_weights(table->dtype, panel + (i - second) * PANEL * size_of(table->dtype), weights);
         uvec bits = (uvec)weights[id % PANEL / LANES];
         if (in_pairs(table->dtype)) bits = second ? bits & 0xffff0000 : bits << 16;
-        row[i] = ((vec)bits)[id % LANES] * job->operation->scale;
+        row[i] = ((vec)bits)[id % LANES] * operation->scale;
     }
 }
 
-void embed(const struct job *job) { parallel_for(embed_token, job, job->step->tokens); }
+void embed(const struct embed *operation, const struct step *step) {
+    parallel_for(embed_token, &(struct job){operation, step}, step->tokens);
+}
 
 /* Tiles share the rows evenly, since a thin last tile would wait on its own sums. */
 INLINE int first_row(const struct product *product, int tile) {
@@ -66,14 +70,14 @@ INLINE int first_row(const struct product *product, int tile) {
 }
 
 INLINE float *staged_tile(const struct product *product, int tile) {
-    size_t floats = (size_t)TILE_ROWS * product->job.operation->matrix.padded_inputs;
-    return product->job.step->staged + tile * floats;
+    size_t floats = (size_t)TILE_ROWS * product->operation->matrix.padded_inputs;
+    return product->step->staged + tile * floats;
 }
 
 /* Normalises a tile's rows and interleaves them by chunks, so that one pointer walks them all. */
 static void stage_tile(const void *argument, int tile, int thread) {
     const struct product *product = argument;
-    const struct operation *operation = product->job.operation;
+    const struct project *operation = product->operation;
     const float *norm = operation->norm.weight;
     int width = operation->x->width, padded = operation->matrix.padded_inputs;
     int first = first_row(product, tile), end = first_row(product, tile + 1);
@@ -92,7 +96,7 @@ static void stage_tile(const void *argument, int tile, int thread) {
 
 /* Some rows times some panels. While it runs, it fetches weights that will be needed soon. */
 struct tile {
-    const struct operation *operation;
+    const struct project *operation;
     const float *staged;
     int row, panel;
     const char *prefetch;
@@ -100,7 +104,7 @@ struct tile {
 };
 
 INLINE void multiply(const struct tile *tile, enum dtype dtype, int rows, int panels) {
-    const struct operation operation = *tile->operation;
+    const struct project operation = *tile->operation;
     const size_t input_bytes = PANEL * size_of(dtype), apart = operation.matrix.panel_bytes;
     const size_t prefetch_step = tile->prefetch_step;
     const char *packed = (const char *)operation.matrix.panels + tile->panel * apart;
@@ -162,14 +166,14 @@ static void multiply_tile(const struct tile *tile, int rows, int panels) {
 }
 
 static void multiply_block(const struct product *product, int block, int panel, int panels) {
-    const struct matrix *matrix = &product->job.operation->matrix;
+    const struct matrix *matrix = &product->operation->matrix;
     int first_tile = block * product->tiles_per_block;
     int tiles = min_int(product->tiles_per_block, product->tiles - first_tile);
     /* Between them, the tiles fetch the next panel, so memory is busy all the while. */
     size_t bytes = matrix->panel_bytes, ahead = panels > 1 ? PREFETCH_BYTES : bytes;
     const char *next = (const char *)matrix->panels + panel * bytes + ahead;
     struct tile tile = {
-        .operation = product->job.operation,
+        .operation = product->operation,
         .panel = panel,
         .prefetch_step = divide_up(2 * PANEL * size_of(matrix->dtype), tiles),
     };
@@ -185,7 +189,7 @@ static void multiply_task(const void *argument, int task, int thread) {
     const struct product *product = argument;
     int block = task / product->tasks_per_block, panels = product->panels_per_task;
     int first = task % product->tasks_per_block * panels;
-    int panel_count = product->job.operation->matrix.panel_count;
+    int panel_count = product->operation->matrix.panel_count;
     if (first + panels <= panel_count) {
         multiply_block(product, block, first, panels);
     } else {
@@ -202,19 +206,20 @@ static int panels_per_task(int rows, int panel_count, int threads) {
     return panels;
 }
 
-void project(const struct job *job) {
-    const struct matrix *matrix = &job->operation->matrix;
-    int rows = rows_in(job->step, job->operation->x);
+void project(const struct project *operation, const struct step *step) {
+    const struct matrix *matrix = &operation->matrix;
+    int rows = rows_in(step, operation->x);
     if (rows == 0) return;
     if (matrix->format.code != PLAIN) {
-        project_quantised(job, rows);
+        project_quantised(operation, step, rows);
         return;
     }
     int block_rows = max_int(BLOCK_BYTES / (matrix->padded_inputs * sizeof(float)), MIN_BLOCK_ROWS);
     int tiles = divide_up(rows, TILE_ROWS), blocks = divide_up(tiles, block_rows / TILE_ROWS);
     int panels = panels_per_task(rows, matrix->panel_count, pool_size());
     struct product product = {
-        .job = *job,
+        .operation = operation,
+        .step = step,
         .rows = rows,
         .tiles = tiles,
         .tiles_per_block = divide_up(tiles, blocks),

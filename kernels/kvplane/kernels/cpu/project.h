@@ -1,10 +1,10 @@
 /* What products with plain weights and with quantised ones share. */
 #pragma once
 
-#include "step.h"
+#include "operations.h"
 
 /* Writes a row's sums for the two halves of a panel, through the bias, gate and residual. */
-INLINE void finish(const struct operation *operation, int row, int panel, vec low, vec high) {
+INLINE void finish(const struct project *operation, int row, int panel, vec low, vec high) {
     const struct matrix *matrix = &operation->matrix;
     int column = operation->first_column + panel * (matrix->gated ? LANES : PANEL);
     float *out = row_of(operation->out, row) + column;
@@ -20,5 +20,5 @@ INLINE void finish(const struct operation *operation, int row, int panel, vec lo
     store(out, operation->accumulate ? load(out) + low : low);
 }
 
-void project_quantised(const struct job *job, int rows);
+void project_quantised(const struct project *operation, const struct step *step, int rows);
 void dequantise_row(const struct matrix *table, int row, float factor, int width, float *to);

@@ -30,7 +30,8 @@ struct unrounded {
 };
 
 struct product {
-    struct job job;
+    const struct project *operation;
+    const struct step *step;
     int rows, block_rows;
 };
 
@@ -45,11 +46,11 @@ INLINE size_t staged_bytes(enum code code) {
 }
 
 INLINE struct block block_of(const struct product *product, int index) {
-    const struct matrix *matrix = &product->job.operation->matrix;
+    const struct matrix *matrix = &product->operation->matrix;
     size_t row_bytes = matrix->padded_inputs / STRIP * staged_bytes(matrix->format.code);
     int first = index * product->block_rows;
     return (struct block){
-        .staged = (char *)product->job.step->staged + first * row_bytes,
+        .staged = (char *)product->step->staged + first * row_bytes,
         .first = first,
         .rows = min_int(product->block_rows, product->rows - first),
     };
@@ -106,7 +107,7 @@ static void round_strips(const struct unrounded x[LANES], int count, const struc
 }
 
 static void stage_row(const struct product *product, int row) {
-    const struct operation *operation = product->job.operation;
+    const struct project *operation = product->operation;
     const struct matrix *matrix = &operation->matrix;
     const struct block block = block_of(product, row / product->block_rows);
     const float *from = row_of(operation->x, row), *norm = operation->norm.weight;
@@ -312,8 +313,8 @@ static void (*const kernels[])(vec *restrict, const struct matrix *, int, struct
 
 static void multiply_task(const void *argument, int task, int thread) {
     const struct product *product = argument;
-    const struct operation operation = *product->job.operation;
-    const struct matrix *matrix = &product->job.operation->matrix;
+    const struct project operation = *product->operation;
+    const struct matrix *matrix = &product->operation->matrix;
     const struct block block = block_of(product, task / matrix->panel_count);
     const int panel = task % matrix->panel_count;
     vec totals[2 * BLOCK_ROWS];
@@ -323,10 +324,12 @@ static void multiply_task(const void *argument, int task, int thread) {
         finish(&operation, block.first + r, panel, totals[2 * r], totals[2 * r + 1]);
 }
 
-void project_quantised(const struct job *job, int rows) {
+void project_quantised(const struct project *operation, const struct step *step, int rows) {
     int blocks = divide_up(rows, BLOCK_ROWS);
     int block_rows = round_up(divide_up(rows, blocks), ROWS_AT_ONCE);
-    struct product product = {.job = *job, .rows = rows, .block_rows = block_rows};
+    struct product product = {
+        .operation = operation, .step = step, .rows = rows, .block_rows = block_rows,
+    };
     parallel_for(stage_task, &product, divide_up(rows, ROWS_STAGED_AT_ONCE));
-    parallel_for(multiply_task, &product, blocks * job->operation->matrix.panel_count);
+    parallel_for(multiply_task, &product, blocks * operation->matrix.panel_count);
 }

@@ -1,12 +1,12 @@
 /* Rotary positions, and the writing of new keys and values into the cache. */
 #include <math.h>
 
+#include "attention.h"
 #include "pool.h"
-#include "step.h"
 
 static void rotations_of_token(const void *argument, int token, int thread) {
     const struct job *job = argument;
-    const struct operation *operation = job->operation;
+    const struct rotations *operation = job->operation;
     int pairs = operation->out->width / 2;
     float *out = row_of(operation->out, token);
     for (int i = 0; i < pairs; i++) {
@@ -16,8 +16,8 @@ static void rotations_of_token(const void *argument, int token, int thread) {
     }
 }
 
-void compute_rotations(const struct job *job) {
-    parallel_for(rotations_of_token, job, job->step->tokens);
+void compute_rotations(const struct rotations *operation, const struct step *step) {
+    parallel_for(rotations_of_token, &(struct job){operation, step}, step->tokens);
 }
 
 INLINE void rotate(float *restrict head, const float *restrict rotations, int pairs) {
@@ -40,26 +40,31 @@ INLINE void narrow(enum dtype dtype, char *to, const float *from, int count, flo
 
 static void rotate_and_cache_token(const void *argument, int token, int thread) {
     const struct job *job = argument;
+    const struct attend *operation = job->operation;
     const struct step *step = job->step;
-    const struct operation *operation = job->operation;
     const struct heads heads = operation->heads;
-    float *qkv = row_of(operation->x, token);
-    for (int head = 0; head < heads.query + heads.kv; head++) {
-        const struct norm *norm = head < heads.query ? &operation->norm : &operation->key_norm;
-        if (norm->weight) normalise(qkv + head * heads.size, heads.size, norm);
-        rotate(qkv + head * heads.size, row_of(operation->rotations, token), heads.size / 2);
+    const struct buffer *rotations = operation->rotations;
+    const int new_heads = operation->borrows ? 0 : heads.kv;
+    float *head = row_of(operation->qkv, token);
+    for (int i = 0; i < heads.query + new_heads; i++, head += heads.size) {
+        const struct norm *norm = i < heads.query ? &operation->query_norm : &operation->key_norm;
+        apply_norm(head, heads.size, norm);
+        if (rotations) rotate(head, row_of(rotations, token), rotations->width / 2);
     }
-    int block = step->block_tables[step->entries[token] + operation->group];
-    int slot = step->positions[token] % step->block_size;
+    for (int i = 0; i < new_heads; i++, head += heads.size)
+        apply_norm(head, heads.size, &operation->value_norm);
+
+    const int block = step->block_tables[step->entries[token] + operation->group];
+    const int slot = step->positions[token] % step->block_size;
+    const float *from = row_of(operation->qkv, token) + heads.query * heads.size;
     for (int values = 0; values < 2; values++) {
-        for (int head = 0; head < heads.kv; head++) {
-            const float *from = qkv + (heads.query + values * heads.kv + head) * heads.size;
-            char *to = cached(job, values, block, head, slot);
+        for (int i = 0; i < new_heads; i++, from += heads.size) {
+            char *to = cached(operation, step, values, block, i, slot);
             narrow(step->cache_dtype, to, from, heads.size, operation->cache_scales[values]);
         }
     }
 }
 
-void rotate_and_cache(const struct job *job) {
-    parallel_for(rotate_and_cache_token, job, job->step->tokens);
+void rotate_and_cache(const struct attend *operation, const struct step *step) {
+    parallel_for(rotate_and_cache_token, &(struct job){operation, step}, step->tokens);
 }

@@ -1,6 +1,6 @@
 /* The library's entry points: a whole step runs in one call. */
 #include "bytes.h"
-#include "step.h"
+#include "operations.h"
 
 #include "pool.h"
 #include "quantised.h"
@@ -12,12 +12,6 @@ EXPORT const struct {
     INSTRUCTION_SET, BYTE_PRODUCTS, LANES, TILE_ROWS, INPUT_CHUNK, STRIP, MAX_HEAD_SIZE, PAIRS,
 };
 
-static void keep_sampled(const struct job *job) {
-    const struct buffer *x = job->operation->x, *out = job->operation->out;
-    for (int i = 0; i < job->step->samples; i++)
-        memcpy(row_of(out, i), row_of(x, job->step->sampled[i]), x->stride * sizeof(float));
-}
-
 int start_threads(int wanted) {
     pool_start(wanted);
     return pool_size();
@@ -26,17 +20,18 @@ int start_threads(int wanted) {
 void run_step(const struct operation *operations, int count, const struct step *step) {
     pool_acquire();
     for (int i = 0; i < count; i++) {
-        struct job job = {&operations[i], step};
+        const void *fields = operations[i].fields;
         switch ((enum kind)operations[i].kind) {
-        case EMBED: embed(&job); break;
-        case ROTATIONS: compute_rotations(&job); break;
-        case PROJECT: project(&job); break;
-        case ADD: add(&job); break;
-        case ATTEND:
-            rotate_and_cache(&job);
-            attend(&job);
-            break;
-        case KEEP_SAMPLED: keep_sampled(&job); break;
+        case EMBED: embed(fields, step); break;
+        case ROTATIONS: compute_rotations(fields, step); break;
+        case PROJECT: project(fields, step); break;
+        case ADD: add(fields, step); break;
+        case GATE: gate(fields, step); break;
+        case SCALE: scale(fields, step); break;
+        case MEAN_SQUARE: mean_square(fields, step); break;
+        case NORMALISE: normalise(fields, step); break;
+        case ATTEND: attend(fields, step); break;
+        case KEEP_SAMPLED: keep_sampled(fields, step); break;
         }
     }
     pool_release();

@@ -13,7 +13,7 @@
 #define PANEL (2 * LANES)
 #define INPUT_CHUNK 16 /* a packed matrix pads its inputs to a multiple of this */
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
-#define MAX_HEAD_SIZE 256
+#define MAX_HEAD_SIZE 512
 
 struct buffer {
     float *data;
@@ -49,36 +49,18 @@ struct planes {
     int32_t outputs;
 };
 
-struct heads {
-    int32_t query, kv, size;
-};
-
 struct norm {
     const float *weight; /* NULL if there is no norm */
     float epsilon;
-};
-
-enum kind { EMBED, ROTATIONS, PROJECT, ADD, ATTEND, KEEP_SAMPLED };
-enum activation { SILU, GELU };
-
-/* operations.py says what each kind computes, and from which of these fields. */
-struct operation {
-    int32_t kind;
-    const struct buffer *x, *out, *rotations;
-    struct matrix matrix;
-    struct norm norm, key_norm; /* in attention, `norm` is that of the queries */
-    const float *frequencies;
-    float scale, cache_scales[2];
-    int32_t first_id, first_column, accumulate, activation, layer, group, window;
-    struct heads heads;
 };
 
 struct step {
     const int32_t *token_ids, *positions, *entries, *row_offsets, *table_offsets;
     const int32_t *block_tables, *sampled;
     int32_t tokens, rows, groups, samples;
-    void *cache; /* [layer of a group][keys, values][block][KV head][slot][head size] */
-    int32_t cache_dtype, cache_blocks, block_size;
+    void *cache; /* pages: [layer of a group][keys, values][block] */
+    size_t page_bytes;
+    int32_t cache_dtype, cache_layers, cache_blocks, block_size;
     float *staged;         /* room for any product's input, padded to whole tiles and chunks */
     int32_t *task_offsets; /* room for rows + 1 */
     void *workspaces;      /* attention_workspace_bytes() for each thread */
@@ -86,7 +68,7 @@ struct step {
 
 /* What the tasks of one operation share. */
 struct job {
-    const struct operation *operation;
+    const void *operation;
     const struct step *step;
 };
 
@@ -98,27 +80,19 @@ INLINE int rows_in(const struct step *step, const struct buffer *buffer) {
     return buffer->sampled_only ? step->samples : step->tokens;
 }
 
-/* The keys of one KV head in one slot of the cache, or its values. */
-INLINE char *cached(const struct job *job, int values, int block, int kv_head, int slot) {
-    const struct step *step = job->step;
-    const struct heads *heads = &job->operation->heads;
-    size_t index = (size_t)(2 * job->operation->layer + values) * step->cache_blocks + block;
-    index = (index * heads->kv + kv_head) * step->block_size + slot;
-    return (char *)step->cache + index * heads->size * size_of(step->cache_dtype);
+INLINE int tokens_in(const struct step *step, int row) {
+    return step->row_offsets[row + 1] - step->row_offsets[row];
+}
+
+/* A block's pages are numbered by layer, with a layer's keys before its values. */
+INLINE char *page_of(const struct step *step, int block, int page) {
+    return (char *)step->cache + ((size_t)page * step->cache_blocks + block) * step->page_bytes;
 }
 
 float inverse_rms(const float *row, int width, float epsilon);
-void normalise(float *row, int width, const struct norm *norm);
-
-void embed(const struct job *job);
-void project(const struct job *job);
-void add(const struct job *job);
-void compute_rotations(const struct job *job);
-void rotate_and_cache(const struct job *job);
-void attend(const struct job *job);
+void apply_norm(float *row, int width, const struct norm *norm); /* if it has a weight */
 
 /* Call this before the first step. It returns the number of threads, which is then fixed. */
 EXPORT int start_threads(int wanted);
 EXPORT void pack_quantised(const struct matrix *matrix, const struct planes *planes);
-EXPORT void run_step(const struct operation *operations, int count, const struct step *step);
 EXPORT size_t attention_workspace_bytes(void);

@@ -210,7 +210,9 @@ INLINE vec times_sigmoid(vec x, vec of) {
     return choose(exponent > 100.0f, splat(0), x / (1.0f + power_of_two(exponent)));
 }
 
+INLINE vec sigmoid(vec x) { return times_sigmoid(splat(1), x); }
 INLINE vec silu(vec x) { return times_sigmoid(x, x); }
+INLINE vec hyperbolic_tangent(vec x) { return times_sigmoid(splat(2), x + x) - 1.0f; }
 
 /* The tanh approximation: (1 + tanh(u)) / 2 is sigmoid(2u), and 1.59577 is 2 sqrt(2 / pi). */
 INLINE vec gelu(vec x) { return times_sigmoid(x, x * 1.5957691f * (x * x * 0.044715f + 1.0f)); }

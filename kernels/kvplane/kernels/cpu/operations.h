@@ -1,0 +1,100 @@
+/* The operations, whose meaning is in operations.py. abi.py mirrors them, field for field. */
+#pragma once
+
+#include "step.h"
+
+enum activation { SILU, GELU, SIGMOID, CLAMPED };
+
+struct embed {
+    const struct buffer *out;
+    struct matrix table;
+    float scale;
+    int32_t first_id;
+};
+
+struct rotations {
+    const struct buffer *out;
+    const float *frequencies;
+    float scale;
+};
+
+struct project {
+    const struct buffer *x, *out;
+    struct matrix matrix;
+    struct norm norm;
+    int32_t first_column, accumulate, activation;
+};
+
+struct add {
+    const struct buffer *x, *out;
+    struct norm norm;
+};
+
+struct gate {
+    const struct buffer *gate, *out;
+    int32_t activation;
+};
+
+struct scale {
+    const struct buffer *out;
+    float factor, cap;
+};
+
+struct mean_square {
+    const struct buffer *x, *out;
+    int32_t size;
+};
+
+struct normalise {
+    const struct buffer *out, *mean_square; /* which may be NULL */
+    struct norm norm;
+    int32_t size;
+};
+
+struct heads {
+    int32_t query, kv, size;
+};
+
+struct attend {
+    const struct buffer *qkv, *out, *rotations; /* which may be NULL */
+    struct heads heads;
+    struct norm query_norm, key_norm, value_norm;
+    const float *sinks; /* or NULL */
+    float scale, cache_scales[2];
+    int32_t layer, group, window, borrows, page_column;
+};
+
+struct keep_sampled {
+    const struct buffer *x, *out;
+};
+
+enum kind {
+    EMBED,
+    ROTATIONS,
+    PROJECT,
+    ADD,
+    GATE,
+    SCALE,
+    MEAN_SQUARE,
+    NORMALISE,
+    ATTEND,
+    KEEP_SAMPLED,
+};
+
+struct operation {
+    int32_t kind;
+    const void *fields; /* the structure that is named after the kind */
+};
+
+void embed(const struct embed *operation, const struct step *step);
+void compute_rotations(const struct rotations *operation, const struct step *step);
+void project(const struct project *operation, const struct step *step);
+void add(const struct add *operation, const struct step *step);
+void gate(const struct gate *operation, const struct step *step);
+void scale(const struct scale *operation, const struct step *step);
+void mean_square(const struct mean_square *operation, const struct step *step);
+void normalise(const struct normalise *operation, const struct step *step);
+void attend(const struct attend *operation, const struct step *step);
+void keep_sampled(const struct keep_sampled *operation, const struct step *step);
+
+EXPORT void run_step(const struct operation *operations, int count, const struct step *step);
