@@ -1,8 +1,10 @@
 """Which safetensors files hold a model's weights, and whether they are whole."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from safetensors import SafetensorError, safe_open
 
 from kvplane.common.errors import UserError
@@ -28,6 +30,17 @@ class Stored(NamedTuple):
     key: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it
+    start: int  # in the file
+    nbytes: int
+    transposed: bool = False  # whether the file has a matrix by columns
+
+
+class _Described(msgspec.Struct):
+    """A tensor in a file's header."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -52,16 +65,7 @@ def locate_tensors(folder: Path) -> dict[str, Stored]:
         if not path.is_file():
             raise UserError(_missing(folder, name))
         try:
-            with safe_open(path, framework="numpy") as shard:
-                for key in shard.keys():  # noqa: SIM118
-                    header = shard.get_slice(key)
-                    stored = Stored(
-                        path=path,
-                        key=key,
-                        shape=tuple(header.get_shape()),
-                        dtype=header.get_dtype(),
-                    )
-                    tensors[_text_name(key)] = stored
+            tensors |= {_text_name(tensor.key): tensor for tensor in _tensors_in(path)}
         except SafetensorError as error:
             raise UserError(
                 f"{path} is truncated or damaged ({path.stat().st_size:,} bytes; {error}). "
@@ -70,6 +74,28 @@ def locate_tensors(folder: Path) -> dict[str, Stored]:
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error}. Check its permissions.") from error
     return tensors
+
+
+def _tensors_in(path: Path) -> Iterator[Stored]:
+    """The library checks the header, but does not tell where a tensor lies.
+
+    To ask it for each tensor would parse the header each time, and experts make headers long.
+    """
+    with safe_open(path, framework="numpy"), path.open("rb") as file:
+        header = file.read(int.from_bytes(file.read(8), "little"))
+    data = 8 + len(header)
+    for key, text in msgspec.json.decode(header, type=dict[str, msgspec.Raw]).items():
+        if key != "__metadata__":
+            tensor = msgspec.json.decode(text, type=_Described)
+            start, end = tensor.data_offsets
+            yield Stored(
+                path=path,
+                key=key,
+                shape=tensor.shape,
+                dtype=tensor.dtype,
+                start=data + start,
+                nbytes=end - start,
+            )
 
 
 def _text_name(key: str) -> str:

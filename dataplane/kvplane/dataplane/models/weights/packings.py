@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional
 
@@ -20,16 +19,43 @@ from kvplane.kernels.weights import Quantised
 
 FLOATS = ("F64", "F32", "BF16", "F16")
 
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
 _POWERS_OF_TWO = ("U8", "F8_E8M0")  # each is an exponent plus 127
 _SCALE_DTYPES = {"F16": "float16", "BF16": "bfloat16"}
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where a word has each of its eight rows
 
 
 def mapped(tensor: Stored) -> Tensor:
-    """The file is opened each time, so that pages already copied do not stay mapped."""
-    with safe_open(tensor.path, framework="pt") as file:
-        whole: Tensor = file.get_tensor(tensor.key)
-    return whole
+    """The file is mapped each time, so that pages already copied do not stay mapped."""
+    if tensor.dtype not in _DTYPES:
+        raise UserError(
+            f"{tensor.key} is stored as {tensor.dtype}, which is not supported. "
+            "Choose another checkpoint."
+        )
+    dtype = _DTYPES[tensor.dtype]
+    end = tensor.start + tensor.nbytes
+    try:
+        file = torch.from_file(str(tensor.path), shared=False, size=end, dtype=torch.uint8)
+    except RuntimeError as error:
+        raise UserError(f"Cannot read {tensor.path}: {error}. Check the file.") from error
+    data = file[tensor.start :]
+    items = (data.clone() if tensor.start % dtype.itemsize else data).view(dtype)
+    return items.view(tensor.shape[::-1]).T if tensor.transposed else items.view(tensor.shape)
+
+
+def as_slice(axis: range) -> slice:
+    return slice(axis.start, axis.stop, axis.step)
 
 
 class PackedWeight(ABC):
@@ -51,7 +77,7 @@ class PackedWeight(ABC):
 
     def read(self, taken: tuple[range, ...], dtype: torch.dtype) -> Quantised:
         rows, columns = taken
-        planes = self._planes(slice(rows.start, rows.stop))
+        planes = self._planes(as_slice(rows))
         planes["scales"] = planes["scales"].to(getattr(torch, self.format.scale_dtype))
         planes["codes"] = planes["codes"][:, : self.format.planes["codes"].columns(self._inputs)]
         return Quantised(self.format, planes, self._inputs, dtype).columns(columns)
@@ -174,7 +200,7 @@ class _ByRows(PackedWeight):
     def _for_each(self, rows: slice, shared: Tensor) -> Tensor:
         blocks = shared.view(-1, self._groups)
         block_rows = self._scheme.block_rows if len(blocks) > 1 else self._outputs
-        return blocks[torch.arange(rows.start, rows.stop) // block_rows]
+        return blocks[torch.arange(rows.start, rows.stop, rows.step) // block_rows]
 
 
 class _ByColumns(PackedWeight):
@@ -222,7 +248,7 @@ class _Awq(_ByColumns):
         by_nibble = torch.unflatten(transposed, 0, (8, -1))
         by_row = torch.stack([by_nibble[nibble] for nibble in _AWQ_NIBBLES], dim=1)
         codes = by_row.flatten(0, 1).view(torch.uint8)
-        return codes[rows.start % 8 :][: rows.stop - rows.start]
+        return codes[rows.start % 8 :][: rows.stop - rows.start : rows.step]
 
     def _zero_points(self, words: Tensor) -> Tensor:
         return _rows_of(words, 4, _AWQ_NIBBLES)
