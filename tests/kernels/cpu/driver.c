@@ -8,7 +8,7 @@
 #include "operations.h"
 
 enum { TOKENS = 81, ROWS = 3, BLOCK = 16, BLOCKS = 18, HIDDEN = 96, QUERY = 4, KV = 2, SIZE = 64 };
-enum { QKV = (QUERY + 2 * KV) * SIZE, THREADS = 3 };
+enum { QKV = (QUERY + 2 * KV) * SIZE, THREADS = 3, EXPERT_COUNT = 8, INNER = 32 };
 
 static void *zeroed(size_t bytes) {
     bytes = round_up(bytes, CACHE_LINE);
@@ -77,6 +77,20 @@ static void run_layer(enum dtype dtype, enum dtype cache_dtype) {
         &qkv, &attended, &rotations, {QUERY, KV, SIZE}, norm, norm, norm, .sinks = norm.weight,
         .scale = 0.05f, .cache_scales = {0.5f, 2}, .window = 20,
     };
+    struct matrix gate_up[EXPERT_COUNT], down[EXPERT_COUNT];
+    for (int i = 0; i < EXPERT_COUNT; i++) {
+        gate_up[i] = matrix(dtype, 2 * INNER, HIDDEN, 0.1f, 1);
+        down[i] = matrix(dtype, HIDDEN, INNER, 0.1f, 0);
+    }
+    /* They are given, since a product's rounding could settle a near tie either way. */
+    struct buffer logits = buffer(EXPERT_COUNT);
+    logits.data = random_array(FLOAT32, TOKENS * EXPERT_COUNT, 2);
+    struct experts mixture = {
+        &hidden, &logits, &hidden, gate_up, down, .routing = {.chosen = 3, .groups = 1},
+        .norm = norm, .count = EXPERT_COUNT, .inner_width = INNER, .accumulate = 1,
+        .activation = CLAMPED,
+    };
+    step.experts_workspace = zeroed(experts_workspace_bytes(&mixture, TOKENS));
     struct operation operations[] = {
         {EMBED, &(struct embed){&hidden, table, .scale = 1}},
         {ROTATIONS, &(struct rotations){&rotations, frequencies, .scale = 1}},
@@ -90,6 +104,7 @@ static void run_layer(enum dtype dtype, enum dtype cache_dtype) {
         {SCALE, &(struct scale){&branch, .factor = 2, .cap = 3}},
         {NORMALISE, &(struct normalise){&branch, .norm = norm, .size = HIDDEN / 2}},
         {ADD, &(struct add){&branch, &hidden, norm}},
+        {EXPERTS, &mixture},
     };
     run_step(operations, sizeof operations / sizeof *operations, &step);
     fwrite(hidden.data, sizeof(float), TOKENS * HIDDEN, stdout);

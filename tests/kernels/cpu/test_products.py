@@ -5,6 +5,7 @@ import torch
 
 from kvplane.kernels.layout import Layout
 from kvplane.kernels.operations import Activation, Add, Buffer, Embed, KeepSampled, Norm, Project
+from kvplane.kernels.reference.arithmetic import activate
 from kvplane.kernels.reference.backend import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
@@ -69,16 +70,15 @@ def test_every_16_bit_value_widens_exactly(kernels, dtype):
     torch.testing.assert_close(widened, table.float(), atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
+@pytest.mark.parametrize("activation", [Activation.SILU, Activation.GELU, Activation.CLAMPED])
 def test_the_gate_holds_at_extreme_inputs(kernels, activation):
     gates = torch.tensor([-1e30, -200.0, -88.0, -20.0, -1.0, 0.0, 1e-20, 3.0, 90.0, 1e30])
     x, out = Buffer(2), Buffer(1)
     table = kernels.pack(torch.stack((gates, torch.ones_like(gates)), dim=1))
     gate = Project(x, kernels.pack(torch.eye(2), gated=True), out, activation=activation)
     gated = kernels.prepare([Embed(table, x), gate])(layout_of(range(len(gates))), NO_CACHE)[:, 0]
-    exact = gates.double()
-    gelu = torch.nn.functional.gelu(exact, approximate="tanh")
-    expected = gelu if activation == Activation.GELU else torch.nn.functional.silu(exact)
+    up = 2 if activation == Activation.CLAMPED else 1
+    expected = activate(gates.double(), activation) * up
     torch.testing.assert_close(gated, expected.float(), atol=1e-20, rtol=1e-5)
 
 

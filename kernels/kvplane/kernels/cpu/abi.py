@@ -117,6 +117,21 @@ class Normalise(Structure):
     )
 
 
+class Routing(Structure):
+    _fields_ = _fields(c_int32, "chosen sigmoid renormalise groups chosen_groups")
+
+
+class Experts(Structure):
+    _fields_ = (
+        *_fields(POINTER(Buffer), "x logits out"),
+        *_fields(POINTER(Matrix), "gate_up down"),
+        *_fields(c_void_p, "choice_bias scales"),
+        *_fields(Routing, "routing"),
+        *_fields(Norm, "norm"),
+        *_fields(c_int32, "count inner_width accumulate activation"),
+    )
+
+
 class Attend(Structure):
     _fields_ = (
         *_fields(POINTER(Buffer), "qkv out rotations"),
@@ -142,6 +157,7 @@ KINDS: tuple[type[Structure], ...] = (
     Scale,
     MeanSquare,
     Normalise,
+    Experts,
     Attend,
     KeepSampled,
 )
@@ -160,5 +176,5 @@ class Step(Structure):
         *_fields(c_void_p, "cache"),
         *_fields(c_size_t, "page_bytes"),
         *_fields(c_int32, "cache_dtype cache_layers cache_blocks block_size"),
-        *_fields(c_void_p, "staged task_offsets workspaces"),
+        *_fields(c_void_p, "staged task_offsets workspaces experts_workspace"),
     )

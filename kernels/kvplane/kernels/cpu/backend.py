@@ -9,12 +9,12 @@ from torch import Tensor
 
 from kvplane.kernels.cpu import abi
 from kvplane.kernels.cpu.compiler import load_library
-from kvplane.kernels.cpu.describe import Describer, describe_matrix
+from kvplane.kernels.cpu.describe import Describer
 from kvplane.kernels.cpu.packing import Packer
 from kvplane.kernels.host import usable_threads
 from kvplane.kernels.interface import Kernels, Program
 from kvplane.kernels.layout import Layout, all_below
-from kvplane.kernels.operations import AllReduce, Attend, Buffer, Matrix, Operation, Project
+from kvplane.kernels.operations import AllReduce, Attend, Buffer, Matrix, Operation
 from kvplane.kernels.weights import Weight
 
 
@@ -28,6 +28,7 @@ class CpuKernels(Kernels):
         self._library = load_library(target_flags)
         self._library.run_step.restype = None
         self._library.attention_workspace_bytes.restype = ctypes.c_size_t
+        self._library.experts_workspace_bytes.restype = ctypes.c_size_t
         build = abi.Build.in_dll(self._library, "build")
         self.pairs = bool(build.pairs)  # then what multiplies a bfloat16 is rounded to one too
         self._packer = Packer(self._library)
@@ -126,12 +127,17 @@ class _Program(Program):
             self._memory[buffer] = memory
         out = self._operations[-1].out
         self._result = self._memory[out].numpy()[:, : out.width]
-        matrices = (op.matrix for op in self._operations if isinstance(op, Project))
-        widest = max((describe_matrix(matrix).padded_inputs for matrix in matrices), default=0)
+        mixtures = self._describer.described(abi.Experts)
+        matrices = [product.matrix for product in self._describer.described(abi.Project)]
+        matrices += [mixture.gate_up[0] for mixture in mixtures]
+        widest = max((matrix.padded_inputs for matrix in matrices), default=0)
         self._staged = torch.empty(tokens + self._build.tile_rows, widest)
         self._task_offsets = torch.empty(tokens + 1, dtype=torch.int32)
         self._step.staged = self._staged.data_ptr()
         self._step.task_offsets = self._task_offsets.data_ptr()
+        needs = (self._library.experts_workspace_bytes(ctypes.byref(m), tokens) for m in mixtures)
+        self._experts_workspace = torch.empty(max(needs, default=0), dtype=torch.uint8)
+        self._step.experts_workspace = self._experts_workspace.data_ptr()
 
     def _split_at_sums(
         self, operations: Sequence[Operation]

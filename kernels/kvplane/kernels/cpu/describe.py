@@ -3,7 +3,8 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import _Pointer
-from typing import assert_never
+from dataclasses import asdict
+from typing import TypeVar, assert_never
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from kvplane.kernels.operations import (
     Attend,
     Buffer,
     Embed,
+    ExpertMatrices,
+    Experts,
     Gate,
     KeepSampled,
     Matrix,
@@ -27,8 +30,11 @@ from kvplane.kernels.operations import (
     Operation,
     Project,
     Rotations,
+    Routing,
     Scale,
 )
+
+Fields = TypeVar("Fields", bound=ctypes.Structure)
 
 
 class Describer:
@@ -46,6 +52,9 @@ class Describer:
         self._described.append(fields)
         return abi.Operation(kind=abi.KINDS.index(type(fields)), fields=ctypes.addressof(fields))
 
+    def described(self, kind: type[Fields]) -> list[Fields]:
+        return [fields for fields in self._described if isinstance(fields, kind)]
+
     def _fields(self, operation: Operation) -> ctypes.Structure:
         assert not isinstance(operation, AllReduce), "the library runs only what lies between sums"
         out = self._pointer(operation.out)
@@ -62,9 +71,7 @@ class Describer:
         match operation:
             case Embed(table, _, scale, first_id):
                 assert table.inputs == width
-                return abi.Embed(
-                    out=out, table=describe_matrix(table), scale=scale, first_id=first_id
-                )
+                return abi.Embed(out=out, table=_matrix(table), scale=scale, first_id=first_id)
             case Rotations(frequencies, scale):
                 return abi.Rotations(
                     out=out, frequencies=_floats(frequencies, width // 2), scale=scale
@@ -74,7 +81,7 @@ class Describer:
                 return abi.Project(
                     x=beside(x, matrix.inputs),
                     out=out,
-                    matrix=describe_matrix(matrix),
+                    matrix=_matrix(matrix),
                     norm=_norm(norm, x.width),
                     first_column=first_column,
                     accumulate=accumulate,
@@ -94,6 +101,24 @@ class Describer:
                 assert width % size == 0
                 return abi.Normalise(
                     out=out, mean_square=beside(mean_square, 1), norm=_norm(norm, width), size=size
+                )
+            case Experts(x, logits, routing, gate_up, down):
+                count = logits.width
+                inner_width = gate_up.each[0].outputs
+                return abi.Experts(
+                    x=beside(x, x.width),
+                    logits=beside(logits, count),
+                    out=out,
+                    gate_up=_matrices(gate_up, count, x.width, inner_width, gated=True),
+                    down=_matrices(down, count, inner_width, width, gated=False),
+                    choice_bias=_floats(operation.choice_bias, count),
+                    scales=_floats(operation.scales, count),
+                    routing=_routing(routing, count),
+                    norm=_norm(operation.norm, x.width),
+                    count=count,
+                    inner_width=inner_width,
+                    accumulate=operation.accumulate,
+                    activation=operation.activation,
                 )
             case Attend():
                 return self._attend(operation)
@@ -150,9 +175,27 @@ def _norm(norm: Norm | None, width: int) -> abi.Norm:
     return abi.Norm(weight=_floats(norm.weight, width), epsilon=norm.epsilon)
 
 
-def describe_matrix(matrix: Matrix) -> abi.Matrix:
+def _matrix(matrix: Matrix) -> abi.Matrix:
     assert isinstance(matrix, Panels)
     return matrix.described
+
+
+def _matrices(
+    matrices: ExpertMatrices, count: int, inputs: int, outputs: int, gated: bool
+) -> "ctypes.Array[abi.Matrix]":
+    each = [_matrix(matrix) for matrix in matrices.each]
+    assert len(each) == count
+    assert {(m.inputs, m.outputs, m.gated) for m in matrices.each} == {(inputs, outputs, gated)}
+    assert len({(matrix.dtype, bytes(matrix.format)) for matrix in each}) == 1
+    return (abi.Matrix * count)(*each)
+
+
+def _routing(routing: Routing, count: int) -> abi.Routing:
+    assert 1 <= routing.chosen <= count
+    assert 1 <= routing.chosen_groups <= routing.groups
+    assert count % routing.groups == 0
+    assert routing.groups == 1 or count // routing.groups >= 2
+    return abi.Routing(**asdict(routing))
 
 
 def _floats(tensor: Tensor | None, *shape: int) -> int | None:

@@ -51,6 +51,19 @@ struct normalise {
     int32_t size;
 };
 
+struct routing {
+    int32_t chosen, sigmoid, renormalise, groups, chosen_groups;
+};
+
+struct experts {
+    const struct buffer *x, *logits, *out;
+    const struct matrix *gate_up, *down; /* `count` of each */
+    const float *choice_bias, *scales;   /* or NULL */
+    struct routing routing;
+    struct norm norm;
+    int32_t count, inner_width, accumulate, activation;
+};
+
 struct heads {
     int32_t query, kv, size;
 };
@@ -77,6 +90,7 @@ enum kind {
     SCALE,
     MEAN_SQUARE,
     NORMALISE,
+    EXPERTS,
     ATTEND,
     KEEP_SAMPLED,
 };
@@ -94,7 +108,9 @@ void gate(const struct gate *operation, const struct step *step);
 void scale(const struct scale *operation, const struct step *step);
 void mean_square(const struct mean_square *operation, const struct step *step);
 void normalise(const struct normalise *operation, const struct step *step);
+void mix_experts(const struct experts *operation, const struct step *step);
 void attend(const struct attend *operation, const struct step *step);
 void keep_sampled(const struct keep_sampled *operation, const struct step *step);
 
+EXPORT size_t experts_workspace_bytes(const struct experts *operation, int tokens);
 EXPORT void run_step(const struct operation *operations, int count, const struct step *step);

@@ -10,8 +10,6 @@
 #define BLOCK_BYTES (192 * 1024) /* of staged input, to stay in L2 while the panels pass by */
 #define MIN_BLOCK_ROWS 48
 #define PREFETCH_BYTES 512
-#define MAX_PANELS 4
-#define MIN_TASKS_PER_THREAD 4
 
 struct product {
     const struct project *operation;
@@ -65,32 +63,34 @@ void embed(const struct embed *operation, const struct step *step) {
 }
 
 /* Tiles share the rows evenly, since a thin last tile would wait on its own sums. */
-INLINE int first_row(const struct product *product, int tile) {
-    return (int64_t)tile * product->rows / product->tiles;
+INLINE int first_row(int tile, int rows) {
+    return (int64_t)tile * rows / divide_up(rows, TILE_ROWS);
 }
 
-INLINE float *staged_tile(const struct product *product, int tile) {
-    size_t floats = (size_t)TILE_ROWS * product->operation->matrix.padded_inputs;
-    return product->step->staged + tile * floats;
+INLINE size_t tile_bytes(const struct matrix *matrix) {
+    return TILE_ROWS * matrix->padded_inputs * sizeof(float);
 }
 
-/* Normalises a tile's rows and interleaves them by chunks, so that one pointer walks them all. */
-static void stage_tile(const void *argument, int tile, int thread) {
-    const struct product *product = argument;
-    const struct project *operation = product->operation;
-    const float *norm = operation->norm.weight;
-    int width = operation->x->width, padded = operation->matrix.padded_inputs;
-    int first = first_row(product, tile), end = first_row(product, tile + 1);
-    for (int row = first; row < end; row++) {
-        const float *from = row_of(operation->x, row);
-        float *to = staged_tile(product, tile) + (row - first) * INPUT_CHUNK;
-        float scale = norm ? inverse_rms(from, width, operation->norm.epsilon) : 1;
-        for (int i = 0; i < padded; i += LANES) {
-            vec x = load_padded(from, i, width);
-            if (norm) x = x * scale * load_padded(norm, i, width);
-            if (in_pairs(operation->matrix.dtype)) x = pair_neighbours(x);
-            store(to + i / INPUT_CHUNK * STAGED_CHUNK + i % INPUT_CHUNK, x);
-        }
+/* A tile's rows are interleaved by chunks, so that one pointer walks them all. */
+static struct place place_in(const struct matrix *matrix, struct block block, int index) {
+    int tile = ((index + 1) * divide_up(block.rows, TILE_ROWS) - 1) / block.rows;
+    float *staged = (float *)(block.staged + tile * tile_bytes(matrix));
+    return (struct place){
+        .start = (char *)(staged + (index - first_row(tile, block.rows)) * INPUT_CHUNK),
+        .apart = STAGED_CHUNK * sizeof(float),
+    };
+}
+
+static void stage_row(const struct project *operation, int row, struct place place) {
+    const float *from = row_of(operation->x, row), *norm = operation->norm.weight;
+    const int width = operation->x->width, padded = operation->matrix.padded_inputs;
+    const int paired = in_pairs(operation->matrix.dtype);
+    const float scale = norm ? inverse_rms(from, width, operation->norm.epsilon) : 1;
+    for (int i = 0; i < padded; i += LANES) {
+        vec x = load_padded(from, i, width);
+        if (norm) x = x * scale * load_padded(norm, i, width);
+        float *chunk = (float *)(place.start + i / INPUT_CHUNK * place.apart);
+        store(chunk + i % INPUT_CHUNK, paired ? pair_neighbours(x) : x);
     }
 }
 
@@ -165,45 +165,79 @@ static void multiply_tile(const struct tile *tile, int rows, int panels) {
     }
 }
 
-static void multiply_block(const struct product *product, int block, int panel, int panels) {
-    const struct matrix *matrix = &product->operation->matrix;
-    int first_tile = block * product->tiles_per_block;
-    int tiles = min_int(product->tiles_per_block, product->tiles - first_tile);
+static void multiply_tiles(const struct project *operation, struct block block, int panel,
+                           int panels) {
+    const struct matrix *matrix = &operation->matrix;
+    int tiles = divide_up(block.rows, TILE_ROWS);
     /* Between them, the tiles fetch the next panel, so memory is busy all the while. */
     size_t bytes = matrix->panel_bytes, ahead = panels > 1 ? PREFETCH_BYTES : bytes;
     const char *next = (const char *)matrix->panels + panel * bytes + ahead;
     struct tile tile = {
-        .operation = product->operation,
+        .operation = operation,
         .panel = panel,
         .prefetch_step = divide_up(2 * PANEL * size_of(matrix->dtype), tiles),
     };
     for (int i = 0; i < tiles; i++) {
-        tile.staged = staged_tile(product, first_tile + i);
-        tile.row = first_row(product, first_tile + i);
+        int first = first_row(i, block.rows);
+        tile.staged = (const float *)(block.staged + i * tile_bytes(matrix));
+        tile.row = block.first + first;
         tile.prefetch = next + bytes / tiles * i;
-        multiply_tile(&tile, first_row(product, first_tile + i + 1) - tile.row, panels);
-    }
-}
-
-static void multiply_task(const void *argument, int task, int thread) {
-    const struct product *product = argument;
-    int block = task / product->tasks_per_block, panels = product->panels_per_task;
-    int first = task % product->tasks_per_block * panels;
-    int panel_count = product->operation->matrix.panel_count;
-    if (first + panels <= panel_count) {
-        multiply_block(product, block, first, panels);
-    } else {
-        for (int panel = first; panel < panel_count; panel++)
-            multiply_block(product, block, panel, 1);
+        multiply_tile(&tile, first_row(i + 1, block.rows) - first, panels);
     }
 }
 
 /* One or two rows take several panels at once. That gives the multipliers enough separate sums,
  * and memory delivers several streams faster than one. */
-static int panels_per_task(int rows, int panel_count, int threads) {
-    int panels = rows <= 2 ? MAX_PANELS / rows : 1;
-    while (panels > 1 && panel_count / panels < MIN_TASKS_PER_THREAD * threads) panels /= 2;
-    return panels;
+INLINE int panels_at_once(int rows) { return rows <= 2 ? MAX_PANELS / rows : 1; }
+
+static void multiply_block(const struct project *operation, struct block block, int panel,
+                           int panels) {
+    int at_once = panels_at_once(block.rows);
+    for (const int end = panel + panels; panel < end; panel += at_once) {
+        while (panel + at_once > end) at_once /= 2;
+        multiply_tiles(operation, block, panel, at_once);
+    }
+}
+
+struct method plain_method(const struct matrix *matrix) {
+    return (struct method){
+        .block_rows = max_int(BLOCK_BYTES / tile_bytes(matrix) * TILE_ROWS, MIN_BLOCK_ROWS),
+        .rows_at_once = TILE_ROWS,
+        .slices = matrix->padded_inputs / INPUT_CHUNK,
+        .slice_bytes = INPUT_CHUNK * sizeof(float),
+        .place_in = place_in,
+        .stage = stage_row,
+        .multiply = multiply_block,
+    };
+}
+
+static struct block block_of(const struct product *product, int index) {
+    int tile = index * product->tiles_per_block;
+    int end_tile = min_int(tile + product->tiles_per_block, product->tiles);
+    int first = first_row(tile, product->rows);
+    size_t offset = tile * tile_bytes(&product->operation->matrix);
+    return (struct block){
+        .staged = (char *)product->step->staged + offset,
+        .first = first,
+        .rows = first_row(end_tile, product->rows) - first,
+    };
+}
+
+static void stage_task(const void *argument, int tile, int thread) {
+    const struct product *product = argument;
+    const struct project *operation = product->operation;
+    const struct block block = block_of(product, tile / product->tiles_per_block);
+    const int end = first_row(tile + 1, product->rows);
+    for (int row = first_row(tile, product->rows); row < end; row++)
+        stage_row(operation, row, place_in(&operation->matrix, block, row - block.first));
+}
+
+static void multiply_task(const void *argument, int task, int thread) {
+    const struct product *product = argument;
+    const struct project *operation = product->operation;
+    int panel = task % product->tasks_per_block * product->panels_per_task;
+    int panels = min_int(product->panels_per_task, operation->matrix.panel_count - panel);
+    multiply_block(operation, block_of(product, task / product->tasks_per_block), panel, panels);
 }
 
 void project(const struct project *operation, const struct step *step) {
@@ -214,9 +248,9 @@ void project(const struct project *operation, const struct step *step) {
         project_quantised(operation, step, rows);
         return;
     }
-    int block_rows = max_int(BLOCK_BYTES / (matrix->padded_inputs * sizeof(float)), MIN_BLOCK_ROWS);
-    int tiles = divide_up(rows, TILE_ROWS), blocks = divide_up(tiles, block_rows / TILE_ROWS);
-    int panels = panels_per_task(rows, matrix->panel_count, pool_size());
+    int tiles = divide_up(rows, TILE_ROWS);
+    int blocks = divide_up(rows, plain_method(matrix).block_rows);
+    int panels = panels_per_task(panels_at_once(rows), matrix->panel_count, pool_size());
     struct product product = {
         .operation = operation,
         .step = step,
@@ -226,6 +260,6 @@ void project(const struct project *operation, const struct step *step) {
         .panels_per_task = panels,
         .tasks_per_block = divide_up(matrix->panel_count, panels),
     };
-    parallel_for(stage_tile, &product, tiles);
+    parallel_for(stage_task, &product, tiles);
     parallel_for(multiply_task, &product, blocks * product.tasks_per_block);
 }

@@ -1,7 +1,56 @@
-/* What products with plain weights and with quantised ones share. */
+/* What products with plain weights and with quantised ones share, and what experts use of them. */
 #pragma once
 
 #include "operations.h"
+
+#define MAX_PANELS 4 /* that one task takes */
+#define MIN_TASKS_PER_THREAD 4
+#define CLAMPED_LIMIT 7.0f
+#define CLAMPED_SLOPE 1.702f
+
+/* Some consecutive rows of a product, whose staged inputs stay in the cache while panels pass by. */
+struct block {
+    char *staged;
+    int first, rows;
+};
+
+/* Where a row is staged. It is cut into slices, and those of other rows may lie between them. */
+struct place {
+    char *start;
+    size_t apart;
+};
+
+/* The stages of a product with one kind of matrix. */
+struct method {
+    int block_rows; /* at most. A block takes no more room than one row beyond so many. */
+    int rows_at_once;
+    int slices; /* of a row */
+    size_t slice_bytes;
+    /* Of the row that comes `index` rows after the block's first. */
+    struct place (*place_in)(const struct matrix *matrix, struct block block, int index);
+    void (*stage)(const struct project *product, int row, struct place place);
+    void (*multiply)(const struct project *product, struct block block, int panel, int panels);
+};
+
+struct method plain_method(const struct matrix *matrix);
+struct method quantised_method(const struct matrix *matrix);
+
+/* The `most`, or a half or a quarter of it if the threads would be short of tasks. */
+INLINE int panels_per_task(int most, int panel_count, int threads) {
+    int panels = most;
+    while (panels > 1 && panel_count / panels < MIN_TASKS_PER_THREAD * threads) panels /= 2;
+    return panels;
+}
+
+/* NaN stays NaN. */
+INLINE vec at_most(vec x, float limit) { return -larger(splat(-limit), -x); }
+
+INLINE vec gated(enum activation activation, vec gate, vec up) {
+    if (activation != CLAMPED) return (activation == GELU ? gelu(gate) : silu(gate)) * up;
+    gate = at_most(gate, CLAMPED_LIMIT);
+    up = larger(splat(-CLAMPED_LIMIT), at_most(up, CLAMPED_LIMIT));
+    return times_sigmoid(gate, gate * CLAMPED_SLOPE) * (up + 1.0f);
+}
 
 /* Writes a row's sums for the two halves of a panel, through the bias, gate and residual. */
 INLINE void finish(const struct project *operation, int row, int panel, vec low, vec high) {
@@ -13,7 +62,7 @@ INLINE void finish(const struct project *operation, int row, int panel, vec low,
         high += load(matrix->bias + panel * PANEL + LANES);
     }
     if (matrix->gated) {
-        low = (operation->activation == GELU ? gelu(low) : silu(low)) * high;
+        low = gated(operation->activation, low, high);
     } else {
         store(out + LANES, operation->accumulate ? load(out + LANES) + high : high);
     }

@@ -35,14 +35,14 @@ struct product {
     int rows, block_rows;
 };
 
-/* Some rows' inputs: all the rows of one strip, then those of the next. */
-struct block {
-    char *staged;
-    int first, rows;
-};
-
 INLINE size_t staged_bytes(enum code code) {
     return code == FP8 ? sizeof(struct unrounded) : sizeof(struct rounded);
+}
+
+/* A block has all the rows of one strip, then those of the next. */
+static struct place place_in(const struct matrix *matrix, struct block block, int index) {
+    size_t bytes = staged_bytes(matrix->format.code);
+    return (struct place){.start = block.staged + index * bytes, .apart = block.rows * bytes};
 }
 
 INLINE struct block block_of(const struct product *product, int index) {
@@ -106,10 +106,8 @@ static void round_strips(const struct unrounded x[LANES], int count, const struc
     }
 }
 
-static void stage_row(const struct product *product, int row) {
-    const struct project *operation = product->operation;
+static void stage_row(const struct project *operation, int row, struct place place) {
     const struct matrix *matrix = &operation->matrix;
-    const struct block block = block_of(product, row / product->block_rows);
     const float *from = row_of(operation->x, row), *norm = operation->norm.weight;
     const int width = operation->x->width, strips = matrix->padded_inputs / STRIP;
     const int paired = matrix->format.code == FP8 && in_pairs(matrix->dtype);
@@ -121,21 +119,26 @@ static void stage_row(const struct product *product, int row) {
             if (norm) x = x * scale * load_padded(norm, first * STRIP + i, width);
             store((float *)some + i, paired ? pair_neighbours(x) : x);
         }
-        int count = min_int(LANES, strips - first), at = first * block.rows + row - block.first;
+        int count = min_int(LANES, strips - first);
+        char *to = place.start + first * place.apart;
         if (matrix->format.code == FP8) {
-            struct unrounded *to = (struct unrounded *)block.staged + at;
-            ROLLED for (int i = 0; i < count; i++) to[i * block.rows] = some[i];
+            ROLLED for (int i = 0; i < count; i++)
+                *(struct unrounded *)(to + i * place.apart) = some[i];
         } else {
-            struct rounded *to = (struct rounded *)block.staged + at;
-            round_strips(some, count, &matrix->format, to, block.rows);
+            size_t apart = place.apart / sizeof(struct rounded);
+            round_strips(some, count, &matrix->format, (struct rounded *)to, apart);
         }
     }
 }
 
 static void stage_task(const void *argument, int task, int thread) {
     const struct product *product = argument;
+    const struct project *operation = product->operation;
     int end = min_int((task + 1) * ROWS_STAGED_AT_ONCE, product->rows);
-    for (int row = task * ROWS_STAGED_AT_ONCE; row < end; row++) stage_row(product, row);
+    for (int row = task * ROWS_STAGED_AT_ONCE; row < end; row++) {
+        const struct block block = block_of(product, row / product->block_rows);
+        stage_row(operation, row, place_in(&operation->matrix, block, row - block.first));
+    }
 }
 
 /* The constants that a loop is compiled for. */
@@ -311,17 +314,35 @@ static void (*const kernels[])(vec *restrict, const struct matrix *, int, struct
     [INT8] = multiply_INT8, [FP4] = multiply_FP4,   [FP8] = multiply_FP8,
 };
 
+static void multiply_block(const struct project *product, struct block block, int panel,
+                           int panels) {
+    const struct project operation = *product;
+    for (const int end = panel + panels; panel < end; panel++) {
+        vec totals[2 * BLOCK_ROWS];
+        memset(totals, 0, 2 * round_up(block.rows, ROWS_AT_ONCE) * sizeof(vec));
+        kernels[product->matrix.format.code](totals, &product->matrix, panel, block);
+        for (int r = 0; r < block.rows; r++)
+            finish(&operation, block.first + r, panel, totals[2 * r], totals[2 * r + 1]);
+    }
+}
+
+struct method quantised_method(const struct matrix *matrix) {
+    return (struct method){
+        .block_rows = BLOCK_ROWS,
+        .rows_at_once = matrix->format.code == FP8 ? FLOAT_ROWS_AT_ONCE : ROWS_AT_ONCE,
+        .slices = matrix->padded_inputs / STRIP,
+        .slice_bytes = staged_bytes(matrix->format.code),
+        .place_in = place_in,
+        .stage = stage_row,
+        .multiply = multiply_block,
+    };
+}
+
 static void multiply_task(const void *argument, int task, int thread) {
     const struct product *product = argument;
-    const struct project operation = *product->operation;
-    const struct matrix *matrix = &product->operation->matrix;
-    const struct block block = block_of(product, task / matrix->panel_count);
-    const int panel = task % matrix->panel_count;
-    vec totals[2 * BLOCK_ROWS];
-    memset(totals, 0, 2 * round_up(block.rows, ROWS_AT_ONCE) * sizeof(vec));
-    kernels[matrix->format.code](totals, matrix, panel, block);
-    for (int r = 0; r < block.rows; r++)
-        finish(&operation, block.first + r, panel, totals[2 * r], totals[2 * r + 1]);
+    const struct project *operation = product->operation;
+    const int panel_count = operation->matrix.panel_count;
+    multiply_block(operation, block_of(product, task / panel_count), task % panel_count, 1);
 }
 
 void project_quantised(const struct project *operation, const struct step *step, int rows) {

@@ -30,6 +30,7 @@ void run_step(const struct operation *operations, int count, const struct step *
         case SCALE: scale(fields, step); break;
         case MEAN_SQUARE: mean_square(fields, step); break;
         case NORMALISE: normalise(fields, step); break;
+        case EXPERTS: mix_experts(fields, step); break;
         case ATTEND: attend(fields, step); break;
         case KEEP_SAMPLED: keep_sampled(fields, step); break;
         }

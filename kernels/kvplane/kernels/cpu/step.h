@@ -64,6 +64,7 @@ struct step {
     float *staged;         /* room for any product's input, padded to whole tiles and chunks */
     int32_t *task_offsets; /* room for rows + 1 */
     void *workspaces;      /* attention_workspace_bytes() for each thread */
+    void *experts_workspace;
 };
 
 /* What the tasks of one operation share. */
