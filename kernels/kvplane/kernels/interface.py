@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kvplane.kernels import sampling
 from kvplane.kernels.layout import Layout
-from kvplane.kernels.operations import ExpertMatrices, Matrix, Operation
+from kvplane.kernels.operations import Attend, ExpertMatrices, Matrix, Operation
 from kvplane.kernels.weights import Quantised, Weight
 
 BLOCK_AXIS = 2
@@ -58,6 +58,22 @@ class Program(ABC):
         return 0
 
 
+class AttentionLayers(ABC):
+    """Attention alone, a layer at a time, for a model whose other parts run elsewhere."""
+
+    @abstractmethod
+    def begin(self, layout: Layout, cache: Tensor) -> None:
+        """Start a step."""
+
+    @abstractmethod
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        """The `out` of that Attend in the list, which is good until the next call."""
+
+    def context_bytes(self, tokens: int, context: int) -> int:
+        """The memory that a step takes because its contexts are long."""
+        return 0
+
+
 class Kernels(ABC):
     device: torch.device
     description: str
@@ -91,6 +107,10 @@ class Kernels(ABC):
     @abstractmethod
     def prepare(self, operations: Sequence[Operation]) -> Program:
         """Make a program of operations whose matrices this back end packed."""
+
+    def prepare_attention(self, attends: Sequence[Attend]) -> AttentionLayers:
+        """None of them has rotations."""
+        raise KernelError("they cannot run attention by itself")
 
     def swap_space(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A cache in host memory, which `copy_blocks` can reach."""

@@ -297,6 +297,7 @@ class Attend:
     sinks: Tensor | None = None  # by query head: one more score in the softmax, with no value
     borrows: bool = False  # `qkv` has only queries, since an earlier layer has cached the rest
     page_column: int = 0  # Its part of a page begins at item `page_column * block size`.
+    score_cap: float = 0.0  # Scores become cap * tanh(score / cap). Only the reference has this.
 
     def pages(self, cache: Tensor) -> Tensor:
         """A view of the layer's part: [keys and values, blocks, KV heads, block size, size]."""

@@ -12,7 +12,7 @@ from kvplane.kernels.cpu.compiler import load_library
 from kvplane.kernels.cpu.describe import Describer
 from kvplane.kernels.cpu.packing import Packer
 from kvplane.kernels.host import usable_threads
-from kvplane.kernels.interface import Kernels, Program
+from kvplane.kernels.interface import AttentionLayers, Kernels, Program
 from kvplane.kernels.layout import Layout, all_below
 from kvplane.kernels.operations import AllReduce, Attend, Buffer, Matrix, Operation
 from kvplane.kernels.weights import Weight
@@ -45,6 +45,9 @@ class CpuKernels(Kernels):
     def prepare(self, operations: Sequence[Operation]) -> Program:
         return _Program(self._library, operations, self._threads)
 
+    def prepare_attention(self, attends: Sequence[Attend]) -> AttentionLayers:
+        return _AttentionLayers(self._library, attends, self._threads)
+
     def download(self, tensor: Tensor) -> Tensor:
         return tensor
 
@@ -71,6 +74,17 @@ class _Program(Program):
         self._token_capacity = self._sample_capacity = 0
 
     def __call__(self, layout: Layout, cache: Tensor, drawn: Tensor | None = None) -> Tensor:
+        self._begin(layout, cache, drawn)
+        step = self._step
+        for described, closing_sum in self._stretches:
+            self._library.run_step(described, len(described), ctypes.byref(step))
+            if closing_sum is not None:
+                closing_sum.all_reduce(self._padded_rows(closing_sum.out))
+        out = self._operations[-1].out
+        # numpy slices in a fraction of torch's time, which counts when a step takes 5 ms.
+        return torch.from_numpy(self._result[: step.samples if out.sampled_only else step.tokens])
+
+    def _begin(self, layout: Layout, cache: Tensor, drawn: Tensor | None) -> None:
         self._check_bounds(layout, cache)
         step = self._step
         step.tokens = len(layout.token_ids)
@@ -84,6 +98,7 @@ class _Program(Program):
             token_ids = token_ids.copy()
             pending = token_ids < 0
             token_ids[pending] = drawn.numpy()[-1 - token_ids[pending]]
+        self._read_by_step = layout, token_ids
         step.token_ids = token_ids.ctypes.data
         step.positions = layout.positions.ctypes.data
         step.entries = layout.entries.ctypes.data
@@ -95,13 +110,6 @@ class _Program(Program):
         step.cache_dtype = abi.DTYPES[cache.dtype]
         step.cache_layers, _, step.cache_blocks, _, step.block_size, _ = cache.shape
         step.page_bytes = math.prod(cache.shape[3:]) * cache.itemsize
-        for described, closing_sum in self._stretches:
-            self._library.run_step(described, len(described), ctypes.byref(step))
-            if closing_sum is not None:
-                closing_sum.all_reduce(self._padded_rows(closing_sum.out))
-        out = self._operations[-1].out
-        # numpy slices in a fraction of torch's time, which counts when a step takes 5 ms.
-        return torch.from_numpy(self._result[: step.samples if out.sampled_only else step.tokens])
 
     def _padded_rows(self, buffer: Buffer) -> Tensor:
         step = self._step
@@ -150,3 +158,21 @@ class _Program(Program):
                 stretch = []
             else:
                 stretch.append(self._describer.describe(operation))
+
+
+class _AttentionLayers(_Program, AttentionLayers):
+    """A program that is run an operation at a time."""
+
+    def __init__(self, library: ctypes.CDLL, attends: Sequence[Attend], threads: int) -> None:
+        super().__init__(library, attends, threads)
+        self._attends = tuple(attends)
+
+    def begin(self, layout: Layout, cache: Tensor) -> None:
+        self._begin(layout, cache, drawn=None)
+
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        attend = self._attends[layer]
+        [(described, _)] = self._stretches
+        self._memory[attend.qkv][: self._step.tokens, : attend.qkv.width] = qkv
+        self._library.run_step(ctypes.byref(described[layer]), 1, ctypes.byref(self._step))
+        return self._memory[attend.out][: self._step.tokens, : attend.out.width]

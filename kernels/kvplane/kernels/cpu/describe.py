@@ -44,7 +44,9 @@ class Describer:
         self._build = build
         self._operations = tuple(operations)
         self._described: list[ctypes.Structure] = []
-        self.buffers = {op.out: self._buffer(op.out) for op in operations}
+        given = [op.qkv for op in operations if isinstance(op, Attend)]  # if attention runs alone
+        used = dict.fromkeys((*(op.out for op in operations), *given))
+        self.buffers = {buffer: self._buffer(buffer) for buffer in used}
         """Without memory, which the program gives them."""
 
     def describe(self, operation: Operation) -> abi.Operation:
@@ -134,6 +136,8 @@ class Describer:
             raise KernelError(
                 f"heads of size {heads.size} exceed the limit of {self._build.max_head_size}"
             )
+        if attend.score_cap:
+            raise KernelError("they do not cap attention's scores")
         new_heads = 0 if attend.borrows else 2 * heads.kv
         assert attend.qkv.width == (heads.query + new_heads) * heads.size
         assert attend.out.width == heads.query * heads.size

@@ -85,19 +85,20 @@ class PagedAttention:
         mask = queries.seen <= positions
         if operation.window:
             mask &= queries.seen > positions - operation.window
+        scale = operation.scale * operation.cache_scales[0]
+        q = q[queries.tokens].transpose(0, 1)[None]
+        if cap := operation.score_cap:  # as a bias that takes the place of the scores
+            shared = keys.repeat_interleave(operation.heads.query // operation.heads.kv, dim=1)
+            mask = torch.where(mask, cap * (q @ shared.mT * scale / cap).tanh(), -torch.inf)
+            q = torch.zeros_like(q)
         if operation.sinks is not None:  # as one more key and value of zeros, with a bias
             keys = functional.pad(keys, (0, 0, 0, 1))
             values = functional.pad(values, (0, 0, 0, 1))
-            biases = torch.where(mask, 0.0, -torch.inf).expand(operation.heads.query, -1, -1)
-            sinks = operation.sinks[:, None, None].expand(-1, len(mask), 1)
-            mask = torch.cat((biases, sinks), dim=-1)[None]
+            biases = mask if cap else torch.where(mask, 0.0, -torch.inf)
+            sinks = operation.sinks[:, None, None].expand(*q.shape[:3], 1)
+            mask = torch.cat((biases.expand(*q.shape[:3], -1), sinks), dim=-1)
         attended = functional.scaled_dot_product_attention(
-            q[queries.tokens].transpose(0, 1)[None],
-            keys,
-            values,
-            attn_mask=mask,
-            scale=operation.scale * operation.cache_scales[0],
-            enable_gqa=True,
+            q, keys, values, attn_mask=mask, scale=scale, enable_gqa=True
         )
         return attended[0].transpose(0, 1)
 

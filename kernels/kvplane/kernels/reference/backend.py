@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvplane.kernels.host import usable_threads
-from kvplane.kernels.interface import Kernels, Program
+from kvplane.kernels.interface import AttentionLayers, Kernels, Program
 from kvplane.kernels.layout import Indices, Layout
 from kvplane.kernels.operations import (
     Add,
@@ -52,6 +52,9 @@ class ReferenceKernels(Kernels):
     def prepare(self, operations: Sequence[Operation]) -> Program:
         return _Program(operations, self._attended)
 
+    def prepare_attention(self, attends: Sequence[Attend]) -> AttentionLayers:
+        return _AttentionLayers(attends)
+
 
 class _Program(Program):
     def __init__(self, operations: Sequence[Operation], attended: Tensor | None) -> None:
@@ -66,13 +69,31 @@ class _Program(Program):
         return step.buffers[self._operations[-1].out]
 
     def context_bytes(self, tokens: int, context: int) -> int:
-        """Attention gathers one request's keys and values, and may hold scores for them."""
-        floats_per_key = max(
-            op.heads.query * (3 * op.heads.size + 2 * min(tokens, QUERIES_AT_ONCE))
-            for op in self._operations
-            if isinstance(op, Attend)
-        )
-        return floats_per_key * context * torch.float32.itemsize
+        return _context_bytes(self._operations, tokens, context)
+
+
+class _AttentionLayers(AttentionLayers):
+    def __init__(self, attends: Sequence[Attend]) -> None:
+        self._attends = tuple(attends)
+
+    def begin(self, layout: Layout, cache: Tensor) -> None:
+        self._step = PagedAttention(layout, cache, attended=cache)
+
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        return self._step.attend(self._attends[layer], qkv.float(), rotations=None)
+
+    def context_bytes(self, tokens: int, context: int) -> int:
+        return _context_bytes(self._attends, tokens, context)
+
+
+def _context_bytes(operations: Sequence[Operation], tokens: int, context: int) -> int:
+    """Attention gathers one request's keys and values, and may hold scores for them."""
+    floats_per_key = max(
+        op.heads.query * (3 * op.heads.size + 2 * min(tokens, QUERIES_AT_ONCE))
+        for op in operations
+        if isinstance(op, Attend)
+    )
+    return floats_per_key * context * torch.float32.itemsize
 
 
 class _Step:
