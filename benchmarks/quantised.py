@@ -73,7 +73,7 @@ def quantise(source: Path, program: Path, kind: str, file: Path, scratch: Path) 
 
 def memory_of(node: Server, file: Path, source: Path) -> Memory:
     config = read_config(source)
-    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    per_token = 2 * sum(each.heads.kv * each.head_size for each in config.attentions)
     front_end = psutil.Process(node.pid)
     children = front_end.children(recursive=True)
     [engine] = (child for child in children if ENGINE_MODULE in child.cmdline())

@@ -91,7 +91,7 @@ def shares(folder: Path, figures: Figures, ceilings: list[Ceilings]) -> str:
     read = 2 * parameters * median(figures[workloads.ONE_STREAM]["kvplane"]) / 1e9
     tables = 1 if config.tie_word_embeddings else 2
     products = 2 * (parameters - tables * config.vocab_size * config.hidden_size)
-    width = config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    width = sum(each.heads.query * each.head_size for each in config.attentions)
     per_token = products + 2 * width * workloads.LONG_PROMPT_TOKENS
     computed = per_token * median(figures[workloads.PREFILL]["kvplane"]) / 1e9
     return (

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from kvplane.dataplane.models.config import read_config
-from kvplane.dataplane.models.layers import TensorParallel, forward_pass, heads_of
+from kvplane.dataplane.models.layers import forward_pass
 from kvplane.dataplane.models.quantisation.flag import with_quantisation
 from kvplane.dataplane.models.weights.checkpoint import as_stored, open_checkpoint
-from kvplane.dataplane.models.weights.shard import split
+from kvplane.dataplane.models.weights.shard import footprint_of, split
 from kvplane.kernels.layout import Layout
 
 TOKENS = [*range(0, 320, 11), 319]
@@ -28,15 +28,19 @@ def logits_on(workers, folder, kernels, quantization=None):
             tensor.copy_(sum(posted.values()))
             meeting.wait(60)
 
-        parallel = TensorParallel(shard.worker == 0, shard.vocabulary.start, all_reduce)
         with open_checkpoint(folder, shard, torch.float32) as read:
-            return kernels.prepare(forward_pass(shard.config, read, kernels, parallel))
+            return kernels.prepare(forward_pass(shard.config, read, kernels, all_reduce))
 
     def step(shard, program):
-        groups, length = shard.config.groups, len(TOKENS)
-        table = range(len(groups.windows))
-        cache = torch.zeros(heads_of(shard.config).cache_shape(groups.layers, len(table), length))
-        layout = Layout.of(TOKENS, [0], [length], [table], range(length), length, groups.windows)
+        length = len(TOKENS)
+        footprint = footprint_of(shards, length, torch.float32.itemsize)
+        blocks = range(len(footprint.windows) + footprint.state_blocks)
+        table, state = blocks[: len(footprint.windows)], blocks[len(footprint.windows) :]
+        cache = torch.zeros(shard.config.cache_map.shape(len(blocks), length))
+        states = [state] if state else []
+        layout = Layout.of(
+            TOKENS, [0], [length], [table], range(length), length, footprint.windows, states
+        )
         return program(layout, cache)
 
     with ThreadPoolExecutor(workers) as threads:

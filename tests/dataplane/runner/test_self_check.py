@@ -31,13 +31,13 @@ def kernels():
 
 def quantised(config, format, exceptions=()):
     [whole] = split(config, 1)
-    formats = {name: format for name, cut in whole.cuts().items() if len(cut.shape) == 2}
+    formats = {name: format for name, cut in whole.cuts.items() if len(cut.shape) == 2}
     return msgspec.structs.replace(config, formats=formats | dict(exceptions))
 
 
 def test_the_miniature_has_the_first_layer_with_each_format(plain):
     miniature = quantised(plain, Q4_K, {LATE_VALUES: Q6_K, "lm_head.weight": Q8_0}).miniature(10)
-    assert miniature.num_hidden_layers == 2
+    assert len(miniature.layers) == 2
     assert len(miniature.formats) == 2 + 2 * 7
     assert {name: format for name, format in miniature.formats.items() if format != Q4_K} == {
         "model.layers.1.self_attn.v_proj.weight": Q6_K,

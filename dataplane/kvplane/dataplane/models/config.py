@@ -2,79 +2,40 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from kvplane.common.errors import Problems, SettingsError, UserError
-from kvplane.contract.footprint import FULL_ATTENTION, Footprint
-from kvplane.dataplane.models.families import FAMILIES
-from kvplane.dataplane.models.families.fields import FULL, SLIDING, Fields, rope, without_nulls
-from kvplane.dataplane.models.groups import LayerGroups
+from kvplane.contract.footprint import Footprint
+from kvplane.dataplane.models.blocks.attention import Attention
+from kvplane.dataplane.models.blocks.cuts import Axis, Cuts, linear, norms
+from kvplane.dataplane.models.blocks.layer import Layer
+from kvplane.dataplane.models.cache_map import CacheMap
+from kvplane.dataplane.models.families import FAMILIES, Family
+from kvplane.dataplane.models.families.decoder import Decoder, Traits
+from kvplane.dataplane.models.families.fields import Fields, UnsupportedError
 from kvplane.dataplane.models.quantisation.declared import Declared, declared, within
 from kvplane.dataplane.models.quantisation.scheme import Scheme, modules
 from kvplane.dataplane.models.quantisation.side_files import SIDE_FILES, side_file
 from kvplane.kernels.formats import Format
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
-MINIATURE_WINDOW = 24
 LAYERS = "model.layers."
 
-Size = Annotated[int, msgspec.Meta(gt=0)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
 
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """A model, or one worker's part of it. Where transformers has a name, it is used."""
 
-class Rope(msgspec.Struct, frozen=True):
-    rope_type: str
-    rope_theta: Positive
-    original_max_position_embeddings: Size
-    factor: Positive
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-    beta_fast: Positive = 32.0
-    beta_slow: Positive = 1.0
-    attention_factor: float | None = None
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
-    truncate: bool = True
-    frequency_factors: tuple[Positive, ...] = ()  # divisors, as GGUF keeps llama3's scaling
-
-
-class Traits(msgspec.Struct, frozen=True):
-    """How a family's layers differ from the plainest."""
-
-    qkv_bias: bool = False
-    output_bias: bool = False  # of attention
-    mlp_bias: bool = False
-    head_norms: bool = False  # of queries and keys
-    output_norms: bool = False  # of what attention and the MLP add to the hidden state
-    overflows_float16: bool = False
-    norm_offset: float = 0.0  # added to the stored weight of every norm
-    embedding_scale: Positive = 1.0
-    attention_scale: Positive | None = None  # in place of 1 / sqrt(head size)
-    sliding_rope: Rope | None = None  # in place of the model's, in sliding layers
-
-
-class ModelConfig(msgspec.Struct, frozen=True):
-    """The names and defaults are those of transformers."""
-
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    num_key_value_heads: Size
-    head_dim: Size
-    max_position_embeddings: Size
-    rope: Rope
-    traits: Traits
-    activation: str
-    windows: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]  # by layer, or FULL_ATTENTION
+    vocabulary: Axis
+    hidden_size: int
+    layers: tuple[Layer, ...]
+    max_position_embeddings: int
     eos_token_ids: frozenset[int]
+    traits: Traits = Traits()
     dtype: str = "float32"
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
@@ -82,15 +43,26 @@ class ModelConfig(msgspec.Struct, frozen=True):
     quant_method: str | None = None  # of the checkpoint
     schemes: dict[str, Scheme] = {}  # how safetensors files hold those that come quantised
     fp8_kv: bool = False  # whether the KV cache is FP8, and not in the model's dtype
-    kv_scales: tuple[tuple[Positive, Positive], ...] = ()  # of FP8 keys and values, by layer
+    kv_scales: tuple[tuple[float, float], ...] = ()  # of FP8 keys and values, by layer
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.vocabulary)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 
     @property
     def longest_context(self) -> int:
         """YaRN is often switched on by adding a factor, with the old length left in place."""
-        if self.rope.rope_type != "yarn":
-            return self.max_position_embeddings
-        stretched = int(self.rope.original_max_position_embeddings * self.rope.factor)
-        return max(self.max_position_embeddings, stretched)
+        ropes = {attention.rope for attention in self.attentions}
+        stretched = (
+            int(rope.original_max_position_embeddings * rope.factor)
+            for rope in ropes
+            if rope and rope.rope_type == "yarn"
+        )
+        return max(self.max_position_embeddings, max(stretched, default=0))
 
     def require_context(self, flag: str, tokens: int | None) -> None:
         if tokens and tokens > self.longest_context:
@@ -100,22 +72,38 @@ class ModelConfig(msgspec.Struct, frozen=True):
             )
 
     @property
-    def groups(self) -> LayerGroups:
-        """A window that spans the whole context hides nothing."""
-        longest = self.longest_context
-        return LayerGroups.of([w if w < longest else FULL_ATTENTION for w in self.windows])
+    def cache_map(self) -> CacheMap:
+        return CacheMap.of([layer.mixer for layer in self.layers], self.longest_context)
+
+    def cache_itemsize(self, dtype_bytes: int) -> int:
+        return 1 if self.fp8_kv else dtype_bytes
 
     def cache_scales(self, layer: int) -> tuple[float, float]:
         """What a layer's keys and values are divided by in the cache."""
         return self.kv_scales[layer] if self.fp8_kv and self.kv_scales else (1.0, 1.0)
 
-    def footprint(self, block_size: int) -> Footprint:
+    def footprint(self, block_size: int, dtype_bytes: int) -> Footprint:
         if not 1 <= block_size <= self.longest_context:
             raise SettingsError(
                 f"--block-size is {block_size}. It must be at least 1, and at most the model's "
                 f"context of {self.longest_context}."
             )
-        return Footprint(block_size, self.groups.windows)
+        cache = self.cache_map
+        state_blocks = cache.state_blocks(block_size, self.cache_itemsize(dtype_bytes))
+        return Footprint(block_size, cache.groups.windows, state_blocks)
+
+    def tensors(self) -> Cuts:
+        """Every tensor that the model reads."""
+        hidden = self.hidden_size
+        cuts = linear("model.embed_tokens", self.vocabulary, hidden) | norms(hidden, "model.norm")
+        if not self.tie_word_embeddings:
+            cuts |= linear("lm_head", self.vocabulary, hidden)
+        if own_input := self.layers[0].own_input:
+            cuts |= own_input.shared_tensors(hidden, self.vocabulary, len(self.layers))
+        of_layer = {layer: layer.tensors(hidden) for layer in set(self.layers)}
+        for index, layer in enumerate(self.layers):
+            cuts |= {f"{LAYERS}{index}.{name}": cut for name, cut in of_layer[layer].items()}
+        return cuts
 
     def with_formats(self, formats: dict[str, Format]) -> "ModelConfig":
         return msgspec.structs.replace(self, formats=formats)
@@ -124,40 +112,27 @@ class ModelConfig(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, fp8_kv=fp8_kv)
 
     def miniature(self, vocab_size: int) -> "ModelConfig":
-        """The first layer with each window and each format. A short test goes beyond a window."""
-        windows: list[int] = []
-        formats = {name: f for name, f in self.formats.items() if not name.startswith(LAYERS)}
-        covered: set[int | Format] = set()
-        for layer, whole_window in enumerate(self.windows):
-            window = min(whole_window, MINIATURE_WINDOW)
-            of_layer = self._formats_below(f"{LAYERS}{layer}.")
-            if not covered >= {window, *of_layer.values()}:
-                covered |= {window, *of_layer.values()}
-                formats |= {f"{LAYERS}{len(windows)}.{name}": f for name, f in of_layer.items()}
-                windows.append(window)
+        """The first layer with each kind of block and each format, made small."""
+        formats = {}
+        by_layer: dict[int, dict[str, Format]] = defaultdict(dict)
+        for name, format in self.formats.items():
+            if name.startswith(LAYERS):
+                index, _, below = name.removeprefix(LAYERS).partition(".")
+                by_layer[int(index)][below] = format
+            else:
+                formats[name] = format
+        layers: list[Layer] = []
+        covered: set[object] = set()
+        for number, layer in enumerate(map(Layer.miniature, self.layers)):
+            own = by_layer[number]
+            if not covered >= (kinds := {layer.mixer, layer.mlp, *own.values()}):
+                covered |= kinds
+                formats |= {f"{LAYERS}{len(layers)}.{name}": f for name, f in own.items()}
+                layers.append(layer)
+        vocabulary = Axis.of(min(vocab_size, self.vocab_size))
         return msgspec.structs.replace(
-            self,
-            vocab_size=min(vocab_size, self.vocab_size),
-            num_hidden_layers=len(windows),
-            windows=tuple(windows),
-            formats=formats,
+            self, vocabulary=vocabulary, layers=tuple(layers), formats=formats
         )
-
-    def _formats_below(self, prefix: str) -> dict[str, Format]:
-        named = self.formats.items()
-        return {name.removeprefix(prefix): f for name, f in named if name.startswith(prefix)}
-
-
-class _Operands(msgspec.Struct):
-    """What families compute with. It is checked first, so that an error names the field."""
-
-    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=10_000)] | None = None
-    hidden_size: Size | None = None
-    num_attention_heads: Size | None = None
-    max_position_embeddings: Size | None = None
-    max_window_layers: int | None = None
-    sliding_window_pattern: Size | None = None
-    query_pre_attn_scalar: Positive | None = None
 
 
 def read_config(folder: Path, overrides: Fields | None = None) -> ModelConfig:
@@ -173,21 +148,13 @@ def read_config(folder: Path, overrides: Fields | None = None) -> ModelConfig:
     generation = read_json(generation_path) if generation_path.is_file() else {}
     cure = "Check --hf-overrides." if overrides else "Restore the model's own file."
     problems = Problems()
-    layers = 1  # If the config is refused, one shows what is wrong with its quantisation too.
+    tensors = linear(f"{LAYERS}0.mlp.up_proj", 1, 1)  # to show a refused config's quantisation too
     with problems.noted(), _blaming(path, cure):
-        fields = _family_fields(given)
-        _require_known_layers(fields)
-        config = msgspec.convert(_completed(fields, generation), ModelConfig)
-        layers = config.num_hidden_layers
+        config = _config_of(_family(given).read(given), generation)
+        tensors = config.tensors()
     with problems.noted():
-        quantisation = _read_quantisation(path, given, layers, cure)
+        quantisation = _read_quantisation(path, given, tensors, cure)
     problems.raise_any()
-    if config.num_attention_heads % config.num_key_value_heads or config.head_dim % 2:
-        raise UserError(
-            f"{path} has {config.num_attention_heads} query heads and "
-            f"{config.num_key_value_heads} KV heads of size {config.head_dim}, but the KV heads "
-            f"must divide the query heads and the size must be even. {cure}"
-        )
     return msgspec.structs.replace(
         config,
         formats={name: scheme.format for name, scheme in quantisation.schemes.items()},
@@ -225,81 +192,50 @@ def _overridden(given: Fields, overrides: Fields) -> Fields:
     return given | overrides
 
 
-def _family_fields(given: Fields) -> Fields:
+def _family(given: Fields) -> Family:
     model_type = given.get("model_type", "of this config")
     named = given.get("architectures")
     family = FAMILIES.get(model_type)
     if family is None or (named and family.architecture not in named):
         known = ", ".join(family.architecture for family in FAMILIES.values())
-        raise UserError(
+        raise UnsupportedError(
             f"The architecture {named[0] if named else model_type} is not supported. "
             f"Choose a model of one of these: {known}."
         )
-    for part in (given, given.get("text_config") or {}):
-        msgspec.convert(part, _Operands)
-    return family.complete(given)
+    return family
 
 
-def _read_quantisation(path: Path, given: Fields, layers: int, cure: str) -> Declared:
+def _config_of(decoder: Decoder, generation: Fields) -> ModelConfig:
+    later = msgspec.convert(generation.get("eos_token_id"), int | list[int] | None)
+    eos = [
+        ids if isinstance(ids, list) else [ids]
+        for ids in (decoder.eos_token_id, later)
+        if ids is not None
+    ]
+    config = ModelConfig(
+        vocabulary=Axis.of(decoder.vocab_size),
+        hidden_size=decoder.hidden_size,
+        layers=decoder.layers(),
+        max_position_embeddings=decoder.max_position_embeddings,
+        eos_token_ids=frozenset().union(*eos),
+        traits=decoder.traits(),
+        dtype=decoder.dtype or decoder.torch_dtype,
+        rms_norm_eps=decoder.rms_norm_eps,
+        tie_word_embeddings=decoder.tie_word_embeddings,
+    )
+    if not config.attentions:
+        raise UnsupportedError(
+            "A model with no attention layer is not supported. Choose a hybrid that has one."
+        )
+    config.cache_map  # noqa: B018 (it raises if a layer borrows KV that no other has)
+    return config
+
+
+def _read_quantisation(path: Path, given: Fields, tensors: Cuts, cure: str) -> Declared:
     with _blaming(path, cure):
         described = within(given)
     if described is None and (beside := side_file(path.parent)):
         path = beside
         described = {"quant_method": SIDE_FILES[path.name]} | read_json(path)
     with _blaming(path, cure):
-        return declared(described or {}, modules(layers, multimodal="text_config" in given))
-
-
-def _require_known_layers(fields: Fields) -> None:
-    ropes = [*filter(None, (rope(fields), fields["traits"].get("sliding_rope")))]
-    wanted = [
-        ("activation", fields.get("hidden_act", "silu"), tuple(ACTIVATIONS)),
-        *(("RoPE type", settings["rope_type"], ROPE_TYPES) for settings in ropes),
-        *(("partial_rotary_factor", settings["partial_rotary_factor"], (1,)) for settings in ropes),
-    ]
-    wanted += [("layer type", kind, (FULL, SLIDING)) for kind in _layer_types(fields)]
-    problems = Problems()
-    for what, value, supported in wanted:
-        with problems.noted():
-            _require(what, value, supported)
-    problems.raise_any()
-
-
-def _completed(fields: Fields, generation: Fields) -> Fields:
-    eos = [source.get("eos_token_id", []) for source in (fields, without_nulls(generation))]
-    return {
-        "num_key_value_heads": fields["num_attention_heads"],
-        "head_dim": fields["hidden_size"] // fields["num_attention_heads"],
-        "dtype": fields.get("torch_dtype", "float32"),
-        **fields,
-        "rope": rope(fields),
-        "activation": ACTIVATIONS[fields.get("hidden_act", "silu")],
-        "windows": _windows(fields),
-        "formats": {},
-        "quant_method": None,
-        "schemes": {},
-        "fp8_kv": False,
-        "kv_scales": (),
-        "eos_token_ids": [i for ids in eos for i in (ids if isinstance(ids, list) else [ids])],
-    }
-
-
-def _layer_types(fields: Fields) -> list[str]:
-    kinds: list[str] = fields["layer_types"]
-    layers = fields["num_hidden_layers"]
-    if len(kinds) != layers:
-        raise ValueError(f"layer_types has {len(kinds)} entries for {layers} layers")
-    return kinds
-
-
-def _windows(fields: Fields) -> list[int]:
-    kinds = _layer_types(fields)
-    return [fields["sliding_window"] if kind == SLIDING else FULL_ATTENTION for kind in kinds]
-
-
-def _require(what: str, value: object, supported: tuple[object, ...]) -> None:
-    if value not in supported:
-        raise UserError(
-            f"The {what} {value} is not supported. "
-            f"Choose a model with one of these: {', '.join(map(str, supported))}."
-        )
+        return declared(described or {}, modules(tensors, multimodal="text_config" in given))

@@ -5,12 +5,20 @@ import math
 import torch
 from torch import Tensor
 
-from kvplane.dataplane.models.config import Rope
+from kvplane.dataplane.models.blocks.attention import Rope
 
 
 def frequencies(rope: Rope, head_size: int) -> Tensor:
-    """Radians per position, for each pair of a head's dimensions."""
-    plain: Tensor = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+    """Radians per position, for each pair of the dimensions that are turned.
+
+    Those are a head's first. `proportional` pairs the whole head, and turns the first pairs.
+    """
+    turned = int(head_size * rope.partial_rotary_factor)
+    width = head_size if rope.rope_type == "proportional" else turned
+    plain: Tensor = 1.0 / rope.rope_theta ** (torch.arange(0, width, 2).float() / width)
+    if rope.rope_type == "proportional":
+        plain[turned // 2 :] = 0
+        return plain / rope.factor
     factors = torch.tensor(rope.frequency_factors or 1.0)
     if rope.rope_type == "default":
         return plain / factors

@@ -9,7 +9,6 @@ import torch
 
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.dataplane.models.config import ModelConfig
-from kvplane.dataplane.models.layers import heads_of
 from kvplane.dataplane.models.weights.checkpoint import DTYPES
 from kvplane.dataplane.runner.options import settle_dtype
 from kvplane.dataplane.runner.self_check import check_cpu, check_cuda_in_child
@@ -125,7 +124,7 @@ def tuned_kernels(
         kernels = CpuKernels()
         check_cpu(kernels, config, dtype, block_size)
         return kernels
-    variant = variant_for(dtype, heads_of(config), config.fp8_kv)
+    variant = variant_for(dtype, config.attentions[0].heads, config.fp8_kv)
     graphs = not enforce_eager
     check = partial(check_cuda_in_child, partial(Gpu, device), config, dtype, block_size, graphs)
     check()

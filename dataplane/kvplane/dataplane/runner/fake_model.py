@@ -8,6 +8,7 @@ import numpy as np
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.families.fields import Fields
 from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
+from kvplane.dataplane.runner.options import DTYPE_BYTES, settle_dtype
 
 _DEFAULT_POOL_TOKENS = 1 << 20
 
@@ -24,7 +25,7 @@ class FakeModel:
         config = read_config(folder, overrides)
         self.vocab_size, self.eos_token_ids = config.vocab_size, config.eos_token_ids
         self.max_position_embeddings = config.longest_context
-        self.footprint = config.footprint(block_size)
+        self.footprint = config.footprint(block_size, DTYPE_BYTES[settle_dtype("auto", config)])
         self.description = f"no device: tokens are made up, in steps of {step_ms} ms"
         self._step_s = step_ms / 1000
         self._busy_until = 0.0  # with all that is queued

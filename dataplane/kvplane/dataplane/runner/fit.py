@@ -1,12 +1,13 @@
 """What a model needs of a GPU's memory, and what is left for requests, from its config alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from kvplane.contract.footprint import FULL_ATTENTION
+from kvplane.contract.footprint import FULL_ATTENTION, Footprint
+from kvplane.dataplane.models.blocks.attention import Attention
 from kvplane.dataplane.models.config import ModelConfig
-from kvplane.dataplane.models.weights.shard import split
+from kvplane.dataplane.models.weights.shard import footprint_of, split
 from kvplane.dataplane.runner import memory
 from kvplane.dataplane.runner.options import DTYPE_BYTES, ModelOptions, settle_dtype
 
@@ -50,15 +51,21 @@ class Gpus:
                 activation_bytes=memory.step_bytes(
                     shard.config, config.vocab_size, self.max_num_batched_tokens, self.max_num_seqs
                 ),
-                kv_bytes_per_token=memory.kv_bytes(shard.config, size) * config.num_hidden_layers,
+                kv_bytes_per_token=memory.kv_bytes(shard.config, size),
                 block_bytes=memory.block_bytes(shard.config, self.block_size, size),
             )
             for shard in split(config, self.options.tensor_parallel_size)
         )
         return min(budgets, key=lambda budget: budget.kv_blocks)
 
+    def footprint(self, config: ModelConfig) -> Footprint:
+        shards = split(config, self.options.tensor_parallel_size)
+        return footprint_of(
+            shards, self.block_size, DTYPE_BYTES[settle_dtype(self.options.dtype, config)]
+        )
+
     def blocks_for(self, config: ModelConfig, tokens: int) -> int:
-        return config.footprint(self.block_size).blocks(tokens, self.max_num_batched_tokens)
+        return self.footprint(config).blocks(tokens, self.max_num_batched_tokens)
 
     def requests(self, config: ModelConfig, tokens: int) -> int:
         """How many requests of a length the pool holds, with each at its peak."""
@@ -67,10 +74,16 @@ class Gpus:
     def max_model_len(self, config: ModelConfig) -> int:
         blocks = self.budget(config).kv_blocks
         longest = config.longest_context
-        footprint = config.footprint(self.block_size)
+        footprint = self.footprint(config)
         return footprint.most_tokens(blocks, self.max_num_batched_tokens, longest)
 
 
 def without_windows(config: ModelConfig) -> ModelConfig:
     """The model as an engine sees it that keeps every token's KV in every layer."""
-    return msgspec.structs.replace(config, windows=(FULL_ATTENTION,) * config.num_hidden_layers)
+    layers = tuple(
+        replace(layer, mixer=replace(layer.mixer, window=FULL_ATTENTION))
+        if isinstance(layer.mixer, Attention)
+        else layer
+        for layer in config.layers
+    )
+    return msgspec.structs.replace(config, layers=layers)

@@ -12,18 +12,21 @@ FLOAT_BYTES = 4
 
 
 def kv_bytes(config: ModelConfig, dtype_bytes: int) -> int:
-    """Of one token in one layer, in a model whose dtype takes so many bytes."""
-    return 2 * config.num_key_value_heads * config.head_dim * (1 if config.fp8_kv else dtype_bytes)
+    """Of one token in all layers, in a model whose dtype takes so many bytes."""
+    heads = (attention.heads for attention in config.attentions if not attention.borrows)
+    return 2 * sum(each.kv * each.size for each in heads) * config.cache_itemsize(dtype_bytes)
 
 
 def block_bytes(config: ModelConfig, block_size: int, dtype_bytes: int) -> int:
-    return config.groups.layers * block_size * kv_bytes(config, dtype_bytes)
+    return config.cache_map.block_bytes(block_size, config.cache_itemsize(dtype_bytes))
 
 
 def step_bytes(config: ModelConfig, vocab_size: int, tokens: int, rows: int) -> int:
     """An upper estimate of the largest step's activations. Logits span the whole vocabulary."""
-    heads = 2 * (config.num_attention_heads + config.num_key_value_heads + 1)
-    per_token = 2 * config.hidden_size + heads * config.head_dim + config.intermediate_size
+    hidden = config.hidden_size
+    mixers = {layer.mixer.floats_per_token for layer in config.layers}
+    mlps = {layer.mlp.floats_per_token(hidden) for layer in config.layers}
+    per_token = 2 * hidden + sum(mixers) + sum(mlps)
     floats = tokens * per_token + min(rows, tokens) * (per_token + vocab_size)
     token_counts = rows * vocab_size  # behind the penalties, and as wide as floats
     return (TEMPORARIES * floats + token_counts) * FLOAT_BYTES

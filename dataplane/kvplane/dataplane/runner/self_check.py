@@ -1,5 +1,6 @@
 """Checks a back end against the reference at start-up, on layers of the model's own shape."""
 
+import dataclasses
 import os
 import random
 import sys
@@ -14,8 +15,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from kvplane.common.child import Child
+from kvplane.dataplane.models.blocks.attention import Attention
 from kvplane.dataplane.models.config import ModelConfig
-from kvplane.dataplane.models.layers import cache_dtype, forward_pass, heads_of
+from kvplane.dataplane.models.layers import cache_dtype, forward_pass
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
@@ -108,9 +110,9 @@ def check_cuda(
     fp8_products: bool = False,
 ) -> None:
     """The same, and also if a swap or a draw is wrong, or graphs differ from eager execution."""
-    variant = variant_for(dtype, heads_of(config), config.fp8_kv)
+    variant = variant_for(dtype, config.attentions[0].heads, config.fp8_kv)
     kernels = CudaKernels(device, variant, graphs=False, fp8_products=fp8_products)
-    shape = heads_of(config).cache_shape(2, len(SWAPPED), block_size)
+    shape = (2, *config.cache_map.shape(len(SWAPPED), block_size)[1:])
     _check_swap(kernels, shape, cache_dtype(config, dtype))
     _check_draws(kernels, config.vocab_size)
     trial = _Trial(
@@ -205,16 +207,15 @@ class _Trial:
     ) -> None:
         miniature = config.miniature(VOCABULARY)
         if miniature.formats:  # Sharp attention would magnify the rounding of 8-bit activations.
-            softer = replace(miniature.traits, attention_scale=None, norm_offset=0.0)
-            miniature = replace(miniature, traits=softer)
-        self._config = replace(miniature, kv_scales=(KV_SCALES,) * miniature.num_hidden_layers)
-        self.layers = miniature.num_hidden_layers
+            miniature = _softened(miniature)
+        self.layers = len(miniature.layers)
+        self._config = replace(miniature, kv_scales=(KV_SCALES,) * self.layers)
         self._dtype = dtype
         chance = random.Random(0)
-        groups = self._config.groups
+        groups = self._config.cache_map.groups
         rows = len(steps[0])
         count = rows * (sum(map(max, steps)) // block_size + 1) * len(groups.windows)
-        self._cache_shape = heads_of(config).cache_shape(groups.layers, count, block_size)
+        self._cache_shape = self._config.cache_map.shape(count, block_size)
         blocks = chance.sample(range(count), count)
         tables = [blocks[row::rows] for row in range(rows)]
         starts = [0] * rows
@@ -266,6 +267,16 @@ class _Trial:
         cache = torch.full(self._cache_shape, torch.nan, dtype=kv_dtype, device=kernels.device)
         logits = torch.cat([program(layout, cache).clone() for layout in self._layouts])
         return {"logits": logits, CACHED: cache.float().nan_to_num(nan=1.0)}
+
+
+def _softened(config: ModelConfig) -> ModelConfig:
+    layers = tuple(
+        dataclasses.replace(layer, mixer=dataclasses.replace(layer.mixer, scale=None))
+        if isinstance(layer.mixer, Attention)
+        else layer
+        for layer in config.layers
+    )
+    return replace(config, layers=layers, traits=replace(config.traits, norm_offset=0.0))
 
 
 def _rounded_towards(rounded: Tensor, exact: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.dataplane.models.config import ModelConfig, read_config
-from kvplane.dataplane.models.layers import TensorParallel, cache_dtype, forward_pass, heads_of
+from kvplane.dataplane.models.layers import cache_dtype, forward_pass
 from kvplane.dataplane.models.quantisation.flag import with_quantisation
 from kvplane.dataplane.models.weights.checkpoint import ReadTensor, as_stored, open_checkpoint
 from kvplane.dataplane.models.weights.dummy import dummy_weights
-from kvplane.dataplane.models.weights.shard import split
+from kvplane.dataplane.models.weights.shard import footprint_of, split
 from kvplane.dataplane.runner import collectives, memory, profiling
 from kvplane.dataplane.runner.backend import choose_device, choose_dtype, choose_kernels
 from kvplane.dataplane.runner.interface import Batch, Copies
@@ -35,7 +35,6 @@ class Worker:
             self.whole = as_stored(self.whole, folder, quiet=index > 0)
         self.whole = with_quantisation(self.whole, options.quantization)
         self.whole = with_kv_cache(self.whole, options)
-        self.footprint = self.whole.footprint(block_size)
         self.dtype = choose_dtype(options.dtype, self.whole)
         self._cache_dtype = cache_dtype(self.whole, self.dtype)
         self.device = _device_of(index, options)
@@ -43,6 +42,7 @@ class Worker:
         self._options = options
         self._shards = split(self.whole, options.tensor_parallel_size)
         self._shard = self._shards[index]
+        self.footprint = footprint_of(self._shards, block_size, self.dtype.itemsize)
         self._config = _as_computed_in(self.dtype, self._shard.config)
         self._block_bytes = memory.block_bytes(self._config, block_size, self.dtype.itemsize)
         self._cache: Tensor | None = None
@@ -65,13 +65,7 @@ class Worker:
 
     def load(self) -> tuple[str, int]:
         """Return the back end's description and the bytes of a block."""
-        parallel = None
-        if len(self._shards) > 1:
-            parallel = TensorParallel(
-                leads=self._shard.worker == 0,
-                first_token_id=self._shard.vocabulary.start,
-                all_reduce=collectives.all_reduce,
-            )
+        all_reduce = collectives.all_reduce if len(self._shards) > 1 else None
         torch.set_num_threads(usable_threads())
         kernels = choose_kernels(
             self._options.kernels,
@@ -82,7 +76,7 @@ class Worker:
             self._options.enforce_eager,
         )
         with self._open_weights() as read:
-            operations = forward_pass(self._config, read, kernels, parallel)
+            operations = forward_pass(self._config, read, kernels, all_reduce)
         torch.set_num_threads(kernels.torch_threads)
         self._kernels = kernels
         self._program = kernels.prepare(operations)
@@ -219,9 +213,7 @@ class Worker:
         return open_checkpoint(self._folder, self._shard, self.dtype, self.device)
 
     def _cache_shape(self, blocks: int) -> tuple[int, ...]:
-        layers = self._config.groups.layers
-        block_size = self.footprint.block_size
-        return heads_of(self._config).cache_shape(layers, blocks, block_size)
+        return self._config.cache_map.shape(blocks, self.footprint.block_size)
 
     def _free_bytes(self) -> int:
         if self.device.type == "cpu":

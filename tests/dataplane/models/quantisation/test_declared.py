@@ -139,7 +139,7 @@ def test_the_flag_may_name_what_the_checkpoint_is(config_of, quantisation, accep
 
 def test_workers_cut_the_mlp_between_groups(config_of):
     shards = split(config_of(AWQ), 4)
-    assert [shard.inner.stop for shard in shards] == [128, 384, 512, 704]
+    assert [len(shard.config.layers[0].mlp.inner) for shard in shards] == [128, 256, 128, 192]
     groups = {name.split(".")[-2]: format.group for name, format in shards[1].formats.items()}
     assert (groups["down_proj"], groups["o_proj"]) == (128, 64)
 

@@ -17,6 +17,10 @@ from support.formats import FORMATS
 CPU = torch.device("cpu")
 
 
+def taken(whole, cut):
+    return torch.cat([whole[tuple(slice(r.start, r.stop) for r in piece)] for piece in cut.pieces])
+
+
 @pytest.mark.parametrize(
     ("family", "dtype", "layers"), [("llama", "float16", 80), ("gemma3", "bfloat16", 13)]
 )
@@ -40,12 +44,12 @@ def test_workers_hold_shards_of_one_model(family_model):
     config = read_config(family_model("llama"))
     (unsplit,) = split(config, 1)
     read_whole = dummy_weights(unsplit, torch.float32, CPU)
-    wholes = {name: read_whole(name, cut.shape) for name, cut in unsplit.cuts().items()}
+    wholes = {name: read_whole(name, cut.shape) for name, cut in unsplit.cuts.items()}
     assert len({whole.flatten()[0].item() for whole in wholes.values()}) == len(wholes)
     for shard in split(config, 3):
         read = dummy_weights(shard, torch.float32, CPU)
-        for name, cut in reversed(shard.cuts().items()):
-            expected = wholes[name][cut.index]
+        for name, cut in reversed(shard.cuts.items()):
+            expected = taken(wholes[name], cut)
             part = read(name, expected.shape)
             assert torch.equal(part, expected)
             assert part.untyped_storage().nbytes() == part.nbytes
@@ -57,9 +61,9 @@ def test_workers_hold_shards_of_one_quantised_model(family_model, format):
     config = replace(read_config(family_model("llama")), formats=dict.fromkeys(names, format))
     shard = split(config, 2)[1]
     for name in names:
-        cut = shard.cuts()[name]
+        cut = shard.cuts[name]
         whole = dummy_weights(split(config, 1)[0], torch.float32, CPU)(name, cut.shape)
-        expected = whole.dequantised()[cut.index]
+        expected = taken(whole.dequantised(), cut)
         part = dummy_weights(shard, torch.float32, CPU)(name, expected.shape)
         assert format_of(part) == shard.config.formats[name]
         assert part.dequantised().equal(expected)

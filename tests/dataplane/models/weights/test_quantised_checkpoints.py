@@ -179,8 +179,8 @@ def test_sizes_are_those_of_what_is_read(model, written, name, tmp_path, caplog)
     shard = split(as_stored(read_config(folder), folder), 2)[1]
     sizes = shard.sizes(4)
     with open_checkpoint(folder, shard, torch.float32) as read:
-        for weight_name, cut in shard.cuts().items():
-            weight = read(weight_name, tuple(map(len, cut.taken)))
+        for weight_name, cut in shard.cuts.items():
+            weight = read(weight_name, cut.taken_shape)
             if weight_name in shard.dequantised:
                 assert sizes[weight_name] == 4 * weight.shape[0] * weight.shape[1]
             else:

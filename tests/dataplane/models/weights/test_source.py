@@ -78,13 +78,13 @@ def test_yarn_lengthens_the_context(folder):
             "layer type linear_attention is not.*sliding_attention",
         ),
         (
-            {"model_type": "gemma3_text", "architectures": None, "final_logit_softcapping": 30},
-            "final_logit_softcapping is not",
+            {"model_type": "gemma3_text", "architectures": None, "attn_logit_softcapping": 30},
+            "attn_logit_softcapping is not",
         ),
         ({"num_hidden_layers": "2"}, "not valid.*num_hidden_layers"),
         ({"hidden_act": "relu"}, "activation relu"),
         ({"num_key_value_heads": 3}, "4 query heads and 3 KV heads"),
-        ({"hidden_size": None}, "lacks 'hidden_size'"),
+        ({"hidden_size": None}, "missing required field `hidden_size`"),
         ({"vocab_size": "many"}, "not valid.*vocab_size"),
     ],
 )

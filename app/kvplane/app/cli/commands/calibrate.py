@@ -48,7 +48,7 @@ def run(settings: CalibrateSettings) -> int:
     file = msgspec.structs.replace(
         timer.cost_file(),
         about=" ".join([model.name, *model_flags, f"--temperature={settings.temperature:g}"]),
-        layer_windows=config.footprint(block_size=1).windows,
+        layer_windows=config.cache_map.groups.windows,
     )
     print(_in_words(file.cost, timer.samples))
     print(f"A request spends {duration(file.request_ps / 1e12)} outside steps.")

@@ -117,9 +117,8 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
 
 def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]) -> str:
     name = settings.model.name
-    groups = config.groups
     workers = settings.options.tensor_parallel_size
-    kinds = Counter(groups.windows[group] for group, _ in groups.places)
+    kinds = Counter(place.window for place in config.cache_map.places.values())
     layers = " and ".join(
         f"{count} layers " + (f"with a window of {window:,}" if window else "of full attention")
         for window, count in sorted(kinds.items())
@@ -136,7 +135,7 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
         + (f": {formats_in_words(config)}" if config.formats else ""),
         f"Activations    {_size(report['activation_bytes'])}, estimated",
         f"KV pool        {_size(blocks * report['block_bytes'])}, in {blocks:,} blocks of "
-        f"{settings.limits.block_size} tokens and {groups.layers} layers",
+        f"{settings.limits.block_size} tokens and {config.cache_map.groups.layers} layers",
         f"KV per token   {_size(report['kv_bytes_per_token'])} in {report['kv_cache_dtype']}"
         + _beyond_windows(kinds, report),
         f"max_model_len  {longest:,}"

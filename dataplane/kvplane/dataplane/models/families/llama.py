@@ -1,13 +1,48 @@
 """Llama 2 and 3, SmolLM, TinyLlama and others of the same layout."""
 
-from kvplane.dataplane.models.families.fields import FULL, Fields, with_defaults
+from dataclasses import replace
+
+from kvplane.dataplane.models.blocks.attention import Attention, Positive, Size
+from kvplane.dataplane.models.blocks.experts import Mixture
+from kvplane.dataplane.models.blocks.mlp import Mlp
+from kvplane.dataplane.models.families.decoder import Decoder
+from kvplane.dataplane.models.families.fields import FULL, SLIDING
 
 
-def llama(given: Fields) -> Fields:
-    fields = with_defaults(given, max_position_embeddings=2048)
-    bias = fields.get("attention_bias", False)
-    mlp_bias = fields.get("mlp_bias", False)
-    return fields | {
-        "layer_types": [FULL] * fields["num_hidden_layers"],
-        "traits": {"qkv_bias": bias, "output_bias": bias, "mlp_bias": mlp_bias},
-    }
+class Llama(Decoder, kw_only=True):
+    mlp_bias: bool = False
+
+    def kind(self, index: int) -> str:
+        return FULL
+
+    def mlp(self, index: int) -> Mlp | Mixture:
+        return self.mlp_of(self.intermediate_size, bias=self.mlp_bias)
+
+
+class SmolLM3(Llama, kw_only=True):
+    """Every fourth layer has no RoPE."""
+
+    num_key_value_heads: Size | None = 4
+    max_position_embeddings: Size = 32_768
+    rope_theta: Positive = 2_000_000.0
+    tie_word_embeddings: bool = True
+    use_sliding_window: bool = False
+    no_rope_layers: list[int] | None = None  # despite its name, 1 for a layer with RoPE
+    no_rope_layer_interval: Size = 4
+
+    def kind(self, index: int) -> str:
+        if self.layer_types:
+            return self.layer_types[index]
+        slides = self.use_sliding_window and self.sliding_window and not self._rotates(index)
+        return SLIDING if slides else FULL
+
+    def attention(self, index: int) -> Attention:
+        attention = super().attention(index)
+        return attention if self._rotates(index) else replace(attention, rope=None)
+
+    def _rotates(self, index: int) -> bool:
+        if self.no_rope_layers is None:
+            return (index + 1) % self.no_rope_layer_interval > 0
+        if index >= len(self.no_rope_layers):
+            raise ValueError(f"no_rope_layers has no entry for layer {index}")
+        return bool(self.no_rope_layers[index])

@@ -1,26 +1,61 @@
 """Qwen2 and 2.5 add a bias to queries, keys and values. Qwen3 normalises each head instead."""
 
-from kvplane.dataplane.models.families.fields import FULL, SLIDING, Fields, with_defaults
+from dataclasses import replace
+
+from kvplane.dataplane.models.blocks.attention import Attention, Size
+from kvplane.dataplane.models.blocks.experts import Mixture
+from kvplane.dataplane.models.blocks.mlp import Mlp
+from kvplane.dataplane.models.families.decoder import Count, Decoder, ExpertCount
+from kvplane.dataplane.models.families.fields import FULL, SLIDING
+from kvplane.kernels.operations import Routing
 
 
-def qwen2(given: Fields) -> Fields:
-    return _qwen(given) | {"traits": {"qkv_bias": True}}
-
-
-def qwen3(given: Fields) -> Fields:
-    fields = _qwen({"head_dim": 128} | given)
-    bias = fields.get("attention_bias", False)
-    return fields | {"traits": {"qkv_bias": bias, "output_bias": bias, "head_norms": True}}
-
-
-def _qwen(given: Fields) -> Fields:
+class _Qwen(Decoder, kw_only=True):
     """Configs name a window even when they do not use it."""
-    fields = with_defaults(
-        given, num_key_value_heads=32, max_position_embeddings=32_768, sliding_window=4096
-    )
-    slides = fields.get("use_sliding_window") and "sliding_window" in fields
-    kinds = [
-        SLIDING if slides and layer >= fields.get("max_window_layers", 28) else FULL
-        for layer in range(fields["num_hidden_layers"])
-    ]
-    return {"layer_types": kinds} | fields
+
+    num_key_value_heads: Size | None = 32
+    max_position_embeddings: Size = 32_768
+    sliding_window: Count | None = 4096
+    use_sliding_window: bool = False
+    max_window_layers: int = 28
+
+    def usual_kind(self, index: int) -> str:
+        slides = self.use_sliding_window and self.sliding_window is not None
+        return SLIDING if slides and index >= self.max_window_layers else FULL
+
+
+class Qwen2(_Qwen):
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), qkv_bias=True, output_bias=False)
+
+
+class Qwen3(_Qwen, kw_only=True):
+    head_dim: Size | None = 128
+
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), head_norms=True)
+
+
+class Qwen3Moe(Qwen3, kw_only=True):
+    num_key_value_heads: Size | None = 4
+    head_dim: Size | None = None
+    intermediate_size: Size = 6144
+    moe_intermediate_size: Size = 768
+    num_experts: ExpertCount = 128
+    num_local_experts: ExpertCount | None = None  # the same, as transformers 5 writes it
+    num_experts_per_tok: Size = 8
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    def kind(self, index: int) -> str:
+        return SLIDING if self.use_sliding_window and self.sliding_window else FULL
+
+    def mlp(self, index: int) -> Mlp | Mixture:
+        if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
+            return super().mlp(index)
+        return Mixture(
+            experts=self.num_local_experts or self.num_experts,
+            expert=self.mlp_of(self.moe_intermediate_size, name="mlp.experts"),
+            routing=Routing(chosen=self.num_experts_per_tok, renormalise=self.norm_topk_prob),
+        )

@@ -8,7 +8,7 @@ from gguf import MODEL_ARCH
 from msgspec import field
 
 from kvplane.common.errors import UserError
-from kvplane.dataplane.models.config import Positive, Size
+from kvplane.dataplane.models.blocks.attention import Positive, Size
 from kvplane.dataplane.models.families import FAMILIES
 from kvplane.dataplane.models.families.fields import FULL, SLIDING, Fields, without_nulls
 from kvplane.dataplane.models.gguf.header import Header

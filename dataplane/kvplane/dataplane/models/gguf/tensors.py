@@ -12,7 +12,6 @@ from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.gguf.architectures import Architecture
 from kvplane.dataplane.models.gguf.header import Header
 from kvplane.dataplane.models.gguf.table import FLOATS, FORMATS, Entry
-from kvplane.dataplane.models.weights.shard import split
 
 _EMBEDDINGS = "token_embd.weight"
 _ROPE_FACTORS = "rope_freqs.weight"
@@ -77,9 +76,9 @@ class Tensors:
         table = {}
         unused = self._infos.keys() - {_ROPE_FACTORS}
         if _ROPE_FACTORS in self._infos:
-            self._require_shape(_ROPE_FACTORS, (config.head_dim // 2,))
-        names = get_tensor_name_map(architecture.in_library, config.num_hidden_layers)
-        for name, cut in split(config, 1)[0].cuts().items():
+            self._require_shape(_ROPE_FACTORS, (config.attentions[0].head_size // 2,))
+        names = get_tensor_name_map(architecture.in_library, len(config.layers))
+        for name, cut in config.tensors().items():
             key = names.get_name(name, try_suffixes=(".weight", ".bias"))
             if key in self._infos:
                 self._require_shape(key, cut.shape)
@@ -116,6 +115,8 @@ class Tensors:
             nbytes=info.nbytes,
             shape=info.shape,
             type=info.type,
-            interleaved_head=config.head_dim if rotated and architecture.interleaves else 0,
+            interleaved_head=config.attentions[0].head_size
+            if rotated and architecture.interleaves
+            else 0,
             added=architecture.added_to_norms if key.endswith("norm.weight") else 0.0,
         )

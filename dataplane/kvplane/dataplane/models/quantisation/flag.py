@@ -43,12 +43,14 @@ def rounds(config: "ModelConfig", asked: str | None) -> bool:
 def with_quantisation(config: "ModelConfig", asked: str | None) -> "ModelConfig":
     if asked is None:
         return config
-    matrices = modules(config.num_hidden_layers)
+    tensors = config.tensors()
+    matrices = modules(tensors)
     if rounds(config, asked):
         rounding = ROUNDINGS[asked]
         formats = {
             name: rounding.layers if module.is_of_a_layer else rounding.vocabulary
             for name, module in matrices.items()
+            if not (name in tensors and tensors[name].delicate)
         }
         return config.with_formats(formats)
     of_layers = (name for name, module in matrices.items() if module.is_of_a_layer)

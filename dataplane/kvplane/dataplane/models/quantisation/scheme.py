@@ -7,6 +7,7 @@ from enum import Enum
 from fnmatch import fnmatchcase
 
 from kvplane.common.errors import UserError
+from kvplane.dataplane.models.blocks.cuts import Cuts
 from kvplane.kernels.formats import SMALLEST_GROUP, Code, Format, Offset
 
 
@@ -61,13 +62,11 @@ Rule = Callable[[Module], Scheme | None]
 """None for a module that is left in 16 bits."""
 
 
-def modules(layers: int, *, multimodal: bool = False) -> dict[str, Module]:
+def modules(tensors: Cuts, *, multimodal: bool = False) -> dict[str, Module]:
     """Every matrix, by its weight's name."""
-    parts = [f"self_attn.{part}_proj" for part in "qkvo"]
-    parts += [f"mlp.{part}_proj" for part in ("gate", "up", "down")]
-    names = [f"model.layers.{layer}.{part}" for layer in range(layers) for part in parts]
+    names = [name.removesuffix(".weight") for name, cut in tensors.items() if len(cut.shape) == 2]
     found = {}
-    for name in ("model.embed_tokens", *names, "lm_head"):
+    for name in (*names, "lm_head"):
         nested = f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
         found[f"{name}.weight"] = Module((name, *nested) if multimodal else (name,))
     return found

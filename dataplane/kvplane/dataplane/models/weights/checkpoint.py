@@ -16,15 +16,16 @@ from tqdm import tqdm
 
 from kvplane.common.errors import UserError
 from kvplane.common.words import counted
+from kvplane.dataplane.models.blocks.cuts import Cut
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.gguf.table import is_gguf
 from kvplane.dataplane.models.gguf.weights import gguf_weights
 from kvplane.dataplane.models.weights.rounding import Rounded
 from kvplane.dataplane.models.weights.safetensors_weights import safetensors_weights
-from kvplane.dataplane.models.weights.shard import EMBEDDINGS, HEAD, Cut, Shard
+from kvplane.dataplane.models.weights.shard import EMBEDDINGS, HEAD, Shard
 from kvplane.dataplane.models.weights.stored import Checkpoint, StoredWeight
 from kvplane.kernels.host import release_freed_memory
-from kvplane.kernels.weights import Weight, as_tensor, row_slices
+from kvplane.kernels.weights import Weight, as_tensor, joined, row_slices
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def as_stored(config: ModelConfig, folder: Path, *, quiet: bool = False) -> Mode
         config,
         tie_word_embeddings=config.tie_word_embeddings and not untied,
         formats=formats,
-        kv_scales=_kv_scales(stored, config.num_hidden_layers),
+        kv_scales=_kv_scales(stored, len(config.layers)),
     )
 
 
@@ -68,7 +69,7 @@ def open_checkpoint(
 ) -> Iterator[ReadTensor]:
     """The device rounds any weight that is stored in floats, though the config gives a format."""
     stored = _with_embeddings(stored_weights(folder, shard.whole), shard.whole)
-    cuts = shard.cuts()
+    cuts = shard.cuts
     zeros = [name for name in cuts if name.endswith(".bias") and name not in stored]
     for name, cut in cuts.items():
         if name not in zeros:
@@ -89,7 +90,9 @@ def open_checkpoint(
         if name in zeros:
             weight = torch.zeros(shape, dtype=dtype)
         else:
-            weight = stored[name].read(cuts[name].taken, dtype)
+            exact = cuts[name].delicate and len(shape) == 1
+            read_as = torch.float32 if exact else dtype
+            weight = joined([stored[name].read(piece, read_as) for piece in cuts[name].pieces])
         assert weight.shape == shape
         progress.update(sizes[name])
         return weight

@@ -7,7 +7,7 @@ import torch
 from kvplane.dataplane.models.weights.checkpoint import ReadTensor
 from kvplane.dataplane.models.weights.shard import Shard
 from kvplane.kernels.random_weights import random_matrix
-from kvplane.kernels.weights import Quantised, Weight
+from kvplane.kernels.weights import Quantised, Weight, joined
 
 VECTOR_SPREAD = 0.1
 """Of biases around 0, and of the norms' gains around 1."""
@@ -15,7 +15,7 @@ VECTOR_SPREAD = 0.1
 
 def dummy_weights(shard: Shard, dtype: torch.dtype, device: torch.device) -> ReadTensor:
     """A tensor is seeded by its name and then cut, so any number of workers hold the same model."""
-    cuts = shard.cuts()
+    cuts = shard.cuts
     generator = torch.Generator(device)
 
     def read(name: str, shape: tuple[int, ...]) -> Weight:
@@ -29,8 +29,14 @@ def dummy_weights(shard: Shard, dtype: torch.dtype, device: torch.device) -> Rea
             whole.uniform_(centre - VECTOR_SPREAD, centre + VECTOR_SPREAD, generator=generator)
         if whole.shape == shape:
             return whole
-        if isinstance(whole, Quantised):
-            return whole[cut.index[0]].columns(cut.taken[1])
-        return whole[cut.index].clone()  # A view would keep the whole in memory.
+        return joined([_copied(whole, piece) for piece in cut.pieces])
 
     return read
+
+
+def _copied(whole: Weight, piece: tuple[range, ...]) -> Weight:
+    """A view would keep the whole in memory."""
+    index = tuple(slice(axis.start, axis.stop) for axis in piece)
+    if isinstance(whole, Quantised):
+        return whole[index[0]].columns(piece[1])
+    return whole[index].clone()

@@ -13,7 +13,7 @@ from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.weights.experts import FUSED, unfused, unstacked
 from kvplane.dataplane.models.weights.files import Stored, locate_tensors
 from kvplane.dataplane.models.weights.packings import FLOATS, READERS, as_slice, mapped
-from kvplane.dataplane.models.weights.shard import EMBEDDINGS, HEAD, split
+from kvplane.dataplane.models.weights.shard import EMBEDDINGS, HEAD
 from kvplane.dataplane.models.weights.stored import Checkpoint
 
 _KV_SCALES = {"k_scale": ["k_scale"], "v_scale": ["v_scale"], "kv_scale": ["k_scale", "v_scale"]}
@@ -54,7 +54,7 @@ def safetensors_weights(folder: Path, config: ModelConfig) -> Checkpoint:
             if part != "bias":
                 modules[module][part] = tensor
     weights: Checkpoint = {name: Plain(tensor) for name, tensor in tensors.items()}
-    cuts = split(config, 1)[0].cuts()
+    cuts = config.tensors()
     for name, cut in ({HEAD: cuts[EMBEDDINGS]} | cuts).items():
         module = name.removesuffix(".weight")
         shape = cut.shape
