@@ -17,7 +17,7 @@ STATE_ITEM_BYTES = 4
 
 class Place(NamedTuple):
     group: int
-    index: int  # within the group
+    layer: int  # within the group
     column: int  # of a page that several layers share
     window: int
     owner: int  # the layer that writes it

@@ -196,7 +196,7 @@ class Worker:
         logits = self._program(layout, self._cache, drawn)
         if len(self._shards) == 1:
             return logits
-        return collectives.gather_columns(logits, [len(s.vocabulary) for s in self._shards])
+        return collectives.gather_columns(logits, [s.config.vocab_size for s in self._shards])
 
     def _drawn_by_worker_0(self, drawn: Tensor | None, rows: int) -> Tensor:
         if self._shard.worker > 0:

@@ -119,9 +119,9 @@ class Attention:
         model.emit(
             Attend(
                 qkv=qkv,
-                rotations=self.rope and model.rotations(self.rope, heads.size),
+                rotations=model.rotations(self.rope, heads.size) if self.rope else None,
                 heads=heads,
-                layer=place.index,
+                layer=place.layer,
                 out=out,
                 scale=self.scale or heads.size**-0.5,
                 group=place.group,

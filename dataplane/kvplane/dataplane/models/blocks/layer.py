@@ -37,11 +37,9 @@ class Layer:
 
     def split(self, workers: int, formats: Collection[Format]) -> list[Layer]:
         """`formats` are those of the MLPs' last matrices, whose groups a cut should not part."""
+        mixers = self.mixer.split(workers)
         mlps = self.mlp.split(workers, formats)
-        return [
-            replace(self, mixer=mixer, mlp=mlps[worker])
-            for worker, mixer in enumerate(self.mixer.split(workers))
-        ]
+        return [replace(self, mixer=mixers[worker], mlp=mlps[worker]) for worker in range(workers)]
 
     def miniature(self) -> Layer:
         return replace(self, mixer=self.mixer.miniature(), mlp=self.mlp.miniature())
