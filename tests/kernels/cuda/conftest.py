@@ -8,6 +8,7 @@ import torch
 
 from kvplane.kernels.cuda.device import Gpu
 from support.cuda.emulator import SHUFFLED, Emulator
+from support.cuda.mixtures import BUILT_TOGETHER
 from support.cuda.quantised import TILINGS
 
 
@@ -28,12 +29,15 @@ def emulator():
 
 @pytest.fixture
 def _formats_built_together(monkeypatch):
-    """Emulators load all of a dtype's formats from one build."""
+    """Emulators load all of a dtype's formats from one build, and its experts from another."""
     load_alone = Emulator.load
 
     def load(self, module):
         if module in TILINGS:
             self.load_together(tuple(each for each in TILINGS if each.dtype == module.dtype))
+        for modules in BUILT_TOGETHER:
+            if module in modules:
+                self.load_together(modules)
         load_alone(self, module)
 
     monkeypatch.setattr(Emulator, "load", load)

@@ -1,12 +1,13 @@
 """The CUDA back end's face: programs, block copies and sampling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvplane.kernels.cuda.device import Device, start
+from kvplane.kernels.cuda.experts import check_routing
 from kvplane.kernels.cuda.launch import (
     DTYPES,
     FRAGMENT,
@@ -20,10 +21,20 @@ from kvplane.kernels.cuda.launch import (
 )
 from kvplane.kernels.cuda.program import CudaProgram
 from kvplane.kernels.cuda.sampling import LARGEST_VOCABULARY, draw_rows, penalty_rows, threads_for
-from kvplane.kernels.cuda.tiling import tiled
+from kvplane.kernels.cuda.stacks import stacked
+from kvplane.kernels.cuda.tiling import TiledMatrix, tiled
 from kvplane.kernels.interface import BlockCopies, KernelError, Kernels
 from kvplane.kernels.layout import all_below
-from kvplane.kernels.operations import Add, Embed, Heads, Matrix, Operation, Project
+from kvplane.kernels.operations import (
+    Add,
+    Embed,
+    ExpertMatrices,
+    Experts,
+    Heads,
+    Matrix,
+    Operation,
+    Project,
+)
 from kvplane.kernels.sampling import DrawSettings, Penalty
 from kvplane.kernels.weights import Quantised, Weight
 
@@ -67,8 +78,15 @@ class CudaKernels(Kernels):
         self._device.load(matrix.tiling)
         return matrix
 
+    def pack_experts(
+        self, experts: Iterable[tuple[Weight, Tensor | None]], count: int, *, gated: bool = False
+    ) -> ExpertMatrices:
+        stack = stacked(experts, count, gated, self.device)
+        self._device.load(stack.module)
+        return stack
+
     def prepare(self, operations: Sequence[Operation]) -> "CudaProgram":
-        _check_widths(operations)
+        _check_shapes(operations)
         return CudaProgram(
             self._device, self._variant, operations, self._graphs, self._fp8_products
         )
@@ -149,17 +167,37 @@ class CudaKernels(Kernels):
             start(self._device, launch, grid)
 
 
-def _check_widths(operations: Sequence[Operation]) -> None:
+def _check_shapes(operations: Sequence[Operation]) -> None:
     widest_norm = NORM_THREADS * NORM_VECTORS * VECTOR
     for op in operations:
-        residual = isinstance(op, Embed | Add) or (isinstance(op, Project) and op.accumulate)
-        gated = isinstance(op, Project) and op.matrix.gated
-        if (residual or gated) and op.out.width % VECTOR:
-            raise KernelError(
-                f"they take layers whose width is a multiple of {VECTOR}, and one of the model's "
-                f"is {op.out.width} wide"
-            )
-        if residual and op.out.width > widest_norm:
-            raise KernelError(
-                f"they take a hidden size of up to {widest_norm}, and the model's is {op.out.width}"
-            )
+        for width in (*_normed_widths(op), *_vector_widths(op)):
+            if width % VECTOR:
+                raise KernelError(
+                    f"they take layers whose width is a multiple of {VECTOR}, and one of the "
+                    f"model's is {width} wide"
+                )
+        for width in _normed_widths(op):
+            if width > widest_norm:
+                raise KernelError(
+                    f"they take a hidden size of up to {widest_norm}, and the model's is {width}"
+                )
+        if isinstance(op, Experts):
+            check_routing(op)
+
+
+def _normed_widths(op: Operation) -> Iterator[int]:
+    """Of the buffers that pass through `add_and_normalise`."""
+    if isinstance(op, Add) or (isinstance(op, Project | Experts) and op.accumulate):
+        yield op.out.width
+    if isinstance(op, Project | Experts) and op.norm is not None:
+        yield op.x.width
+
+
+def _vector_widths(op: Operation) -> Iterator[int]:
+    """Of the other rows that kernels read or write a vector at a time."""
+    if isinstance(op, Embed) or (isinstance(op, Project) and op.matrix.gated):
+        yield op.out.width
+    if isinstance(op, Project) and isinstance(op.matrix, TiledMatrix):
+        yield op.x.width
+    if isinstance(op, Experts):
+        yield from (op.x.width, op.down.each[0].inputs, op.out.width)

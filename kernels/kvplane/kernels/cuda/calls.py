@@ -34,6 +34,7 @@ class Calls:
         """The kernel is the variant's, unless `module` is given."""
         device = self.device
         launch = Launch.of(module or self.variant, kernel, **arguments)
+        device.load(launch.variant)
         self.listed.append(lambda sizes: start(device, launch, grid_of(sizes)))
 
     def with_rows(self, buffer: Buffer, function: Callable[[int], object]) -> None:

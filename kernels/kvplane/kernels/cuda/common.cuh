@@ -105,3 +105,19 @@ template <int LANES> INLINE float sum_over(float value) {
     for (int mask = 1; mask < LANES; mask *= 2) value += __shfl_xor_sync(ALL_LANES, value, mask);
     return value;
 }
+
+INLINE float largest_in_warp(float value) {
+#pragma unroll
+    for (int mask = 1; mask < WARP; mask *= 2)
+        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, mask));
+    return value;
+}
+
+INLINE float times_sigmoid(float x, float z) {
+    return __fdividef(x, 1 + power_of_two(-1.44269504f * z));
+}
+
+// Both are x * sigmoid(z), since (1 + tanh(z / 2)) / 2 is sigmoid(z).
+INLINE float silu_or_gelu(float x, bool gelu) {
+    return times_sigmoid(x, gelu ? x * (1.59576912f + 0.0713548163f * x * x) : x);
+}

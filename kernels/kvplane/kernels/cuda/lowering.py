@@ -1,4 +1,4 @@
-"""Turns a program's operations into calls. Attention has a file of its own."""
+"""Turns a program's operations into calls. Embeddings, products and their norms are here."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from kvplane.kernels.cuda.attention import AttentionLowering
 from kvplane.kernels.cuda.calls import Call, Calls, over_rows, rows_of
+from kvplane.kernels.cuda.elementwise import lower_elementwise
+from kvplane.kernels.cuda.experts import ExpertsLowering, suits_router_kernel
 from kvplane.kernels.cuda.launch import NORM_THREADS, VECTOR, WARP
 from kvplane.kernels.cuda.memory import Memory
 from kvplane.kernels.cuda.products import Products
@@ -20,11 +22,16 @@ from kvplane.kernels.operations import (
     Attend,
     Buffer,
     Embed,
+    Experts,
+    Gate,
     KeepSampled,
+    MeanSquare,
     Norm,
+    Normalise,
     Operation,
     Project,
     Rotations,
+    Scale,
 )
 
 
@@ -36,21 +43,37 @@ class _Addition(NamedTuple):
     norm: Norm | None = None
 
 
+class _Normed(NamedTuple):
+    """The last norm, while it holds. A router, its experts and a shared expert all read one."""
+
+    x: Buffer
+    norm: Norm
+    tensor: Tensor
+
+    def is_of(self, x: Buffer, norm: Norm) -> bool:
+        return x is self.x and norm.weight is self.norm.weight and norm.epsilon == self.norm.epsilon
+
+
 class Lowering:
     def __init__(self, calls: Calls, memory: Memory, products: Products, cache: Tensor) -> None:
         self._calls = calls
         self._memory = memory
         self._products = products
         self._cache = cache
+        self._experts = ExpertsLowering(calls, memory)
         self._waiting: _Addition | None = None
+        self._normed: _Normed | None = None
 
     def lower(self, operations: Sequence[Operation]) -> list[Call]:
         self._attention = AttentionLowering(self._calls, self._memory, self._cache, operations)
+        self._router_logits = {op.logits for op in operations if isinstance(op, Experts)}
         for op in operations:
-            normed = op.x if isinstance(op, Project) and op.norm is not None else None
+            normed = op.x if isinstance(op, Project | Experts) and op.norm is not None else None
             if self._waiting and self._waiting.out is not normed:
                 self._add_and_normalise(self._waiting.out)
             self._lower(op)
+            if self._normed and self._normed.x is op.out:
+                self._normed = None
         if self._waiting:
             self._add_and_normalise(self._waiting.out)
         return self._calls.listed
@@ -65,6 +88,12 @@ class Lowering:
                 self._project(op)
             case Add(x, out, norm):
                 self._waiting = _Addition(out, self._narrow(x), norm)
+            case Gate() | Scale() | MeanSquare() | Normalise():
+                lower_elementwise(op, self._calls, self._memory)
+            case Experts():
+                result = self._result(op)
+                self._experts.mix(op, self._input(op), result)
+                self._deliver(op, result, slice(None))
             case Attend():
                 self._attention.lower(op)
             case KeepSampled(x, out):
@@ -112,10 +141,11 @@ class Lowering:
         self._calls.torch(op.out, compute, positions[:, None], *out.chunk(2, dim=1), out)
 
     def _project(self, op: Project) -> None:
-        x = self._narrow(op.x) if op.norm is None else self._add_and_normalise(op.x, op.norm)
-        out = self._memory[op.out]
-        direct = out.dtype == x.dtype
-        result = out if direct else self._memory.scratch("result", op.out, op.out.width)
+        x = self._input(op)
+        if op.out in self._router_logits and suits_router_kernel(op):
+            self._experts.score(op, x)
+            return
+        result = self._result(op)
         if op.matrix.gated:
             gate_up = self._memory.scratch("gate and up", op.out, 2 * op.out.width)
             self._multiply(op, x, gate_up)
@@ -126,11 +156,29 @@ class Lowering:
             )
         else:
             self._multiply(op, x, result)
+        self._deliver(op, result, slice(op.first_column, op.first_column + op.matrix.outputs))
+
+    def _input(self, op: Project | Experts) -> Tensor:
+        """In 16 bits, and normalised if the operation asks."""
+        if op.norm is None:
+            return self._narrow(op.x)
+        if self._normed is None or not self._normed.is_of(op.x, op.norm):
+            self._normed = _Normed(op.x, op.norm, self._add_and_normalise(op.x, op.norm))
+        return self._normed.tensor
+
+    def _result(self, op: Project | Experts) -> Tensor:
+        """Where the products write, in 16 bits."""
+        out = self._memory[op.out]
+        if out.dtype == self._calls.variant.dtype:
+            return out
+        return self._memory.scratch("result", op.out, op.out.width)
+
+    def _deliver(self, op: Project | Experts, result: Tensor, columns: slice) -> None:
+        out = self._memory[op.out]
         if op.accumulate:
             self._waiting = _Addition(op.out, result)
-        elif not direct:
-            own = slice(op.first_column, op.first_column + op.matrix.outputs)
-            self._calls.torch(op.out, Tensor.copy_, out[:, own], result[:, own])
+        elif result is not out:
+            self._calls.torch(op.out, Tensor.copy_, out[:, columns], result[:, columns])
 
     def _multiply(self, op: Project, x: Tensor, y: Tensor) -> None:
         product = self._products.of(op.matrix, x, y, op.first_column)

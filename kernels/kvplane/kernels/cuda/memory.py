@@ -1,7 +1,8 @@
 """The buffers of a program. They never move, so that a graph can point at them.
 
-The residual stream, the rotations and the result are float32. What passes between products is
-16 bits wide, as in transformers, and so are the branches that workers sum.
+Whatever is added to or normalised for a product is float32, like the residual stream. So are the
+rotations, a router's logits, mean squares and the result. What passes between products is 16 bits
+wide, as in transformers, and so are the branches that workers sum. Rows are not padded.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,9 @@ from kvplane.kernels.operations import (
     Add,
     Buffer,
     Embed,
+    Experts,
     KeepSampled,
+    MeanSquare,
     Operation,
     Project,
     Rotations,
@@ -52,10 +55,19 @@ class Memory:
         dtype = torch.float32 if buffer in self._wide else self._half
         return self._kept(buffer, buffer.sampled_only, buffer.width, dtype)
 
-    def scratch(self, purpose: str, rows_of: Buffer, width: int) -> Tensor:
-        """16-bit memory that all layers share."""
+    def scratch(
+        self, purpose: str, rows_of: Buffer, width: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Memory that all layers share, of 16 bits unless `dtype` is given."""
         key = purpose, rows_of.sampled_only, width
-        return self._kept(key, rows_of.sampled_only, width, self._half)
+        return self._kept(key, rows_of.sampled_only, width, dtype or self._half)
+
+    def indices(self, purpose: str, count: int) -> Tensor:
+        """A list of int32 that kernels make, and that all layers share."""
+        key = purpose, count
+        if key not in self._tensors:
+            self._tensors[key] = self._zeros(count, dtype=torch.int32)
+        return self._tensors[key]
 
     def _kept(self, key: object, sampled_only: bool, width: int, dtype: torch.dtype) -> Tensor:
         if key not in self._tensors:
@@ -70,12 +82,14 @@ class Memory:
 def _wide_buffers(operations: Sequence[Operation]) -> set[Buffer]:
     wide = {operations[-1].out}
     for op in operations:
-        if isinstance(op, Embed | Rotations | Add):
+        if isinstance(op, Embed | Rotations | Add | MeanSquare):
             wide.add(op.out)
-        if isinstance(op, Project) and op.accumulate:
+        if isinstance(op, Project | Experts) and op.accumulate:
             wide.add(op.out)
-        if isinstance(op, Project) and op.norm is not None:
+        if isinstance(op, Project | Experts) and op.norm is not None:
             wide.add(op.x)
+        if isinstance(op, Experts):
+            wide.add(op.logits)
     for op in operations:
         if isinstance(op, KeepSampled) and wide & {op.x, op.out}:
             wide |= {op.x, op.out}

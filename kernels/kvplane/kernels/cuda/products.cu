@@ -1,16 +1,5 @@
 // The kernels that read quantised weights, and the one that prepares torch's FP8 product.
 
-constexpr int THREADS = BLOCK_BANDS * WARP;
-
-struct InShared {
-    unsigned start;
-    template <class T> INLINE T load(int offset) const { return shared<T>(start + offset); }
-};
-
-struct alignas(RUN_BYTES) Run {
-    Codes vectors[RUN_VECTORS];
-};
-
 INLINE int bands_of(const Product &p) { return (p.outputs + BAND - 1) / BAND; }
 
 // Where one split's sum for a token and an output is.
@@ -34,137 +23,31 @@ INLINE void finish(const Product &p, int token, int output, Quad<float> sums, Qu
         if (output + row < p.outputs) p.out.store(index + row, halves[row]);
 }
 
-// One warp's product of a band and TOKENS tokens. The weights are the fragments' rows and the
-// tokens their columns, so a token that the step lacks spoils only sums that nobody reads.
-//
-// A stage holds a tile for each warp, and then the activations of the tiles' inputs. Those of each
-// 8 tokens are [vector of a run, token, run], so that a warp reads one vector for each lane in a
-// piece. Padding between the vectors keeps the copies out of each other's banks.
-template <int TOKENS> struct BandProduct {
-    static constexpr int TILE_BYTES = CODE_BYTES + DETAIL_BYTES;
-    static constexpr int VECTOR_STRIDE = WARP * sizeof(Halves) + 128 / RUN_VECTORS;
-    static constexpr int EIGHT_TOKENS = RUN_VECTORS * VECTOR_STRIDE;
-    static constexpr int ACTIVATIONS = BLOCK_BANDS * TILE_BYTES;  // where they start
-    static constexpr int STAGE_BYTES = ACTIVATIONS + TOKENS / 8 * EIGHT_TOKENS;
-
-    const int warp, band, first_token;
-    const int lane = lane_id(), quad = lane / RUNS, run = lane % RUNS;
-    float sums[TOKENS / 8][QUAD / 2][4] = {};
-
-    INLINE void copy_weights(const Product &p, int tile, unsigned stage) const {
-        const unsigned target = stage + warp * TILE_BYTES + lane * RUN_BYTES;
-        const Global<Byte> codes = p.codes + Index(band) * p.tiles * CODE_BYTES;
-#pragma unroll
-        for (int row = 0; row < QUAD; row++)
-            start_copy(target + row * WARP * RUN_BYTES,
-                       (codes + run_offset(p.tiles, tile, quad, row, run)).start);
-        const Global<Byte> details = p.details + (Index(band) * p.tiles + tile) * DETAIL_BYTES;
-#pragma unroll
-        for (int first = 0; first < DETAIL_BYTES; first += WARP * 16)
-            if (first + lane * 16 < DETAIL_BYTES)
-                start_copy(target + CODE_BYTES + first, (details + first + lane * 16).start);
-    }
-
-    // Past a row's end they are zeros, since the weights that pad a tile are not.
-    INLINE void copy_activations(const Product &p, int tile, unsigned stage) const {
-        constexpr int VECTORS = TILE_INPUTS / VECTOR, AT_ONCE = THREADS / VECTORS;
-        const int vector = threadIdx.x % VECTORS, token = threadIdx.x / VECTORS;
-        const int column = tile * TILE_INPUTS + vector * VECTOR;
-        const unsigned own = stage + ACTIVATIONS + token / 8 * EIGHT_TOKENS +
-                             vector % RUN_VECTORS * VECTOR_STRIDE +
-                             (token % 8 * RUNS + vector / RUN_VECTORS) * sizeof(Halves);
-#pragma unroll
-        for (int first = 0; first < TOKENS; first += AT_ONCE) {
-            const unsigned target = own + first / 8 * EIGHT_TOKENS;
-            const int row = first_token + first + token;
-            const Global<Half> source = p.x + Index(row) * p.inputs + column;
-            if (column >= p.inputs) shared<Halves>(target) = {};
-            else if (row < p.tokens) start_copy(target, source.start);
-        }
-    }
-
-    INLINE void add_tile(Dequantiser &dequantiser, unsigned stage) {
-        const unsigned tile = stage + warp * TILE_BYTES;
-        const InShared details = {tile + CODE_BYTES};
-        const unsigned activations = stage + ACTIVATIONS + lane * sizeof(Halves);
-        Run runs[QUAD];
-#pragma unroll
-        for (int row = 0; row < QUAD; row++)
-            runs[row] = shared<Run>(tile + (row * WARP + lane) * RUN_BYTES);
-#pragma unroll
-        for (int vector = 0; vector < RUN_VECTORS; vector++) {
-            const int input = run * RUN + vector * VECTOR;
-            if (vector == 0 || vector * VECTOR == SCALING_SPAN)
-                dequantiser.read_scales(details, quad, input);
-            dequantiser.read_high_bits(details, quad, input);
-            Halves w[QUAD];
-#pragma unroll
-            for (int row = 0; row < QUAD; row++)
-                w[row] = dequantiser.weights(row, runs[row].vectors[vector]);
-#pragma unroll
-            for (int n = 0; n < TOKENS / 8; n++) {
-                const Halves x =
-                    shared<Halves>(activations + n * EIGHT_TOKENS + vector * VECTOR_STRIDE);
-#pragma unroll
-                for (int i = 0; i < QUAD; i++) {
-                    // Fragment m has two rows of each quad, and a product takes two pairs.
-                    const int m = i % 2, pair = i / 2 * 2;
-                    const unsigned *upper = w[2 * m].words + pair;
-                    const unsigned *lower = w[2 * m + 1].words + pair;
-                    const unsigned a[4] = {upper[0], lower[0], upper[1], lower[1]};
-                    multiply_add(sums[n][m], a, x.words[pair], x.words[pair + 1]);
-                }
-            }
-        }
-    }
-
-    INLINE void write(const Product &p, Quad<float> row_scales) const {
-        const int output = band * BAND + quad * QUAD;
-#pragma unroll
-        for (int i = 0; i < TOKENS / 4; i++) {
-            const int n = i / 2, odd = i % 2, token = first_token + n * 8 + run * 2 + odd;
-            const auto &[upper, lower] = sums[n];
-            const Quad<float> own = {{upper[odd], upper[2 + odd], lower[odd], lower[2 + odd]}};
-            if (token >= p.tokens) continue;
-            if (p.splits == 1) finish(p, token, output, own, row_scales);
-            else p.partials.store(partial_index(p, blockIdx.y, token, output), own);
-        }
-    }
-};
-
 // out = x times the weights, plus the bias. With several splits, `sum_splits` must follow.
 // Grid: (runs of bands, runs of tokens), splits of the inputs.
 template <int TOKENS, int STAGES, int SHARED> INLINE void multiply(const Product &p) {
     using Own = BandProduct<TOKENS>;
-    static_assert(STAGES >= 2 && STAGES * Own::STAGE_BYTES == SHARED);
     // Blocks that read the same weights are neighbours, and so find them in the cache.
     const int token_runs = (p.tokens + TOKENS - 1) / TOKENS;
+    const int first_token = blockIdx.x % token_runs * TOKENS;
     const int warp = warp_id(), band = blockIdx.x / token_runs * BLOCK_BANDS + warp;
     // A spare warp must still copy activations, so it goes along on the last band.
-    Own own = {warp, min(band, bands_of(p) - 1), int(blockIdx.x % token_runs * TOKENS)};
+    Own own = {warp, min(band, bands_of(p) - 1)};
     const int first = blockIdx.y * p.tiles / p.splits;
     const int count = (blockIdx.y + 1) * p.tiles / p.splits - first;
-    const auto stage_of = [](unsigned i) { return shared_start() + i % STAGES * Own::STAGE_BYTES; };
-    const auto copy = [&](int i) {
-        if (i < count) {
-            own.copy_weights(p, first + i, stage_of(i));
-            own.copy_activations(p, first + i, stage_of(i));
-        }
-        close_copy_group();
+    const auto row_of = [&](int turn) {
+        const int token = first_token + Own::copied_token(turn);
+        return Row{token, token < p.tokens};
     };
-
-#pragma unroll 1
-    for (int i = 0; i < STAGES - 1; i++) copy(i);
-    const auto row_scales = p.row_scales.load<Quad<float>>(own.band * BAND + own.quad * QUAD);
-    Dequantiser dequantiser(row_scales);
-#pragma unroll 1
-    for (int i = 0; i < count; i++) {
-        await_copies<STAGES - 2>();
-        __syncthreads();  // stage i is whole, and nobody still reads the one before
-        copy(i + STAGES - 1);
-        own.add_tile(dequantiser, stage_of(i));
-    }
-    if (band == own.band) own.write(p, row_scales);
+    const auto row_scales = own.template add_tiles<STAGES, SHARED>(p, row_of, first, count);
+    if (band != own.band) return;
+    const int output = band * BAND + own.quad * QUAD;
+    own.each_token([&](int in_run, Quad<float> sums) {
+        const int token = first_token + in_run;
+        if (token >= p.tokens) return;
+        if (p.splits == 1) finish(p, token, output, sums, row_scales);
+        else p.partials.store(partial_index(p, blockIdx.y, token, output), sums);
+    });
 }
 
 KERNEL(THREADS, BLOCKS_16) multiply_16(const Product p) {
@@ -220,13 +103,6 @@ KERNEL(ROW_THREADS, 1) embed_quantised(const QuantisedEmbedding p) {
 }
 
 #if WHOLE_ROWS
-INLINE float largest_in_warp(float value) {
-#pragma unroll
-    for (int mask = 1; mask < WARP; mask *= 2)
-        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, mask));
-    return value;
-}
-
 // out = x divided by a scale for each row, which takes its largest number to FP8's largest. Zeros
 // fill the row up to the weights' padded length. Grid: rows.
 KERNEL(ROW_THREADS, 1) round_to_fp8(const Rounding p) {

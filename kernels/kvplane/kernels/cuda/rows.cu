@@ -34,11 +34,7 @@ KERNEL(ROW_THREADS, 1) activate(const Gating p) {
     Floats gate = widened(p.gate_up.load<Halves>(2 * row + column));
     Floats up = widened(p.gate_up.load<Halves>(2 * row + p.width + column));
 #pragma unroll
-    for (int i = 0; i < VECTOR; i++) {
-        // Both are x * sigmoid(z), since (1 + tanh(z / 2)) / 2 is sigmoid(z).
-        const float x = gate[i], z = p.gelu ? x * (1.59576912f + 0.0713548163f * x * x) : x;
-        up[i] *= __fdividef(x, 1 + power_of_two(-1.44269504f * z));
-    }
+    for (int i = 0; i < VECTOR; i++) up[i] *= silu_or_gelu(gate[i], p.gelu);
     p.out.store(row + column, narrowed(up));
 }
 

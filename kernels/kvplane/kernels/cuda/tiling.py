@@ -2,7 +2,8 @@
 
 A matrix is cut into tiles of 32 rows, each with 64 bytes of codes: 128 inputs of 4 bits, or 64 of
 8. A warp multiplies by one tile at a time. Lane 4q + r takes the rows of quad q, 4q to 4q + 3, and
-of each the r-th 16 bytes, which is a run of 32 or 16 neighbouring inputs.
+of each the r-th 16 bytes, which is a run of 32 or 16 neighbouring inputs. Experts that are not
+quantised are tiled too, with each weight as a code of 16 bits.
 
 Tensor cores deal the inputs out to the lanes in another order. But a sum does not depend on its
 order, so the lanes just take the same runs of the activations. A run then needs only one or two
@@ -18,7 +19,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ from kvplane.kernels.cuda.launch import (
 )
 from kvplane.kernels.formats import ITEM_BYTES, Code, Format, Offset, Plane
 from kvplane.kernels.operations import Matrix
-from kvplane.kernels.weights import Quantised, pack_bits, row_slices, unpack_bits
+from kvplane.kernels.weights import Quantised, Weight, format_of, pack_bits, row_slices, unpack_bits
 
 BAND = 32
 QUAD = 4
@@ -115,29 +116,34 @@ FP8_KERNELS = {
 class Tiling(Module):
     """A model needs one for each of its formats."""
 
-    files = ("weights.cuh", "products.cu")
-    format: Format
+    files: ClassVar[tuple[str, ...]] = ("weights.cuh", "bands.cuh", "products.cu")
+    format: Format | None
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}-{self.format.code.value}"
+        code = self.format.code.value if self.format else "plain"
+        return f"{str(self.dtype).removeprefix('torch.')}-{code}"
 
     @property
     def inputs(self) -> int:
         """Of one tile."""
+        if self.format is None:
+            return TILE_ROW_BYTES // self.dtype.itemsize
         return TILE_ROW_BYTES * self.format.planes["codes"].span
 
     @property
     def by_row(self) -> bool:
         """Whether the format's scales can be the row scales."""
-        return not self.format.group and self.format.offset is Offset.NONE
+        return self.format is None or (not self.format.group and self.format.offset is Offset.NONE)
 
     @property
     def suits_torch(self) -> bool:
         """Whether torch's FP8 product takes the format. Its codes then stay in whole rows."""
-        return self.format.code is Code.FP8 and not self.details
+        return self.format is not None and self.format.code is Code.FP8 and not self.details
 
     @cached_property
     def details(self) -> dict[str, Plane]:
+        if self.format is None:
+            return {}
         planes = {
             name: Plane(math.gcd(plane.span, self.inputs), plane.dtype)
             for name, plane in self.format.planes.items()
@@ -162,8 +168,8 @@ class Tiling(Module):
             "BFLOAT16": int(self.dtype == torch.bfloat16),
             "ROW_THREADS": ROW_THREADS,
             "BLOCK_BANDS": BLOCK_BANDS,
-            "CODE_BITS": self.format.code.bits,
-            "INTEGER_CODES": int(self.format.code.is_integer),
+            "CODE_BITS": self.format.code.bits if self.format else 16,
+            "INTEGER_CODES": int(self.format is not None and self.format.code.is_integer),
             "WHOLE_ROWS": int(self.suits_torch),
             "SCALING_SPAN": math.gcd(*spans),  # the inputs that are scaled alike, or 0 for all
             "DETAIL_BYTES": sum(self.detail_bytes.values()),
@@ -228,10 +234,11 @@ class TiledMatrix(Matrix):
         }
 
 
-def tiled(weight: Quantised, bias: Tensor | None, gated: bool, where: torch.device) -> TiledMatrix:
-    tiling = Tiling(weight.dtype, weight.format)
+def tiled(weight: Weight, bias: Tensor | None, gated: bool, where: torch.device) -> TiledMatrix:
+    tiling = Tiling(weight.dtype, format_of(weight))
+    inputs = weight.shape[1]
     bands = -(-len(weight) // BAND)
-    tiles = -(-weight.inputs // tiling.inputs)
+    tiles = -(-inputs // tiling.inputs)
 
     def of_each_tile(size: int) -> Tensor:
         return torch.empty(bands, tiles, size, dtype=torch.uint8, device=where)
@@ -239,31 +246,39 @@ def tiled(weight: Quantised, bias: Tensor | None, gated: bool, where: torch.devi
     codes = of_each_tile(BAND * TILE_ROW_BYTES)
     details = of_each_tile(sum(tiling.detail_bytes.values()))
     planes = torch.split(details, list(tiling.detail_bytes.values()), dim=2)
-    row_scales = torch.empty(bands * BAND, dtype=torch.float32, device=where)
-    for rows in row_slices(bands * BAND, weight.inputs, multiple=BAND, device=where):
-        part = weight[rows].copied_to(where)
+    row_scales = torch.ones(bands * BAND, dtype=torch.float32, device=where)
+    for rows in row_slices(bands * BAND, inputs, multiple=BAND, device=where):
+        part = moved(weight[rows], where)
         # The last row fills up the last band.
         part = part[torch.arange(rows.stop - rows.start, device=where).clamp(max=len(part) - 1)]
         own = slice(rows.start // BAND, rows.stop // BAND)
         codes[own] = _codes(part, tiling, tiles)
-        for name, plane in zip(tiling.details, planes, strict=True):
-            plane[own] = _detail(part, tiling, tiles, name)
-        row_scales[rows] = _row_scales(part, tiling)
+        if isinstance(part, Quantised):
+            for name, plane in zip(tiling.details, planes, strict=True):
+                plane[own] = _detail(part, tiling, tiles, name)
+            row_scales[rows] = _row_scales(part, tiling)
     return TiledMatrix(
         data=codes,
         details=details,
         row_scales=row_scales,
         tiling=tiling,
         bias=None if bias is None else bias.to(where, weight.dtype, copy=True),
-        inputs=weight.inputs,
+        inputs=inputs,
         outputs=len(weight) // 2 if gated else len(weight),
         gated=gated,
     )
 
 
-def _codes(part: Quantised, tiling: Tiling, tiles: int) -> Tensor:
-    codes = _padded(part.planes["codes"], tiles * TILE_ROW_BYTES)
-    if part.format.code.bits < 8:
+def moved(weight: Weight, where: torch.device) -> Weight:
+    return weight.copied_to(where) if isinstance(weight, Quantised) else weight.to(where)
+
+
+def _codes(part: Weight, tiling: Tiling, tiles: int) -> Tensor:
+    codes = (
+        part.contiguous().view(torch.uint8) if isinstance(part, Tensor) else part.planes["codes"]
+    )
+    codes = _padded(codes, tiles * TILE_ROW_BYTES)
+    if tiling.format and tiling.format.code.bits < 8:
         codes = _in_pairs(codes, bits=4)
     if not tiling.suits_torch:
         codes = codes.view(-1, BAND // QUAD, QUAD, tiles, TILE_ROW_BYTES).permute(0, 3, 2, 1, 4)

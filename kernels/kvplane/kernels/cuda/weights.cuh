@@ -5,7 +5,8 @@
 
 constexpr int BAND = 32, QUAD = 4;
 constexpr int RUN_BYTES = 16, RUNS = 4;  // of a row in a tile
-constexpr int RUN = CODE_BITS == 8 ? 16 : 32, TILE_INPUTS = RUNS * RUN;
+constexpr int STORED_BITS = CODE_BITS < 8 ? 4 : CODE_BITS;  // Any others are among the details.
+constexpr int RUN = RUN_BYTES * 8 / STORED_BITS, TILE_INPUTS = RUNS * RUN;
 constexpr int RUN_VECTORS = RUN / VECTOR;
 constexpr int CODE_BYTES = BAND * RUNS * RUN_BYTES;  // of a tile
 
@@ -53,7 +54,7 @@ template <class T, int SPAN, int OFFSET> struct Plane {
 
 // A vector's codes, of one row.
 struct Codes {
-    unsigned words[CODE_BITS == 8 ? 2 : 1];
+    unsigned words[VECTOR * STORED_BITS / 32];
 };
 
 // Where a run's codes start, counted from its band's.
@@ -67,6 +68,9 @@ INLINE unsigned shifted_left(unsigned word, int by) { return by < 0 ? word >> -b
 // The exact values of a vector's codes number 2 * pair and 2 * pair + 1. Integers count from the
 // middle of their range.
 INLINE unsigned values_of(Codes codes, unsigned high_bits, int pair) {
+#if CODE_BITS == 16  // Weights that are not quantised are their own codes.
+    return codes.words[pair];
+#else
     // Each code, or its low 4 bits, is at the bottom of a half.
 #if CODE_BITS == 8
     const unsigned low = __byte_perm(codes.words[pair / 2], 0, pair % 2 ? 0x4342 : 0x4140);
@@ -94,6 +98,7 @@ INLINE unsigned values_of(Codes codes, unsigned high_bits, int pair) {
     const unsigned magnitudes = low & ((1 << (CODE_BITS - 1)) - 1) * BOTH;
     const unsigned signs = low << (16 - CODE_BITS) & SIGNS;
     return fma_pairs(magnitudes << (MANTISSA - CODE_MANTISSA) | signs, both(BIAS - CODE_BIAS), 0);
+#endif
 #endif
 }
 
