@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import chain
 
 import gguf
 import numpy as np
@@ -14,7 +15,13 @@ from support.tiny_model import CHAT_TEMPLATE, DEFAULTS, SPECIAL_TOKENS, byte_tok
 SHAPE = DEFAULTS | {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 """The least that has whole blocks of 256."""
 
-_ARCHITECTURES = {"gemma3_text": "gemma3"}
+_ARCHITECTURES = {
+    "gemma3_text": "gemma3",
+    "qwen3_moe": "qwen3moe",
+    "gpt_oss": "gpt-oss",
+    "glm4_moe": "glm4moe",
+}
+_INTERLEAVED = ("llama", "smollm3", "granite", "granitemoe")
 _NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -31,12 +38,18 @@ _NAMES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
-}
-_GEMMA_NAMES = _NAMES | {
-    "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
+    "self_attn.sinks": "attn_sinks.weight",
+    "block_sparse_moe": "mlp",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "mlp.gate.": "ffn_gate_inp.",
+    "mlp.router": "ffn_gate_inp",
+    **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+    **{f"mlp.experts.{part}_proj_bias": f"ffn_{part}_exps.bias" for part in ("gate_up", "down")},
+    **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps.weight" for part in ("gate_up", "down")},
 }
+_OTHER_NAMES = _NAMES | {"post_attention_layernorm": "post_attention_norm"}
 # The bytes of a block that hold its scales in float16.
 _SCALES = {"Q4_K": slice(0, 4), "Q5_K": slice(0, 4), "Q6_K": slice(208, 210)}
 
@@ -83,17 +96,29 @@ def tiny_gguf(types=q4_k_m, model_type="llama", keys=(), **fields):
     architecture = _ARCHITECTURES.get(model_type, model_type)
     random = np.random.default_rng(0)
     tensors = {}
-    for name, parameter in model.named_parameters():
-        for old, new in (_GEMMA_NAMES if architecture == "gemma3" else _NAMES).items():
+    names = _OTHER_NAMES if architecture in ("gemma3", "gpt-oss", "glm4moe") else _NAMES
+    choice_biases = ((name, b) for name, b in model.named_buffers() if name.endswith("_bias"))
+    for name, parameter in chain(model.named_parameters(), choice_biases):
+        for old, new in names.items():
             name = name.replace(old, new)
-        kind = "F32" if parameter.dim() == 1 else types(name) if callable(types) else types
-        data = random_tensor(name, parameter.shape, kind, random)
+        exact = parameter.dim() == 1 or name.endswith(".bias") or "ffn_gate_inp" in name
+        kind = "F32" if exact else types(name) if callable(types) else types
+        transposed = architecture == "gpt-oss" and parameter.dim() == 3
+        shape = parameter.mT.shape if transposed else parameter.shape
+        data = random_tensor(name, shape, kind, random)
         values = torch.tensor(gguf.dequantize(data, GGMLQuantizationType[kind]))
+        values = values.mT.contiguous() if transposed else values
         parameter.data = values - 1 if architecture == "gemma3" and "norm" in name else values
-        if architecture == "llama" and ("attn_q." in name or "attn_k." in name):
+        if architecture in _INTERLEAVED and ("attn_q." in name or "attn_k." in name):
             halves = data.reshape(-1, 2, config.head_dim // 2, *data.shape[1:])
             data = halves.swapaxes(1, 2).reshape(data.shape)
-        tensors[name] = data, kind
+        if "gate_up" in name:
+            alternate = architecture == "gpt-oss"
+            both = (data[:, ::2], data[:, 1::2]) if alternate else np.split(data, 2, axis=1)
+            for part, half in zip(("gate", "up"), both, strict=True):
+                tensors[name.replace("gate_up", part)] = half.copy(), kind
+        else:
+            tensors[name] = data, kind
     own = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -117,11 +142,11 @@ def random_tensor(name, shape, kind, random):
         return gguf.quantize(values, ggml_type)
     # The library cannot quantise to these types.
     weights, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
-    blocks = random.integers(0, 256, (shape[0], shape[1] // weights, block_bytes), np.uint8)
+    blocks = random.integers(0, 256, (*shape[:-1], shape[-1] // weights, block_bytes), np.uint8)
     scales = blocks[..., _SCALES[kind]].view(np.float16)
     scales[:] = random.uniform(0.8, 1.2, scales.shape)
     scales[..., 1:] *= 7.5 if kind == "Q4_K" else 15.5  # a minimum that centres the weights
-    data = blocks.reshape(shape[0], -1)
+    data = blocks.reshape(*shape[:-1], -1)
     scales *= np.float16(spread / gguf.dequantize(data[:8], ggml_type).std())
     return data
 

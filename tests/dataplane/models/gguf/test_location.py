@@ -100,7 +100,7 @@ def test_one_file_is_downloaded_and_the_cache_then_suffices(tiny, hub, folder, n
 @pytest.mark.parametrize(
     ("metadata", "flags", "message"),
     [
-        ({"general.architecture": "gpt-oss"}, [], "gpt-oss of owner/model/m.gguf"),
+        ({"general.architecture": "qwen35"}, [], "qwen35 of owner/model/m.gguf"),
         ({"tokenizer.ggml.pre": "bloom"}, [], "--tokenizer"),
         ({"llama.block_count": 3}, [], "lacks the tensor"),
         ({}, ["-tp", "5"], "--tensor-parallel-size"),

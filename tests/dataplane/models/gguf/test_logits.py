@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from kvplane.common.errors import UserError
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.gguf import blocks
 from kvplane.dataplane.models.gguf.table import FORMATS
@@ -46,7 +47,78 @@ GEMMA = {
         "rope.scaling.factor": 8.0,
     },
 }
+SMALL = {"types": "Q8_0", "hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
+GRANITE = SMALL | {
+    "attention_multiplier": 0.5,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.25,
+    "logits_scaling": 2.0,
+    "keys": {
+        "attention.scale": 0.5,
+        "embedding_scale": 3.0,
+        "residual_scale": 0.25,
+        "logit_scale": 2.0,
+    },
+}
+EXPERTS = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 32}
+GLM = SMALL | {
+    "model_type": "glm4_moe",
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 2,
+    "routed_scaling_factor": 2.5,
+    "keys": EXPERTS
+    | {
+        "rope.dimension_count": 8,
+        "leading_dense_block_count": 1,
+        "expert_shared_count": 1,
+        "expert_group_count": 2,
+        "expert_weights_scale": 2.5,
+        "expert_weights_norm": True,
+    },
+}
 FAMILIES = {
+    "smollm3": SMALL
+    | {
+        "model_type": "smollm3",
+        "num_hidden_layers": 5,
+        "pad_token_id": None,
+        "keys": {"rope.freq_base": 2e6},
+    },
+    "granite": GRANITE | {"model_type": "granite"},
+    "granite moe": GRANITE
+    | {"model_type": "granitemoe", "num_local_experts": 4, "keys": GRANITE["keys"] | EXPERTS},
+    "qwen3 moe": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 1,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 256,
+        "norm_topk_prob": True,
+        "keys": EXPERTS | {"expert_feed_forward_length": 256},
+    },
+    "gpt-oss": SMALL
+    | {
+        "model_type": "gpt_oss",
+        "types": lambda name: "MXFP4" if "_exps" in name else "Q8_0",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 64,
+        "sliding_window": 12,
+        "keys": EXPERTS
+        | {
+            "expert_feed_forward_length": 64,
+            "attention.sliding_window": 12,
+            "rope.freq_base": 150_000.0,
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": 32.0,
+            "rope.scaling.original_context_length": 4096,
+        },
+    },
+    "glm4 moe": GLM,
     "llama with biases": {"attention_bias": True, "mlp_bias": True},
     "mistral's wide heads": {"head_dim": 128, "rms_norm_eps": 0.01},
     "an old llama": {
@@ -132,6 +204,34 @@ def test_two_swapped_items_of_a_row_exceed_the_tolerance(tmp_path, monkeypatch, 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(tmp_path, family):
     assert error_of(tiny_gguf(**FAMILIES[family]), tmp_path) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["granite moe", "gpt-oss"])
+def test_workers_share_each_expert(tmp_path, family):
+    assert error_of(tiny_gguf(**FAMILIES[family]), tmp_path, workers=2) < 1e-5
+
+
+def test_a_layer_for_multi_token_prediction_is_left_out(tmp_path):
+    tiny = tiny_gguf(**GLM)
+    extra = {name.replace("blk.1.", "blk.2."): tensor for name, tensor in tiny.tensors.items()}
+    extra["blk.2.nextn.enorm.weight"] = tiny.tensors["output_norm.weight"]
+    keys = {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}
+    assert error_of(tiny.changed(keys, extra), tmp_path) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"expert_count": 5}, r"ffn_gate_inp.weight .* has shape \(4, 64\), but .* \(5, 64\)"),
+        ({"feed_forward_length": 64}, r"ffn_gate_exps.weight .* \(4, 96, 64\), but .* \(4, 64,"),
+        ({"logit_scale": None}, "granitemoe.logit_scale"),
+        ({"rope.scaling.finetuned": False}, "a Granite without RoPE"),
+    ],
+)
+def test_a_mixture_unlike_its_metadata_is_refused(tmp_path, keys, message):
+    tiny = tiny_gguf(**FAMILIES["granite moe"])
+    with pytest.raises(UserError, match=message):
+        error_of(tiny.changed({f"granitemoe.{key}": keys[key] for key in keys}), tmp_path)
 
 
 def test_llama_3_keeps_its_rope_scaling_as_a_tensor(tmp_path):

@@ -61,6 +61,8 @@ def served(tiny, tmp_path):
         (None, "He|'|LL| pay| | |123|45| for| iPhones|.|\n\n|/|e|\u0301"),
         ("smollm", "He|'|LL| pay|  |1|2|3|4|5| for| iPhones|.|\n|\n|/|e|\u0301"),
         ("llama-bpe", "He|'LL| pay| | |123|45| for| iPhones|.\n\n|/e|\u0301"),
+        ("glm4", "He|'LL| pay| | |123|45| for| iPhones|.\n\n|/e|\u0301"),
+        ("gpt-4o", "He'LL| pay| | |123|45| for| i|Phones|.\n\n/|e\u0301"),
         ("qwen2", "He|'LL| pay| | |1|2|3|4|5| for| iPhones|.\n\n|/é"),
         ("tekken", "He|'LL| pay| | |1|2|3|4|5| for| i|Phones|.\n\n/|e\u0301"),
     ],
@@ -205,3 +207,10 @@ def test_another_tokenizer_stands_in_for_one_that_is_not_supported(tiny, tiny_mo
     path = tiny.changed({"tokenizer.ggml.pre": "bloom"}).write(tmp_path / "model.gguf")
     source = fetch(parse(["serve", str(path), "--tokenizer", str(tiny_model)]).model)
     assert source.tokenizer_folder == tiny_model
+
+
+def test_in_harmony_an_answer_goes_on_after_the_end_of_a_message(tiny, tmp_path):
+    changed = with_tokens(tiny, ["<|return|>", "<|call|>"], TokenType.CONTROL)
+    folder = served(changed.changed({"tokenizer.ggml.eos_token_id": 318}), tmp_path)
+    assert Tokenizer(folder).encode("<|end|>") == [0]
+    assert read_config(folder).eos_token_ids == {318, 319}

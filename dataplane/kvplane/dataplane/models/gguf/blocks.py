@@ -47,12 +47,20 @@ def _q6_k(blocks: Bytes) -> Planes:
     }
 
 
+def _mxfp4(blocks: Bytes) -> Planes:
+    exponent, codes = _cut(blocks, 1)
+    # A bfloat16 has the same exponent, but its least power of two is a subnormal number.
+    scale = np.maximum(exponent.astype("<u2") << 7, 1 << 6)
+    return {"scales": scale.view(np.uint8), "codes": _in_order(codes, bits=4, run=16)}
+
+
 TO_PLANES: dict[str, Callable[[Bytes], Planes]] = {
     "Q8_0": _q8_0,
     "Q4_0": _q4_0,
     "Q4_K": _q4_k,
     "Q5_K": _q5_k,
     "Q6_K": _q6_k,
+    "MXFP4": _mxfp4,
 }
 
 

@@ -16,6 +16,7 @@ FORMATS = {
     "Q4_K": formats.Q4_K,
     "Q5_K": formats.Q5_K,
     "Q6_K": formats.Q6_K,
+    "MXFP4": formats.MXFP4,
 }
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -29,6 +30,13 @@ class Entry(msgspec.Struct, frozen=True):
     type: str  # a key of FORMATS or FLOATS
     interleaved_head: int = 0  # the size of a head, if the rows of its two halves alternate
     added: float = 0.0  # what the file's writer added to each value
+
+    def of_expert(self, index: int) -> "Entry":
+        """Of a tensor that stacks a layer's experts."""
+        size = self.nbytes // self.shape[0]
+        return msgspec.structs.replace(
+            self, offset=self.offset + index * size, nbytes=size, shape=self.shape[1:]
+        )
 
 
 def formats_of(quantization_config: Mapping[str, Any]) -> dict[str, formats.Format]:

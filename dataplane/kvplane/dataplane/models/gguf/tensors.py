@@ -1,13 +1,16 @@
 """The tensors of a model's GGUF files, under the names that transformers gives them."""
 
+import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from gguf import get_tensor_name_map
+from gguf import TensorNameMap, get_tensor_name_map
 
 from kvplane.common.errors import UserError
 from kvplane.common.words import counted
+from kvplane.dataplane.models.blocks.experts import Mixture
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.gguf.architectures import Architecture
 from kvplane.dataplane.models.gguf.header import Header
@@ -16,6 +19,10 @@ from kvplane.dataplane.models.gguf.table import FLOATS, FORMATS, Entry
 _EMBEDDINGS = "token_embd.weight"
 _ROPE_FACTORS = "rope_freqs.weight"
 _CURE = "Choose another file, or convert the model again with llama.cpp."
+_EXPERT = re.compile(
+    r"model\.layers\.(?P<layer>\d+)\..*experts\.(?P<index>\d+)\.(?P<matrix>\w+)_proj\.(?P<end>\w+)"
+)
+_STACK = r"blk.\g<layer>.ffn_\g<matrix>_exps.\g<end>"
 
 
 class Tensors:
@@ -37,7 +44,9 @@ class Tensors:
     @property
     def dtype(self) -> str:
         """Of KV and activations. Beside quantised weights, it is float16, as in llama.cpp."""
-        types = Counter(info.type for info in self._infos.values() if len(info.shape) > 1)
+        types: Counter[str] = Counter()
+        for info in self._infos.values():
+            types[info.type] += math.prod(info.shape)
         commonest = max(types, key=types.__getitem__, default="")
         return FLOATS.get(commonest, "float16")
 
@@ -74,24 +83,44 @@ class Tensors:
     def table(self, config: ModelConfig, architecture: Architecture) -> dict[str, Entry]:
         """Raise UserError unless the files have exactly the tensors that the config calls for."""
         table = {}
-        unused = self._infos.keys() - {_ROPE_FACTORS}
+        unused = self._infos.keys() - {_ROPE_FACTORS} - self._of_drafting_layers(config)
+        head_size = config.attentions[0].head_size
         if _ROPE_FACTORS in self._infos:
-            self._require_shape(_ROPE_FACTORS, (config.attentions[0].head_size // 2,))
+            self._require_shape(_ROPE_FACTORS, (head_size // 2,))
         names = get_tensor_name_map(architecture.in_library, len(config.layers))
         for name, cut in config.tensors().items():
-            key = names.get_name(name, try_suffixes=(".weight", ".bias"))
-            if key in self._infos:
-                self._require_shape(key, cut.shape)
-                table[name] = self._entry(key, config, architecture)
-                unused.remove(key)
-            elif not name.endswith(".bias"):
+            expert = _EXPERT.fullmatch(name)
+            key = expert.expand(_STACK) if expert else _key_of(name, names)
+            if key not in self._infos:
+                if name.endswith(".bias"):
+                    continue
                 raise UserError(f"{self._model} lacks the tensor {key}. {_CURE}")
+            unused.discard(key)
+            entry = self._entry(key, head_size, architecture)
+            if expert:
+                mixture = config.layers[int(expert["layer"])].mlp
+                assert isinstance(mixture, Mixture)
+                self._require_shape(key, (mixture.experts, *cut.shape))
+                entry = entry.of_expert(int(expert["index"]))
+            else:
+                self._require_shape(key, cut.shape)
+            if len(cut.shape) == 1 and entry.type in FORMATS:
+                raise UserError(
+                    f"{key} of {self._model} is in {entry.type}, but only a matrix may be. {_CURE}"
+                )
+            table[name] = entry
         if unused:  # To leave them out would be to run another model.
             raise UserError(
                 f"{self._model} has {counted(len(unused), 'tensor')} that kvplane cannot use in "
                 f"this architecture, such as {min(unused)}. {_CURE}"
             )
         return table
+
+    def _of_drafting_layers(self, config: ModelConfig) -> set[str]:
+        """Multi-token prediction has layers after the model's own."""
+        drafting = {key.partition("nextn.")[0] for key in self._infos if ".nextn." in key}
+        drafting -= {f"blk.{layer}." for layer in range(len(config.layers))}
+        return {key for key in self._infos if key.startswith(tuple(drafting))}
 
     def _require_shape(self, key: str, shape: tuple[int, ...]) -> None:
         info = self._infos[key]
@@ -100,12 +129,8 @@ class Tensors:
                 f"{key} of {self._model} has shape {info.shape}, but the file's metadata calls "
                 f"for {shape}. {_CURE}"
             )
-        if len(shape) == 1 and info.type in FORMATS:
-            raise UserError(
-                f"{key} of {self._model} is in {info.type}, but only a matrix may be. {_CURE}"
-            )
 
-    def _entry(self, key: str, config: ModelConfig, architecture: Architecture) -> Entry:
+    def _entry(self, key: str, head_size: int, architecture: Architecture) -> Entry:
         info = self._infos[key]
         rotated = ".attn_q." in key or ".attn_k." in key
         return Entry(
@@ -115,8 +140,14 @@ class Tensors:
             nbytes=info.nbytes,
             shape=info.shape,
             type=info.type,
-            interleaved_head=config.attentions[0].head_size
-            if rotated and architecture.interleaves
-            else 0,
+            interleaved_head=head_size if rotated and architecture.interleaves else 0,
             added=architecture.added_to_norms if key.endswith("norm.weight") else 0.0,
         )
+
+
+def _key_of(name: str, names: TensorNameMap) -> str:
+    """In GGUF every name ends in weight or bias, even that of a bare parameter."""
+    name = name.replace(".sinks", ".sinks.weight").replace("correction_bias", "correction.bias")
+    key = names.get_name(name, try_suffixes=(".weight", ".bias"))
+    assert key is not None, name
+    return key

@@ -41,7 +41,9 @@ _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_BLANKS}"
 _QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_BLANKS}"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
+_CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
+_GPT4O = rf"(?:{_CASED_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
 
 
 class _Splitting(NamedTuple):
@@ -56,6 +58,8 @@ _PRE_TOKENIZERS = {
     for names, splitting in {
         "llama-bpe llama3 llama-v3": _Splitting((_LLAMA3,), whole_words=True, adds_bos=True),
         "smaug-bpe dbrx": _Splitting((_LLAMA3,)),
+        "glm4": _Splitting((_LLAMA3,), whole_words=True),
+        "gpt-4o": _Splitting((_GPT4O,), whole_words=True),
         "qwen2 deepseek-r1-qwen": _Splitting((_QWEN2,), composes=True),
         "tekken pixtral": _Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
         "smollm starcoder refact": _Splitting((r"\p{N}", _GPT2)),
@@ -76,6 +80,7 @@ _ENDS = {
     "<end_of_turn>",
     "<｜end▁of▁sentence｜>",  # noqa: RUF001
 }
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}  # There <|end|> ends only a message of the answer.
 _ENDS_IF_CONTROL = {"</s>", "<eos>", "<EOT>"}  # To Gemma and Qwen, </s> is HTML.
 
 TokenId = Annotated[int, msgspec.Meta(ge=0)]
@@ -128,11 +133,14 @@ class Vocabulary(msgspec.Struct):
     @property
     def end_ids(self) -> list[int]:
         controls = self.ids_of_type(TokenType.CONTROL)
+        texts = _ENDS
+        if _HARMONY_ENDS.issubset(self.tokens):
+            texts = _ENDS - {"<|end|>"} | _HARMONY_ENDS
         ends = [
             self.named_ids.get("eos"),
             self.eot_token_id,
             self.eom_token_id,
-            *(token for token, text in enumerate(self.tokens) if text in _ENDS),
+            *(token for token, text in enumerate(self.tokens) if text in texts),
             *(token for token in controls if self.tokens[token] in _ENDS_IF_CONTROL),
         ]
         return sorted({token for token in ends if token is not None and token < len(self.tokens)})
