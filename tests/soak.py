@@ -10,9 +10,10 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from kvplane.contract.settings import POLICIES
 from support import small_cases
-from support.machine import LAYER_GROUPS, machine_for
+from support.machine import HYBRIDS, LAYER_GROUPS, machine_for
 
 SLICES = 16
+MODELS = [(windows, 0) for windows in LAYER_GROUPS] + HYBRIDS
 
 
 def small_slice(first):
@@ -27,9 +28,7 @@ def small_slice(first):
 
 
 def machine_round(number):
-    machine = machine_for(
-        POLICIES[number % len(POLICIES)], LAYER_GROUPS[number % len(LAYER_GROUPS)]
-    )
+    machine = machine_for(POLICIES[number % len(POLICIES)], *MODELS[number % len(MODELS)])
     lasting = settings(
         max_examples=100,
         stateful_step_count=60,

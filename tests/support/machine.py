@@ -38,20 +38,26 @@ BRIDGES = one_of(None, None, 0, 1, 3, 8)  # with None, the engine does not ask a
 
 
 LAYER_GROUPS = [(0,), (0, 3), (0, 0, 2, 5), (4,)]
+HYBRIDS = [((0,), 3), ((0,), 1), ((0, 3), 2), ((4,), 2)]  # with the blocks of a recurrent state
 
 
-def machine_for(policy, windows=(0,)):
+def machine_for(policy, windows=(0,), state_blocks=0):
     class Machine(RuleBasedStateMachine):
         totals: ClassVar = Counter()
         world = None
 
-        @initialize(settings=SETTINGS, bridge=BRIDGES)
-        def start(self, settings, bridge):
+        @initialize(settings=SETTINGS, bridge=BRIDGES, states=one_of(4, 1, 2, 12))
+        def start(self, settings, bridge, states):
             self.bridge, self.commands = bridge, []
             shares = {"classes": CLASSES, "tenant_weights": (TenantWeight("a", 3),)}
-            settings["kv_blocks"] += 2 * (len(windows) - 1)
+            settings["kv_blocks"] += 2 * (len(windows) - 1) + states * state_blocks
             self.world = World(
-                scheduling_policy=policy, windows=windows, longest=48, **shares, **settings
+                scheduling_policy=policy,
+                windows=windows,
+                state_blocks=state_blocks,
+                longest=48,
+                **shares,
+                **settings,
             )
 
         @rule(

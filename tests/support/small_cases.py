@@ -1,4 +1,4 @@
-"""Every small case: three requests, on up to five blocks of two tokens."""
+"""Every small case: three requests, on up to five blocks of two tokens, or six with a state."""
 
 from itertools import product
 
@@ -14,12 +14,20 @@ NODES = {
     "max_num_batched_tokens": [2, 16],
     "scheduler_reserve_full_isl": [True, False],
 }
+HYBRID_NODES = NODES | {"kv_blocks": [4, 6], "max_num_seqs": [3], "state_blocks": [1]}
+
+
+def nodes():
+    for choices in (NODES, HYBRID_NODES):
+        for values in product(*choices.values()):
+            yield dict(zip(choices, values, strict=True))
 
 
 def cases():
-    for (policy, orders), values in product(POLICIES, product(*NODES.values())):
-        node = {"scheduling_policy": policy, **dict(zip(NODES, values, strict=True))}
-        fitting = [size for size in SIZES if sum(size) <= 2 * node["kv_blocks"]]
+    for (policy, orders), sizes in product(POLICIES, nodes()):
+        node = {"scheduling_policy": policy, **sizes}
+        tokens = 2 * (node["kv_blocks"] - node.get("state_blocks", 0))
+        fitting = [size for size in SIZES if sum(size) <= tokens]
         yield from product([node], product(fitting, repeat=3), orders, GAPS)
 
 

@@ -2,12 +2,13 @@
 
 Each KV slot stores a hash of the whole prefix up to its token, and each output token is a
 function of that hash. So a wrong block table, a stale hit or a lost token changes the result.
+A recurrent state is that hash too, in every slot of its blocks, and must agree with the KV.
 """
 
 import zlib
 from array import array
 from collections import Counter
-from itertools import product
+from itertools import count, product
 
 from kvplane.contract import wire
 from kvplane.contract.cost import StepCost
@@ -42,22 +43,23 @@ def _chain(digest, token):
     return zlib.crc32(bytes([token]), digest)
 
 
-def undisturbed(prompt, count):
+def undisturbed(prompt, tokens):
     digest, output = 1, []
     for token in prompt:
         digest = _chain(digest, token)
-    for _ in range(count):
+    for _ in range(tokens):
         output.append(digest % VOCABULARY)
         digest = _chain(digest, output[-1])
     return output
 
 
 class HashModel:
-    def __init__(self, block_size, windows=(0,)):
-        self.block_size, self.windows = block_size, windows
+    def __init__(self, block_size, windows=(0,), state_blocks=0):
+        self.block_size, self.windows, self.state_blocks = block_size, windows, state_blocks
         # By (block, offset): the group, and the hash of the prefix up to the slot's token.
         self.slots, self.swap_space = {}, {}
         self.duplicated = 0
+        self.checkpoints = 0
         self.fail_next = False  # the first row of the next step that samples
 
     def swap(self, outgoing, incoming):
@@ -66,6 +68,7 @@ class HashModel:
 
     def duplicate(self, copies):
         assert not {old for old, _ in copies} & {new for _, new in copies}
+        assert len({new for _, new in copies}) == len(copies), "two copies go to one block"
         self.duplicated += len(copies)
         self._copy(self.slots, self.slots, copies)
 
@@ -94,6 +97,17 @@ class HashModel:
         [digest] = digests
         return digest
 
+    def _state(self, table, tokens, digest):
+        """What the slots of a state hold after so many tokens."""
+        assert len(table) == self.state_blocks
+        places = product(enumerate(table), range(self.block_size))
+        return {(block, at): (("state", place), tokens, digest) for (place, block), at in places}
+
+    def _write_state(self, table, tokens, digest, writes):
+        state = self._state(table, tokens, digest)
+        assert not state.keys() & writes.keys(), "a state shares a block"
+        writes |= state
+
     def forward(self, batch):
         # A failed row's token is no token, and what follows from it is thrown away.
         tokens = (
@@ -103,14 +117,23 @@ class HashModel:
         rows = zip(batch.starts, batch.lengths, batch.block_tables, batch.sampling, strict=True)
         self.held = [sum(block != NO_BLOCK for block in table) for table in batch.block_tables]
         self.spans = list(zip(batch.starts, batch.lengths, strict=True))
-        for start, length, table, sampling in rows:
+        states = batch.state_tables or [()] * len(batch.starts)
+        indexes = count()
+        self.checkpoints += len(batch.checkpoints)
+        for (start, length, table, sampling), state in zip(rows, states, strict=True):
             digest = self._read(table, start, reads)
+            if start:
+                expected = self._state(state, start, digest).items()
+                assert expected <= self.slots.items(), "the state is stale, or another's"
             for position in range(start, start + length):
                 before, digest = digest, _chain(digest, next(tokens))
                 for group in range(len(self.windows)):
                     slot = self._slot(table, position, group)
                     assert slot not in writes, "two rows write one slot"
                     writes[slot] = (group, position), before, digest
+                if checkpoint := batch.checkpoints.get(next(indexes)):
+                    self._write_state(checkpoint, position + 1, digest, writes)
+            self._write_state(state, start + length, digest, writes)
             if sampling is not None:
                 self.best.append(digest % VOCABULARY)
         assert not reads & writes.keys(), "a row overwrites KV that another reads"
@@ -157,6 +180,7 @@ class World(Decider):
         *,
         block_size=2,
         windows=(0,),
+        state_blocks=0,
         longest=1 << 20,
         kv_blocks=8,
         max_num_seqs=4,
@@ -172,8 +196,8 @@ class World(Decider):
         window = waiting_window or max_num_seqs
         self.settings, self.now = PolicySettings(**policy), 0
         self.bounds = bounds or QueueBounds()
-        self.model = model or HashModel(block_size, windows)
-        footprint = getattr(self.model, "footprint", Footprint(block_size, windows))
+        self.model = model or HashModel(block_size, windows, state_blocks)
+        footprint = getattr(self.model, "footprint", Footprint(block_size, windows, state_blocks))
         limits = Limits(kv_blocks, max_num_seqs, max_num_batched_tokens, window)
         self.engine = Engine(
             self.model,
@@ -268,7 +292,8 @@ class World(Decider):
 
     def check_blocks(self):
         live, ledger = self.live, self.ledger
-        holders = Counter(block for request in live for block in _blocks(request.account.table))
+        holders = Counter(block for request in live for block in _held(request.account))
+        assert all(holders[block] == 1 for request in live for block in request.account.state)
         assert len(holders) + ledger.free_blocks == ledger.kv_blocks
         assert all(0 <= block < ledger.kv_blocks for block in holders)
         residents = sum(bool(request.account.table) for request in live)
@@ -280,7 +305,7 @@ class World(Decider):
         for request in live:
             account = request.account
             assert request.cached_tokens < request.prompt_tokens
-            assert len(_blocks(account.table)) == ledger.footprint.held(account.computed)
+            assert len(_held(account)) == ledger.footprint.held(account.computed)
             assert (request.phase is Phase.RUNNING) == bool(account.table) != request.waits
 
     def check_outputs(self):
@@ -299,6 +324,7 @@ class World(Decider):
         totals["asked_ahead"] = sum(t.decision.asked_ahead for t in self.turns if t.decision)
         totals["bridges"] = sum(turn.step.bridge > 0 for turn in self.turns if turn.step)
         totals["overlapped"] = sum(turn.step.overlapped for turn in self.turns if turn.step)
+        totals["checkpoints"] = getattr(self.model, "checkpoints", 0)
         return totals + Counter(steps=self.engine.next_step - 1, requests=len(self.requests))
 
     def changes(self, request):
@@ -319,6 +345,10 @@ def answer_after(world, snapshot, round_trip_ns):
 
 def _blocks(table):
     return [block for block in table if block != NO_BLOCK]
+
+
+def _held(account):
+    return _blocks(account.table + account.state)
 
 
 def output_of(request):

@@ -83,6 +83,7 @@ class _Scheduler(scheduler_pb2_grpc.SchedulerServicer):
             wire.require_size(message)
             snapshot = wire.decode_snapshot(message)
             plan = wire.encode_plan(self._policy.decide(snapshot))
+            plan.state_blocks = snapshot.footprint.state_blocks
         except MalformedError as error:
             self._metrics.decision_failures.inc()
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))

@@ -87,7 +87,13 @@ class Footprint:
         return -(-blocks * self.block_size // len(self.windows))
 
     def prefix_tokens(self, shared_blocks: Count) -> Count:
-        """The length of a shared prefix. Only the groups with full attention share blocks."""
+        """The tokens that a victim need not compute again, thanks to a shared prefix.
+
+        Only the groups with full attention share blocks. A state is computed from the start, since
+        a pool that is full keeps no checkpoint.
+        """
+        if self.state_blocks:
+            return shared_blocks * 0
         return shared_blocks // max(1, self.windows.count(FULL_ATTENTION)) * self.block_size
 
     def _spanned(self, tokens: Count) -> Count:

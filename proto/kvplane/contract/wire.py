@@ -82,6 +82,7 @@ def decode_snapshot(message: pb.Snapshot, requests: Table | None = None) -> Snap
     try:
         limits = Limits(**_values(stated, Limits))
         require_range("block_size", stated.block_size, 1)
+        require_range("state_blocks", stated.state_blocks, 0)
     except SettingsError as error:
         raise MalformedError(f"the snapshot's limits are unsound: {error}") from None
     tables = {name: unpack(name, getattr(message, name)) for name in TABLES}
@@ -91,7 +92,7 @@ def decode_snapshot(message: pb.Snapshot, requests: Table | None = None) -> Snap
         step=message.step,
         now_ns=message.now_ns,
         limits=limits,
-        footprint=Footprint(stated.block_size, tuple(stated.layer_windows)),
+        footprint=Footprint(stated.block_size, tuple(stated.layer_windows), stated.state_blocks),
         free_blocks=message.free_blocks,
         requests=Requests(*schema.select("requests", tables["requests"], Requests._fields)),
         runs=Runs(*schema.select("runs", tables["runs"], Runs._fields)),
@@ -132,7 +133,10 @@ def decode_plan(message: pb.Plan, verdicts: Table | None = None) -> Plan:
 @lru_cache(maxsize=8)
 def _encode_limits(limits: Limits, footprint: Footprint) -> pb.Limits:
     return pb.Limits(
-        block_size=footprint.block_size, layer_windows=footprint.windows, **asdict(limits)
+        block_size=footprint.block_size,
+        layer_windows=footprint.windows,
+        state_blocks=footprint.state_blocks,
+        **asdict(limits),
     )
 
 

@@ -208,11 +208,14 @@ class Limits(_message.Message):
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
     WAITING_WINDOW_FIELD_NUMBER: _builtins.int
     LAYER_WINDOWS_FIELD_NUMBER: _builtins.int
+    STATE_BLOCKS_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     kv_blocks: _builtins.int
     max_num_seqs: _builtins.int
     max_num_batched_tokens: _builtins.int
     waiting_window: _builtins.int
+    state_blocks: _builtins.int
+    """What a request holds for its recurrent state, once it has computed a token. They are private."""
     @_builtins.property
     def layer_windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One entry per layer group: its sliding window in tokens, or 0 for full attention."""
@@ -226,10 +229,11 @@ class Limits(_message.Message):
         max_num_batched_tokens: _builtins.int = ...,
         waiting_window: _builtins.int = ...,
         layer_windows: _abc.Iterable[_builtins.int] | None = ...,
+        state_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "kv_blocks", b"kv_blocks", "layer_windows", b"layer_windows", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "waiting_window", b"waiting_window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "kv_blocks", b"kv_blocks", "layer_windows", b"layer_windows", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "state_blocks", b"state_blocks", "waiting_window", b"waiting_window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -483,6 +487,7 @@ class Plan(_message.Message):
     OUTLOOK_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     ADDED_FIELD_NUMBER: _builtins.int
+    STATE_BLOCKS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     lease: _builtins.int
     """Steps that the plan covers. In each after the first, every granted request decodes. The node
@@ -505,6 +510,10 @@ class Plan(_message.Message):
     """Outlook"""
     rank: _builtins.bytes
     """from 1; all 0 if the order is by band and then by submission"""
+    state_blocks: _builtins.int
+    """The `state_blocks` that the scheduler counted, so 0 from a release that does not know them.
+    A node takes no plan that differs from its snapshot in this.
+    """
     @_builtins.property
     def policy(self) -> Global___Policy: ...
     @_builtins.property
@@ -525,10 +534,11 @@ class Plan(_message.Message):
         outlook: _builtins.bytes = ...,
         rank: _builtins.bytes = ...,
         added: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        state_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "available", b"available", "lease", b"lease", "needed", b"needed", "other", b"other", "outlook", b"outlook", "policy", b"policy", "rank", b"rank", "reason", b"reason", "step", b"step", "swap", b"swap", "tokens", b"tokens", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "available", b"available", "lease", b"lease", "needed", b"needed", "other", b"other", "outlook", b"outlook", "policy", b"policy", "rank", b"rank", "reason", b"reason", "state_blocks", b"state_blocks", "step", b"step", "swap", b"swap", "tokens", b"tokens", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,7 +9,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from kvplane.contract.settings import POLICIES
 from support import small_cases
-from support.machine import LAYER_GROUPS, machine_for
+from support.machine import HYBRIDS, LAYER_GROUPS, machine_for
 
 
 def run_until_all_has_happened(*machines, also=()):
@@ -33,9 +33,17 @@ def test_random_traffic_with_sliding_windows():
     run_until_all_has_happened(*map(machine_for, POLICIES, LAYER_GROUPS[1:]))
 
 
+def test_random_traffic_with_recurrent_state():
+    machines = [
+        machine_for(policy, *hybrid) for policy, hybrid in zip(POLICIES, HYBRIDS[:3], strict=True)
+    ]
+    run_until_all_has_happened(*machines, also=["bridges", "checkpoints"])
+
+
 def test_one_in_sixty_one_of_all_small_cases():
     totals = Counter()
     for case in islice(small_cases.cases(), 0, None, 61):
         print(case)
         totals.update(small_cases.run_case(*case))
     assert totals["preemptions"] > totals["swaps"] > 0
+    assert totals["checkpoints"] > 0

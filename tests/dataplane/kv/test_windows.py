@@ -11,6 +11,7 @@ WINDOWS = st.lists(st.just(0) | st.integers(2, 20), min_size=1, max_size=5).map(
 NODES = st.fixed_dictionaries(
     {
         "windows": WINDOWS,
+        "state_blocks": st.sampled_from([0, 0, 1, 6]),
         "block_size": st.sampled_from([1, 2, 3, 4, 8]),
         "kv_blocks": st.integers(2, 90),
         "swap_blocks": st.sampled_from([0, 12, 200]),
@@ -36,7 +37,8 @@ def step_within_footprint(world):
     footprint, budget = world.ledger.footprint, world.live.limits.max_num_batched_tokens
     if world.step().step:
         for (start, length), held in zip(world.model.spans, world.model.held, strict=True):
-            assert held == footprint.peak(start, length) <= footprint.blocks(start + length, budget)
+            peak = footprint.peak(start, length)
+            assert held + footprint.state_blocks == peak <= footprint.blocks(start + length, budget)
 
 
 @settings(max_examples=150)

@@ -58,7 +58,7 @@ def their_logits(folder: Path, dtype: torch.dtype = torch.float32) -> torch.Tens
 
 def our_logits(folder: Path, **settings) -> torch.Tensor:
     executor = ModelRunner(folder, device="cpu", **settings)
-    blocks = executor.footprint.growth(0, len(TOKENS) + 3 * executor.footprint.block_size)
+    blocks = executor.footprint.table_length(len(TOKENS) + 3 * executor.footprint.block_size)
     executor.allocate(blocks)
     table = random.Random(1).sample(range(blocks), blocks)
     logits, start = [], 0

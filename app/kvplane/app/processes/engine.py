@@ -130,6 +130,12 @@ def load_engine(
         if config.max_model_len is None and max_model_len < model_limit
         else "",
     )
+    if state_blocks := runner.footprint.state_blocks:
+        log.info(
+            "A request's recurrent state takes %d of those blocks, so at most %d run at once",
+            state_blocks,
+            min(limits.max_num_seqs, limits.kv_blocks // runner.footprint.held(1)),
+        )
     if swap_blocks:
         log.info("The swap space has %d blocks", swap_blocks)
     tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)

@@ -33,6 +33,8 @@ def recomputing_ns(snapshot: Snapshot, row: int) -> int:
     """To compute a victim's unshared tokens again. Groups with a window share no blocks."""
     footprint = snapshot.footprint
     computed = int(snapshot.requests.computed[row])
+    if footprint.state_blocks:  # nobody shares a state, and it depends on every token
+        return _computing_ns(snapshot, 0, computed)
     shared_blocks = footprint.held(computed) - int(snapshot.requests.private_blocks[row])
     sharing_groups = sum(not window for window in footprint.windows)
     shared = shared_blocks // sharing_groups * footprint.block_size if sharing_groups else 0

@@ -156,11 +156,15 @@ class Step:
         self.requests = list(compress(self.requests, kept))
         self.indexes = self.sampled = self.indexes[kept]
         starts = list(compress(self.batch.starts, kept))
+        checkpoints = self.batch.checkpoints  # a decode's token has the index of its row
+        rows = enumerate(compress(range(len(kept)), kept))
         self.batch = Batch(
             starts=starts,
             lengths=[1] * len(starts),
             block_tables=list(compress(self.batch.block_tables, kept)),
             sampling=list(compress(self.batch.sampling, kept)),
+            state_tables=list(compress(self.batch.state_tables, kept)),
+            checkpoints={row: checkpoints[old] for row, old in rows if old in checkpoints},
             work=Work.of(starts, [1] * len(starts), samples=len(starts)),
             states=_sampler_states(self.requests, range(len(starts))),
         )

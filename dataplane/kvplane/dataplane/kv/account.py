@@ -38,6 +38,7 @@ class Account:
     """
 
     tokens: "array[int]"
+    prompt_tokens: int
     prompt_blocks: int  # full blocks of the prompt
     scope: bytes  # only accounts of one scope share blocks
     leaf: Run  # the end of its cached blocks; while it waits, of its cache hit
@@ -45,10 +46,13 @@ class Account:
     computed: int = 0
     # Empty exactly while it waits. An array, since each step copies it for the kernels.
     table: "array[int]" = field(default_factory=lambda: array("i"))
+    # The blocks of its recurrent state, while it is resident. Batches refer to the array.
+    state: "array[int]" = field(default_factory=lambda: array("i"))
     hashes: list[bytes] = field(default_factory=list)
     reads_cache: bool = True
     hit: int = 0  # while it waits: the rows that the cache can restore in every group
+    kv_hit: int = 0  # and those that it can in the groups with full attention
     published: int = 0  # while it is resident: the rows that the cache has been offered
     awaits: bytes | None = None  # the hash that would lengthen its cache hit
     swapped: int = 0  # tokens whose KV is in `swap_table`
-    swap_table: list[int] = field(default_factory=list)
+    swap_table: list[int] = field(default_factory=list)  # for `table`, and then for `state`

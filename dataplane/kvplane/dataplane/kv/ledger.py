@@ -3,6 +3,9 @@
 Plans speak of counts; only the ledger knows block ids. A block is free exactly when it has
 no holder, a plan is applied whole or not at all, and no step reads a cached block before
 an earlier step has written it.
+
+Each kind of layer group has a cache of its own: full attention a tree of shared blocks, sliding
+windows the blocks that they have left behind, and recurrent layers checkpoints of their state.
 """
 
 import hashlib
@@ -10,7 +13,7 @@ import secrets
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import cycle, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -18,8 +21,11 @@ from kvplane.contract.footprint import FULL_ATTENTION, Footprint
 from kvplane.contract.snapshot import NO_RUN
 from kvplane.dataplane.kv.account import NO_BLOCK, Account, Run
 from kvplane.dataplane.kv.free_list import FreeList
+from kvplane.dataplane.kv.group_cache import Gap, GroupCache, LookUp
+from kvplane.dataplane.kv.pool import Pool
 from kvplane.dataplane.kv.prefix_cache import PrefixCache
-from kvplane.dataplane.kv.window_cache import Hit, WindowCache
+from kvplane.dataplane.kv.state_cache import StateCache
+from kvplane.dataplane.kv.window_cache import WindowCache
 from kvplane.dataplane.protocol.cache_events import CacheEvent
 
 Chunks = Sequence[tuple[Account, int]]
@@ -54,16 +60,23 @@ class Ledger:
         self.swap_blocks = swap_blocks
         self.prefix_caching = prefix_caching
         self._cache = PrefixCache(footprint.block_size, self._full)
-        self._pool = FreeList(kv_blocks)
+        self._pool = Pool(kv_blocks)
         self._swap_space = FreeList(swap_blocks)
-        self._windows = WindowCache(footprint, self._cache, self._pool)
+        self._windows: WindowCache | None = None
+        if any(footprint.windows):
+            self._windows = WindowCache(footprint, self._cache, self._pool)
+        self._states: StateCache | None = None
+        if footprint.state_blocks and prefix_caching:
+            self._states = StateCache(footprint, self._cache, self._pool)
+        self._group_caches: list[GroupCache] = [c for c in (self._windows, self._states) if c]
+        self._pool.caches += (self._cache, *self._group_caches)
         self._uncommitted: dict[Account, None] = {}  # each has a full block that awaits a token
         # The audit stores these hashes. Without a secret, it would confirm a guessed prompt.
         self._key = secrets.token_bytes(16)
 
     @property
     def free_blocks(self) -> int:
-        return len(self._pool) + self._cache.idle_blocks + self._windows.idle_blocks
+        return self._pool.free_blocks
 
     @property
     def free_swap_blocks(self) -> int:
@@ -77,6 +90,7 @@ class Ledger:
         prompt_blocks = len(prompt) // self.footprint.block_size
         account = Account(
             tokens=prompt,
+            prompt_tokens=len(prompt),
             prompt_blocks=prompt_blocks,
             scope=digest,
             leaf=self._cache.root,
@@ -91,14 +105,17 @@ class Ledger:
         self._release(account)
         self._drop_swapped(account)
         self._cache.forget(account)
-        self._windows.forget(account)
+        for cache in self._group_caches:
+            cache.close(account)
 
     def distrust(self, closed: Account) -> None:
         """Its KV gave no numbers. Take what nobody else holds of it out of the cache."""
         self._cache.follow(closed, len(closed.hashes))
         leaf = closed.leaf
         self._cache.forget(closed)
-        self._pool.give_back(self._cache.drop(leaf) + self._windows.drop(closed.hashes))
+        self._pool.give_back(self._cache.drop(leaf))
+        for cache in self._group_caches:
+            self._pool.give_back(cache.drop(closed.hashes))
 
     def announce_cache(self) -> None:
         self._cache.announce()
@@ -118,11 +135,11 @@ class Ledger:
         """
         cache = self._cache
         block_size = self.footprint.block_size
-        found: dict[bytes, Hit] = {}
+        look_ups = [each.look_ups() for each in self._group_caches]
         # Sorted, because the order decides which blocks are reclaimed first.
         for account in sorted(cache.stale, key=attrgetter("number")):
             if not account.table:
-                self._look_up(account, found)
+                self._look_up(account, look_ups)
         stale = cache.stale
         cache.stale = set()
         for account in stale:
@@ -168,9 +185,8 @@ class Ledger:
             if (account.computed + chunk) * width <= len(account.table) * block_size:
                 continue
             start = self._start(account)
-            blocks = footprint.growth(start, chunk)
-            growing.append((account, blocks))
-            needed += blocks
+            growing.append((account, chunk))
+            needed += footprint.growth(start, chunk)
             if not account.table:
                 needed += self._uncached_blocks(account, start)
                 admitted.append(account)
@@ -188,10 +204,19 @@ class Ledger:
         # could be handed a block that the next is about to reuse.
         for account, to_copy in [(account, self._pin_hit(account)) for account in admitted]:
             self._restore(account, to_copy, moves)
-        taken = iter(self._take(sum(count for _, count in growing)))
-        for account, count in growing:
+        counts = [footprint.table_length(a.computed + chunk) - len(a.table) for a, chunk in growing]
+        taken = iter(self._pool.take(sum(counts)))
+        for (account, _), count in zip(growing, counts, strict=True):
             account.table.extend(islice(taken, count))
+        if self._states:
+            moves.within.extend(self._states.replace_taken())
         return moves
+
+    def checkpoints(
+        self, accounts: Sequence[Account], chunks: Sequence[int]
+    ) -> dict[int, Sequence[int]]:
+        """Those of a step that has its blocks, by the index of their token in its batch."""
+        return self._states.plan(accounts, chunks) if self._states else {}
 
     def reserve(self, accounts: Sequence[Account], chunks: Sequence[int]) -> None:
         """A step is launched or on a bridge, so later steps find its chunks in KV.
@@ -200,13 +225,13 @@ class Ledger:
         """
         block_size = self.footprint.block_size
         caching = self.prefix_caching
-        slides = bool(self._windows)
+        windows = self._windows
         for account, chunk in zip(accounts, chunks, strict=True):
             account.computed = computed = account.computed + chunk
             if computed // block_size > account.published and caching:
                 self._publish_known(account)
-            if slides:
-                self._windows.slide(account, chunk)
+            if windows:
+                windows.slide(account, chunk)
 
     def commit(self) -> None:
         """A step has landed. Share the blocks that its accepted tokens fill in the next step."""
@@ -223,7 +248,7 @@ class Ledger:
         if known < account.computed // block_size:
             self._uncommitted[account] = None
 
-    def _look_up(self, account: Account, found: dict[bytes, Hit]) -> None:
+    def _look_up(self, account: Account, look_ups: list[LookUp]) -> None:
         cache = self._cache
         block_size = self.footprint.block_size
         # The last token is always computed, since its logits are wanted.
@@ -231,9 +256,10 @@ class Ledger:
         if not account.reads_cache:
             usable = account.leaf.end
         cache.follow(account, usable)
-        account.hit = account.leaf.end if self._full else usable
-        if self._windows:
-            account.hit = self._windows.look_up(account, account.hit, found)
+        account.kv_hit = account.leaf.end
+        account.hit = account.kv_hit if self._full else usable
+        if look_ups:
+            account.hit = _agreed_hit(account, account.hit, look_ups)
             cache.retreat(account, max(account.hit, account.swapped // block_size))
         cache.await_block(account, account.hashes[account.hit] if account.hit < usable else None)
 
@@ -247,63 +273,57 @@ class Ledger:
         """Of the blocks that hold `computed` tokens, those outside its runs of the cache."""
         return self.footprint.held(computed) - account.leaf.end * self._full
 
-    def _pin_hit(self, account: Account) -> list[tuple[int, int]]:
-        """Begin a table with what is cached. Return the blocks to copy, each with its place."""
+    def _pin_hit(self, account: Account) -> list[Gap]:
+        """Begin its tables with what is cached. Return what must be copied from other holders."""
         self._cache.pin(account.leaf)
         self._cache.await_block(account, None)
         self._cache.stale.add(account)
-        self._windows.forget(account)
+        for cache in self._group_caches:
+            cache.forget(account)
         account.computed = self._start(account)
         account.published = account.leaf.end
-        account.table = array("i", [NO_BLOCK]) * self.footprint.growth(0, account.computed)
+        account.table = array("i", [NO_BLOCK]) * self.footprint.table_length(account.computed)
+        account.state = array("i", [NO_BLOCK]) * self.footprint.state_blocks
         self._adopt_runs(account)
         if account.computed > account.hit * self.footprint.block_size:
             return []
         self._drop_swapped(account)
-        return self._windows.take(account)
+        return [gap for cache in self._group_caches for gap in cache.take(account)]
 
-    def _restore(self, account: Account, to_copy: list[tuple[int, int]], moves: Moves) -> None:
-        """Fill the rest of the table, from other holders' blocks or from swap space."""
-        table = account.table
+    def _restore(self, account: Account, to_copy: list[Gap], moves: Moves) -> None:
+        """Fill the rest of its tables, from other holders' blocks or from swap space."""
+        places = ((t, place) for t in (account.table, account.state) for place in range(len(t)))
         to_load = [
-            (block, place)
-            for place, block in enumerate(account.swap_table)
-            if block != NO_BLOCK and table[place] == NO_BLOCK
+            Gap(table, place, source)
+            for source, (table, place) in zip(account.swap_table, places, strict=False)
+            if source != NO_BLOCK and table[place] == NO_BLOCK
         ]
-        for sources, copies in ((to_copy, moves.within), (to_load, moves.incoming)):
-            for (source, place), block in zip(sources, self._take(len(sources)), strict=True):
-                table[place] = block
-                copies.append((source, block))
+        for gaps, copies in ((to_copy, moves.within), (to_load, moves.incoming)):
+            for gap, block in zip(gaps, self._pool.take(len(gaps)), strict=True):
+                gap.table[gap.place] = block
+                copies.append((gap.source, block))
         self._drop_swapped(account)
-
-    def _take(self, count: int) -> list[int]:
-        blocks = self._pool.take(count)
-        while (missing := count - len(blocks)) > 0:
-            in_tree = self._cache.idlest
-            in_windows = self._windows.idlest
-            if in_windows and not (in_tree and in_tree < in_windows):
-                blocks += self._windows.reclaim()
-            else:
-                blocks += self._cache.reclaim(missing)
-        if missing:
-            self._pool.give_back(blocks[count:])
-            del blocks[count:]
-        return blocks
+        if not account.computed:  # the kernels begin a state afresh
+            account.state = array("i", self._pool.take(len(account.state)))
 
     def _swap_out(self, account: Account, moves: Moves) -> None:
         space = iter(self._swap_space.take(self.footprint.held(account.computed)))
         account.swapped = account.computed
-        account.swap_table = [NO_BLOCK if b == NO_BLOCK else next(space) for b in account.table]
-        pairs = zip(account.table, account.swap_table, strict=True)
+        blocks = account.table + account.state
+        account.swap_table = [NO_BLOCK if b == NO_BLOCK else next(space) for b in blocks]
+        pairs = zip(blocks, account.swap_table, strict=True)
         moves.outgoing.extend(pair for pair in pairs if pair[0] != NO_BLOCK)
 
     def _release(self, account: Account) -> None:
         if account.table:
-            self._windows.release(account)
+            for cache in self._group_caches:
+                cache.release(account)
+            self._pool.give_back(account.state.tolist())
             self._pool.give_back(self._full_blocks(account, account.leaf.end, len(account.table)))
             self._cache.unpin(account.leaf)
         self._uncommitted.pop(account, None)
         account.table = array("i")
+        account.state = array("i")
         account.computed = 0
 
     def _drop_swapped(self, account: Account) -> None:
@@ -325,8 +345,8 @@ class Ledger:
 
     def _publish(self, account: Account, full: int) -> None:
         self._hash_blocks(account, full)
-        if self._windows:
-            self._windows.publish(account, range(account.published, full))
+        for cache in self._group_caches:
+            cache.publish(account, range(account.published, full))
         account.published = full
         start = account.leaf
         self._cache.follow(account, full)
@@ -363,6 +383,17 @@ class Ledger:
             block = account.tokens[start : start + size].tobytes()
             digest = hashlib.blake2b(digest + block, digest_size=16).digest()
             hashes.append(digest)
+
+
+def _agreed_hit(account: Account, rows: int, look_ups: list[LookUp]) -> int:
+    """One cache may be unable to restore the shorter hit that another has left."""
+    turns = cycle(look_ups)
+    agreeing = 0
+    while agreeing < len(look_ups):
+        found = next(turns)(account, rows)
+        agreeing = agreeing + 1 if found == rows else 1
+        rows = found
+    return rows
 
 
 def _blocks_of(leaf: Run) -> list[int]:

@@ -14,10 +14,8 @@ from collections import OrderedDict
 from itertools import count
 
 from kvplane.dataplane.kv.account import Account, Run
+from kvplane.dataplane.kv.pool import Idleness
 from kvplane.dataplane.protocol.cache_events import CacheEvent, Cleared, Removed, Stored, short_hash
-
-Idleness = tuple[bool, int]
-"""Whether a waiting request wants an idle block, and when it was last used. Lowest goes first."""
 
 
 class PrefixCache:
@@ -41,7 +39,7 @@ class PrefixCache:
     def idlest(self) -> Idleness | None:
         for wanted, queue in enumerate(self._idle):
             for used in queue.values():
-                return bool(wanted), used
+                return Idleness(bool(wanted), used)
         return None
 
     def announce(self) -> None:

@@ -7,18 +7,20 @@ gets a copy. An idle block counts as free.
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import partial
 
 from kvplane.contract.footprint import Footprint
 from kvplane.dataplane.kv.account import NO_BLOCK, Account
-from kvplane.dataplane.kv.free_list import FreeList
-from kvplane.dataplane.kv.prefix_cache import Idleness, PrefixCache
+from kvplane.dataplane.kv.group_cache import Gap, LookUp
+from kvplane.dataplane.kv.pool import Idleness, Pool
+from kvplane.dataplane.kv.prefix_cache import PrefixCache
 
 _Key = tuple[int, bytes]  # a group, and the hash of a row
-Hit = tuple[int, set[bytes]]  # its rows, and the hashes of those whose window blocks it needs
+_Hit = tuple[int, set[bytes]]  # its rows, and the hashes of those whose window blocks it needs
 
 
 class WindowCache:
-    def __init__(self, footprint: Footprint, tree: PrefixCache, pool: FreeList) -> None:
+    def __init__(self, footprint: Footprint, tree: PrefixCache, pool: Pool) -> None:
         self._footprint = footprint
         self._tree = tree
         self._pool = pool
@@ -29,9 +31,6 @@ class WindowCache:
         self._hit_by: dict[bytes, set[Account]] = {}
         self._hits: dict[Account, set[bytes]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._groups)
-
     @property
     def idle_blocks(self) -> int:
         return len(self._idle)
@@ -39,10 +38,13 @@ class WindowCache:
     @property
     def idlest(self) -> Idleness | None:
         for _, used in self._idle.values():
-            return False, used
+            return Idleness(False, used)
         return None
 
-    def look_up(self, account: Account, rows: int, found: dict[bytes, Hit]) -> int:
+    def look_ups(self) -> LookUp:
+        return partial(self._look_up, found={})
+
+    def _look_up(self, account: Account, rows: int, found: dict[bytes, _Hit]) -> int:
         """The longest hit of up to `rows` whose last windows are cached in every group.
 
         `found` has the answers since the cache last changed, for the many that share a prefix.
@@ -64,8 +66,10 @@ class WindowCache:
             if not self._hit_by[digest]:
                 del self._hit_by[digest]
 
-    def take(self, account: Account) -> list[tuple[int, int]]:
-        """Put the idle blocks of its hit in its table. Return the others, each with its place."""
+    def close(self, account: Account) -> None:
+        self.forget(account)
+
+    def take(self, account: Account) -> list[Gap]:
         held_by_others = []
         for row, group in self._seen_after(account.hit):
             block = self._blocks[group, account.hashes[row]]
@@ -73,7 +77,7 @@ class WindowCache:
             if self._idle.pop(block, None):
                 account.table[place] = block
             else:
-                held_by_others.append((block, place))
+                held_by_others.append(Gap(account.table, place, source=block))
         return held_by_others
 
     def publish(self, account: Account, rows: range) -> None:
@@ -99,7 +103,7 @@ class WindowCache:
             for row in range(first, len(account.table) // self._width):
                 self._give_back(account, row, group)
 
-    def reclaim(self) -> list[int]:
+    def reclaim(self, wanted: int) -> list[int]:
         return [self._forget_idle(next(iter(self._idle)))]
 
     def drop(self, hashes: list[bytes]) -> list[int]:
@@ -124,7 +128,7 @@ class WindowCache:
                 return
         self._pool.give_back([block])
 
-    def _find(self, hashes: list[bytes], rows: int) -> Hit:
+    def _find(self, hashes: list[bytes], rows: int) -> _Hit:
         while (gap := self._last_gap(hashes, rows)) is not None:
             rows = gap
         keys = [(group, hashes[row]) for row, group in self._seen_after(rows)]

@@ -33,7 +33,9 @@ class FakeModel:
         self._output = StepOutput(tokens=[], counts=[])
 
     def blocks_in_free_memory(self, max_num_batched_tokens: int, max_num_seqs: int) -> int:
-        return _DEFAULT_POOL_TOKENS // self.footprint.block_size * len(self.footprint.windows)
+        footprint = self.footprint
+        kv_blocks = _DEFAULT_POOL_TOKENS // footprint.block_size * len(footprint.windows)
+        return kv_blocks + max_num_seqs * footprint.state_blocks
 
     def allocate(self, kv_blocks: int) -> None:
         """There is no KV."""

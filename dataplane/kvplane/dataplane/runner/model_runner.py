@@ -20,6 +20,8 @@ from kvplane.kernels.host import free_memory
 DEFAULT_SWAP_GIB = {"cpu": 0, "cuda": 4}
 """For each worker. On a CPU, the memory serves better as part of the pool."""
 
+_CHECKPOINTS_A_SLOT = 6  # of recurrent state: three for its request, and as many for ended ones
+
 
 class _PromptScores(NamedTuple):
     rows: list[int]  # of the batch, for each score
@@ -78,7 +80,8 @@ class ModelRunner:
         given = self._options.kv_cache_memory_bytes
         if given is None:
             longest = self.footprint.blocks(self.max_position_embeddings, max_num_batched_tokens)
-            return min(fitting, max_num_seqs * longest)
+            checkpoints = _CHECKPOINTS_A_SLOT * self.footprint.state_blocks
+            return min(fitting, max_num_seqs * (longest + checkpoints))
         if fitting < 1:
             raise SettingsError(
                 f"--kv-cache-memory-bytes is {given}, which holds no KV block of "

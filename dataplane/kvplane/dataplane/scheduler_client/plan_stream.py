@@ -91,6 +91,8 @@ class PlanStream:
         if not self._unanswered:
             raise MalformedError("it sent a plan that nobody asked for")
         (snapshot, answer) = self._unanswered[0]
+        if message.state_blocks != snapshot.footprint.state_blocks:
+            raise MalformedError("its release does not count recurrent state. Upgrade it")
         plan = wire.decode_plan(message)
         if unsafe := safety_fault(snapshot, plan):
             raise MalformedError(f"its plan is unsafe: {unsafe}")

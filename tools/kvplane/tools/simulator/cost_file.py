@@ -41,6 +41,7 @@ class CostFile(msgspec.Struct, frozen=True, omit_defaults=True):
     pool_tokens: Positive | None = None
     max_model_len: Positive | None = None
     layer_windows: LayerWindows = (FULL_ATTENTION,)
+    state_tokens: Count = 0  # of `pool_tokens`, what a request's recurrent state takes
 
     @property
     def cost(self) -> StepCost:

@@ -36,6 +36,7 @@ class _Settings(msgspec.Struct):
     max_num_batched_tokens: Positive
     waiting_window: Positive | None = None
     layer_windows: LayerWindows = (FULL_ATTENTION,)
+    state_blocks: Count = 0
     scheduling_policy: str | None = None
     long_prefill_token_threshold: Count | None = None
     prefill_schedule_interval: Positive | None = None
@@ -84,7 +85,8 @@ def read_scenario(path: Path) -> Scenario:
         settings.max_num_batched_tokens,
         settings.waiting_window or settings.max_num_seqs,
     )
-    footprint = Footprint(settings.block_size, tuple(sorted(settings.layer_windows)))
+    windows = tuple(sorted(settings.layer_windows))
+    footprint = Footprint(settings.block_size, windows, settings.state_blocks)
     return Scenario(footprint, limits, policy, requests)
 
 

@@ -44,6 +44,7 @@ class SimulatedNode:
     bounds: QueueBounds = field(default_factory=QueueBounds)
     cost: StepCost = DEFAULT_COST
     windows: tuple[int, ...] = (FULL_ATTENTION,)
+    state_blocks: int = 0
     request_ns: int = 0  # from a request's arrival until the engine has it
 
 
@@ -182,7 +183,7 @@ def simulate(
 
 
 def new_engine(node: SimulatedNode, model: TimedModel, decider: Decider | None = None) -> Engine:
-    footprint = Footprint(node.block_size, node.windows)
+    footprint = Footprint(node.block_size, node.windows, node.state_blocks)
     return Engine(
         model,
         Ledger(footprint, node.limits.kv_blocks, node.prefix_caching, node.swap_blocks),

@@ -133,6 +133,7 @@ def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
         bounds=bounds,
         cost=cost,
         windows=footprint.windows,
+        state_blocks=footprint.state_blocks,
     )
     times = ((cost.step_ns(work), ns) for work, ns in reader.samples)
     error = median(abs(fitted - real) / max(1, fitted, real) for fitted, real in times)

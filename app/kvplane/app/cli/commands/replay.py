@@ -169,13 +169,15 @@ def _changed(node: SimulatedNode, settings: ReplaySettings) -> SimulatedNode:
         recorded = replace(recorded, waiting_window=None)
     wanted = settings.limits.apply(recorded)
     limits = wanted.for_pool(wanted.kv_blocks or node.limits.kv_blocks)
-    footprint = Footprint(wanted.block_size, node.windows)
+    state_blocks = -(-node.state_blocks * node.block_size // wanted.block_size)  # as many bytes
+    footprint = Footprint(wanted.block_size, node.windows, state_blocks)
     longest = max(node.max_model_len, wanted.max_model_len or 0)
     return replace(
         node,
         policy=_runnable(settings.policy.apply(node.policy)),
         limits=limits,
         block_size=wanted.block_size,
+        state_blocks=state_blocks,
         max_model_len=classify.fit_max_model_len(footprint, limits, longest, wanted.max_model_len),
         swap_blocks=wanted.swap_blocks or 0,
         prefix_caching=wanted.enable_prefix_caching,

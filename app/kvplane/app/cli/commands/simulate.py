@@ -70,19 +70,22 @@ def simulated_node(settings: SimulateSettings) -> SimulatedNode:
         )
     default_swap_blocks = SWAP_BLOCKS if file.swap_ps else 0
     windows = tuple(sorted(file.layer_windows))
+    state_blocks = -(-file.state_tokens // given.block_size)
+    footprint = Footprint(given.block_size, windows, state_blocks)
     model_limit = file.max_model_len or LARGEST_SETTING
     return SimulatedNode(
         policy=as_installed(settings.policy),
         limits=limits,
         block_size=given.block_size,
         max_model_len=classify.fit_max_model_len(
-            Footprint(given.block_size, windows), limits, model_limit, given.max_model_len
+            footprint, limits, model_limit, given.max_model_len
         ),
         swap_blocks=default_swap_blocks if given.swap_blocks is None else given.swap_blocks,
         prefix_caching=given.enable_prefix_caching,
         bounds=settings.queue,
         cost=file.cost,
         windows=windows,
+        state_blocks=state_blocks,
         request_ns=file.request_ns,
     )
 

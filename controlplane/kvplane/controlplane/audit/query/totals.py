@@ -167,7 +167,8 @@ def _times(
     holders = Holders.of(usage, pieces)
     yield "slot_s", replace(holders.slots, value=holders.slots.length)
     kv, shared = usage.kv(holders.slots)
-    blocks = footprint.held(kv.value) * (1 - shared.value / kv.value)
+    state = footprint.state_blocks  # which nobody shares
+    blocks = (footprint.held(kv.value) - state) * (1 - shared.value / kv.value) + state
     yield "block_s", replace(kv, value=blocks * kv.length)
     waits = pieces(usage.queued + usage.paused)
     yield "waited_s", replace(waits, value=waits.length)

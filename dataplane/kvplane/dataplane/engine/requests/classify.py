@@ -23,8 +23,10 @@ def fit_max_model_len(
     if fitted < wanted:
         needed = footprint.blocks(wanted, chunk)
         lower = f"Lower --max-model-len to {fitted} or raise" if asked else "Raise"
+        state = footprint.state_blocks
+        of_them = f", {state} of them for its recurrent state" if state else ""
         raise SettingsError(
-            f"A request of {wanted} tokens needs {needed} KV blocks, but the pool has "
+            f"A request of {wanted} tokens needs {needed} KV blocks{of_them}, but the pool has "
             f"{limits.kv_blocks}. {lower} --kv-blocks to {needed}."
         )
     return fitted

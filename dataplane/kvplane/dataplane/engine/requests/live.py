@@ -362,6 +362,9 @@ class LiveRequests:
 
     def prepare(self, number: int, grants: Grants, moves: Moves) -> Step:
         batch, sampled = grants.batch(self._table.columns)
+        if self.ledger.footprint.state_blocks:
+            batch.state_tables = [account.state for account in grants.accounts]
+            batch.checkpoints = self.ledger.checkpoints(grants.accounts, grants.lengths)
         return Step(
             number=number,
             grants=grants,
