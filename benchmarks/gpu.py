@@ -69,7 +69,7 @@ class Bench:
         self.model = model
         self._shrink = shrink
         self._heads = model.heads
-        self._variant = variant_for(DTYPE, model.heads)
+        self._variant = variant_for(DTYPE)
 
     def decode(self):
         for case in (64, 4096), (256, 1024), (16, 16384), (8, 4096), (1, 32768):
@@ -239,10 +239,9 @@ class Bench:
         """Of one layer."""
         tap = Tap(self.device)
         pool = Pool([sum(chunk) for chunk in chunks])
-        variant = replace(self._variant, fp8_kv=fp8_kv)
-        kernels = CudaKernels(tap, variant, graphs=False)
+        kernels = CudaKernels(tap, self._variant, graphs=False)
         shape = self._heads.cache_shape(1, pool.blocks, pool.block_size)
-        cache = self._noise(*shape).to(variant.cache_dtype)
+        cache = self._noise(*shape).to(torch.float8_e4m3fn if fp8_kv else DTYPE)
         program = kernels.prepare(attention_alone(kernels, DTYPE, self._heads))
         assert program(pool.layout(chunks), cache).isfinite().all()
 

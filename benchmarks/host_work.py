@@ -46,7 +46,7 @@ class IdleDevice:
 
 def decode_step(device, contexts):
     """Functions for the layout and for the whole step. One layer stands for all of them."""
-    kernels = CudaKernels(device, variant_for(torch.bfloat16, HEADS))
+    kernels = CudaKernels(device, variant_for(torch.bfloat16))
     qkv = Buffer((HEADS.query + 2 * HEADS.kv) * HEADS.size)
     attended = Buffer(HEADS.query * HEADS.size)
     head = kernels.pack(torch.zeros(8, attended.width, dtype=torch.bfloat16))

@@ -43,7 +43,7 @@ import torch
 if "--rehearse" not in sys.argv and not torch.cuda.is_available():
     sys.exit("{NO_GPU}. Check the driver and torch's build, or add ARGS=--rehearse.")
 import cupy
-from kvplane.kernels.cuda import compiler, device, launch, tiling
+from kvplane.kernels.cuda import attention, compiler, device, launch, tiling
 from support.formats import FORMATS
 print("Python", sys.version.split()[0], "torch", torch.__version__, "CuPy", cupy.__version__)
 print("NVRTC", compiler.nvrtc_version())
@@ -51,7 +51,7 @@ if "--rehearse" not in sys.argv:
     gpu = device.Gpu(torch.device("cuda"))
     print(gpu.name, "with", gpu.multiprocessors, "multiprocessors")
     tilings = [tiling.Tiling(dtype, f) for dtype in launch.DTYPES for f in FORMATS.values()]
-    modules = [*launch.VARIANTS, *tilings]
+    modules = [*launch.VARIANTS, *attention.ATTENTION_VARIANTS, *tilings]
     list(ThreadPoolExecutor().map(lambda m: compiler.cubin(m, gpu.architecture), modules))
     for module in modules:
         gpu.load(module)

@@ -140,8 +140,8 @@ def layouts():
 
 
 def probe(kernel, dtype, a, b, out):
-    text = compiler.source(Variant(dtype, 64), emulator.HERE / "instructions.h")
-    text = text[: text.index("struct Attention")] + PROBE.declaration() + EMULATED_PROBES
+    text = compiler.source(Variant(dtype), emulator.HERE / "instructions.h")
+    text = text[: text.index("struct Embedding")] + PROBE.declaration() + EMULATED_PROBES
     library = emulator.library_of(
         text + emulator.entry("product", PROBE) + emulator.entry("loads", PROBE)
     )

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import re
 import sys
-from dataclasses import astuple
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import create_autospec
@@ -15,31 +15,49 @@ import pytest
 import torch
 
 from kvplane.kernels.cuda import compiler
+from kvplane.kernels.cuda.attention import ATTENTION_VARIANTS, AttentionVariant
 from kvplane.kernels.cuda.device import Gpu, start
-from kvplane.kernels.cuda.launch import KERNELS, VARIANTS, Launch, Variant
+from kvplane.kernels.cuda.launch import KERNELS, Launch, Variant
+from kvplane.kernels.cuda.recurrence import RecurrentVariant
 from kvplane.kernels.cuda.tiling import Tiling
 from kvplane.kernels.interface import KernelError
 from support import needs
+from support.cuda.steps import GRANITE_4, QWEN_3_5
 from support.formats import FORMATS
 
 pytestmark = needs.CUDA_EXTRA
 
-MAIN = Variant(torch.bfloat16, 128)
+MAIN = Variant(torch.bfloat16)
+ATTENTION = AttentionVariant(torch.bfloat16, 128)
 SAMPLING = "draw", "penalise"
 SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227}
 """The most that a block may ask for, by architecture."""
 
-FP8_BUILDS = {
-    "float16-256-fp8": 80,
-    "float16-64-fp8": 89,
-    "bfloat16-128-fp8": 90,
-    "bfloat16-256-fp8": 100,
+FEWER_BUILDS = {
+    "float16-256-fp8": [80],
+    "float16-64-fp8": [89],
+    "bfloat16-128-fp8": [90],
+    "bfloat16-256-fp8": [100],
+    "bfloat16-512-fp8": [90],
+    "float16-512": [89],
 }
-"""To save time, one variant with an FP8 cache for each architecture."""
+"""To save time, other variants with an FP8 cache are left out."""
+
+
+def builds(module, architectures=SHARED_KB):
+    return [
+        pytest.param(
+            module,
+            architecture,
+            id=f"{module}-sm_{architecture}",
+            marks=() if module in (MAIN, ATTENTION) and architecture == 90 else pytest.mark.system,
+        )
+        for architecture in architectures
+    ]
 
 
 class WithoutSampling(Variant):
-    """sampling.cu takes half of a build's time, and is the same in every variant."""
+    """sampling.cu takes most of a build's time, and is the same in every variant."""
 
     files = tuple(name for name in Variant.files if name != "sampling.cu")
 
@@ -48,12 +66,13 @@ class WithoutSampling(Variant):
         return {name: struct for name, struct in KERNELS.items() if name not in SAMPLING}
 
 
-BUILDS = [
-    pytest.param(v, a, id=f"{v}-sm_{a}", marks=() if (v, a) == (MAIN, 90) else pytest.mark.system)
-    for v in [MAIN, *(WithoutSampling(*astuple(v)) for v in VARIANTS if v != MAIN)]
-    for a in SHARED_KB
-    if not v.fp8_kv or FP8_BUILDS.get(str(v)) == a
-]
+BUILDS = builds(MAIN) + builds(WithoutSampling(torch.float16))
+for each in ATTENTION_VARIANTS:
+    BUILDS += builds(each, FEWER_BUILDS.get(str(each), [] if each.fp8_kv else SHARED_KB))
+
+BUILDS += builds(RecurrentVariant.of(torch.bfloat16, QWEN_3_5))
+BUILDS += builds(RecurrentVariant.of(torch.bfloat16, GRANITE_4), [80, 90])
+BUILDS += builds(RecurrentVariant.of(torch.float16, replace(GRANITE_4, key_size=256, taps=9)), [89])
 
 FORMAT_BUILDS = (
     ("Q4_K", torch.bfloat16, 80),
@@ -91,11 +110,14 @@ def test_every_kernel_compiles_without_spills_and_fits(variant, architecture):
         assert variant.shared_bytes(kernel) <= SHARED_KB[architecture] * 1024
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_the_description_fits_the_compiled_parameters(kernel):
-    ptx, dtype = build(MAIN, 90)[0][kernel], KERNELS[kernel].dtype
+@pytest.mark.parametrize(
+    ("module", "kernel"), [(m, k) for m in (MAIN, ATTENTION) for k in m.kernels], ids=str
+)
+def test_the_description_fits_the_compiled_parameters(module, kernel):
+    ptx = build(module, 90)[0][kernel]
+    dtype = module.kernels[kernel].dtype
     assert re.findall(r"\.param \.align 8 \.b8 \w+\[(\d+)\]", ptx) == [str(dtype.itemsize)]
-    assert re.findall(r"\.maxntid (\d+)", ptx) == [str(MAIN.threads(kernel))]
+    assert re.findall(r"\.maxntid (\d+)", ptx) == [str(module.threads(kernel))]
     types = {"uint64": "u64", "int32": "u32", "float32": "f32"}
     fields = {offset: types[kind.name] for kind, offset in dtype.fields.values()}
     loads = re.findall(rf"ld\.param\.(v2\.)?(\w+)\s[^\[]+\[{kernel}_param_0\+?(\d*)\]", ptx)
@@ -107,7 +129,7 @@ def test_the_description_fits_the_compiled_parameters(kernel):
 
 
 def test_keys_and_values_move_in_asynchronous_128_bit_copies_to_the_tensor_cores():
-    entries = build(MAIN, 90)[0]
+    entries = build(MAIN, 90)[0] | build(ATTENTION, 90)[0]
     for kernel in "decode_attention", "prefill_attention":
         assert set(re.findall(r"cp\.async\.cg.*, (\d+);", entries[kernel])) == {"16"}
         assert "mma.sync.aligned.m16n8k16" in entries[kernel]
@@ -198,7 +220,7 @@ def test_cupy_gets_the_description_on_torchs_current_stream(driverless, monkeypa
     gpu, launch = driverless.gpu, gating()
     gpu.load(MAIN)
     assert driverless.loaded == [compiler.cubin(MAIN, 90)]
-    assert driverless.functions["prefill_attention"].max_dynamic_shared_size_bytes == 96 * 1024
+    assert driverless.functions["draw"].max_dynamic_shared_size_bytes == 33 * 1024
     for handle, grid in (11, (2, 1)), (12, (0, 1)):
         stream = SimpleNamespace(__cuda_stream__=lambda handle=handle: (0, handle))
         monkeypatch.setattr(torch.cuda, "current_stream", lambda _, stream=stream: stream)

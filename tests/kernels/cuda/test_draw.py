@@ -14,7 +14,7 @@ from kvplane.kernels.cuda.launch import Variant
 from kvplane.kernels.sampling import NO_TOKEN, Penalty
 from support.cuda.emulator import FORWARD, ORDERS, REVERSE, Emulator, KernelFault
 
-VARIANT = Variant(torch.float16, 64)
+VARIANT = Variant(torch.float16)
 
 
 class Settings(NamedTuple):

@@ -16,7 +16,9 @@ import gpu_check
 import gpu_wheels
 from gpu_check import Part
 from kvplane.common.errors import UserError
+from kvplane.kernels.cuda.attention import ATTENTION_KERNELS
 from kvplane.kernels.cuda.launch import KERNELS
+from kvplane.kernels.cuda.recurrence import RECURRENT_KERNELS
 from kvplane.kernels.cuda.tiling import FP8_KERNELS, TILE_KERNELS
 from kvplane.tools.simulator.cost_file import read_cost_file
 from support import needs
@@ -112,7 +114,10 @@ def test_a_part_in_the_background_runs_beside_the_next_and_counts(check, tmp_pat
 
 
 def test_the_sanitizers_watch_every_kernel():
-    assert sorted(gpu_check.our_kernels()) == sorted(KERNELS | TILE_KERNELS | FP8_KERNELS)
+    of_layers = ATTENTION_KERNELS | RECURRENT_KERNELS
+    assert sorted(gpu_check.our_kernels()) == sorted(
+        KERNELS | of_layers | TILE_KERNELS | FP8_KERNELS
+    )
 
 
 def test_the_wheels_for_this_python_come_before_what_is_installed(check, tmp_path):

@@ -1,6 +1,5 @@
 """The attention kernels against the reference, with NaN in every slot that they must not read."""
 
-import mmap
 from dataclasses import replace
 from math import prod
 
@@ -8,23 +7,25 @@ import pytest
 import torch
 
 from kvplane.kernels.cuda import plan
+from kvplane.kernels.cuda.attention import ATTENTION_VARIANTS, AttentionVariant
 from kvplane.kernels.cuda.backend import CudaKernels
-from kvplane.kernels.cuda.launch import VARIANTS, Variant
+from kvplane.kernels.cuda.launch import Variant
 from kvplane.kernels.operations import Heads
 from kvplane.kernels.reference.backend import ReferenceKernels
 from support.cuda.emulator import ORDERS, Emulator, KernelFault
-from support.cuda.steps import Pool, attention_alone, row_error
+from support.cuda.steps import Pool, attention_alone, row_error, vast_cache
 
-MAIN = Variant(torch.bfloat16, 128)
-QUICK = MAIN, Variant(torch.float16, 64), Variant(torch.bfloat16, 256)
-FP8 = Variant(torch.float16, 64, fp8_kv=True)
-SLOWER_FP8 = Variant(torch.bfloat16, 128, fp8_kv=True), Variant(torch.bfloat16, 256, fp8_kv=True)
+MAIN = AttentionVariant(torch.bfloat16, 128)
+QUICK = MAIN, AttentionVariant(torch.float16, 64), AttentionVariant(torch.bfloat16, 256)
+WIDEST = AttentionVariant(torch.float16, 512)
+FP8 = AttentionVariant(torch.float16, 64, fp8_kv=True)
+SLOWER_FP8 = [AttentionVariant(torch.bfloat16, size, fp8_kv=True) for size in (128, 256, 512)]
 """With FP8, each head size and each dtype once: what depends on one does not on the other."""
 
 EVERY_VARIANT = [
     pytest.param(v, id=str(v), marks=() if v in (*QUICK, FP8) else pytest.mark.system)
-    for v in VARIANTS
-    if not v.fp8_kv or v in (FP8, *SLOWER_FP8)
+    for v in ATTENTION_VARIANTS
+    if v in (FP8, *SLOWER_FP8, WIDEST) or (not v.fp8_kv and v.head_size < WIDEST.head_size)
 ]
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
 """Of a head's norm: a few roundings to 16 bits, of the query, the weights and the result."""
@@ -32,7 +33,6 @@ TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
 FP8_SCALES = (0.37, 0.005)
 """The largest values saturate."""
 
-MAP_NORESERVE = 0x4000
 MIXED = [(0, 70), (0, 1), (530, 1), (130, 37), (15, 1), (16, 1), (63, 2)]
 """As (start, length). One decode is long enough to be split."""
 
@@ -56,7 +56,7 @@ class Case:
 
     def on(self, device, graphs=False):
         self.filled = self.cache.to(device.where, copy=True)
-        return self.run(CudaKernels(device, self.variant, graphs), self.filled)
+        return self.run(CudaKernels(device, Variant(self.variant.dtype), graphs), self.filled)
 
     def check(self, device, graphs=False, slack=1):
         """In FP8 a number may round the other way, so the reference attends to the kernels' own."""
@@ -92,7 +92,7 @@ def test_fp8_is_rounded_as_torch_rounds_and_read_back_exactly(device, variant):
     rounded = values.float().clamp(-448, 448).to(variant.cache_dtype).float()
 
     # A request's first token attends to its own value alone.
-    kernels = CudaKernels(device, variant, graphs=False)
+    kernels = CudaKernels(device, Variant(variant.dtype), graphs=False)
     heads = Heads(1, 1, variant.head_size)
     operations = attention_alone(kernels, variant.dtype, heads)
     table = torch.zeros(256, 3 * heads.size, dtype=variant.dtype)
@@ -168,15 +168,12 @@ def test_blocks_beyond_32_bits_of_elements(device):
     expected, blocks = case.on(device), case.pool.blocks
     skipped = 2**32 // case.cache[0, 0, 0].numel()
     shape = case.heads.cache_shape(1, skipped + blocks, 16)
-    if device.where.type == "cpu":  # Pages that are never touched cost nothing.
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
-        memory = mmap.mmap(-1, torch.Size(shape).numel() * 2, flags)
-        cache = torch.frombuffer(memory, dtype=MAIN.dtype).view(shape)
-    else:
-        cache = torch.empty(shape, dtype=MAIN.dtype, device=device.where)
+    cache = vast_cache(device, shape, MAIN.dtype)
     cache[:, :, skipped:] = case.cache.to(device.where)
     case.layout.block_tables[:] += skipped
-    assert torch.equal(case.run(CudaKernels(device, MAIN, graphs=False), cache), expected)
+    assert torch.equal(
+        case.run(CudaKernels(device, Variant(MAIN.dtype), graphs=False), cache), expected
+    )
     assert torch.equal(cache[:, :, skipped:].nan_to_num(), case.filled.nan_to_num())
 
 
@@ -223,10 +220,10 @@ FAULTS = {
     "a key past the end": ("min(key, end_key - 1)", "min(key, end_key)", AssertionError),
     "a barrier that a warp skips": (
         "__syncthreads();  // both results are in",
-        "if (warp == 0) __syncthreads();",
+        "if (turn == 0) __syncthreads();",
         KernelFault,
     ),
-    "a store out of bounds": ("own.store(HALF,", "own.store(HALF + (1 << 28),", KernelFault),
+    "a store out of bounds": ("own.store(low_column,", "own.store(1 << 28,", KernelFault),
 }
 
 
@@ -238,7 +235,7 @@ def test_the_emulator_catches_a_planted_fault(fault):
     right, wrong, error = FAULTS[fault]
 
     def plant(text):
-        assert text.count(right) == 1
+        assert text.count(right) == ("decode_attention" in text)
         return text.replace(right, wrong)
 
     device, case = Emulator(edit=plant), Case([(70, 20), (200, 1)], query=16, kv=1)

@@ -15,22 +15,22 @@ BLOCK_SIZE = 256
 
 def shape_of(heads, window=0, decode_wave=66, prefill_wave=33):
     """The waves are an H100's for 8 KV heads."""
-    return Shape(heads, (window,), 128, 64, decode_wave, prefill_wave)
+    return Shape(heads, window, 128, 64, decode_wave, prefill_wave)
 
 
-def planned(shape, starts, lengths, padded=None):
+def planned(shape, starts, lengths, bucket=None):
     """The items that the grids reach, from buffers with no room to spare."""
     tables = [
         [0] * (1 + (start + n) // BLOCK_SIZE) for start, n in zip(starts, lengths, strict=True)
     ]
     layout = Layout.of([0] * sum(lengths), starts, lengths, tables, [], BLOCK_SIZE)
     entries = layout.block_tables.size
-    tokens = padded.tokens if padded else sum(lengths)
-    planner = Planner(shape, Capacity(tokens, tokens, len(starts), entries))
+    tokens = bucket.tokens if bucket else sum(lengths)
+    planner = Planner([shape], Capacity(tokens, tokens, len(starts), entries))
     words = np.full(planner.words(entries), -7, np.int32)
-    [(window, grids)] = planner.write(words, layout, padded).work.items()
+    [grids] = planner.write(words, layout, bucket and planner.graph_sizes(bucket)).work
     decodes, merges, prefills = (
-        words[planner.places[f"{name} {window}"]].reshape(-1, WORDS[name]).tolist()
+        words[planner.places[f"{name} 0"]].reshape(-1, WORDS[name]).tolist()
         for name in grids._fields
     )
     reached = merges[: grids.merges]
@@ -51,8 +51,7 @@ def test_pieces_cover_each_context_once_and_fit_a_graphs_grid(seed):
     shape = shape_of(Heads(chance.choice([1, 4, 16]), 1, 128), window, wave)
     starts = [int(2 ** chance.uniform(0, 17)) - 1 for _ in range(chance.choice([1, 3, 8, 250]))]
     rows = len(starts) + seed % 3
-    padded = shape.graph_sizes(Bucket(rows, mixed=False), Capacity(rows=len(starts)))
-    decodes, merged, _ = planned(shape, starts, [1] * len(starts), padded)
+    decodes, merged, _ = planned(shape, starts, [1] * len(starts), Bucket(rows, mixed=False))
     for token, start in enumerate(starts):
         pieces = sorted(work[2:] for work in decodes if work[0] == token and work[3])
         firsts, ends, places = map(list, zip(*pieces, strict=True))
@@ -68,9 +67,8 @@ def test_each_query_row_meets_each_key_that_it_sees_once(seed):
     shape = shape_of(Heads(chance.choice([1, 3, 7]), 1, 128), window, *waves)
     lengths = chance.choices([1, 2, 9, 65, 300], k=chance.choice([1, 3, 12]))
     starts = [int(2 ** chance.uniform(6, 17)) - 64 for _ in lengths]
-    bucket = Bucket(sum(lengths), mixed=True)
-    padded = shape.graph_sizes(bucket, Capacity(rows=len(lengths))) if seed % 2 else None
-    _, merged, prefills = planned(shape, starts, lengths, padded)
+    bucket = Bucket(sum(lengths), mixed=True) if seed % 2 else None
+    _, merged, prefills = planned(shape, starts, lengths, bucket)
     met = defaultdict(list)
     for token, _, position, first_row, end_row, first_key, end_key, partial, pieces in prefills:
         for row in range(first_row, end_row):

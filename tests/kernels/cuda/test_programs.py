@@ -16,7 +16,7 @@ from support.cuda.emulator import Emulator
 from support.cuda.steps import LLAMA_3_8B, Decoder, Pool, never_waiting, row_error
 from support.formats import FORMATS
 
-HALF = Variant(torch.float16, 64)
+HALF = Variant(torch.float16)
 PLAIN = Decoder(Heads(2, 1, 64), hidden=72, inner=136, vocabulary=259, layers=2)
 EVERYTHING = replace(PLAIN, layers=1, windows=(0, 20, 20), extras=True)
 TOLERANCE = {torch.bfloat16: 4e-2, torch.float16: 5e-3}
@@ -47,7 +47,7 @@ def check(
 ):
     ends = [max(sum(chunk) for chunk in row if chunk) for row in zip(*steps, strict=True)]
     pool = Pool(ends, windows=model.windows, vocabulary=model.vocabulary)
-    cuda = CudaKernels(device, variant_for(dtype, model.heads), graphs)
+    cuda = CudaKernels(device, variant_for(dtype), graphs)
     back_ends = cuda, ReferenceKernels(device.where)
     ours, reference = (Run(kernels, model, dtype, pool, starts, **how) for kernels in back_ends)
     for chunks in steps:
@@ -257,7 +257,7 @@ def test_a_block_outside_the_pool_never_reaches_a_kernel():
     ("changed", "dtype", "message"),
     [
         ({}, torch.float32, "float32; choose --dtype bfloat16"),
-        ({"heads": Heads(2, 1, 96)}, HALF.dtype, "64, 128, 256, and the model's are of 96"),
+        ({"heads": Heads(2, 1, 96)}, HALF.dtype, "64, 128, 256, 512, and the model's are of 96"),
         ({"heads": Heads(17, 1, 64)}, HALF.dtype, "up to 16 query heads"),
         ({"inner": 100}, HALF.dtype, "multiple of 8.*100 wide"),
         ({"hidden": 12296, "inner": 8, "vocabulary": 8}, HALF.dtype, "up to 12288"),
@@ -265,7 +265,7 @@ def test_a_block_outside_the_pool_never_reaches_a_kernel():
 )
 def test_a_shape_without_kernels_is_named(changed, dtype, message):
     def prepare(model):
-        kernels = CudaKernels(Emulator(), variant_for(dtype, model.heads))
+        kernels = CudaKernels(Emulator(), variant_for(dtype))
         kernels.prepare(model.operations(kernels, dtype))
 
     with pytest.raises(KernelError, match=message):

@@ -15,7 +15,7 @@ from support.cuda.emulator import Emulator
 from support.tiny_model import build_tiny_llama
 from support.world import World, output_of
 
-VARIANT = Variant(torch.float16, 64)
+VARIANT = Variant(torch.float16)
 BLOCK_SIZE = 8
 BLOCKS = 9
 PROMPT = [5, 6, 7, 8, 9]

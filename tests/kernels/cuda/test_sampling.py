@@ -17,7 +17,7 @@ from kvplane.kernels.reference.backend import ReferenceKernels
 from support.cuda.emulator import Emulator
 from support.cuda.steps import never_waiting
 
-VARIANT = Variant(torch.float16, 64)
+VARIANT = Variant(torch.float16)
 CPU = torch.device("cpu")
 VOCABULARY = 3000
 EVERY_EIGHTH = SimpleNamespace(allowed=lambda: b"\x01" * (VOCABULARY // 8))

@@ -22,7 +22,7 @@ from kvplane.dataplane.runner import backend, collectives, profiling, worker
 from kvplane.dataplane.runner.model_runner import ModelRunner
 from kvplane.dataplane.runner.self_check import check_cuda, check_cuda_in_child, report_check
 from kvplane.kernels.cuda.backend import CudaKernels
-from kvplane.kernels.cuda.launch import KERNELS, Variant
+from kvplane.kernels.cuda.launch import Variant
 from kvplane.kernels.cuda.products import has_fp8_products
 from kvplane.kernels.cuda.tiling import TILE_KERNELS
 from kvplane.kernels.interface import KernelError
@@ -31,7 +31,7 @@ from support.formats import FORMATS
 from support.tiny_model import FAMILIES, build_tiny_llama, build_tiny_model
 from support.world import World, output_of
 
-HALF = Variant(torch.float16, 64)
+HALF = Variant(torch.float16)
 BLOCK_SIZE = 8
 NEAR_TIE = 0.02
 GREEDY = SamplingParams(temperature=0)
@@ -170,7 +170,7 @@ def miswired(kernel, **fields):
         def launch(self, launch, grid):
             if launch.kernel == kernel:
                 for field, value in fields.items():
-                    launch.parameters.view(KERNELS[kernel].dtype)[field] = value
+                    launch.parameters.view(launch.variant.kernels[kernel].dtype)[field] = value
             super().launch(launch, grid)
 
     return Miswired

@@ -148,7 +148,7 @@ class Runner:
 
 
 def on_cuda(device, model, dtype=torch.float16, graphs=True):
-    return Runner(CudaKernels(device, variant_for(dtype, HEADS[dtype]), graphs), model, dtype)
+    return Runner(CudaKernels(device, variant_for(dtype), graphs), model, dtype)
 
 
 def on_reference(device, model, dtype=torch.float16):

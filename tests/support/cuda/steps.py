@@ -3,6 +3,7 @@
 `make gpu-check` uses these on machines that have little more than torch.
 """
 
+import mmap
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,31 +23,50 @@ from kvplane.kernels.operations import (
     KeepSampled,
     Norm,
     Project,
+    Recur,
+    Recurrence,
     Rotations,
+    Rule,
 )
 from kvplane.kernels.random_weights import random_matrix
 
+MAP_NORESERVE = 0x4000
+
 
 class Pool:
-    """Shuffled blocks for requests of the given lengths. Block 0 is nobody's."""
+    """Shuffled blocks for requests of the given lengths. Block 0 is nobody's.
 
-    def __init__(self, lengths, block_size=16, windows=(0,), vocabulary=256):
+    With `state_blocks`, each request has a state, and `spare_states` more follow for checkpoints.
+    """
+
+    def __init__(
+        self, lengths, block_size=16, windows=(0,), vocabulary=256, state_blocks=0, spare_states=0
+    ):
         self.block_size, self.windows, self._vocabulary = block_size, windows, vocabulary
         self._chance = random.Random(0)
         counts = [-(-length // block_size) * len(windows) for length in lengths]
+        counts += [state_blocks] * (len(lengths) + spare_states) if state_blocks else []
         self.blocks = 1 + sum(counts)
         free = iter(self._chance.sample(range(1, self.blocks), sum(counts)))
-        self.tables = [[next(free) for _ in range(count)] for count in counts]
+        tables = [[next(free) for _ in range(count)] for count in counts]
+        self.tables = tables[: len(lengths)]
+        self.states = tables[len(lengths) :]
 
-    def layout(self, chunks, token_ids=None, every_token=False):
-        """`chunks` has a (start, length) for each request, or None where it sits the step out."""
+    def layout(self, chunks, token_ids=None, every_token=False, checkpoints=None):
+        """`chunks` has a (start, length) for each request, or None where it sits the step out.
+
+        `checkpoints` gives a state's number by the index of a token.
+        """
         rows = [row for row, chunk in enumerate(chunks) if chunk]
         starts, lengths = zip(*(chunks[row] for row in rows), strict=True)
         token_ids = token_ids or self._chance.choices(range(self._vocabulary), k=sum(lengths))
         lasts = [end - 1 for end in accumulate(lengths)]
         sampled = range(len(token_ids)) if every_token else lasts
         tables = [self.tables[row] for row in rows]
-        return Layout.of(token_ids, starts, lengths, tables, sampled, self.block_size, self.windows)
+        states = [self.states[row] for row in rows if self.states]
+        copies = {token: self.states[state] for token, state in (checkpoints or {}).items()}
+        how = self.block_size, self.windows, states, copies
+        return Layout.of(token_ids, starts, lengths, tables, sampled, *how)
 
     def cache(self, heads, dtype, starts=(), layers=1):
         """Random where a token at each request's start may look, and NaN everywhere else."""
@@ -59,6 +79,15 @@ class Pool:
                 seen[blocks[positions // self.block_size], 0, positions % self.block_size] = True
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(1))
         return noise.where(seen, torch.nan).to(dtype)
+
+
+def vast_cache(device, shape, dtype):
+    """On the host, pages that are never touched cost nothing."""
+    if device.where.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device.where)
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
+    memory = mmap.mmap(-1, torch.Size(shape).numel() * dtype.itemsize, flags)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 class _Weights:
@@ -109,6 +138,46 @@ def attention_alone(
         Attend(qkv, rotations.out, heads, 0, attended, scale, 0, window, norms, scales),
         Project(attended, identity, Buffer(attended.width)),  # A result is float32.
     ]
+
+
+QWEN_3_5 = Recurrence(
+    Rule.DELTA, key_heads=16, value_heads=32, key_size=128, value_size=128, taps=4
+)
+GRANITE_4 = Recurrence(
+    Rule.MAMBA, key_heads=1, value_heads=128, key_size=128, value_size=64, taps=4
+)
+
+
+def recurrence_alone(kernels, dtype, shape, kept=None, first_line=0):
+    """A token's inputs are its row of a random table. Memories last some tens of tokens."""
+    weights = _Weights(kernels, dtype, kept)
+    one_hot = Buffer(256)
+    x = Buffer(shape.inputs)
+    out = Buffer(shape.value_heads * shape.value_size)
+    table, identity = (kernels.pack(torch.eye(n, dtype=kept or dtype)) for n in (256, out.width))
+    recur = Recur(
+        x=x,
+        shape=shape,
+        first_line=first_line,
+        out=out,
+        filters=0.5 * weights.noise(shape.taps, shape.channels),
+        filter_bias=0.3 * weights.noise(shape.channels),
+        rate=-0.05 * weights.noise(shape.value_heads).exp(),
+        step_bias=weights.noise(shape.value_heads),
+        skip=weights.noise(shape.value_heads) if shape.rule == Rule.MAMBA else None,
+    )
+    return [
+        Embed(table, one_hot),
+        Project(one_hot, weights.matrix(x.width, 256, spread=1), x),
+        recur,
+        Project(out, identity, Buffer(out.width)),
+    ]
+
+
+def blocks_of_state(shape, heads, dtype, layers=1, first_line=0, block_size=16):
+    """In a cache whose pages `heads` fill."""
+    page_lines = heads.kv * block_size * heads.size * dtype.itemsize // (4 * shape.value_size)
+    return -(-(first_line + shape.lines) // (2 * layers * page_lines))
 
 
 @dataclass(frozen=True)

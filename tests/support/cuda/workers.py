@@ -37,7 +37,7 @@ def emulate(patch):
 
     _LIBRARY.impl("all_reduce", all_reduce, "CPU", allow_override=True)
     patch.setattr(distributed, "all_reduce", torch.ops.emulated.all_reduce)
-    kernels = CudaKernels(Emulator(), Variant(torch.float16, 64))
+    kernels = CudaKernels(Emulator(), Variant(torch.float16))
     patch.setattr(worker, "choose_kernels", lambda *_: kernels)
     return summed
 

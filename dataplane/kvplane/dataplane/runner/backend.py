@@ -124,7 +124,7 @@ def tuned_kernels(
         kernels = CpuKernels()
         check_cpu(kernels, config, dtype, block_size)
         return kernels
-    variant = variant_for(dtype, config.attentions[0].heads, config.fp8_kv)
+    variant = variant_for(dtype)
     graphs = not enforce_eager
     check = partial(check_cuda_in_child, partial(Gpu, device), config, dtype, block_size, graphs)
     check()

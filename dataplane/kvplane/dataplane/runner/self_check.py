@@ -110,7 +110,7 @@ def check_cuda(
     fp8_products: bool = False,
 ) -> None:
     """The same, and also if a swap or a draw is wrong, or graphs differ from eager execution."""
-    variant = variant_for(dtype, config.attentions[0].heads, config.fp8_kv)
+    variant = variant_for(dtype)
     kernels = CudaKernels(device, variant, graphs=False, fp8_products=fp8_products)
     shape = (2, *config.cache_map.shape(len(SWAPPED), block_size)[1:])
     _check_swap(kernels, shape, cache_dtype(config, dtype))

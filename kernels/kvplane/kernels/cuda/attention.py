@@ -1,17 +1,186 @@
-"""Turns `Attend` into kernel launches."""
+"""Attention's module of kernels, and how `Attend` becomes their launches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product, starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvplane.kernels.cuda.calls import Calls, over_rows
+from kvplane.kernels.cuda.device import Device, blocks_at_once
+from kvplane.kernels.cuda.launch import (
+    BYTES,
+    DTYPES,
+    FLOAT,
+    FLOATS,
+    HALVES,
+    INT,
+    INTS,
+    ROW_THREADS,
+    VECTOR,
+    WARP,
+    Module,
+    Struct,
+)
 from kvplane.kernels.cuda.memory import Memory
-from kvplane.kernels.operations import Attend, Operation
+from kvplane.kernels.cuda.plan import Shape
+from kvplane.kernels.interface import KernelError
+from kvplane.kernels.operations import Attend, Heads, Norm, Operation
+
+HEAD_SIZES = (64, 128, 256, 512)
+
+CELL = 64
+"""Kernels count places in the cache in units of so many numbers. Every head size is a multiple."""
+
+FRAGMENT = 16
+"""Query rows in one tensor-core product, and so the most query heads that share a KV head."""
+
+WIDEST_SLICE = 256
+"""The most columns of a head for whose sums a warp has registers."""
 
 LOG2_E = 1.4426950408889634
 NO_WINDOW = 2**30
+
+_ATTENTION = Struct(
+    "Attention",
+    {
+        HALVES: "queries out",
+        BYTES: "keys values",
+        FLOATS: "partials levels sinks",
+        INTS: "work tables",
+        INT: "query_stride table_stride kv_heads group block_size page_cells window",
+        FLOAT: "scale value_scale",
+    },
+)
+ATTENTION_KERNELS = {
+    "decode_attention": _ATTENTION,
+    "merge_pieces": _ATTENTION,
+    "prefill_attention": _ATTENTION,
+    "rotate_and_cache": Struct(
+        "Rotating",
+        {
+            HALVES: "qkv",
+            BYTES: "keys values",
+            FLOATS: "rotations query_weight key_weight value_weight",
+            INTS: "positions entries tables",
+            INT: "query_heads kv_heads frequencies block_size page_cells",
+            FLOAT: "query_epsilon key_epsilon value_epsilon key_factor value_factor",
+        },
+    ),
+}
+
+
+@dataclass(frozen=True)
+class AttentionVariant(Module):
+    """A model needs one for each size of its heads."""
+
+    files = ("tiles.cuh", "decode.cu", "prefill.cu", "rotate.cu")
+    head_size: int
+    fp8_kv: bool = False
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}-{self.head_size}{'-fp8' * self.fp8_kv}"
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8_kv else self.dtype
+
+    @cached_property
+    def constants(self) -> dict[str, int]:
+        """Tiles that leave the sums in registers, and fit the 99 KB of the smallest GPUs."""
+        slices = max(1, self.head_size // WIDEST_SLICE)
+        rows = {64: 128, 128: 128, 256: 64, 512: 32}[self.head_size]
+        keys = rows // 2
+        warps = 2
+        stages = {64: 4, 128: 3, 256: 2, 512: 2}[self.head_size]
+        row_bytes = 2 * self.head_size
+        return {
+            "BFLOAT16": int(self.dtype == torch.bfloat16),
+            "HEAD_SIZE": self.head_size,
+            "SLICES": slices,
+            "FP8_KV": int(self.fp8_kv),
+            "CELL": CELL,
+            "DECODE_WARPS": warps,
+            "DECODE_STAGES": stages,
+            "DECODE_SHARED": FRAGMENT * (1 + 2 * (warps // slices) * stages) * row_bytes,
+            "PREFILL_WARPS": 4,
+            "PREFILL_ROWS": rows,
+            "PREFILL_KEYS": keys,
+            "PREFILL_SHARED": (rows + 4 * keys) * row_bytes,
+            "ROW_THREADS": ROW_THREADS,
+        }
+
+    @property
+    def kernels(self) -> Mapping[str, Struct]:
+        return ATTENTION_KERNELS
+
+    def threads(self, kernel: str) -> int:
+        return {
+            "decode_attention": self.constants["DECODE_WARPS"] * WARP,
+            "merge_pieces": self.head_size // 2,
+            "prefill_attention": self.constants["PREFILL_WARPS"] * WARP,
+            "rotate_and_cache": ROW_THREADS,
+        }[kernel]
+
+    def shared_bytes(self, kernel: str) -> int:
+        return {
+            "decode_attention": self.constants["DECODE_SHARED"],
+            "prefill_attention": self.constants["PREFILL_SHARED"],
+        }.get(kernel, 0)
+
+
+ATTENTION_VARIANTS = tuple(starmap(AttentionVariant, product(DTYPES, HEAD_SIZES, (False, True))))
+
+
+def check_heads(heads: Heads) -> None:
+    """Raise KernelError if there are no kernels for them."""
+    if heads.size not in HEAD_SIZES:
+        sizes = ", ".join(map(str, HEAD_SIZES))
+        raise KernelError(f"they take heads of size {sizes}, and the model's are of {heads.size}")
+    if heads.query > FRAGMENT * heads.kv:
+        raise KernelError(
+            f"they take up to {FRAGMENT} query heads for each KV head, and the model has "
+            f"{heads.query // heads.kv}"
+        )
+
+
+def check_attend(op: Attend) -> None:
+    check_heads(op.heads)
+    if op.score_cap:
+        raise KernelError("they do not cap attention's scores")
+    if op.rotations and op.rotations.width % (2 * VECTOR):
+        raise KernelError(
+            f"they rotate a multiple of {2 * VECTOR} columns of a head, and the model rotates "
+            f"{op.rotations.width}"
+        )
+
+
+def attention_shapes(
+    device: Device, dtype: torch.dtype, operations: Sequence[Operation]
+) -> tuple[Shape, ...]:
+    """Layers with the same heads and window share one, and so a step's work lists."""
+
+    def shape_of(heads: Heads, window: int) -> Shape:
+        variant = AttentionVariant(dtype, heads.size)
+
+        def wave(kernel: str, most_blocks: int = 32) -> int:
+            blocks = blocks_at_once(device, variant.shared_bytes(kernel), most_blocks)
+            return max(1, blocks // heads.kv)
+
+        return Shape(
+            heads=heads,
+            window=window,
+            prefill_rows=variant.constants["PREFILL_ROWS"],
+            prefill_keys=variant.constants["PREFILL_KEYS"],
+            decode_wave=wave("decode_attention"),
+            prefill_wave=wave("prefill_attention", most_blocks=2),  # for its registers
+        )
+
+    kinds = dict.fromkeys((op.heads, op.window) for op in operations if isinstance(op, Attend))
+    return tuple(starmap(shape_of, kinds))
 
 
 class AttentionLowering:
@@ -24,45 +193,55 @@ class AttentionLowering:
         self._groups = 1 + max((op.group for op in operations if isinstance(op, Attend)), default=0)
 
     def lower(self, op: Attend) -> None:
-        self._rotate_and_cache(op)
-        self._attend(op)
+        fp8_kv = self._cache.dtype == torch.float8_e4m3fn
+        variant = AttentionVariant(self._calls.variant.dtype, op.heads.size, fp8_kv)
+        assert self._cache.dtype == variant.cache_dtype
+        assert fp8_kv or op.cache_scales == (1, 1)
+        self._calls.device.load(variant)
+        self._rotate_and_cache(op, variant)
+        self._attend(op, variant)
 
-    def _rotate_and_cache(self, op: Attend) -> None:
+    def _rotate_and_cache(self, op: Attend, variant: AttentionVariant) -> None:
         query_norm, key_norm = op.head_norms or (None, None)
         key_scale, value_scale = op.cache_scales
-        assert self._cache.dtype == self._calls.variant.cache_dtype
-        assert self._calls.variant.fp8_kv or key_scale == value_scale == 1
         self._calls.launch(
             "rotate_and_cache",
             over_rows(op.qkv, op.qkv.width // 2),
+            variant,
             qkv=self._memory[op.qkv],
-            rotations=self._memory[op.rotations],
-            query_weight=query_norm and query_norm.weight,
-            query_epsilon=query_norm.epsilon if query_norm else 0,
-            key_weight=key_norm and key_norm.weight,
-            key_epsilon=key_norm.epsilon if key_norm else 0,
+            rotations=op.rotations and self._memory[op.rotations],
+            frequencies=op.rotations.width // 2 if op.rotations else 0,
             positions=self._memory.listed("positions"),
             entries=self._memory.listed("entries"),
             query_heads=op.heads.query,
+            kv_heads=0 if op.borrows else op.heads.kv,
             key_factor=1 / key_scale,
             value_factor=1 / value_scale,
+            **_norming("query", query_norm),
+            **_norming("key", key_norm),
+            **_norming("value", op.value_norm),
             **self._paging(op),
         )
 
-    def _attend(self, op: Attend) -> None:
+    def _attend(self, op: Attend, variant: AttentionVariant) -> None:
         key_scale, value_scale = op.cache_scales
+        kinds = [(shape.heads, shape.window) for shape in self._memory.planner.shapes]
+        kind = kinds.index((op.heads, op.window))
 
         def launch(kernel: str, heads: int, work: str) -> None:
             self._calls.launch(
                 kernel,
-                lambda sizes: (heads, getattr(sizes.work[op.window], work)),
-                work=self._memory.listed(f"{work} {op.window}"),
+                lambda sizes: (heads, getattr(sizes.work[kind], work)),
+                variant,
+                work=self._memory.listed(f"{work} {kind}"),
                 queries=self._memory[op.qkv],
                 query_stride=op.qkv.width,
                 out=self._memory[op.out],
                 partials=self._memory.partials,
                 levels=self._memory.levels,
+                sinks=op.sinks,
                 table_stride=self._groups,
+                kv_heads=op.heads.kv,
                 group=op.heads.query // op.heads.kv,
                 window=min(op.window or NO_WINDOW, NO_WINDOW),
                 scale=op.scale * key_scale * LOG2_E,
@@ -75,11 +254,23 @@ class AttentionLowering:
         launch("merge_pieces", op.heads.query, "merges")
 
     def _paging(self, op: Attend) -> dict[str, Any]:
-        keys, values = self._cache[op.layer].view(torch.uint8)
+        blocks, _, block_size, _ = self._cache.shape[2:]
+        page = self._cache.shape[3:].numel()
+        first = op.page_column * block_size
+        assert first + op.heads.kv * block_size * op.heads.size <= page, "a layer outside its page"
+        assert page % CELL == 0
+        assert blocks * page // CELL < 2**32, "more cells than the kernels count"
+        keys, values = (
+            plane[first:].view(torch.uint8) for plane in self._cache[op.layer].flatten(1)
+        )
         return {
             "keys": keys,
             "values": values,
             "tables": self._memory.listed("tables")[op.group :],
-            "kv_heads": op.heads.kv,
-            "block_size": keys.shape[2],
+            "block_size": block_size,
+            "page_cells": page // CELL,
         }
+
+
+def _norming(kind: str, norm: Norm | None) -> dict[str, Any]:
+    return {f"{kind}_weight": norm and norm.weight, f"{kind}_epsilon": norm.epsilon if norm else 0}

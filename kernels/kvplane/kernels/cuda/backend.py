@@ -6,12 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvplane.kernels.cuda.attention import check_attend
 from kvplane.kernels.cuda.device import Device, start
 from kvplane.kernels.cuda.experts import check_routing
 from kvplane.kernels.cuda.launch import (
     DTYPES,
-    FRAGMENT,
-    HEAD_SIZES,
     NORM_THREADS,
     NORM_VECTORS,
     VECTOR,
@@ -20,6 +19,7 @@ from kvplane.kernels.cuda.launch import (
     Variant,
 )
 from kvplane.kernels.cuda.program import CudaProgram
+from kvplane.kernels.cuda.recurrence import check_recurrence
 from kvplane.kernels.cuda.sampling import LARGEST_VOCABULARY, draw_rows, penalty_rows, threads_for
 from kvplane.kernels.cuda.stacks import stacked
 from kvplane.kernels.cuda.tiling import TiledMatrix, tiled
@@ -27,32 +27,25 @@ from kvplane.kernels.interface import BlockCopies, KernelError, Kernels
 from kvplane.kernels.layout import all_below
 from kvplane.kernels.operations import (
     Add,
+    Attend,
     Embed,
     ExpertMatrices,
     Experts,
-    Heads,
     Matrix,
     Operation,
     Project,
+    Recur,
 )
 from kvplane.kernels.sampling import DrawSettings, Penalty
 from kvplane.kernels.weights import Quantised, Weight
 
 
-def variant_for(dtype: torch.dtype, heads: Heads, fp8_kv: bool = False) -> Variant:
-    """Raise KernelError if there are no kernels for such a model."""
+def variant_for(dtype: torch.dtype) -> Variant:
+    """Raise KernelError if there are no kernels that compute in it."""
     if dtype not in DTYPES:
         name = str(dtype).removeprefix("torch.")
         raise KernelError(f"they do not compute in {name}; choose --dtype bfloat16 or float16")
-    if heads.size not in HEAD_SIZES:
-        sizes = ", ".join(map(str, HEAD_SIZES))
-        raise KernelError(f"they take heads of size {sizes}, and the model's are of {heads.size}")
-    if heads.query > FRAGMENT * heads.kv:
-        raise KernelError(
-            f"they take up to {FRAGMENT} query heads for each KV head, and the model has "
-            f"{heads.query // heads.kv}"
-        )
-    return Variant(dtype, heads.size, fp8_kv)
+    return Variant(dtype)
 
 
 class CudaKernels(Kernels):
@@ -183,6 +176,10 @@ def _check_shapes(operations: Sequence[Operation]) -> None:
                 )
         if isinstance(op, Experts):
             check_routing(op)
+        if isinstance(op, Attend):
+            check_attend(op)
+        if isinstance(op, Recur):
+            check_recurrence(op.shape)
 
 
 def _normed_widths(op: Operation) -> Iterator[int]:

@@ -2,6 +2,7 @@
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
+constexpr float LOG2_E = 1.44269504f;
 
 typedef unsigned char Byte;
 typedef unsigned short Half;  // float16, or bfloat16 if BFLOAT16
@@ -90,6 +91,19 @@ INLINE Halves as_halves(Fp8s fp8s) {
         halves.words[i] = fma_pairs(small, BIAS, 0);
     }
     return halves;
+}
+
+INLINE float sum_of_squares(Floats x) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) sum += x[i] * x[i];
+    return sum;
+}
+
+INLINE Floats scaled(Floats x, float factor, Floats weights) {
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) x[i] *= factor * weights[i];
+    return x;
 }
 
 INLINE int lane_id() { return threadIdx.x % WARP; }

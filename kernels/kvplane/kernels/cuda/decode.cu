@@ -1,7 +1,8 @@
 // Attention for one new token a request, which costs the time to read its keys and values.
 //
 // A block takes one KV head over one piece of a context. Its warps take turns at the piece's tiles,
-// each with a copy pipeline of its own, and meet only at the start and the end.
+// each with a copy pipeline of its own, and meet only at the start and the end. But the warps of a
+// head's slices share a pipeline.
 
 struct DecodeWork {
     int token, table, first_key, end_key;
@@ -16,14 +17,16 @@ struct MergeWork {
 constexpr int DECODE_KEYS = 16;
 constexpr int DECODE_STAGE_BYTES = 2 * DECODE_KEYS * ROW_BYTES;
 constexpr int PIPELINE_BYTES = DECODE_STAGES * DECODE_STAGE_BYTES;
-static_assert(DECODE_SHARED == FRAGMENT * ROW_BYTES + DECODE_WARPS * PIPELINE_BYTES);
+constexpr int PIPELINES = DECODE_WARPS / SLICES;
+static_assert(DECODE_SHARED == FRAGMENT * ROW_BYTES + PIPELINES * PIPELINE_BYTES);
+static_assert(SLICES == 1 || PIPELINES == 1, "all warps must come to meet_slices equally often");
 
-// A warp's result takes the place of its pipeline.
-struct WarpResult {
+// A pipeline's result takes its place.
+struct PipelineResult {
     Pair out[FRAGMENT][HEAD_SIZE / 2 + 4];  // padded, to spread the rows over the banks
     float level[FRAGMENT], total[FRAGMENT];
 };
-static_assert(sizeof(WarpResult) <= PIPELINE_BYTES);
+static_assert(sizeof(PipelineResult) <= PIPELINE_BYTES);
 
 // Weighted means of values over different keys, joined into one.
 struct Blend {
@@ -38,26 +41,30 @@ struct Blend {
         total = total * old + weight * fresh;
         level = raised;
     }
+    INLINE void add_sink(const Attention &p, int head) {
+        if (p.sinks.given()) add({0, 0}, 1, sink_level(p, head));
+    }
     INLINE Pair mean() const { return {sum.low / total, sum.high / total}; }
 };
 
-INLINE unsigned pipeline_of(int warp) {
-    return shared_start() + FRAGMENT * ROW_BYTES + warp * PIPELINE_BYTES;
+INLINE unsigned pipeline_of(int turn) {
+    return shared_start() + FRAGMENT * ROW_BYTES + turn * PIPELINE_BYTES;
 }
 
-INLINE void join_warps(const Attention &p, const DecodeWork &work) {
+INLINE void join_pipelines(const Attention &p, const DecodeWork &work) {
     const int heads = p.kv_heads * p.group;
 #pragma unroll 1
     for (int i = threadIdx.x; i < p.group * HEAD_SIZE / 2; i += DECODE_WARPS * WARP) {
         const int row = i / (HEAD_SIZE / 2), pair = i % (HEAD_SIZE / 2);
         Blend blend;
 #pragma unroll
-        for (int warp = 0; warp < DECODE_WARPS; warp++) {
-            const WarpResult &result = shared<WarpResult>(pipeline_of(warp));
+        for (int turn = 0; turn < PIPELINES; turn++) {
+            const PipelineResult &result = shared<PipelineResult>(pipeline_of(turn));
             blend.add(result.out[row][pair], result.total[row], result.level[row]);
         }
-        const Pair mean = blend.mean();
         const int head = blockIdx.x * p.group + row;
+        if (work.partial < 0) blend.add_sink(p, head);
+        const Pair mean = blend.mean();
         if (work.partial < 0) {
             const Index out = (Index(work.token) * heads + head) * HEAD_SIZE + pair * 2;
             p.out.store(out, pack(mean.low, mean.high));
@@ -73,11 +80,11 @@ INLINE void join_warps(const Attention &p, const DecodeWork &work) {
 KERNEL(DECODE_WARPS * WARP, 1) decode_attention(const Attention p) {
     const DecodeWork work = p.work.own<DecodeWork>();
     if (work.end_key == 0) return;  // padding
-    const int warp = warp_id();
-    constexpr int STRIDE = DECODE_WARPS * DECODE_KEYS, AHEAD = DECODE_STAGES - 1;
+    const int turn = warp_id() / SLICES;
+    constexpr int STRIDE = PIPELINES * DECODE_KEYS, AHEAD = DECODE_STAGES - 1;
     constexpr int VALUES = DECODE_KEYS * ROW_BYTES;
-    const int first_key = work.first_key + warp * DECODE_KEYS;
-    const unsigned queries = shared_start(), pipeline = pipeline_of(warp);
+    const int first_key = work.first_key + turn * DECODE_KEYS;
+    const unsigned queries = shared_start(), pipeline = pipeline_of(turn);
     const auto place_of = [&](int key) {
         return look_up(p, work.table, key + lane_id() % DECODE_KEYS, work.end_key);
     };
@@ -90,9 +97,9 @@ KERNEL(DECODE_WARPS * WARP, 1) decode_attention(const Attention p) {
     Place places[DECODE_STAGES];
 #pragma unroll
     for (int i = 0; i < DECODE_STAGES; i++) places[i] = place_of(first_key + i * STRIDE);
-    constexpr int OWN = FRAGMENT / DECODE_WARPS;
+    constexpr int OWN = FRAGMENT / PIPELINES;
     static_assert(OWN % 8 == 0);
-    copy_queries<OWN>(p, work.token, warp * OWN, p.group, queries + warp * OWN * ROW_BYTES);
+    copy_queries<OWN>(p, work.token, turn * OWN, p.group, queries + turn * OWN * ROW_BYTES);
     close_copy_group();
 #pragma unroll
     for (int i = 0; i < AHEAD; i++) fetch(first_key + i * STRIDE, places[i], i);
@@ -106,7 +113,7 @@ KERNEL(DECODE_WARPS * WARP, 1) decode_attention(const Attention p) {
         const unsigned tile = pipeline + stage * DECODE_STAGE_BYTES;
         await_copies<AHEAD - 1>();
         widen_keys<DECODE_KEYS>(tile, VALUES);
-        __syncwarp();  // this tile is in, and the last one is done with
+        meet_slices();  // this tile is in, and the last one is done with
         fetch(key + AHEAD * STRIDE, next, stage == 0 ? AHEAD : stage - 1);
         next = place_of(key + DECODE_STAGES * STRIDE);
         softmax.score(queries, tile);
@@ -117,22 +124,23 @@ KERNEL(DECODE_WARPS * WARP, 1) decode_attention(const Attention p) {
     }
     softmax.finish(p.value_scale);
 
-    __syncwarp();
-    WarpResult &result = shared<WarpResult>(pipeline);
+    meet_slices();
+    PipelineResult &result = shared<PipelineResult>(pipeline);
     softmax.each_row([&](int, int half) {
         const int row = fragment_row(half);
 #pragma unroll
-        for (int vector = 0; vector < ROW_VECTORS; vector++) {
+        for (int vector = 0; vector < SLICE_VECTORS; vector++) {
             const float(&out)[4] = softmax.out[0][vector];
-            result.out[row][vector * 4 + lane_id() % 4] = {out[half * 2], out[half * 2 + 1]};
+            const int pair = (slice_start() + vector) * 4 + lane_id() % 4;
+            result.out[row][pair] = {out[half * 2], out[half * 2 + 1]};
         }
-        if (lane_id() % 4 == 0) {
+        if (lane_id() % 4 == 0 && own_slice() == 0) {
             result.level[row] = softmax.level[0][half];
             result.total[row] = softmax.total[0][half];
         }
     });
     __syncthreads();  // both results are in
-    join_warps(p, work);
+    join_pipelines(p, work);
 }
 
 INLINE void merge(const Attention &p, const MergeWork &work) {
@@ -153,6 +161,7 @@ INLINE void merge(const Attention &p, const MergeWork &work) {
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) blend.add(means[i], 1, levels[i]);
     }
+    blend.add_sink(p, blockIdx.x);
     const Pair mean = blend.mean();
     const Index out = (Index(work.token) * heads + blockIdx.x) * HEAD_SIZE + column;
     p.out.store(out, pack(mean.low, mean.high));

@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product, starmap
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,15 +17,11 @@ from torch import Tensor
 
 from kvplane.kernels import sampling
 
-HEAD_SIZES = (64, 128, 256)
 DTYPES = (torch.bfloat16, torch.float16)
 
 WARP = 32
 VECTOR = 8
 """16-bit numbers in one access. Every width is a multiple of it."""
-
-FRAGMENT = 16
-"""Query rows in one tensor-core product, and so the most query heads that share a KV head."""
 
 ROW_THREADS = 128
 NORM_THREADS = 512
@@ -68,38 +63,17 @@ class Module(ABC):
 
 @dataclass(frozen=True)
 class Variant(Module):
-    """All kernels but those for quantised weights. A model needs one variant."""
+    """The kernels that every model needs. Its layers and its formats add modules of their own."""
 
-    files = ("tiles.cuh", "decode.cu", "prefill.cu", "rows.cu", "sampling.cu")
-    head_size: int
-    fp8_kv: bool = False
+    files = ("rows.cu", "sampling.cu")
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}-{self.head_size}{'-fp8' * self.fp8_kv}"
-
-    @property
-    def cache_dtype(self) -> torch.dtype:
-        return torch.float8_e4m3fn if self.fp8_kv else self.dtype
+        return str(self.dtype).removeprefix("torch.")
 
     @cached_property
     def constants(self) -> dict[str, int]:
-        """Tiles that leave the sums in registers, and fit the 99 KB of the smallest GPUs."""
-        rows = 64 if self.head_size == 256 else 128
-        keys = 32 if self.head_size == 256 else 64
-        warps = 2
-        stages = {64: 4, 128: 3, 256: 2}[self.head_size]
-        row_bytes = 2 * self.head_size
         return {
             "BFLOAT16": int(self.dtype == torch.bfloat16),
-            "HEAD_SIZE": self.head_size,
-            "FP8_KV": int(self.fp8_kv),
-            "DECODE_WARPS": warps,
-            "DECODE_STAGES": stages,
-            "DECODE_SHARED": FRAGMENT * (1 + 2 * warps * stages) * row_bytes,
-            "PREFILL_WARPS": 4,
-            "PREFILL_ROWS": rows,
-            "PREFILL_KEYS": keys,
-            "PREFILL_SHARED": (rows + 4 * keys) * row_bytes,
             "ROW_THREADS": ROW_THREADS,
             "NORM_THREADS": NORM_THREADS,
             "NORM_VECTORS": NORM_VECTORS,
@@ -121,9 +95,6 @@ class Variant(Module):
 
     def threads(self, kernel: str) -> int:
         return {
-            "decode_attention": self.constants["DECODE_WARPS"] * WARP,
-            "merge_pieces": self.head_size // 2,
-            "prefill_attention": self.constants["PREFILL_WARPS"] * WARP,
             "add_and_normalise": NORM_THREADS,
             "draw": DRAW_THREADS,
             "penalise": DRAW_THREADS,
@@ -131,14 +102,12 @@ class Variant(Module):
 
     def shared_bytes(self, kernel: str) -> int:
         return {
-            "decode_attention": self.constants["DECODE_SHARED"],
-            "prefill_attention": self.constants["PREFILL_SHARED"],
             "add_and_normalise": 2 * WARP * 4,
             "draw": DRAW_SHARED,
         }.get(kernel, 0)
 
 
-VARIANTS = tuple(starmap(Variant, product(DTYPES, HEAD_SIZES, (False, True))))
+VARIANTS = tuple(map(Variant, DTYPES))
 
 HALVES = "Global<Half>"
 FLOATS = "Global<float>"
@@ -166,21 +135,7 @@ class Struct:
         return f"struct {self.name} {{\n{members}}};\n{size}\n"
 
 
-_ATTENTION = Struct(
-    "Attention",
-    {
-        HALVES: "queries out",
-        BYTES: "keys values",
-        FLOATS: "partials levels",
-        INTS: "work tables",
-        INT: "query_stride table_stride kv_heads group block_size window",
-        FLOAT: "scale value_scale",
-    },
-)
 KERNELS = {
-    "decode_attention": _ATTENTION,
-    "merge_pieces": _ATTENTION,
-    "prefill_attention": _ATTENTION,
     "embed": Struct(
         "Embedding",
         {
@@ -199,17 +154,6 @@ KERNELS = {
             FLOATS: "residual addend_weight weight",
             INT: "width",
             FLOAT: "addend_epsilon epsilon",
-        },
-    ),
-    "rotate_and_cache": Struct(
-        "Rotating",
-        {
-            HALVES: "qkv",
-            BYTES: "keys values",
-            FLOATS: "rotations query_weight key_weight",
-            INTS: "positions entries tables",
-            INT: "query_heads kv_heads block_size",
-            FLOAT: "query_epsilon key_epsilon key_factor value_factor",
         },
     ),
     "copy_blocks": Struct(

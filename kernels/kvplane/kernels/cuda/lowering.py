@@ -14,6 +14,7 @@ from kvplane.kernels.cuda.experts import ExpertsLowering, suits_router_kernel
 from kvplane.kernels.cuda.launch import NORM_THREADS, VECTOR, WARP
 from kvplane.kernels.cuda.memory import Memory
 from kvplane.kernels.cuda.products import Products
+from kvplane.kernels.cuda.recurrence import lower_recur
 from kvplane.kernels.cuda.tiling import TiledMatrix
 from kvplane.kernels.operations import (
     Activation,
@@ -30,6 +31,7 @@ from kvplane.kernels.operations import (
     Normalise,
     Operation,
     Project,
+    Recur,
     Rotations,
     Scale,
 )
@@ -96,6 +98,8 @@ class Lowering:
                 self._deliver(op, result, slice(None))
             case Attend():
                 self._attention.lower(op)
+            case Recur():
+                lower_recur(op, self._calls, self._memory, self._cache)
             case KeepSampled(x, out):
                 source = self._memory[x]
                 sampled = self._memory.listed("sampled")

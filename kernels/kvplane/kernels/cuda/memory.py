@@ -22,6 +22,7 @@ from kvplane.kernels.operations import (
     MeanSquare,
     Operation,
     Project,
+    Recur,
     Rotations,
 )
 
@@ -34,19 +35,20 @@ class Memory:
         device: Device,
         variant: Variant,
         operations: Sequence[Operation],
-        shape: Shape,
+        shapes: Sequence[Shape],
         capacity: Capacity,
     ) -> None:
         self.capacity = capacity
-        self.planner = Planner(shape, capacity)
+        self.planner = Planner(shapes, capacity, any(isinstance(op, Recur) for op in operations))
         self._where = device.where
         self._half = variant.dtype
         self._wide = _wide_buffers(operations)
         self._tensors: dict[object, Tensor] = {}
-        self.plan = self._zeros(self.planner.words(capacity.entries), dtype=torch.int32)
+        self.plan = self._zeros(self.planner.places["tables"].stop, dtype=torch.int32)
         self.drawn = self._zeros(capacity.samples, dtype=torch.int32)
-        self.partials = self._zeros(shape.partials, shape.heads.query, shape.heads.size)
-        self.levels = self._zeros(shape.partials, shape.heads.query)
+        results = [(shape.partials * shape.heads.query, shape.heads.size) for shape in shapes]
+        self.partials = self._zeros(max((count * size for count, size in results), default=0))
+        self.levels = self._zeros(max((count for count, _ in results), default=0))
 
     def listed(self, name: str) -> Tensor:
         return self.plan[self.planner.places[name]]

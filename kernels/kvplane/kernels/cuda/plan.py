@@ -8,12 +8,15 @@ a partial result for each of its tokens, and a merge joins a token's partials in
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from kvplane.kernels.cuda.lists import longest_first, spread
+from kvplane.kernels.cuda.state_plan import STATE_WORDS, StateWork, state_lists
 from kvplane.kernels.layout import Indices, Layout
 from kvplane.kernels.operations import Heads
 
@@ -29,7 +32,7 @@ WORDS = {"decodes": 5, "merges": 4, "prefills": 9}
 
 
 class Work(NamedTuple):
-    """The rows of the grids that work through one window's lists."""
+    """The rows of the grids that work through one shape's lists."""
 
     decodes: int
     merges: int
@@ -41,7 +44,8 @@ class Sizes(NamedTuple):
 
     tokens: int
     samples: int
-    work: dict[int, Work]  # by window
+    work: tuple[Work, ...]  # by shape
+    recurrent: StateWork = StateWork()
 
 
 class Bucket(NamedTuple):
@@ -59,6 +63,7 @@ class Capacity:
     samples: int = 1
     rows: int = 1
     entries: int = 1  # of all block tables
+    state_entries: int = 0  # of all state tables, with their stops
 
     def holding(self, other: "Capacity") -> "Capacity":
         """What is short grows to a power of two, since every growth discards the graphs."""
@@ -70,13 +75,13 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Shape:
-    """What a plan depends on, besides the step.
+    """What the work lists of some attention layers depend on, besides the step.
 
     A wave is as many items of a list as the GPU runs at once, with a block for each KV head.
     """
 
     heads: Heads
-    windows: tuple[int, ...]  # each once
+    window: int
     prefill_rows: int  # in a run: the query rows that one block takes
     prefill_keys: int  # in a tile
     decode_wave: int
@@ -91,24 +96,14 @@ class Shape:
         """The pieces of split contexts fit one wave. Those of decodes come first."""
         return self.decode_wave + self.prefill_wave * self.prefill_rows // self.group
 
-    def most_work(self, tokens: int, rows: int) -> Work:
+    def most_work(self, tokens: int, rows: int, mixed: bool = True) -> Work:
         """Enough for any step of up to so many tokens and rows."""
         chunks = min(rows, tokens // 2)
         runs = tokens * self.group // self.prefill_rows + chunks
         return Work(
             decodes=min(rows, tokens) + self.decode_wave,
             merges=min(tokens, self.decode_wave),
-            prefills=runs + self.prefill_wave,
-        )
-
-    def graph_sizes(self, bucket: Bucket, capacity: Capacity) -> Sizes:
-        work = self.most_work(bucket.tokens, capacity.rows)
-        if not bucket.mixed:
-            work = work._replace(prefills=0)
-        return Sizes(
-            tokens=bucket.tokens,
-            samples=min(bucket.tokens, capacity.samples),
-            work=dict.fromkeys(self.windows, work),
+            prefills=runs + self.prefill_wave if mixed else 0,
         )
 
 
@@ -122,21 +117,35 @@ class _Chunks(NamedTuple):
 
 
 class Planner:
-    def __init__(self, shape: Shape, capacity: Capacity) -> None:
-        self._shape = shape
+    def __init__(self, shapes: Sequence[Shape], capacity: Capacity, recurs: bool = False) -> None:
+        self.shapes = shapes
+        self._recurs = recurs
+        self._capacity = capacity
         lengths = dict.fromkeys(("token_ids", "positions", "entries"), capacity.tokens)
         lengths["sampled"] = capacity.samples
-        most = shape.most_work(capacity.tokens, capacity.rows)._replace(merges=shape.partials)
-        for window in shape.windows:
+        for kind, shape in enumerate(shapes):
+            most = shape.most_work(capacity.tokens, capacity.rows)._replace(merges=shape.partials)
             for name, count in most._asdict().items():
-                lengths[f"{name} {window}"] = count * WORDS[name]
-        lengths["tables"] = capacity.entries  # last, so that only the used part is copied
+                lengths[f"{name} {kind}"] = count * WORDS[name]
+        for name, count in self._most_state_work(capacity.tokens)._asdict().items():
+            lengths[name] = count * STATE_WORDS[name]
+        # Last, so that only the used part is copied. State tables follow a step's block tables.
+        lengths["tables"] = capacity.entries + capacity.state_entries
         spans = pairwise(accumulate(lengths.values(), initial=0))
         self.places = {name: slice(*span) for name, span in zip(lengths, spans, strict=True)}
 
     def words(self, entries: int) -> int:
         start: int = self.places["tables"].start
         return start + entries
+
+    def graph_sizes(self, bucket: Bucket) -> Sizes:
+        rows = self._capacity.rows
+        return Sizes(
+            tokens=bucket.tokens,
+            samples=min(bucket.tokens, self._capacity.samples),
+            work=tuple(shape.most_work(bucket.tokens, rows, bucket.mixed) for shape in self.shapes),
+            recurrent=self._most_state_work(bucket.tokens),
+        )
 
     def write(self, out: Indices, layout: Layout, padded: Sizes | None = None) -> Sizes:
         """Return the step's sizes. For a graph, pad the step to the sizes that the graph has."""
@@ -146,9 +155,15 @@ class Planner:
             place[: values.size] = values.reshape(-1)
             place[values.size : length] = padding
 
-        shape = self._shape
-        sizes = padded or Sizes(len(layout.token_ids), len(layout.sampled), work={})
+        sizes = padded or Sizes(len(layout.token_ids), len(layout.sampled), work=())
         put("tables", layout.block_tables)
+        if self._recurs:
+            *lists, entries = state_lists(layout, first_entry=len(layout.block_tables))
+            out[self.words(len(layout.block_tables)) :][: len(entries)] = entries
+            if not padded:
+                sizes = sizes._replace(recurrent=StateWork(*map(len, lists)))
+            for name, items, count in zip(StateWork._fields, lists, sizes.recurrent, strict=True):
+                put(name, items, count * STATE_WORDS[name])
         put("token_ids", layout.token_ids, sizes.tokens)
         put("positions", layout.positions, sizes.tokens)
         put("entries", layout.entries, sizes.tokens, padding=-1)
@@ -159,47 +174,51 @@ class Planner:
         columns = np.array([firsts, layout.positions[firsts], lengths, layout.table_offsets[:-1]])
         single = _Chunks(*columns[:, lengths == 1])
         several = _Chunks(*columns[:, lengths > 1])
-        for window in shape.windows:  # One list serves all the groups of a window.
-            decodes, decode_merges = _decode_work(single, window, shape)
-            prefills, prefill_merges = _prefill_work(several, window, shape)
+        work = []
+        for kind, shape in enumerate(self.shapes):
+            decodes, decode_merges = _decode_work(single, shape)
+            prefills, prefill_merges = _prefill_work(several, shape)
             merges = _chained(np.concatenate((decode_merges, prefill_merges)), shape.decode_wave)
-            if padded is None:
-                merge_rows = min(len(merges), shape.decode_wave)
-                sizes.work[window] = Work(len(decodes), merge_rows, len(prefills))
-            lists = zip(Work._fields, (decodes, merges, prefills), sizes.work[window], strict=True)
-            for name, items, count in lists:
-                put(f"{name} {window}", items, count * WORDS[name])
-        return sizes
+            needed = Work(len(decodes), min(len(merges), shape.decode_wave), len(prefills))
+            work.append(padded.work[kind] if padded else needed)
+            lists = [decodes, merges, prefills]
+            for name, items, count in zip(Work._fields, lists, work[kind], strict=True):
+                put(f"{name} {kind}", items, count * WORDS[name])
+        return sizes._replace(work=tuple(work))
+
+    def _most_state_work(self, tokens: int) -> StateWork:
+        return StateWork.most(tokens, self._capacity.rows) if self._recurs else StateWork()
 
 
 _NO_MERGES: Indices = np.empty((0, 3), np.int32)
 """A merge is a token, its first partial and its number of pieces."""
 
 
-def _decode_work(chunks: _Chunks, window: int, shape: Shape) -> tuple[Indices, Indices]:
+def _decode_work(chunks: _Chunks, shape: Shape) -> tuple[Indices, Indices]:
     """Cut the contexts into about one wave of pieces, so that few or uneven ones fill the GPU."""
     ends = chunks.positions + 1
-    keys = np.minimum(ends, window) if window else ends
+    keys = np.minimum(ends, shape.window) if shape.window else ends
     shortest = max(SHORTEST_DECODE_PIECE, KEYS_PER_QUERY * shape.group)
     pieces = _pieces(keys, shortest, even=int(keys.sum()) / shape.decode_wave)
     first_partials = _first_partials(pieces, pieces)
-    row, piece = _spread(pieces)
+    row, piece = spread(pieces)
     first, end = _cut((ends - keys)[row], ends[row], piece, pieces[row], DECODE_KEYS)
     partials = np.where(pieces[row] > 1, first_partials[row] + piece, -1)
     decodes = np.array([chunks.tokens[row], chunks.tables[row], first, end, partials]).T
     merges = np.array([chunks.tokens, first_partials, pieces]).T[pieces > 1]
-    return _longest_first(decodes, end - first), merges
+    return longest_first(decodes, end - first), merges
 
 
-def _prefill_work(chunks: _Chunks, window: int, shape: Shape) -> tuple[Indices, Indices]:
+def _prefill_work(chunks: _Chunks, shape: Shape) -> tuple[Indices, Indices]:
     """Cut the chunks into runs of query rows, and the contexts of too few runs into pieces."""
     if not len(chunks.tokens):
         return chunks.tokens, _NO_MERGES
     query_rows = chunks.lengths * shape.group
-    chunk, index = _spread(-(-query_rows // shape.prefill_rows))
+    chunk, index = spread(-(-query_rows // shape.prefill_rows))
     first_rows = index * shape.prefill_rows
     end_rows = np.minimum(first_rows + shape.prefill_rows, query_rows[chunk])
     first_positions = chunks.positions[chunk] + first_rows // shape.group
+    window = shape.window
     first_keys = np.maximum(0, first_positions + 1 - window) if window else 0 * first_positions
     end_keys = chunks.positions[chunk] + (end_rows - 1) // shape.group + 1
 
@@ -208,7 +227,7 @@ def _prefill_work(chunks: _Chunks, window: int, shape: Shape) -> tuple[Indices, 
     fewest = np.minimum.reduceat(keys, np.flatnonzero(index == 0))
     pieces = _pieces(fewest, SHORTEST_PREFILL_PIECE, even=int(keys.sum()) / shape.prefill_wave)
     first_partials = shape.decode_wave + _first_partials(pieces, pieces * chunks.lengths)
-    run, piece = _spread(pieces[chunk])
+    run, piece = spread(pieces[chunk])
     own = chunk[run]
     first, end = _cut(first_keys[run], end_keys[run], piece, pieces[own], shape.prefill_keys)
     prefills = np.array(
@@ -224,10 +243,10 @@ def _prefill_work(chunks: _Chunks, window: int, shape: Shape) -> tuple[Indices, 
             pieces[own],
         ]
     ).T
-    split, token = _spread(chunks.lengths * (pieces > 1))
+    split, token = spread(chunks.lengths * (pieces > 1))
     partials = first_partials[split] + token * pieces[split]
     merges = np.array([chunks.tokens[split] + token, partials, pieces[split]]).T
-    return _longest_first(prefills, end - first), merges
+    return longest_first(prefills, end - first), merges
 
 
 def _pieces(keys: Indices, shortest: int, even: float) -> Indices:
@@ -260,15 +279,3 @@ def _chained(merges: Indices, grid_rows: int) -> Indices:
     following = np.arange(grid_rows, grid_rows + len(merges))
     following[-grid_rows:] = 0
     return np.concatenate((merges, following[:, None]), axis=1)
-
-
-def _spread(counts: Indices) -> tuple[Indices, Indices]:
-    """For `counts[r]` items of each row r: every item's row, and its number in the row."""
-    row = np.arange(len(counts), dtype=np.int32).repeat(counts)
-    index = np.arange(len(row)) - (counts.cumsum() - counts)[row]
-    return row, index
-
-
-def _longest_first(work: Indices, cost: Indices) -> Indices:
-    """Blocks start in the order of the list, and a long one that starts late ends alone."""
-    return work[(-cost).argsort(kind="stable")]

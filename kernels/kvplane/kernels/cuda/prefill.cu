@@ -10,12 +10,15 @@ struct PrefillWork {
     int partial, pieces;  // with several pieces, token t's result goes to partial + t * pieces
 };
 
-constexpr int WARP_ROWS = PREFILL_ROWS / PREFILL_WARPS;
-constexpr int WARP_KEYS = PREFILL_KEYS / PREFILL_WARPS;
+constexpr int WARP_ROWS = PREFILL_ROWS / (PREFILL_WARPS / SLICES);
+constexpr int WARP_KEYS = PREFILL_KEYS / (PREFILL_WARPS / SLICES);
 constexpr int PREFILL_VALUES = PREFILL_KEYS * ROW_BYTES;
 static_assert(PREFILL_SHARED == PREFILL_ROWS * ROW_BYTES + 2 * 2 * PREFILL_VALUES);
 
 typedef Softmax<WARP_ROWS / FRAGMENT, PREFILL_KEYS> PrefillSoftmax;
+
+// Which of the block's rows this warp takes, and which of a tile's keys it copies.
+INLINE int own_part() { return warp_id() / SLICES; }
 
 INLINE int position_of(const Attention &p, const PrefillWork &work, unsigned row) {
     return work.position + row / p.group;
@@ -24,37 +27,50 @@ INLINE int position_of(const Attention &p, const PrefillWork &work, unsigned row
 // This finds its work again, since the main loop has no register to spare for it.
 INLINE void mask_unseen(const Attention &p, int key, PrefillSoftmax &softmax) {
     const PrefillWork work = p.work.own<PrefillWork>();
-    const int first_row = work.first_row + warp_id() * WARP_ROWS;
+    const int first_row = work.first_row + own_part() * WARP_ROWS;
     softmax.mask([&](int row) { return position_of(p, work, first_row + row) - key; }, p.window);
+}
+
+INLINE void add_sinks(const Attention &p, const PrefillWork &work, PrefillSoftmax &softmax) {
+    const int first_row = work.first_row + own_part() * WARP_ROWS;
+    softmax.each_row([&](int m, int half) {
+        const unsigned row = first_row + m * FRAGMENT + fragment_row(half);
+        const float sink = sink_level(p, blockIdx.x * p.group + row % p.group);
+        // If this overflows, the row becomes zeros, as it should.
+        softmax.total[m][half] += power_of_two(sink - softmax.level[m][half]);
+    });
 }
 
 // The rows pass through the place of the warp's queries, to leave as whole vectors.
 INLINE void store_rows(const Attention &p, const PrefillWork &work, PrefillSoftmax &softmax) {
-    const int warp = warp_id();
-    const unsigned tile = shared_start() + warp * WARP_ROWS * ROW_BYTES;
-    __syncwarp();
+    const int part = own_part();
+    const unsigned tile = shared_start() + part * WARP_ROWS * ROW_BYTES;
+    if (p.sinks.given()) add_sinks(p, work, softmax);
+    meet_slices();  // the queries are done with
     softmax.each_row([&](int m, int half) {
         const float inverse = __fdividef(1, softmax.total[m][half]);
-        const unsigned row = tile + tile_offset(fragment_row(half), 0) + lane_id() % 4 * 4;
+        const unsigned row =
+            tile + tile_offset(fragment_row(half), slice_start()) + lane_id() % 4 * 4;
 #pragma unroll
-        for (int vector = 0; vector < ROW_VECTORS; vector++) {
+        for (int vector = 0; vector < SLICE_VECTORS; vector++) {
             const float(&out)[4] = softmax.out[m][vector];
             shared<unsigned>(moved(row, m * FRAGMENT, vector)) =
                 pack(out[half * 2] * inverse, out[half * 2 + 1] * inverse);
         }
     });
     __syncwarp();  // the rows are whole
-    const int first_row = work.first_row + warp * WARP_ROWS, vector = lane_id() % ROW_VECTORS;
+    const int first_row = work.first_row + part * WARP_ROWS;
+    const int vector = slice_start() + lane_id() % SLICE_VECTORS;
     const int rows = min(WARP_ROWS, work.end_row - first_row);
     const int stride = p.kv_heads * p.group * HEAD_SIZE;
-    for (int row = lane_id() / ROW_VECTORS; row < rows; row += ROWS_PER_PASS) {
+    for (int row = lane_id() / SLICE_VECTORS; row < rows; row += ROWS_PER_PASS) {
         const Index out = row_index(p, work.token, first_row + row, stride);
         p.out.store(out + vector * VECTOR, shared<Halves>(tile + tile_offset(row, vector)));
     }
 }
 
 INLINE void store_partials(const Attention &p, const PrefillWork &work, PrefillSoftmax &softmax) {
-    const int first_row = work.first_row + warp_id() * WARP_ROWS;
+    const int first_row = work.first_row + own_part() * WARP_ROWS;
     softmax.each_row([&](int m, int half) {
         const unsigned row = first_row + m * FRAGMENT + fragment_row(half);
         if (row >= work.end_row) return;
@@ -64,14 +80,15 @@ INLINE void store_partials(const Attention &p, const PrefillWork &work, PrefillS
         // A row may see none of the piece. Its level is then -inf, which weighs nothing.
         const float total = softmax.total[m][half];
         const float inverse = total > 0 ? __fdividef(1, total) : 0;
-        const Global<float> means = p.partials + Index(partial) * HEAD_SIZE + lane_id() % 4 * 2;
+        const int column = slice_start() * VECTOR + lane_id() % 4 * 2;
+        const Global<float> means = p.partials + Index(partial) * HEAD_SIZE + column;
 #pragma unroll
-        for (int vector = 0; vector < ROW_VECTORS; vector++) {
+        for (int vector = 0; vector < SLICE_VECTORS; vector++) {
             const float(&out)[4] = softmax.out[m][vector];
             const Pair mean = {out[half * 2] * inverse, out[half * 2 + 1] * inverse};
             means.store(vector * VECTOR, mean);
         }
-        if (lane_id() % 4 == 0) p.levels.store(partial, softmax.level[m][half] + log2f(total));
+        if (column == 0) p.levels.store(partial, softmax.level[m][half] + log2f(total));
     });
 }
 
@@ -86,22 +103,22 @@ INLINE void store_result(const Attention &p, PrefillSoftmax &softmax) {
 KERNEL(PREFILL_WARPS * WARP, 2) prefill_attention(const Attention p) {
     const PrefillWork work = p.work.own<PrefillWork>();
     if (work.pieces == 0) return;  // padding
-    const int warp = warp_id();
+    const int part = own_part();
     const int first_key = work.first_key;
     const int end_key = work.end_key;
-    const int first_row = work.first_row + warp * WARP_ROWS;
+    const int first_row = work.first_row + part * WARP_ROWS;
     const int first_position = first_row < work.end_row ? position_of(p, work, first_row) : -1;
-    const unsigned queries = shared_start() + warp * WARP_ROWS * ROW_BYTES;
+    const unsigned queries = shared_start() + part * WARP_ROWS * ROW_BYTES;
 
     const auto tile_of = [&](int key) {
         const unsigned stage = unsigned(key) / PREFILL_KEYS % 2;
         return shared_start() + PREFILL_ROWS * ROW_BYTES + stage * 2 * PREFILL_VALUES;
     };
-    const auto own_part_of = [&](int key) { return tile_of(key) + warp * WARP_KEYS * ROW_BYTES; };
+    const auto own_keys_of = [&](int key) { return tile_of(key) + part * WARP_KEYS * ROW_BYTES; };
     const auto fetch = [&](int key) {
-        const int own_key = key + warp * WARP_KEYS + lane_id() % WARP_KEYS;
+        const int own_key = key + part * WARP_KEYS + lane_id() % WARP_KEYS;
         const Place place = look_up(p, work.table, own_key, end_key);
-        copy_keys<WARP_KEYS>(p, place, own_part_of(key), PREFILL_VALUES);
+        copy_keys<WARP_KEYS>(p, place, own_keys_of(key), PREFILL_VALUES);
         close_copy_group();
     };
 
@@ -111,7 +128,7 @@ KERNEL(PREFILL_WARPS * WARP, 2) prefill_attention(const Attention p) {
     PrefillSoftmax softmax;
     for (int key = first_key; key < end_key; key += PREFILL_KEYS) {
         await_copies<0>();
-        widen_keys<WARP_KEYS>(own_part_of(key), PREFILL_VALUES);
+        widen_keys<WARP_KEYS>(own_keys_of(key), PREFILL_VALUES);
         __syncthreads();  // this tile is in, and the last one is done with
         if (key + PREFILL_KEYS < end_key) fetch(key + PREFILL_KEYS);
         if (first_position < 0) continue;  // the warp has no rows, and only copies

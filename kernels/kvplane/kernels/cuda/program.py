@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from kvplane.kernels.cuda.attention import attention_shapes
 from kvplane.kernels.cuda.calls import Call, Calls
-from kvplane.kernels.cuda.device import Device, blocks_at_once
+from kvplane.kernels.cuda.device import Device
 from kvplane.kernels.cuda.launch import Variant
 from kvplane.kernels.cuda.lowering import Lowering
 from kvplane.kernels.cuda.memory import Memory
-from kvplane.kernels.cuda.plan import Bucket, Capacity, Shape, Sizes
+from kvplane.kernels.cuda.plan import Bucket, Capacity, Sizes
 from kvplane.kernels.cuda.products import Products
+from kvplane.kernels.cuda.recurrence import state_blocks
+from kvplane.kernels.cuda.state_plan import state_entries
 from kvplane.kernels.interface import Program
 from kvplane.kernels.layout import Layout, all_below
 from kvplane.kernels.operations import Attend, Operation
@@ -43,26 +46,14 @@ class CudaProgram(Program):
         self._operations = tuple(operations)
         self._eager = not graphs
         self._fp8_products = fp8_products
-        attends = [op for op in operations if isinstance(op, Attend)]
-        (heads,) = {op.heads for op in attends}
-        by_group = {op.group: op.window for op in attends}
-        self.windows = tuple(by_group.get(group, 0) for group in range(max(by_group) + 1))
-
-        def wave(kernel: str, most_blocks: int = 32) -> int:
-            blocks = blocks_at_once(device, variant.shared_bytes(kernel), most_blocks)
-            return max(1, blocks // heads.kv)
-
-        self._shape = Shape(
-            heads=heads,
-            windows=tuple(sorted(set(self.windows))),
-            prefill_rows=variant.constants["PREFILL_ROWS"],
-            prefill_keys=variant.constants["PREFILL_KEYS"],
-            decode_wave=wave("decode_attention"),
-            prefill_wave=wave("prefill_attention", most_blocks=2),  # for its registers
-        )
+        by_group = {op.group: op.window for op in operations if isinstance(op, Attend)}
+        groups = 1 + max(by_group, default=0)
+        self.windows = tuple(by_group.get(group, 0) for group in range(groups))
+        self._shapes = attention_shapes(device, variant.dtype, operations)
         self._least = Capacity()
         self._memory: Memory | None = None
         self._cache: Tensor | None = None
+        self._state_blocks = 0
         self._calls: list[Call] = []
         self.graphs: dict[Bucket, Callable[[], None]] = {}
 
@@ -87,8 +78,6 @@ class CudaProgram(Program):
         memory = self._bind(self._least, cache)
         if self._eager:
             return
-        memory.plan.zero_()
-        memory.listed("entries").fill_(-1)
         buckets = [Bucket(n, mixed=False) for n in DECODE_TOKENS if n <= self._least.rows]
         buckets += [Bucket(n, mixed=True) for n in MIXED_TOKENS if n <= self._least.tokens]
         for bucket in sorted(buckets, reverse=True):
@@ -103,25 +92,31 @@ class CudaProgram(Program):
         assert layout.groups == len(self.windows)
         assert samples <= tokens
         assert all_below(layout.block_tables, cache.shape[2]), "a block outside the pool"
+        assert all_below(layout.state_tables, cache.shape[2]), "a state outside the pool"
         assert all_below(layout.sampled, tokens), "a sample outside the step"
         bucket = self._bucket(tokens, mixed=tokens > rows)
+        # Room for all the checkpoints that the engine may ask for, or they would cost the graphs.
+        tables = 2 * self._least.rows + self._least.tokens // cache.shape[-2]
         needed = Capacity(
             tokens=bucket.tokens if bucket else tokens,
             samples=max(samples, drawn_rows),
             rows=rows,
             entries=len(layout.block_tables),
+            state_entries=state_entries(layout, tables),
         )
         memory = self._bind(needed, cache)
-        padded = self._shape.graph_sizes(bucket, memory.capacity) if bucket else None
-        staging = self._device.staging(memory.planner.words(needed.entries))
+        assert layout.state_tables.shape[1] >= self._state_blocks, "a short state table"
+        replay = self._graph(bucket, memory) if bucket else None  # before the plan is uploaded
+        padded = memory.planner.graph_sizes(bucket) if bucket else None
+        staging = self._device.staging(memory.planner.words(needed.entries + state_entries(layout)))
         sizes = memory.planner.write(staging.numpy(), layout, padded)
         memory.plan[: len(staging)].copy_(staging, non_blocking=True)
         if drawn_rows:
             assert drawn is not None
             assert drawn_rows <= len(drawn), "a token that was not drawn"
             memory.drawn[:drawn_rows].copy_(drawn[:drawn_rows])
-        if bucket:
-            self._graph(bucket, memory)()
+        if replay:
+            replay()
         else:
             self._run(sizes)
         out = self._operations[-1].out
@@ -140,22 +135,23 @@ class CudaProgram(Program):
     def _bind(self, needed: Capacity, cache: Tensor) -> Memory:
         capacity = (self._memory.capacity if self._memory else self._least).holding(needed)
         if self._memory is None or capacity != self._memory.capacity or cache is not self._cache:
-            heads = self._shape.heads
-            assert (cache.shape[3], cache.shape[5]) == (heads.kv, heads.size)
             assert cache.device == self._device.where
-            assert cache.shape[2:5].numel() < 2**32, "more slots than the kernels count"
             self.release()
-            memory = Memory(self._device, self._variant, self._operations, self._shape, capacity)
+            memory = Memory(self._device, self._variant, self._operations, self._shapes, capacity)
             products = Products(self._device, self._operations, self._fp8_products)
             lowering = Lowering(Calls(self._device, self._variant), memory, products, cache)
             self._calls = lowering.lower(self._operations)
             self._memory = memory
             self._cache = cache
+            self._state_blocks = state_blocks(self._operations, cache)
         return self._memory
 
     def _graph(self, bucket: Bucket, memory: Memory) -> Callable[[], None]:
         if bucket not in self.graphs:
-            sizes = self._shape.graph_sizes(bucket, memory.capacity)
+            # A capture runs the step, and a state must not take a token twice. So all is padding.
+            memory.plan.zero_()
+            memory.listed("entries").fill_(-1)
+            sizes = memory.planner.graph_sizes(bucket)
             self.graphs[bucket] = self._device.capture(lambda: self._run(sizes))
         return self.graphs[bucket]
 

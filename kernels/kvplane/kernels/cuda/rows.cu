@@ -1,18 +1,5 @@
 // The kernels between the matrix products. Each makes one pass over memory in 128-bit accesses.
 
-INLINE float sum_of_squares(Floats x) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < VECTOR; i++) sum += x[i] * x[i];
-    return sum;
-}
-
-INLINE Floats scaled(Floats x, float factor, Floats weights) {
-#pragma unroll
-    for (int i = 0; i < VECTOR; i++) x[i] *= factor * weights[i];
-    return x;
-}
-
 // Grid: tokens, runs of columns.
 KERNEL(ROW_THREADS, 1) embed(const Embedding p) {
     const int column = own_column();
@@ -94,61 +81,6 @@ KERNEL(NORM_THREADS, 1) add_and_normalise(const Normalising p) {
     residual.each(p.width, [&](Floats &x, int, int column) {
         p.out.store(row + column, narrowed(x));
     });
-}
-
-// Normalises and rotates queries in place, and keys on their way into the cache with the values.
-// A thread has a vector of a head's low half and its partner in the high half.
-// Grid: tokens, runs of heads.
-KERNEL(ROW_THREADS, 1) rotate_and_cache(const Rotating p) {
-    constexpr int HALF = HEAD_SIZE / 2, THREADS_PER_HEAD = HALF / VECTOR;
-    const int token = blockIdx.x, entry = p.entries.load(token);
-    const int heads = p.query_heads + 2 * p.kv_heads, column = own_column() % HALF;
-    // Spare threads must take part in the shuffles, so they go along on zeros.
-    const int head = own_column() / HALF;
-    const bool is_query = head < p.query_heads, is_value = head >= p.query_heads + p.kv_heads;
-    Global<Half> own = p.qkv + (Index(token) * heads + head) * HEAD_SIZE + column;
-    Floats low = {}, high = {};
-    if (head < heads) low = widened(own.load<Halves>(0)), high = widened(own.load<Halves>(HALF));
-    const Global<float> rotations = p.rotations + Index(token) * HEAD_SIZE + column;
-    Floats cos = rotations.load<Floats>(0), sin = rotations.load<Floats>(HALF);
-
-    if (p.query_weight.given()) {
-        const float own_squares = sum_of_squares(low) + sum_of_squares(high);
-        const float squares = sum_over<THREADS_PER_HEAD>(own_squares);
-        const float epsilon = is_query ? p.query_epsilon : p.key_epsilon;
-        const float factor = rsqrtf(squares / HEAD_SIZE + epsilon);
-        const Global<float> weight = (is_query ? p.query_weight : p.key_weight) + column;
-        if (!is_value) {
-            low = scaled(low, factor, weight.load<Floats>(0));
-            high = scaled(high, factor, weight.load<Floats>(HALF));
-        }
-    }
-    if (head >= heads || entry < 0) return;  // a padding token has no entry
-    if (!is_value) {
-#pragma unroll
-        for (int i = 0; i < VECTOR; i++) {
-            const float turned = low[i] * cos[i] - high[i] * sin[i];
-            high[i] = high[i] * cos[i] + low[i] * sin[i];
-            low[i] = turned;
-        }
-    }
-    if (!is_query) {
-        const int kv_head = head - p.query_heads - (is_value ? p.kv_heads : 0);
-        const Index page = Index(p.tables.load(entry)) * p.kv_heads + kv_head;
-        const Index slot = page * p.block_size + p.positions.load(token) % p.block_size;
-        const Global<Byte> row = (is_value ? p.values : p.keys) + slot * CACHED_ROW_BYTES;
-        if (FP8_KV) {
-            const float factor = is_value ? p.value_factor : p.key_factor;
-#pragma unroll
-            for (int i = 0; i < VECTOR; i++) low[i] *= factor, high[i] *= factor;
-            row.store(column, narrowed_to_fp8(low));
-            row.store(column + HALF, narrowed_to_fp8(high));
-            return;
-        }
-        own = Global<Half>{reinterpret_cast<Half *>(row.start)} + column;
-    }
-    own.store(0, narrowed(low));
-    own.store(HALF, narrowed(high));
 }
 
 // Either cache may be pinned host memory. A plane is one layer's keys or values.

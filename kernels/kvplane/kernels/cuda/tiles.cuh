@@ -3,15 +3,33 @@
 // A query row is a (token, head of the group) pair, so one load of a KV head serves all the query
 // heads that read it. In a fragment of 16 rows, a lane has rows lane / 4 and lane / 4 + 8, and of
 // every 8 columns the two from lane % 4 * 2.
+//
+// A lane has no registers for the sums of a head of 512. So such a head has two slices, each with a
+// warp of its own. A warp scores whole heads, but copies, sums and stores only its slice.
 
 constexpr int FRAGMENT = 16;
 constexpr int ROW_BYTES = HEAD_SIZE * sizeof(Half);
 constexpr int ROW_VECTORS = HEAD_SIZE / VECTOR;
-constexpr int ROWS_PER_PASS = WARP / ROW_VECTORS;  // that a warp moves with a vector a lane
+constexpr int SLICE_VECTORS = ROW_VECTORS / SLICES;
+constexpr int ROWS_PER_PASS = WARP / SLICE_VECTORS;  // that a warp moves with a vector a lane
 
-constexpr int CACHED_ROW_BYTES = FP8_KV ? HEAD_SIZE : ROW_BYTES;
-constexpr int COPIES_PER_KEY = CACHED_ROW_BYTES / sizeof(Halves);
+constexpr int CACHED_BYTES = FP8_KV ? 1 : sizeof(Half);  // of one number
+constexpr int COPIES_PER_KEY = HEAD_SIZE / SLICES * CACHED_BYTES / sizeof(Halves);
 constexpr int KEYS_PER_PASS = WARP / COPIES_PER_KEY;
+
+INLINE int own_slice() { return threadIdx.x / WARP % SLICES; }
+
+// The first of this warp's vectors in a row.
+INLINE int slice_start() { return own_slice() * SLICE_VECTORS; }
+
+// A barrier for the warps that have the slices of the same rows.
+INLINE void meet_slices() {
+    if (SLICES > 1) __syncthreads();
+    else __syncwarp();
+}
+
+// A sink is one more score, with no value. It counts once, so only where a result is final.
+INLINE float sink_level(const Attention &p, int head) { return p.sinks.load(head) * LOG2_E; }
 
 // A row's vectors are permuted by its number, or the 8 rows of a matrix would share their banks.
 INLINE unsigned tile_offset(unsigned row, unsigned vector) {
@@ -39,6 +57,11 @@ INLINE Place look_up(const Attention &p, int table, int key, int end_key) {
     return {block, position - entry * p.block_size};
 }
 
+// Where a key or value starts, in units of CELL numbers. In 32 bits these reach any GPU's memory.
+INLINE unsigned cell_of(Place place, int page_cells, int head, int block_size) {
+    return place.block * page_cells + (head * block_size + place.offset) * (HEAD_SIZE / CELL);
+}
+
 // A copy of FP8 numbers lands in one of the two vectors that they will fill as halves. If that were
 // always the first, 8 lanes would share half of the banks.
 INLINE bool lands_in_second() { return lane_id() % COPIES_PER_KEY / 4 % 2; }
@@ -46,22 +69,24 @@ INLINE bool lands_in_second() { return lane_id() % COPIES_PER_KEY / 4 % 2; }
 // Where in a tile a lane's first copy of keys lands.
 INLINE unsigned landing_offset() {
     const int copy = lane_id() % COPIES_PER_KEY;
-    return tile_offset(lane_id() / COPIES_PER_KEY, FP8_KV ? 2 * copy + lands_in_second() : copy);
+    const int vector = FP8_KV ? 2 * copy + lands_in_second() : copy;
+    return tile_offset(lane_id() / COPIES_PER_KEY, slice_start() + vector);
 }
 
 // The warp copies KEYS keys and values, of which lane i has looked up number i.
 template <int KEYS>
 INLINE void copy_keys(const Attention &p, Place place, unsigned tile, unsigned to_values) {
-    const unsigned own_slot = (place.block * p.kv_heads + blockIdx.x) * p.block_size + place.offset;
-    const int row = lane_id() / COPIES_PER_KEY, copy = lane_id() % COPIES_PER_KEY;
+    const unsigned own_cell = cell_of(place, p.page_cells, blockIdx.x, p.block_size);
+    const int row = lane_id() / COPIES_PER_KEY;
+    const int copy = own_slice() * COPIES_PER_KEY + lane_id() % COPIES_PER_KEY;
     const Global<Byte> keys = p.keys + copy * 16, values = p.values + copy * 16;
     const unsigned landing = tile + landing_offset();
 #pragma unroll
     for (int first = 0; first < KEYS; first += KEYS_PER_PASS) {
-        const unsigned slot = __shfl_sync(ALL_LANES, own_slot, first + row);
+        const unsigned cell = __shfl_sync(ALL_LANES, own_cell, first + row);
         const unsigned target = moved(landing, first, 0);
-        start_copy(target, rows_after<CACHED_ROW_BYTES>(keys.start, slot));
-        start_copy(target + to_values, rows_after<CACHED_ROW_BYTES>(values.start, slot));
+        start_copy(target, rows_after<CELL * CACHED_BYTES>(keys.start, cell));
+        start_copy(target + to_values, rows_after<CELL * CACHED_BYTES>(values.start, cell));
     }
 }
 
@@ -95,8 +120,8 @@ INLINE Index row_index(const Attention &p, int token, unsigned row, int stride) 
 // The warp copies ROWS query rows from `first_row`. Those from `end_row` on become zeros.
 template <int ROWS>
 INLINE void copy_queries(const Attention &p, int token, int first_row, int end_row, unsigned tile) {
-    const int vector = lane_id() % ROW_VECTORS;
-    for (int row = lane_id() / ROW_VECTORS; row < ROWS; row += ROWS_PER_PASS) {
+    const int vector = slice_start() + lane_id() % SLICE_VECTORS;
+    for (int row = lane_id() / SLICE_VECTORS; row < ROWS; row += ROWS_PER_PASS) {
         const Index source = row_index(p, token, first_row + row, p.query_stride) + vector * VECTOR;
         const unsigned target = tile + tile_offset(row, vector);
         if (first_row + row < end_row) start_copy(target, (p.queries + source).start);
@@ -111,7 +136,7 @@ template <int M, int KEYS> struct Softmax {
     static constexpr float HEADROOM = 8;
     static constexpr float LOWEST_LEVEL = -1e30f;  // finite, or a masked row would give inf - inf
 
-    float out[M][HEAD_SIZE / 8][4] = {};
+    float out[M][SLICE_VECTORS][4] = {};
     float total[M][2] = {};  // of this lane's columns, until `finish`
     float level[M][2];
     float scores[M][KEYS / 8][4];
@@ -157,7 +182,8 @@ template <int M, int KEYS> struct Softmax {
             score = power_of_two(fmaf(score, scale, -level[m][half]));
             total[m][half] += score;
         });
-        const unsigned values = value_tile + tile_offset(lane_id() % 16, lane_id() / 16);
+        const int lane = lane_id();
+        const unsigned values = value_tile + tile_offset(lane % 16, slice_start() + lane / 16);
 #pragma unroll
         for (int n = 0; n < KEYS / 8; n += 2) {
             unsigned weights[M][4], v[4];
@@ -167,7 +193,7 @@ template <int M, int KEYS> struct Softmax {
                 weights[i / 4][i % 4] = pack(four[i % 2 * 2], four[i % 2 * 2 + 1]);
             }
 #pragma unroll
-            for (int vector = 0; vector < ROW_VECTORS; vector += 2) {
+            for (int vector = 0; vector < SLICE_VECTORS; vector += 2) {
                 load_matrices_transposed(v, moved(values, n * 8, vector));
 #pragma unroll
                 for (int m = 0; m < M; m++) {
@@ -201,7 +227,7 @@ template <int M, int KEYS> struct Softmax {
 
     INLINE void scale_row(int m, int half, float factor) {
 #pragma unroll
-        for (int i = 0; i < ROW_VECTORS * 2; i++) out[m][i / 2][half * 2 + i % 2] *= factor;
+        for (int i = 0; i < SLICE_VECTORS * 2; i++) out[m][i / 2][half * 2 + i % 2] *= factor;
     }
 
     INLINE void raise_levels(float scale) {
