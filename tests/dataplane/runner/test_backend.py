@@ -59,9 +59,9 @@ def test_kernels_that_compute_wrongly_are_caught(folder, tmp_path, monkeypatch, 
 
 
 def test_heads_too_large_for_the_c_kernels_use_the_reference(tmp_path, caplog):
-    folder = build_tiny_llama(tmp_path, head_dim=272)
+    folder = build_tiny_llama(tmp_path, head_dim=528)
     assert "reference" in ModelRunner(folder, device="cpu").description
-    assert "heads of size 272" in caplog.text
+    assert "heads of size 528" in caplog.text
 
 
 @pytest.mark.parametrize(("alias", "dtype"), [("half", "float16"), ("float", "float32")])

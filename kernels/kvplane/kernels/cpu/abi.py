@@ -144,6 +144,15 @@ class Attend(Structure):
     )
 
 
+class Recur(Structure):
+    _fields_ = (
+        *_fields(POINTER(Buffer), "x out"),
+        *_fields(c_void_p, "filters filter_bias rate step_bias skip"),
+        *_fields(c_int32, "rule key_heads value_heads key_size value_size taps channels"),
+        *_fields(c_int32, "first_line"),
+    )
+
+
 class KeepSampled(Structure):
     _fields_ = _fields(POINTER(Buffer), "x out")
 
@@ -159,6 +168,7 @@ KINDS: tuple[type[Structure], ...] = (
     Normalise,
     Experts,
     Attend,
+    Recur,
     KeepSampled,
 )
 """In the order of `enum kind`."""
@@ -171,8 +181,8 @@ class Operation(Structure):
 class Step(Structure):
     _fields_ = (
         *_fields(c_void_p, "token_ids positions entries row_offsets table_offsets"),
-        *_fields(c_void_p, "block_tables sampled"),
-        *_fields(c_int32, "tokens rows groups samples"),
+        *_fields(c_void_p, "block_tables sampled state_tables checkpoints"),
+        *_fields(c_int32, "tokens rows groups samples state_blocks"),
         *_fields(c_void_p, "cache"),
         *_fields(c_size_t, "page_bytes"),
         *_fields(c_int32, "cache_dtype cache_layers cache_blocks block_size"),

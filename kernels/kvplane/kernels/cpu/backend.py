@@ -13,8 +13,8 @@ from kvplane.kernels.cpu.describe import Describer
 from kvplane.kernels.cpu.packing import Packer
 from kvplane.kernels.host import usable_threads
 from kvplane.kernels.interface import AttentionLayers, Kernels, Program
-from kvplane.kernels.layout import Layout, all_below
-from kvplane.kernels.operations import AllReduce, Attend, Buffer, Matrix, Operation
+from kvplane.kernels.layout import NO_CHECKPOINT, Layout, all_below
+from kvplane.kernels.operations import AllReduce, Attend, Buffer, Matrix, Operation, Recur
 from kvplane.kernels.weights import Weight
 
 
@@ -66,6 +66,8 @@ class _Program(Program):
             (op.page_column + op.heads.kv * op.heads.size for op in attends), default=0
         )
         self._groups = max((op.group + 1 for op in attends), default=0)
+        recurs = [op for op in operations if isinstance(op, Recur)]
+        self._states = [(op.shape.value_size, op.first_line + op.shape.lines) for op in recurs]
 
         workspace_bytes = library.attention_workspace_bytes()
         self._workspaces = torch.zeros(threads, workspace_bytes, dtype=torch.uint8)
@@ -106,6 +108,9 @@ class _Program(Program):
         step.table_offsets = layout.table_offsets.ctypes.data
         step.block_tables = layout.block_tables.ctypes.data
         step.sampled = layout.sampled.ctypes.data
+        step.state_tables = layout.state_tables.ctypes.data
+        step.state_blocks = layout.state_tables.shape[1]
+        step.checkpoints = layout.checkpoints.ctypes.data
         step.cache = cache.data_ptr()
         step.cache_dtype = abi.DTYPES[cache.dtype]
         step.cache_layers, _, step.cache_blocks, _, step.block_size, _ = cache.shape
@@ -125,6 +130,23 @@ class _Program(Program):
         assert layout.groups >= self._groups
         assert all_below(layout.block_tables, blocks), "a block outside the pool"
         assert all_below(layout.sampled, len(layout.token_ids)), "a sample outside the step"
+        if self._states:
+            self._check_state_bounds(layout, cache)
+
+    def _check_state_bounds(self, layout: Layout, cache: Tensor) -> None:
+        tables = layout.state_tables
+        layers, _, blocks, *page = cache.shape
+        page_floats, odd_bytes = divmod(math.prod(page) * cache.itemsize, torch.float32.itemsize)
+        pages = tables.shape[1] * 2 * layers
+        assert not odd_bytes
+        assert tables.flags.c_contiguous
+        assert len(tables) >= len(layout.row_offsets) - 1, "a row without a state"
+        for line_size, lines in self._states:
+            assert lines <= page_floats // line_size * pages, "a short state"
+        assert all_below(tables, blocks), "a state outside the pool"
+        assert len(layout.checkpoints) == len(layout.token_ids)
+        checkpoints = layout.checkpoints[layout.checkpoints != NO_CHECKPOINT]
+        assert all_below(checkpoints, len(tables)), "a checkpoint without a table"
 
     def _grow(self, tokens: int, samples: int) -> None:
         self._token_capacity = tokens = max(tokens, samples, self._token_capacity)

@@ -29,6 +29,7 @@ from kvplane.kernels.operations import (
     Normalise,
     Operation,
     Project,
+    Recur,
     Rotations,
     Routing,
     Scale,
@@ -124,6 +125,8 @@ class Describer:
                 )
             case Attend():
                 return self._attend(operation)
+            case Recur():
+                return self._recur(operation)
             case KeepSampled(x):
                 assert x.width == width
                 return abi.KeepSampled(x=self._pointer(x), out=out)
@@ -159,6 +162,32 @@ class Describer:
             window=attend.window,
             borrows=attend.borrows,
             page_column=attend.page_column,
+        )
+
+    def _recur(self, recur: Recur) -> abi.Recur:
+        shape = recur.shape
+        assert recur.x.width == shape.inputs
+        assert recur.out.width == shape.value_heads * shape.value_size
+        assert not recur.x.sampled_only
+        assert not recur.out.sampled_only
+        assert shape.value_heads % shape.key_heads == 0
+        assert recur.first_line >= 0
+        return abi.Recur(
+            x=self._pointer(recur.x),
+            out=self._pointer(recur.out),
+            filters=_floats(recur.filters, shape.taps, shape.channels),
+            filter_bias=_floats(recur.filter_bias, shape.channels),
+            rate=_floats(recur.rate, shape.value_heads),
+            step_bias=_floats(recur.step_bias, shape.value_heads),
+            skip=_floats(recur.skip, shape.value_heads),
+            rule=shape.rule,
+            key_heads=shape.key_heads,
+            value_heads=shape.value_heads,
+            key_size=shape.key_size,
+            value_size=shape.value_size,
+            taps=shape.taps,
+            channels=shape.channels,
+            first_line=recur.first_line,
         )
 
     def _buffer(self, buffer: Buffer) -> abi.Buffer:

@@ -77,6 +77,14 @@ struct attend {
     int32_t layer, group, window, borrows, page_column;
 };
 
+enum rule { DELTA, MAMBA };
+
+struct recur {
+    const struct buffer *x, *out;
+    const float *filters, *filter_bias, *rate, *step_bias, *skip; /* which may be NULL */
+    int32_t rule, key_heads, value_heads, key_size, value_size, taps, channels, first_line;
+};
+
 struct keep_sampled {
     const struct buffer *x, *out;
 };
@@ -92,6 +100,7 @@ enum kind {
     NORMALISE,
     EXPERTS,
     ATTEND,
+    RECUR,
     KEEP_SAMPLED,
 };
 
@@ -110,6 +119,7 @@ void mean_square(const struct mean_square *operation, const struct step *step);
 void normalise(const struct normalise *operation, const struct step *step);
 void mix_experts(const struct experts *operation, const struct step *step);
 void attend(const struct attend *operation, const struct step *step);
+void recur(const struct recur *operation, const struct step *step);
 void keep_sampled(const struct keep_sampled *operation, const struct step *step);
 
 EXPORT size_t experts_workspace_bytes(const struct experts *operation, int tokens);

@@ -21,10 +21,6 @@ INLINE int in_fixed_point(const struct task *task) {
     return FIXED_POINT && task->step->cache_dtype != FLOAT32;
 }
 
-INLINE void prefetch(const void *from, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch((const char *)from + at);
-}
-
 /* The next chunk is fetched a few slots at a time, between the tiles of this one. */
 struct ahead {
     struct chunk chunk;

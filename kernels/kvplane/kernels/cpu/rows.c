@@ -4,17 +4,8 @@
 #include "operations.h"
 #include "pool.h"
 
-static float sum_of_squares(const float *row, int width) {
-    vec squares = {0};
-    for (int i = 0; i < width; i += LANES) {
-        vec x = load_padded(row, i, width);
-        squares += x * x;
-    }
-    return sum_lanes(squares);
-}
-
 float inverse_rms(const float *row, int width, float epsilon) {
-    return 1.0f / sqrtf(sum_of_squares(row, width) / width + epsilon);
+    return 1.0f / sqrtf(dot(row, row, width) / width + epsilon);
 }
 
 INLINE void weigh(float *restrict row, int width, float factor, const float *weight) {
@@ -76,8 +67,8 @@ void scale(const struct scale *operation, const struct step *step) {
 
 static void mean_square_of_row(const void *argument, int row, int thread) {
     const struct mean_square *operation = argument;
-    float sum = sum_of_squares(row_of(operation->x, row), operation->x->width);
-    *row_of(operation->out, row) = sum / operation->size;
+    const float *x = row_of(operation->x, row);
+    *row_of(operation->out, row) = dot(x, x, operation->x->width) / operation->size;
 }
 
 void mean_square(const struct mean_square *operation, const struct step *step) {
@@ -90,7 +81,7 @@ static void normalise_row(const void *argument, int row, int thread) {
     float *out = row_of(operation->out, row);
     for (int first = 0; first < operation->out->width; first += size) {
         float mean = operation->mean_square ? *row_of(operation->mean_square, row)
-                                            : sum_of_squares(out + first, size) / size;
+                                            : dot(out + first, out + first, size) / size;
         float factor = 1.0f / sqrtf(mean + operation->norm.epsilon);
         weigh(out + first, size, factor, operation->norm.weight + first);
     }

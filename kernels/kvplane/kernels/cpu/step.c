@@ -32,6 +32,7 @@ void run_step(const struct operation *operations, int count, const struct step *
         case NORMALISE: normalise(fields, step); break;
         case EXPERTS: mix_experts(fields, step); break;
         case ATTEND: attend(fields, step); break;
+        case RECUR: recur(fields, step); break;
         case KEEP_SAMPLED: keep_sampled(fields, step); break;
         }
     }

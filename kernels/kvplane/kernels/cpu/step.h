@@ -56,8 +56,8 @@ struct norm {
 
 struct step {
     const int32_t *token_ids, *positions, *entries, *row_offsets, *table_offsets;
-    const int32_t *block_tables, *sampled;
-    int32_t tokens, rows, groups, samples;
+    const int32_t *block_tables, *sampled, *state_tables, *checkpoints;
+    int32_t tokens, rows, groups, samples, state_blocks;
     void *cache; /* pages: [layer of a group][keys, values][block] */
     size_t page_bytes;
     int32_t cache_dtype, cache_layers, cache_blocks, block_size;

@@ -214,6 +214,13 @@ INLINE vec sigmoid(vec x) { return times_sigmoid(splat(1), x); }
 INLINE vec silu(vec x) { return times_sigmoid(x, x); }
 INLINE vec hyperbolic_tangent(vec x) { return times_sigmoid(splat(2), x + x) - 1.0f; }
 
+/* log(1 + e^x). With z = y / (2 + y), log(1 + y) is 2 (z + z^3 / 3 + z^5 / 5 + ...). */
+INLINE vec softplus(vec x) {
+    vec y = power_of_two(larger(x, -x) * -LOG2_E), z = y / (2.0f + y), series = {0};
+    UNROLL for (int n = 13; n > 0; n -= 2) series = series * z * z + 2.0f / n;
+    return larger(splat(0), x) + series * z;
+}
+
 /* The tanh approximation: (1 + tanh(u)) / 2 is sigmoid(2u), and 1.59577 is 2 sqrt(2 / pi). */
 INLINE vec gelu(vec x) { return times_sigmoid(x, x * 1.5957691f * (x * x * 0.044715f + 1.0f)); }
 
@@ -420,6 +427,40 @@ INLINE void store_some_as(enum dtype dtype, void *to, vec x, int count) {
 INLINE void store_within(float *row, int at, int width, vec x) {
     if (at + LANES <= width) store(row + at, x);
     else store_some_as(FLOAT32, row + at, x, width - at);
+}
+
+INLINE void prefetch(const void *from, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch((const char *)from + at);
+}
+
+INLINE float dot(const float *a, const float *b, int width) {
+    vec sums = {0};
+    int i = 0;
+    for (; i + LANES <= width; i += LANES) sums += load(a + i) * load(b + i);
+    if (i < width) sums += load_padded(a, i, width) * load_padded(b, i, width);
+    return sum_lanes(sums);
+}
+
+INLINE void set_float_mode(uint64_t mode) {
+#if defined(__x86_64__)
+    __builtin_ia32_ldmxcsr(mode);
+#elif defined(__aarch64__)
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode));
+#endif
+}
+
+/* Makes this thread treat subnormals as zero, since many CPUs take a hundred cycles over each.
+ * It returns the mode to go back to. */
+INLINE uint64_t flush_subnormals(void) {
+    uint64_t mode = 0;
+#if defined(__x86_64__)
+    mode = __builtin_ia32_stmxcsr();
+    set_float_mode(mode | 0x8040); /* FTZ and DAZ */
+#elif defined(__aarch64__)
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    set_float_mode(mode | 1 << 24); /* FZ */
+#endif
+    return mode;
 }
 
 /* Tells the core that this thread is spinning. */
