@@ -11,7 +11,7 @@ STUBS_OUT ?= proto
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
 	--numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: install run test test-system gpu-wheels gpu-check bench soak faults lint format stubs
+.PHONY: install run test test-system test-models gpu-wheels gpu-check bench soak faults lint format stubs
 
 install: $(VENV)/installed
 
@@ -34,10 +34,13 @@ run: $(VENV)/installed-$(EXTRA)
 	$(BIN)/kvplane serve $(MODEL) $(ARGS)
 
 test: install
-	$(PYTEST) -m 'not system' $(ARGS)
+	$(PYTEST) -m 'not system and not large' $(ARGS)
 
 test-system: install
 	$(PYTEST) -m system $(ARGS)
+
+test-models: install
+	$(BIN)/pytest -m large $(ARGS)
 
 gpu-wheels: install
 	$(BIN)/python tests/gpu_wheels.py $(ARGS)

@@ -1,98 +1,70 @@
 """Each family's logits against those of transformers, through the real engine and ledger."""
 
 import json
-import random
+import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.weights.checkpoint import as_stored
 from kvplane.dataplane.models.weights.shard import split
-from kvplane.dataplane.protocol.sampling import SamplingParams
-from kvplane.dataplane.runner.model_runner import ModelRunner
-from support.tiny_model import FAMILIES, WINDOW
-from support.world import World, output_of
-
-BLOCK_SIZE, CHUNK, OUTPUT_TOKENS = 4, 17, 20
-PROMPTS = [random.Random(n).choices(range(1, 300), k=n) for n in (5 * WINDOW + 1, WINDOW - 3)]
-
-
-class Recording(ModelRunner):
-    def logits(self, batch):
-        logits = super().logits(batch)
-        rows = zip(batch.starts, batch.lengths, batch.sampling, strict=True)
-        positions = [start + length - 1 for start, length, how in rows if how is not None]
-        self.seen += zip(positions, logits.clone(), strict=True)
-        return logits
-
-
-def world_of(folder, kernels, **settings):
-    executor = Recording(folder, device="cpu", kernels=kernels, block_size=BLOCK_SIZE)
-    executor.seen = []
-    blocks = 2 * executor.footprint.blocks(len(PROMPTS[0]) + OUTPUT_TOKENS, CHUNK)
-    executor.allocate(blocks)
-    assert executor.allocate_swap(0.01) >= settings.get("swap_blocks", 0)
-    limits = {"block_size": BLOCK_SIZE, "kv_blocks": blocks, "max_num_batched_tokens": CHUNK}
-    return World(model=executor, **limits | settings)
-
-
-def submit(world, prompt, tokens=OUTPUT_TOKENS, **fields):
-    return world.submit(prompt, tokens, sampling=SamplingParams(seed=len(prompt)), **fields)
+from support.recorded_logits import (
+    BLOCK_SIZE,
+    PROMPTS,
+    Recording,
+    batched_in_chunks_and_then_alone_from_the_cache,
+    logit_errors,
+    preempted,
+    submit,
+    transformers_model,
+    world_of,
+)
+from support.thread_workers import ThreadWorker
+from support.tiny_model import FAMILIES
 
 
 def assert_logits_match(folder, world):
-    """Every row of logits is transformers' for some request, and every output token has one."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    texts = {tuple(request.account.tokens) for request in world.requests}
-    with torch.no_grad():
-        theirs = [model(torch.tensor([text])).logits[0] for text in texts]
-    assert len(world.model.seen) == sum(len(output_of(request)) for request in world.requests) > 0
-    for position, ours in world.model.seen:
-        errors = [(each[position] - ours).abs().max() for each in theirs if position < len(each)]
-        assert min(errors) < 1e-4, position
+    assert logit_errors(transformers_model(folder), world).max() < 1e-4
 
 
 @pytest.mark.parametrize("kernels", ["reference", "cpu"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_in_chunks_and_then_with_cache_hits(family_model, family, kernels):
-    world = world_of(family_model(family), kernels)
-    first, _ = (submit(world, prompt) for prompt in PROMPTS)
-    world.drain()
-    follow_up = submit(world, [*first.account.tokens, 7, 8], tokens=3)
-    world.drain()
-    assert follow_up.cached_tokens > 5 * WINDOW
-    assert any(world.model.footprint.windows) == bool(FAMILIES[family].get("sliding_window"))
+    runner = Recording(family_model(family), kernels=kernels)
+    assert any(runner.footprint.windows) == bool(FAMILIES[family].get("sliding_window"))
+    world = batched_in_chunks_and_then_alone_from_the_cache(runner)
     assert_logits_match(family_model(family), world)
 
 
-@pytest.mark.parametrize("swap_blocks", [0, 100], ids=["recomputed", "swapped"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_after_preemption(family_model, family, swap_blocks):
-    settings = {"max_num_seqs": 1, "swap_blocks": swap_blocks, "prefix_caching": False}
-    world = world_of(family_model(family), "cpu", **settings)
-    victim = submit(world, PROMPTS[0], priority=1)
-    for produced in (1, 7, 14):
-        while len(output_of(victim)) < produced:
-            world.step()
-        submit(world, PROMPTS[1], tokens=1)
-        world.step()
-    world.drain()
-    assert (victim.preemptions, victim.swaps) == (3, 3 if swap_blocks else 0)
-    assert_logits_match(family_model(family), world)
+def test_after_preemption_with_and_without_swap(family_model, family):
+    runner = Recording(family_model(family), kernels="cpu")
+    for swap in (False, True):
+        assert_logits_match(family_model(family), preempted(runner, swap))
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_two_workers(family_model, family, monkeypatch):
+    folder = family_model(family)
+    options = {"device": "cpu", "kernels": "cpu", "tensor_parallel_size": 2}
+    second = ThreadWorker(monkeypatch, folder, BLOCK_SIZE, **options)
+    runner = Recording(folder, remotes=[second], **options)
+    assert_logits_match(folder, batched_in_chunks_and_then_alone_from_the_cache(runner))
+    for swap in (False, True):
+        assert_logits_match(folder, preempted(runner, swap))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_config_alone_gives_the_number_of_parameters(family_model, family):
-    model = AutoModelForCausalLM.from_pretrained(family_model(family))
-    text = (
-        p for name, p in model.named_parameters() if "vision" not in name and "modal" not in name
-    )
+    model = transformers_model(family_model(family))
+    stored = {tensor.data_ptr(): (name, tensor) for name, tensor in model.state_dict().items()}
+    text = (t for name, t in stored.values() if not re.search("vision|visual|modal", name))
     [shard] = split(read_config(family_model(family)), 1)
-    assert shard.parameters == sum(parameter.numel() for parameter in text)
+    assert shard.parameters == sum(tensor.numel() for tensor in text)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +91,7 @@ def test_configs_as_transformers_4_wrote_them(family_model, tmp_path, family, dr
     config = json.loads((folder / "config.json").read_text())
     del config["rope_parameters"], config[dropped]
     (folder / "config.json").write_text(json.dumps(config | added))
-    world = world_of(folder, "cpu")
+    world = world_of(Recording(folder, kernels="cpu"))
     submit(world, PROMPTS[0], tokens=3)
     world.drain()
     assert_logits_match(folder, world)
@@ -132,7 +104,7 @@ def test_the_text_model_is_found_however_it_is_nested(family_model, tmp_path, pr
     tensors = load_file(original / "model.safetensors")
     old = next(name for name in tensors if "embed_tokens" in name).partition("embed_tokens")[0]
     save_file({n.replace(old, prefix): t for n, t in tensors.items()}, folder / "model.safetensors")
-    world = world_of(folder, "cpu")
+    world = world_of(Recording(folder, kernels="cpu"))
     submit(world, PROMPTS[1], tokens=2)
     world.drain()
     assert_logits_match(original, world)
@@ -162,7 +134,7 @@ def test_tensors_that_disagree_with_a_tied_config(family_model, tmp_path, change
     folder = shutil.copytree(family_model("qwen2"), tmp_path / "model")
     tensors = DISAGREEMENTS[change](load_file(family_model("qwen2") / "model.safetensors"))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    world = world_of(folder, "cpu")
+    world = world_of(Recording(folder, kernels="cpu"))
     submit(world, PROMPTS[1], tokens=2)
     world.drain()
     assert_logits_match(folder, world)
