@@ -20,6 +20,10 @@ FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-pthread
 LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden")
 COMPILE_TIMEOUT_S = 300
 
+RECENT_ZEN_FLAGS = ("-DPAIRS", "-DONE_STREAM")
+"""Only there are bfloat16 dot products known to do twice the work of float32's in a cycle, and one
+stream of weights to come from memory faster than four."""
+
 
 def sources() -> list[Path]:
     return sorted(SOURCE_FOLDER.glob("*.c"))
@@ -30,12 +34,12 @@ def host_flags() -> list[str]:
     for flag in ("-march=native", "-mcpu=native"):
         probe = _print_macros(_command([flag]))
         if probe.returncode == 0:
-            return [flag, "-DPAIRS"] if "__AVX512BF16__" in probe.stdout and _is_amd() else [flag]
+            is_recent_zen = "__AVX512BF16__" in probe.stdout and _is_amd()
+            return [flag, *RECENT_ZEN_FLAGS] if is_recent_zen else [flag]
     return []
 
 
 def _is_amd() -> bool:
-    """Only there are bfloat16 dot products known to do twice the work of float32's in a cycle."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         return any("AuthenticAMD" in line for line in islice(lines, 5))
     return False

@@ -10,6 +10,7 @@
 #include "routing.h"
 
 #define WAVE_ROWS 512 /* at least, and otherwise a block for each thread */
+#define PANELS_PER_TASK 4
 #define TOKENS_ROUTED_AT_ONCE 4
 
 struct visit {
@@ -216,7 +217,7 @@ static void multiply_task(const void *argument, int task, int thread) {
 
 static void multiply_wave(const struct wave *wave, const struct stage *stage) {
     const int panel_count = stage->product.matrix.panel_count;
-    int panels = panels_per_task(MAX_PANELS, wave->groups * panel_count, pool_size());
+    int panels = panels_per_task(PANELS_PER_TASK, wave->groups * panel_count, pool_size());
     struct pass pass = {
         .wave = wave,
         .stage = stage,

@@ -9,7 +9,15 @@
 #define STAGED_CHUNK (TILE_ROWS * INPUT_CHUNK)
 #define BLOCK_BYTES (192 * 1024) /* of staged input, to stay in L2 while the panels pass by */
 #define MIN_BLOCK_ROWS 48
-#define PREFETCH_BYTES 512
+#define PREFETCH_BYTES 4096      /* ahead of a lone stream */
+#define SHORT_PREFETCH_BYTES 512 /* ahead of each of several */
+
+/* That a tile reads at once. Some CPUs read several streams faster than one, and some slower. */
+#ifdef ONE_STREAM
+#define MAX_PANELS 1
+#else
+#define MAX_PANELS 4
+#endif
 
 struct product {
     const struct project *operation;
@@ -147,7 +155,9 @@ INLINE void multiply(const struct tile *tile, enum dtype dtype, int rows, int pa
 INLINE void multiply_rows(const struct tile *tile, enum dtype dtype, int rows, int panels) {
 #define SHAPE(r, p) case (r) * MAX_PANELS + (p): multiply(tile, dtype, r, p); break
     switch (rows * MAX_PANELS + panels) {
+#if MAX_PANELS == 4
         SHAPE(1, 4); SHAPE(1, 2); SHAPE(2, 2);
+#endif
         SHAPE(1, 1); SHAPE(2, 1); SHAPE(3, 1); SHAPE(4, 1); SHAPE(5, 1); SHAPE(6, 1);
 #if TILE_ROWS == 12
         SHAPE(7, 1); SHAPE(8, 1); SHAPE(9, 1); SHAPE(10, 1); SHAPE(11, 1); SHAPE(12, 1);
@@ -169,8 +179,9 @@ static void multiply_tiles(const struct project *operation, struct block block, 
                            int panels) {
     const struct matrix *matrix = &operation->matrix;
     int tiles = divide_up(block.rows, TILE_ROWS);
-    /* Between them, the tiles fetch the next panel, so memory is busy all the while. */
-    size_t bytes = matrix->panel_bytes, ahead = panels > 1 ? PREFETCH_BYTES : bytes;
+    /* Between them, several tiles fetch the next panel, so memory is busy all the while. */
+    size_t bytes = matrix->panel_bytes;
+    size_t ahead = tiles > 1 ? bytes : panels > 1 ? SHORT_PREFETCH_BYTES : PREFETCH_BYTES;
     const char *next = (const char *)matrix->panels + panel * bytes + ahead;
     struct tile tile = {
         .operation = operation,
@@ -186,9 +197,8 @@ static void multiply_tiles(const struct project *operation, struct block block, 
     }
 }
 
-/* One or two rows take several panels at once. That gives the multipliers enough separate sums,
- * and memory delivers several streams faster than one. */
-INLINE int panels_at_once(int rows) { return rows <= 2 ? MAX_PANELS / rows : 1; }
+/* One or two rows take several panels at once, which also gives the multipliers more sums. */
+INLINE int panels_at_once(int rows) { return rows <= 2 ? divide_up(MAX_PANELS, rows) : 1; }
 
 static void multiply_block(const struct project *operation, struct block block, int panel,
                            int panels) {

@@ -3,12 +3,11 @@
 
 #include "operations.h"
 
-#define MAX_PANELS 4 /* that one task takes */
 #define MIN_TASKS_PER_THREAD 4
 #define CLAMPED_LIMIT 7.0f
 #define CLAMPED_SLOPE 1.702f
 
-/* Some consecutive rows of a product, whose staged inputs stay in the cache while panels pass by. */
+/* Consecutive rows of a product, whose staged inputs stay in the cache while panels pass by. */
 struct block {
     char *staged;
     int first, rows;
