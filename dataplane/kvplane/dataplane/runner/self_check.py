@@ -19,6 +19,7 @@ from kvplane.dataplane.models.blocks.attention import Attention
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.layers import cache_dtype, forward_pass
 from kvplane.dataplane.protocol.sampling import SamplingParams
+from kvplane.dataplane.runner.routing_check import check_routing
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Device
@@ -99,6 +100,7 @@ def check_cpu(
     elif cache_dtype(config, dtype) != torch.float32:
         allowed = max(allowed, FIXED_POINT_TOLERANCE)
     _compare(actual, expected, "the reference's", allowed, cure)
+    check_routing(kernels, config, dtype, cure)
 
 
 def check_cuda(
@@ -122,12 +124,15 @@ def check_cuda(
     expected = trial.reference(eager, torch.float32)
     allowed = FP8_TOLERANCE if fp8_products else trial.allowance(eager, expected)
     _compare(eager, expected, "the reference's", allowed, REPORT)
+    check_routing(kernels, config, dtype, REPORT)
     if graphs:  # Not to the bit, since a padded batch may get another product kernel.
-        replayed = trial.run(CudaKernels(device, variant, fp8_products=fp8_products))
+        kernels = CudaKernels(device, variant, fp8_products=fp8_products)
+        replayed = trial.run(kernels)
         if config.fp8_kv:  # The two may have rounded apart, by a whole step.
             eager = trial.reference(replayed, torch.float32)
         cure = "turn graphs off with --enforce-eager, and report this"
         _compare(replayed, eager, "eager execution's when graphs are replayed", allowed, cure)
+        check_routing(kernels, config, dtype, cure)
 
 
 def check_cuda_in_child(

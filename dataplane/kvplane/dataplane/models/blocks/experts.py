@@ -23,8 +23,7 @@ from kvplane.kernels.operations import (
 if TYPE_CHECKING:
     from kvplane.dataplane.models.builder import Builder
 
-MINIATURE_EXPERTS = 4
-"""In each group."""
+MINIATURE_EXPERTS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,11 +68,9 @@ class Mixture:
         return [replace(self, expert=expert, shared=shared) for expert, shared in parts]
 
     def miniature(self) -> Self:
-        groups = min(self.routing.groups, 2)
-        routing = replace(
-            self.routing, chosen=min(self.routing.chosen, 2), groups=groups, chosen_groups=1
-        )
-        experts = groups * min(self.experts // self.routing.groups, MINIATURE_EXPERTS)
+        """Every token chooses all its experts, so rounding has no tie to settle."""
+        experts = min(self.experts, MINIATURE_EXPERTS)
+        routing = replace(self.routing, chosen=experts, groups=1, chosen_groups=1)
         return replace(self, experts=experts, routing=routing)
 
     def tensors(self, hidden: int) -> Cuts:
