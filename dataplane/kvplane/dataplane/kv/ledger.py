@@ -101,6 +101,10 @@ class Ledger:
         self._cache.stale.add(account)
         return account
 
+    def learn_output(self, account: Account) -> None:
+        """It comes with output from another node, for which the cache may have blocks too."""
+        self._hash_blocks(account, len(account.tokens) // self.footprint.block_size)
+
     def close(self, account: Account) -> None:
         self._release(account)
         self._drop_swapped(account)

@@ -56,9 +56,18 @@ class Submission(msgspec.Struct, frozen=True):
     trace_id: str = ""  # 32 hex digits
     prepared_ns: dict[str, int] = {}  # its time before the queue, by part of docs/explain.md
 
+    # A request that another node has begun goes on with the tokens that it would have had there.
+    attempt: int = 0  # how many times it has been resumed or moved
+    output: bytes = b""  # what its client has been given, like `prompt`. It counts in `max_tokens`.
+    first_token_ns: int | None = None  # of that output
+
     @property
     def prompt_tokens(self) -> int:
         return len(self.prompt) // 4
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.output) // 4
 
     @property
     def scope(self) -> str:

@@ -115,6 +115,9 @@ class LiveRequests:
         if policy.aging_ns:
             self.unstarted.age(self._clock() - policy.aging_ns)
         class_priority = policy.class_priority(classified[0].priority)
+        if classified[0].output:  # Its client is being answered, so no bound turns it away.
+            pairs = zip(classified, grammars, strict=True)
+            return [self._add(choice, class_priority, grammar, None) for choice, grammar in pairs]
         if self._sheds_early:
             share = self._shares.index_of(class_priority, classified[0].tenant)
             if why := self._overload.refusal(classified, share, policy, self._clock()):
@@ -191,12 +194,14 @@ class LiveRequests:
                 stop_token_ids=submission.stop_token_ids,
                 grammar=grammar,
             )
-        if submission.sampling.prompt_logprobs is not None:
+        if submission.sampling.prompt_logprobs is not None and not submission.output:
             request.prompt_logprobs = []
             account.reads_cache = False  # a hit would have no logits
         if submission.stop:
             assert self._stop_watcher is not None
             request.hits_stop_string = self._stop_watcher(submission)
+        ended_already = request.take_earlier_output()
+        self.ledger.learn_output(account)
         if submission.deadline_ns is not None:
             self._deadlines.add(request, submission.deadline_ns)
         self._shares.follow(self.policy)
@@ -208,9 +213,13 @@ class LiveRequests:
         self._live[request.number] = request
         self.unended[request.id] = request
         self.unstarted.add(request)
+        if submission.output:
+            self.unstarted.keep(request, self._class(class_priority))
         self._enqueue(request)
         self._journal.turn.arrivals.append(request)
         self._upset()
+        if ended_already:
+            self._end(request, ended_already)
         return request
 
     def _end(
@@ -343,7 +352,8 @@ class LiveRequests:
             self._table.columns.resident[request.index] = True
         moves = self.grow(grants, self._evict(pending.indexes, plan))
         for request in first_time:
-            request.cached_tokens = request.account.computed
+            # A resumed request's hit may reach into its output.
+            request.cached_tokens = min(request.account.computed, request.prompt_tokens - 1)
             self._table.columns.started[request.index] = True
             for choice in request.choices:
                 self.unstarted.keep(choice, self._class(choice.class_priority))
@@ -547,7 +557,8 @@ class LiveRequests:
             request.prompt_logprobs = None
         if request.phase is Phase.RUNNING:
             table = self._table.columns
-            table.first_token_ns[request.index] = step.landed_ns
+            if not request.submission.output:
+                table.first_token_ns[request.index] = step.landed_ns
             goes_on = (
                 table.known[request.index] - request.prompt_tokens < request.submission.max_tokens
             )

@@ -56,7 +56,7 @@ class Request:
     changes: int = 0  # of verdict
 
     admitted_ns: int | None = None
-    first_token_ns: int | None = None
+    first_token_ns: int | None = None  # on this node
     cached_tokens: int = 0  # the hit at its first admission; a resumed victim's does not count
     furthest: int = 0  # the most tokens that it had in KV when it was evicted
     recomputed_tokens: int = 0
@@ -98,4 +98,13 @@ class Request:
             return Outcome.REFUSED
         if stops or (self.hits_stop_string and self.hits_stop_string(token)):
             return Outcome.STOP
-        return Outcome.LENGTH if self.output_tokens == self.submission.max_tokens else None
+        return Outcome.LENGTH if self.output_tokens >= self.submission.max_tokens else None
+
+    def take_earlier_output(self) -> Outcome | None:
+        """Bring its grammar and stop strings to where another node left them."""
+        outcome = None
+        for token in array("i", self.submission.output):
+            self.tokens.append(token)
+            if outcome := self.take(token):
+                break
+        return outcome

@@ -58,10 +58,13 @@ class RequestTable:
         columns.class_priority[index] = request.class_priority
         columns.share[index] = request.share
         columns.prompt[index] = request.prompt_tokens
-        columns.known[index] = request.prompt_tokens
+        columns.known[index] = len(request.tokens)
         columns.arrived_ns[index] = request.submission.arrived_ns
         columns.max_tokens[index] = request.submission.max_tokens
         columns.has_sampler_state[index] = request.sampler_state is not None
+        if (submission := request.submission).output:
+            columns.first_token_ns[index] = submission.first_token_ns or submission.arrived_ns
+            columns.last_token[index] = request.tokens[-1]
         return index
 
     def retire(self, index: int) -> None:
