@@ -185,5 +185,13 @@ class Processes:
         common = [*ports, "--spool", self.spool, "--scheduler-timeout", 60]
         return self.start(NodeProcess, command, model, *common, *flags).ready().connected()
 
+    def router(self, model, nodes, scheduler, *flags):
+        """It is not `ready` until one of the nodes is."""
+        ports = ["--port", 0, "--grpc-port", 0]
+        peers = ["--nodes", ",".join(nodes), "--scheduler", scheduler]
+        return self.start(
+            NodeProcess, "router", model, *ports, *peers, "--spool", self.spool, *flags
+        )
+
     def serve(self, model, *flags):
         return self.node(model, "--db", self.db, *flags, command="serve")

@@ -31,6 +31,7 @@ class Access(msgspec.Struct, frozen=True):
     tls: Tls = Tls()
     token_file: str | None = None
     token: str = ""  # in place of a file, between the processes of one command
+    token_flag: str = _FLAG  # for messages
     server_name: str | None = None  # for a node: what a scheduler's certificate must name
 
     def __repr__(self) -> str:
@@ -52,14 +53,30 @@ def private_access() -> Access:
 def open_channel(address: str, access: Access, options: Sequence[tuple[str, Any]]) -> grpc.Channel:
     """Each call carries the present token, but a channel keeps the certificates of its opening."""
     if access.tls.ca_certs:
-        if access.server_name:
-            options = [*options, ("grpc.ssl_target_name_override", access.server_name)]
-        credentials = grpc.ssl_channel_credentials(*_pems(access.tls).value)
-        channel = grpc.secure_channel(address, credentials, options)
+        channel = grpc.secure_channel(address, *_secured(access, options))
     else:
         channel = grpc.insecure_channel(address, options)
     tokens = _tokens(access)
     return grpc.intercept_channel(channel, _SendsToken(tokens)) if tokens.value else channel
+
+
+def open_async_channel(
+    address: str, access: Access, options: Sequence[tuple[str, Any]]
+) -> grpc.aio.Channel:
+    """Give each call `credentials_of(access)`. An interceptor would slow every message."""
+    if access.tls.ca_certs:
+        return grpc.aio.secure_channel(address, *_secured(access, options))
+    return grpc.aio.insecure_channel(address, options)
+
+
+def credentials_of(access: Access) -> tuple[tuple[str, str], ...]:
+    """A call's metadata."""
+    return tuple(("authorization", f"Bearer {token}") for token in tokens_of(access)[:1])
+
+
+def tokens_of(access: Access) -> list[str]:
+    """The first is sent, and any is accepted."""
+    return _tokens(access).value
 
 
 def interceptors(access: Access) -> list[grpc.ServerInterceptor]:
@@ -73,6 +90,14 @@ def bearer(authorization: str) -> str:
     return secret.strip() if scheme.lower() == "bearer" else ""
 
 
+def _secured(
+    access: Access, options: Sequence[tuple[str, Any]]
+) -> tuple[grpc.ChannelCredentials, Sequence[tuple[str, Any]]]:
+    if access.server_name:
+        options = [*options, ("grpc.ssl_target_name_override", access.server_name)]
+    return grpc.ssl_channel_credentials(*_pems(access.tls).value), options
+
+
 def _accepts(tokens: Sequence[str], authorization: str) -> bool:
     given = bearer(authorization).encode(errors="replace")
     return any(hmac.compare_digest(given, token.encode()) for token in tokens)
@@ -84,22 +109,22 @@ def _pems(tls: Tls) -> Watched[Pems]:
 
 
 @cache
-def _token_file(path: str) -> Watched[list[str]]:
-    return Watched([path], lambda: _read_tokens(path))
+def _token_file(path: str, flag: str) -> Watched[list[str]]:
+    return Watched([path], lambda: _read_tokens(path, flag))
 
 
 def _tokens(access: Access) -> Watched[list[str]]:
     if access.token_file:
-        return _token_file(access.token_file)
+        return _token_file(access.token_file, access.token_flag)
     return Watched([], lambda: [access.token] if access.token else [])
 
 
-def _read_tokens(path: str) -> list[str]:
-    lines = read_text(path, _FLAG).splitlines()
+def _read_tokens(path: str, flag: str) -> list[str]:
+    lines = read_text(path, flag).splitlines()
     tokens = [line.strip() for line in lines if line.strip()]
     if not tokens or not all(map(SECRET.fullmatch, tokens)):
         raise UserError(
-            f"{_FLAG} {path} should hold a token on each line, in printable ASCII with no spaces. "
+            f"{flag} {path} should hold a token on each line, in printable ASCII with no spaces. "
             "Make one with `openssl rand -hex 32`."
         )
     return tokens

@@ -54,6 +54,14 @@ class Child:
             self.process.wait(timeout_s)
         return self.kill()
 
+    def is_frozen(self) -> bool:
+        """Whether a signal has stopped it."""
+        with suppress(ChildProcessError):
+            return bool(
+                os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+            )
+        return False
+
     def kill(self) -> int:
         self.process.kill()
         return self.process.wait()

@@ -6,7 +6,8 @@ from importlib.util import find_spec
 
 from kvplane.common.errors import UserError
 
-_NODE_MODULES = ("torch", "transformers", "pydantic", "uvloop")
+_ROUTER_MODULES = ("transformers", "pydantic", "uvloop")
+_NODE_MODULES = ("torch", *_ROUTER_MODULES)
 
 
 def missing_for_node() -> list[str]:
@@ -21,8 +22,20 @@ def require_node() -> None:
         )
 
 
+def require_router() -> None:
+    if missing := [name for name in _ROUTER_MODULES if find_spec(name) is None]:
+        raise UserError(
+            f"A router needs {', '.join(missing)}. Install the `router` extra: "
+            'in the kvplane checkout, run pip install ".[router]"'
+        )
+
+
 def become_front_end() -> None:
-    """The engine's process runs the model. Here, transformers would load torch for nothing."""
     require_node()
+    do_without_torch()
+
+
+def do_without_torch() -> None:
+    """An engine's process runs the model. Here, transformers would load torch for nothing."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

@@ -44,6 +44,7 @@ _COMMANDS: dict[str, Command | Menu] = {
     ),
     "scheduler": Command("Run the control plane alone.", serving.SchedulerSettings),
     "node": Command("Run the data plane alone.", serving.NodeSettings, takes_vllm_flags=True),
+    "router": Command("Serve many nodes as one.", serving.RouterSettings),
     "generate": Command(
         "Print completions, by the same path as `serve`, and exit.", serving.GenerateSettings
     ),
@@ -108,7 +109,7 @@ def _read_naming_every_problem(argv: Sequence[str]) -> Invocation:
     try:
         return read(COMMANDS, argv)
     except UnsupportedError as error:
-        runs_a_model = "MODEL" in error.values and argv[0] != "fit"
+        runs_a_model = "MODEL" in error.values and argv[0] not in ("fit", "router")
         if not runs_a_model or extras.missing_for_node():
             raise
         from kvplane.app.processes.preparing import with_problems_of

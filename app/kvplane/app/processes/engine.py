@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from kvplane.app.processes.preparing import Prepared, node_name
@@ -77,17 +78,18 @@ def main(front_end: Connection, settings: EngineProcessSettings, prepared: Prepa
     with take_seat(prepared.spool, host) as seat:
         name = node_name(settings, host, seat)
         log.info("The audit knows this node as %s", name)
+        revision = prepared.revision + ("+fp8-kv" if ready.kv_cache_dtype == "fp8" else "")
         spool = SpoolWriter(
             folder=prepared.spool,
             max_bytes=settings.spool.max_bytes,
             node=name,
             model=settings.model.name,
-            revision=prepared.revision + ("+fp8-kv" if ready.kv_cache_dtype == "fp8" else ""),
+            revision=revision,
             seat=seat,
             host=host,
         )
         garbage.keep_pauses_short()
-        link.send(ready)
+        link.send(replace(ready, node_name=name, revision=revision))
         audit_required = settings.spool.audit_required
         server = EngineServer(engine, grammars, link, spool, audit_required=audit_required)
         server.serve(Pace(async_scheduling=async_scheduling))

@@ -2,35 +2,29 @@
 
 import asyncio
 import logging
-import signal
-import sys
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, nullcontext
 from dataclasses import replace
-from typing import Any
 
 import uvloop
 
 from kvplane.app.processes.api_settings import api_settings_for, chat_template
+from kvplane.app.processes.front_end import Signals, serve_until_stopped
 from kvplane.app.processes.preparing import Prepared
 from kvplane.app.settings.api import ApiOptions
 from kvplane.app.settings.serving import EngineProcessSettings, ServerSettings
-from kvplane.common import garbage
 from kvplane.common.child import Child, as_socket
 from kvplane.common.tracing import from_environment
-from kvplane.common.words import counted, duration
 from kvplane.dataplane.audit.shipper import Shipper
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLink, EngineLostError
-from kvplane.dataplane.frontend.ports import open_ports
+from kvplane.dataplane.frontend.identity import identity_of
+from kvplane.dataplane.frontend.routers.service import Hosting
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _LAST_STEP_S = 30
-# The event loop and gRPC's poller both wait for the interpreter lock, at every event.
-_SWITCH_INTERVAL_S = 0.0005
 
 
 def serve(settings: ServerSettings, prepared: Prepared, authenticator: Authenticator) -> None:
@@ -40,69 +34,14 @@ def serve(settings: ServerSettings, prepared: Prepared, authenticator: Authentic
 async def _serve(
     settings: ServerSettings, prepared: Prepared, authenticator: Authenticator
 ) -> None:
-    signals: asyncio.Queue[None] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-
-    async def until_signal(task: asyncio.Task[Any]) -> bool:
-        """Wait for a task or a signal. Return whether the task ended first."""
-        signalled = asyncio.create_task(signals.get())
-        await asyncio.wait([task, signalled], return_when=asyncio.FIRST_COMPLETED)
-        signalled.cancel()
-        return not signalled.done()
-
+    signals = Signals()
     async with running_node(settings, prepared, settings.api, settings.stall_timeout) as running:
         node = running.node
-        ports = await open_ports(
-            node,
-            authenticator,
-            host=settings.host,
-            http_port=settings.port,
-            grpc_port=settings.grpc_port,
-            tls=settings.security.to_tls(),
-            tls_on_grpc=settings.security.ssl_grpc,
-            cors=settings.cors.to_cors(),
+        hosting = Hosting(
+            identity=identity_of(prepared.model_folder, node.tokenizer, prepared.revision),
+            engine_is_frozen=running.engine_is_frozen,
         )
-        loading = asyncio.create_task(running.load())
-        try:
-            if await until_signal(loading):
-                engine = loading.result()
-                garbage.keep_pauses_short()
-                sys.setswitchinterval(_SWITCH_INTERVAL_S)
-                log.info(
-                    "Serving %s at %s (gRPC: %s)",
-                    node.model_name,
-                    ports.http_url,
-                    ports.grpc_address,
-                )
-                if await until_signal(engine):
-                    raise EngineLostError
-                await _drain(node, settings.shutdown_timeout, until_signal)
-        finally:
-            loading.cancel()
-            await running.stop_engine()
-            await ports.close()
-
-
-async def _drain(
-    node: EngineClient,
-    timeout_s: float,
-    until_signal: Callable[[asyncio.Task[None]], Awaitable[bool]],
-) -> None:
-    started_s = time.monotonic()
-    log.info(
-        "Finishing the requests in flight: %d, within %g s. A second signal ends them now",
-        node.in_flight,
-        timeout_s,
-    )
-    undisturbed = await until_signal(asyncio.create_task(node.drain(timeout_s)))
-    took = duration(time.monotonic() - started_s)
-    if not node.in_flight:
-        log.info("The drain finished after %s, with no request cut off", took)
-        return
-    ending = "reached --shutdown-timeout" if undisturbed else "was ended by a second signal"
-    cut = counted(node.in_flight, "request")
-    log.warning("The drain %s after %s, with %s cut off", ending, took, cut)
+        await serve_until_stopped(settings, node, running, authenticator, signals, hosting)
 
 
 class RunningNode:
@@ -120,6 +59,9 @@ class RunningNode:
             raise
         self._relay = asyncio.create_task(self.node.relay())
         return self._relay
+
+    def engine_is_frozen(self) -> bool:
+        return self._child.is_frozen()
 
     async def stop_engine(self) -> None:
         """Have the engine end what is left and close its spool."""

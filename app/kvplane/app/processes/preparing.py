@@ -10,13 +10,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
-from kvplane.app.settings.model import ModelSettings
-from kvplane.app.settings.serving import EngineProcessSettings, ServerSettings, TelemetrySettings
+from kvplane.app.settings.model import ModelFiles, ModelSettings
+from kvplane.app.settings.serving import (
+    EngineProcessSettings,
+    RouterSettings,
+    ServerSettings,
+    TelemetrySettings,
+)
 from kvplane.common import logs
 from kvplane.common.access import Access
 from kvplane.common.errors import Problems, UserError
 
 if TYPE_CHECKING:
+    from kvplane.dataplane.models.weights.hub import Hub
     from kvplane.dataplane.models.weights.source import ModelSource
 
 _USUAL_ADDRESSES = ("127.0.0.1", "localhost", "0.0.0.0", "::")
@@ -62,6 +68,24 @@ def prepare(
     )
 
 
+def prepare_router(settings: RouterSettings, *, access: Access, spool: Path) -> Prepared:
+    """No weights are downloaded, and a folder need not have any."""
+    from kvplane.dataplane.models.weights.hub import Hub
+    from kvplane.dataplane.models.weights.source import find_without_weights
+
+    model = settings.model
+    hub = Hub(model.download_dir, model.hf_token)
+    source = find_without_weights(model.name, model.revision, hub, _other_tokenizer(model, hub))
+    return Prepared(
+        model_folder=source.folder,
+        tokenizer_folder=source.tokenizer_folder,
+        revision=source.revision,
+        scheduler=settings.scheduler,
+        access=access,
+        spool=spool,
+    )
+
+
 def with_problems_of(
     model: ModelSettings, max_model_len: int | None, mistake: UserError
 ) -> UserError:
@@ -76,23 +100,28 @@ def fetch(
     model: ModelSettings, max_model_len: int | None = None, *, weights: bool = True
 ) -> "ModelSource":
     from kvplane.dataplane.models.weights.hub import Hub
-    from kvplane.dataplane.models.weights.source import fetch_model, find_tokenizer
+    from kvplane.dataplane.models.weights.source import fetch_model
 
     hub = Hub(model.download_dir, model.hf_token)
-    tokenizer_folder = None
-    if model.tokenizer or model.tokenizer_revision:
-        name = model.tokenizer or model.name
-        revision = model.tokenizer_revision or (model.revision if name == model.name else None)
-        tokenizer_folder = find_tokenizer(name, revision, hub)
     return fetch_model(
         model.name,
         model.revision,
         hub=hub,
         options=model.options,
-        tokenizer_folder=tokenizer_folder,
+        tokenizer_folder=_other_tokenizer(model, hub),
         max_model_len=max_model_len,
         weights=weights,
     )
+
+
+def _other_tokenizer(model: ModelFiles, hub: "Hub") -> Path | None:
+    from kvplane.dataplane.models.weights.source import find_tokenizer
+
+    if not (model.tokenizer or model.tokenizer_revision):
+        return None
+    name = model.tokenizer or model.name
+    revision = model.tokenizer_revision or (model.revision if name == model.name else None)
+    return find_tokenizer(name, revision, hub)
 
 
 def spool_folder(named: str | None, destination: str) -> Path:

@@ -91,12 +91,16 @@ def queue_bounds(default_reqs: int | None = None) -> QueueBounds:
 
 
 @settings
-class SpoolSettings:
-    node_name: str | None = flag(_NODE_NAME, "this node's name in the audit (default: HOST:PORT)")
+class SpoolLocation:
     folder: str | None = flag(
         text("DIR"), "where the audit waits (default: under ~/.local/state)", name="--spool"
     )
     max_bytes: int = flag(
         _SPOOL_SIZE, "beyond this the audit records a gap", default="1GiB", name="--spool-max-bytes"
     )
+
+
+@settings
+class SpoolSettings(SpoolLocation):
+    node_name: str | None = flag(_NODE_NAME, "this node's name in the audit (default: HOST:PORT)")
     audit_required: bool = switch("refuse requests while the spool is full")

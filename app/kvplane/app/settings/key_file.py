@@ -9,13 +9,14 @@ import msgspec
 
 from kvplane.app.settings.security import NodeSecurity
 from kvplane.common import reading
-from kvplane.common.access import SECRET
+from kvplane.common.access import SECRET, Access
 from kvplane.common.errors import UserError
 from kvplane.common.watched import Watched
 from kvplane.contract.bounds import Priority
 from kvplane.dataplane.frontend.auth.credentials import Authenticator, Keyring, Rights, digest
 
 _EXAMPLE = '[{"key": "SECRET", "tenant": "acme", "best_class": "standard"}]'
+_NO_FLEET = Access()
 _PROOFS = "key", "key_sha256", "certificate"
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
@@ -30,7 +31,7 @@ class _Entry(msgspec.Struct):
     gateway: bool = False
 
 
-def node_authenticator(security: NodeSecurity) -> Authenticator:
+def node_authenticator(security: NodeSecurity, fleet: Access = _NO_FLEET) -> Authenticator:
     """It reads the certificates too, so that a mistake in any of the files shows at once."""
     tls = security.to_tls()
     tls.context()
@@ -43,6 +44,7 @@ def node_authenticator(security: NodeSecurity) -> Authenticator:
         keyring=keyring,
         needs_certificate=tls.mutual,
         grpc_gateways=security.trusted_grpc_gateways,
+        fleet=fleet,
     )
 
 

@@ -70,7 +70,7 @@ class ModelLocation:
 
 
 @settings
-class ModelSettings(ModelLocation):
+class ModelFiles(ModelLocation):
     tokenizer: str | None = flag(
         text("TOKENIZER"),
         "a Hugging Face name, a folder, or a .gguf file (default: the model's own)",
@@ -78,6 +78,10 @@ class ModelSettings(ModelLocation):
     tokenizer_revision: str | None = flag(
         text("REVISION"), "a branch, tag or commit of --tokenizer"
     )
+
+
+@settings
+class ModelSettings(ModelFiles):
     options: ModelOptions = group(
         ModelOptions,
         **_SIZING,

@@ -175,6 +175,43 @@ class SchedulerLogin:
         ).checked()
 
 
+@settings
+class NodeLogin:
+    """What a router shows its nodes."""
+
+    node_token_file: str | None = flag(
+        SECRET_FILE, "send the gateway's key on its first line (default: --scheduler-token-file)"
+    )
+    node_ca_certs: str | None = flag(SECRET_FILE, "who signs their certificates; turns TLS on")
+    node_certfile: str | None = flag(SECRET_FILE, "this certificate, for mutual TLS")
+    node_keyfile: str | None = flag(SECRET_FILE, "its private key (default: in the same file)")
+    node_server_name: str | None = flag(
+        text("NAME"), "the name in a node's certificate (default: the host of --nodes)"
+    )
+
+    def __post_init__(self) -> None:
+        _require(self, "node_ca_certs", by=("node_certfile", "node_server_name"))
+        _require(self, "node_certfile", by=("node_keyfile",))
+
+    def to_access(self, scheduler: "Access") -> "Access":
+        from kvplane.common.access import Access
+        from kvplane.common.tls import Tls
+
+        tls = Tls(
+            certfile=self.node_certfile,
+            keyfile=self.node_keyfile,
+            ca_certs=self.node_ca_certs,
+            prefix="--node-",
+        )
+        return Access(
+            tls=tls,
+            token_file=self.node_token_file or scheduler.token_file,
+            token=scheduler.token,
+            token_flag="--node-token-file" if self.node_token_file else scheduler.token_flag,
+            server_name=self.node_server_name,
+        ).checked()
+
+
 def _require(group: object, needed: str, by: tuple[str, ...]) -> None:
     for name in by:
         if getattr(group, name) and not getattr(group, needed):

@@ -1,11 +1,11 @@
-"""The settings of `serve`, `node`, `scheduler`, `generate`, `run-batch` and `ui`."""
+"""The settings of `serve`, `node`, `router`, `scheduler`, `generate`, `run-batch` and `ui`."""
 
 from dataclasses import field, replace
 from pathlib import Path
 
 from kvplane.app.settings.api import ApiOptions
 from kvplane.app.settings.audit import DatabaseSettings, retention
-from kvplane.app.settings.engine import EngineSettings, SpoolSettings, queue_bounds
+from kvplane.app.settings.engine import EngineSettings, SpoolLocation, SpoolSettings, queue_bounds
 from kvplane.app.settings.flags import Flag, argument, flag, group, group_of, settings, switch
 from kvplane.app.settings.kinds import (
     COUNT,
@@ -13,6 +13,7 @@ from kvplane.app.settings.kinds import (
     HOST,
     PORT,
     SECONDS,
+    SECONDS_AS_NS,
     SECONDS_OR_0,
     TEMPERATURE,
     Kind,
@@ -23,10 +24,11 @@ from kvplane.app.settings.kinds import (
     utf8,
     whole_number,
 )
-from kvplane.app.settings.model import FitSettings, ModelSettings, model_name
+from kvplane.app.settings.model import FitSettings, ModelFiles, ModelSettings, model_name
 from kvplane.app.settings.policy import policy_settings
 from kvplane.app.settings.security import (
     CorsSettings,
+    NodeLogin,
     NodeSecurity,
     PortTls,
     SchedulerLogin,
@@ -38,6 +40,7 @@ from kvplane.controlplane.audit.store.retention import Retention
 from kvplane.dataplane.protocol.limits import QueueBounds
 
 _SCHEDULER_PORT = 50050
+_NODE_PORT = 50051
 
 # vLLM's users write HOST:PORT or grpc://HOST:PORT, and mean no TLS.
 _COLLECTOR = Kind(
@@ -47,17 +50,19 @@ _COLLECTOR = Kind(
 )
 
 
-_ADDRESS = f"HOST:PORT, such as 127.0.0.1:{_SCHEDULER_PORT}"
+def _addresses(usual_port: int) -> Kind[str]:
+    expected = f"HOST:PORT, such as 127.0.0.1:{usual_port}"
 
+    def read(text: str) -> str:
+        addresses = [item.strip() for item in text.split(",")]
+        for address in addresses:
+            host, _, port = address.rpartition(":")
+            if not host or not port.isdecimal() or host.startswith(("http:", "https:", "grpc:")):
+                raise UserError(f"{address!r} is not {expected}")
+            whole_number(1, 65535).read(port)
+        return ",".join(addresses)
 
-def _addresses(text: str) -> str:
-    addresses = [item.strip() for item in text.split(",")]
-    for address in addresses:
-        host, _, port = address.rpartition(":")
-        if not host or not port.isdecimal() or host.startswith(("http:", "https:", "grpc:")):
-            raise UserError(f"{address!r} is not {_ADDRESS}")
-        whole_number(1, 65535).read(port)
-    return ",".join(addresses)
+    return Kind("HOST:PORT,...", read, expected)
 
 
 def _port(protocol: str, default: int) -> int:
@@ -108,19 +113,15 @@ class _ServedModel(ModelSettings):
 
 
 @settings
-class ServerSettings(EngineProcessSettings, _Listening):
-    """What `serve` and `node` both have."""
+class FrontEndSettings(_Listening):
+    """What a node and a router both have."""
 
-    model: ModelSettings = group(_ServedModel, "model")
     port: int = _port("HTTP", 8000)
-    grpc_port: int = _port("gRPC", 50051)
+    grpc_port: int = _port("gRPC", _NODE_PORT)
     shutdown_timeout: float = flag(
         SECONDS_OR_0,
         "how long SIGTERM waits for requests in flight; 0 ends them at once",
         default=300,
-    )
-    stall_timeout: float = flag(
-        SECONDS, "/health and /health/live fail if work waits this long for a step", default=120
     )
     enable_log_requests: bool = switch(
         "log each request's end, with its ids and times but none of its text"
@@ -129,6 +130,31 @@ class ServerSettings(EngineProcessSettings, _Listening):
     security: NodeSecurity = group(NodeSecurity, "TLS and authentication")
     cors: CorsSettings = group(CorsSettings, "calls from web pages (CORS)")
     telemetry: TelemetrySettings = group(TelemetrySettings, "logs and traces")
+
+
+@settings
+class ServerSettings(FrontEndSettings, EngineProcessSettings):
+    """What `serve` and `node` both have."""
+
+    model: ModelSettings = group(_ServedModel, "model")
+    stall_timeout: float = flag(
+        SECONDS, "/health and /health/live fail if work waits this long for a step", default=120
+    )
+
+
+@settings
+class FailoverSettings:
+    node_timeout: float = flag(
+        Kind(
+            "SECONDS", float, "a number of seconds from 0.2 to 3600", lambda it: 0.2 <= it <= 3600
+        ),
+        "a node that is silent for so long is lost, and its requests are resumed",
+        default=3,
+    )
+    node_wait: float = flag(
+        SECONDS_OR_0, "how long a request waits while no node can take it", default=30
+    )
+    max_resumes: int = flag(whole_number(0), "how many lost nodes a request may outlive", default=4)
 
 
 @settings
@@ -151,12 +177,40 @@ def flags_that_fit_ignores() -> tuple[Flag, ...]:
 @settings
 class NodeSettings(ServerSettings):
     scheduler: str = flag(
-        Kind("HOST:PORT,...", _addresses, _ADDRESS),
+        _addresses(_SCHEDULER_PORT),
         "where `kvplane scheduler` listens; nodes spread over all addresses of these hosts",
         required=True,
     )
     scheduler_timeout: float = _scheduler_timeout(0.2)
     login: SchedulerLogin = group(SchedulerLogin, "reaching the scheduler")
+
+
+@settings
+class _RoutedModel(ModelFiles):
+    name: str = model_name("--model")
+
+
+@settings
+class RouterSettings(FrontEndSettings):
+    model: ModelFiles = group(_RoutedModel, "model")
+    nodes: str = flag(
+        _addresses(_NODE_PORT),
+        "the nodes' gRPC ports; a name stands for all of its addresses, as they change",
+        required=True,
+    )
+    scheduler: str = flag(
+        _addresses(_SCHEDULER_PORT), "where `kvplane scheduler` listens", required=True
+    )
+    failover: FailoverSettings = group(FailoverSettings, "failover")
+    queue: QueueBounds = group(
+        QueueBounds,
+        "bounds on waiting in the router, to be tokenised or for a node",
+        max_num_queued_reqs=flag(COUNT, "requests that may wait", default=1024),
+        queue_timeout_ns=flag(SECONDS_AS_NS, "how long one may wait", name="--queue-timeout"),
+    )
+    spool: SpoolLocation = group(SpoolLocation, "audit")
+    login: SchedulerLogin = group(SchedulerLogin, "reaching the scheduler")
+    node_login: NodeLogin = group(NodeLogin, "reaching the nodes")
 
 
 @settings

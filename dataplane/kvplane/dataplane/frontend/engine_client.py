@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
 from kvplane.common.errors import UserError
 from kvplane.common.tracing import Tracing
+from kvplane.dataplane.frontend.auth.caller import Caller, Claims
+from kvplane.dataplane.frontend.auth.credentials import GATEWAY
 from kvplane.dataplane.frontend.errors import ApiError, Failure
 from kvplane.dataplane.frontend.preparing import Preparer, TurnedAwayError
 from kvplane.dataplane.frontend.request import GenerationRequest
@@ -46,10 +48,29 @@ from kvplane.dataplane.text.tokenizer import Tokenizer
 # A stream's status waits this long for its first token, so that a request that is shed from the
 # queue gets a real 429. Any longer, and clients might give up waiting for headers.
 _STATUS_WAIT_S = 1.0
+# A router's stream is counted here, and read there.
+_ROUTED = GenerationRequest(prompt=[], caller=Caller(rights=GATEWAY, claims=Claims()))
 
 
 class EngineLostError(Exception):
     """The engine process ended when it should not have."""
+
+
+class Link(Protocol):
+    """To what generates the tokens: a node's engine, or a router's many."""
+
+    listens: bool
+
+    @property
+    def trouble(self) -> str | None:
+        """Why requests would have to wait for now, or None."""
+
+    def send(self, command: messages.Command) -> None: ...
+
+    def hang_up(self) -> None:
+        """End what is left. `receive` gives None after the last report of that."""
+
+    async def receive(self) -> messages.Notice | None: ...
 
 
 @dataclass
@@ -57,6 +78,7 @@ class EngineLink:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     listens: bool = True
+    trouble: str | None = None
 
     def send(self, command: messages.Command) -> None:
         if self.listens and not self.writer.is_closing():
@@ -86,7 +108,7 @@ class EngineClient:
     def __init__(
         self,
         *,
-        link: EngineLink,
+        link: Link,
         tokenizer: Tokenizer,
         model_name: str,
         settings: ApiSettings,
@@ -105,6 +127,7 @@ class EngineClient:
         observers = self.preparer, self.metrics, self._traces, RequestLog()
         self.observers: list[Observer] = [*filter(None, observers)]
         self.ready: Ready | None = None
+        self.draining = False
         self._link = link
         self._stall_timeout_s = stall_timeout_s
         self._builder: SubmissionBuilder | None = None
@@ -123,7 +146,7 @@ class EngineClient:
     @property
     def trouble(self) -> str | None:
         """Why the node cannot generate, or None."""
-        return self.stall or self._closed_because
+        return self.stall or self._link.trouble or self._closed_because
 
     @property
     def stall(self) -> str | None:
@@ -145,20 +168,18 @@ class EngineClient:
             raise UserError(notice.message)
         if not isinstance(notice, Ready):
             raise EngineLostError
-        self.ready = notice
         self._closed_because = None
-        self._builder = SubmissionBuilder(
-            self.model_names, self.tokenizer, notice, self.settings, self.preparer, self.thinking
-        )
-        for observer in self.observers:
-            observer.note_ready(notice)
+        self._note_ready(notice)
         return notice
 
     async def relay(self) -> None:
         """Pass the engine's reports to their requests, for as long as the engine lives."""
         try:
-            while isinstance(report := await self._link.receive(), Report):
-                self._take(report)
+            while isinstance(notice := await self._link.receive(), Report | Ready):
+                if isinstance(notice, Report):
+                    self._take(notice)
+                else:
+                    self._note_ready(notice)
         finally:
             self._closed_because = "The engine has stopped."
             self.preparer.interrupt(self._closed_because)
@@ -167,6 +188,8 @@ class EngineClient:
                 self._finish(
                     Ended(id=request_id, outcome=Outcome.INTERRUPTED, detail=self._closed_because)
                 )
+            for observer in self.observers:
+                observer.note_stop()
 
     async def start(self, request: GenerationRequest) -> TokenStream:
         """Queue a request. The caller must `abort` the result when it has done with it."""
@@ -215,13 +238,30 @@ class EngineClient:
         self._link.send(submit)
         return Choices(streams, n)
 
+    def adopt(self, submit: Submit, choices: Sequence[Submission]) -> str | None:
+        """Send a router's requests, whose news reach it through an observer. Or say why not."""
+        if self._closed_because:
+            return self._closed_because
+        if any(choice.id in self._in_flight for choice in choices):
+            return "An earlier attempt of this request has yet to end on this node."
+        for choice in choices:
+            stream = self._open_stream(_ROUTED, choice, index=0)
+            if choice.output:  # so that its next token does not count as a first
+                stream.last_token_ns = time.monotonic_ns()
+        self._link.send(submit)
+        return None
+
+    def command(self, command: messages.Command) -> None:
+        """Pass on what a router asks of a request that has been adopted."""
+        self._link.send(command)
+
     def list_cache(self) -> None:
         """Have the reports carry the prefix cache: all of it now, and then each change."""
         self._link.send(ListCache())
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, and wait for those in flight."""
-        self._closed_because = "The node is shutting down."
+        self._close()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while self.in_flight:
@@ -230,7 +270,8 @@ class EngineClient:
 
     def hang_up(self) -> None:
         """Have the engine end what is left. `relay` goes on until it has."""
-        self._closed_because = self._closed_because or "The node is shutting down."
+        if not self._closed_because:
+            self._close()
         self.preparer.interrupt("The node shut down.")
         if not self._intakes:  # else the last of them does, once they are all on record
             self._link.hang_up()
@@ -238,8 +279,23 @@ class EngineClient:
     def require_open(self) -> SubmissionBuilder:
         """Raise ApiError unless the node takes requests."""
         if self._closed_because or not self._builder:
-            raise ApiError(Failure.UNAVAILABLE, f"{self._closed_because} Try again later.")
+            why = self._link.trouble or self._closed_because
+            raise ApiError(Failure.UNAVAILABLE, f"{why} Try again later.")
         return self._builder
+
+    def _close(self) -> None:
+        self._closed_because = "The node is shutting down."
+        self.draining = True
+        for observer in self.observers:
+            observer.note_drain()
+
+    def _note_ready(self, ready: Ready) -> None:
+        self.ready = ready
+        self._builder = SubmissionBuilder(
+            self.model_names, self.tokenizer, ready, self.settings, self.preparer, self.thinking
+        )
+        for observer in self.observers:
+            observer.note_ready(ready)
 
     async def _prepare(
         self, intake: Intake, requests: Sequence[GenerationRequest], n: int
@@ -271,10 +327,15 @@ class EngineClient:
         self, request: GenerationRequest, submission: Submission, *, index: int, n: int
     ) -> TokenStream:
         """Make the stream of a request that is about to go to the engine."""
-        if not self._in_flight:
-            self._last_heard = time.monotonic()
         trace_id = self._traces.begin(submission, request.caller, n) if self._traces else ""
         submission = replace(submission, trace_id=trace_id or callers_trace_id(request.caller))
+        return self._open_stream(request, submission, index)
+
+    def _open_stream(
+        self, request: GenerationRequest, submission: Submission, index: int
+    ) -> TokenStream:
+        if not self._in_flight:
+            self._last_heard = time.monotonic()
         wake = partial(self._wakeups.add, self.preparer.class_of(submission).name)
         stream = TokenStream(
             request, submission, self.tokenizer, self._link.send, wake, index, self.thinking

@@ -23,6 +23,7 @@ from kvplane.dataplane.frontend.grpc.server import create_server
 from kvplane.dataplane.frontend.http.app import OPEN_PATHS, create_app
 from kvplane.dataplane.frontend.http.cors import Cors
 from kvplane.dataplane.frontend.http.openai.replies import error_of
+from kvplane.dataplane.frontend.routers.service import Hosting
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ async def open_ports(
     tls: Tls,
     tls_on_grpc: bool,
     cors: Cors,
+    hosting: Hosting | None,
 ) -> Ports:
     # Optional even where one is required: a kubelet's probe has none. The routes refuse the rest.
     https = https_context(tls, ssl.CERT_OPTIONAL if tls.cert_reqs else ssl.CERT_NONE)
@@ -59,7 +61,7 @@ async def open_ports(
     if authenticator.is_open and not ipaddress.ip_address(bound_host).is_loopback:
         log.warning("Whoever reaches %s may call this node as any tenant. See --api-key", host)
     http_room, grpc_room = _rooms(engine)
-    grpc_server = create_server(engine, authenticator, grpc_room)
+    grpc_server = create_server(engine, authenticator, grpc_room, hosting)
     grpc_tls = tls if tls_on_grpc else None
     grpc_address = listening.listen(grpc_server, host, grpc_port, "--grpc-port", grpc_tls)
     await grpc_server.start()

@@ -304,7 +304,7 @@ class Observer:
     """Watches every stream, for metrics, traces or a gateway. It must not block or change one."""
 
     def note_ready(self, ready: Ready) -> None:
-        """The model is loaded."""
+        """The model is loaded. In a router this comes again when nodes come or go."""
 
     def note_start(self, stream: TokenStream) -> None:
         """The request is about to go to the engine, and `note_end` will follow."""
@@ -314,3 +314,9 @@ class Observer:
 
     def note_end(self, end: Ended, stream: TokenStream) -> None:
         """The stream has all its tokens."""
+
+    def note_drain(self) -> None:
+        """No more requests will be taken."""
+
+    def note_stop(self) -> None:
+        """The engine is gone, and every request has ended."""

@@ -93,6 +93,8 @@ class Ready(msgspec.Struct, tag=True):
     max_num_seqs: int
     classes: tuple[ServiceClass, ...]
     kv_cache_dtype: str = "auto"  # or "fp8", as vLLM reports it
+    node_name: str = ""  # this and the next as the audit has them
+    revision: str = ""
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -166,6 +168,41 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     prompt_logprobs: dict[str, list[Logprobs]] = {}  # with a request's first token
     classes: tuple[ServiceClass, ...] | None = None  # when the scheduler's have changed
     cache_events: list[CacheEvent] = []
+
+    @staticmethod
+    def empty() -> "Report":
+        return Report(
+            accepted=[],
+            yielded=[],
+            tokens=[],
+            ends=[],
+            running=0,
+            waiting={},
+            waiting_tokens=0,
+            free_blocks=0,
+            prompt_tokens=0,
+            cached_tokens=0,
+            recorded=True,
+        )
+
+    def without_news(self) -> "Report":
+        """How the engine stands, and nothing of what has happened."""
+        return replace(
+            self,
+            accepted=[],
+            yielded=[],
+            tokens=[],
+            ends=[],
+            prompt_tokens=0,
+            cached_tokens=0,
+            recorded=True,
+            stepped=False,
+            decided=None,
+            changes=[],
+            logprobs={},
+            prompt_logprobs={},
+            cache_events=[],
+        )
 
 
 Command = Vocabulary | Submit | TurnAway | Abort | Delivered | ListCache

@@ -63,10 +63,15 @@ class Tokenizer:
         text: str = self._fast.to_str()
         return text
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        ids: dict[str, int] = self._fast.get_vocab()
+        return ids
+
     @cached_property
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
-        return max(map(len, self._fast.get_vocab()))
+        return max(map(len, self.vocabulary))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch form releases the GIL, so a long prompt does not stall other streams.

@@ -3,13 +3,14 @@
 import hashlib
 import ipaddress
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
 import grpc
 
-from kvplane.common.access import bearer
+from kvplane.common.access import Access, bearer, tokens_of
 from kvplane.common.watched import Watched
 from kvplane.dataplane.frontend.errors import ApiError, Failure
 from kvplane.dataplane.protocol.submission import DEFAULT_TENANT
@@ -43,6 +44,7 @@ class Authenticator:
     keyring: Watched[Keyring] | None
     needs_certificate: bool
     grpc_gateways: tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...]
+    fleet: Access = field(default_factory=Access)  # what this node shows its scheduler
 
     @property
     def is_open(self) -> bool:
@@ -58,12 +60,24 @@ class Authenticator:
     def grpc_rights(self, context: grpc.aio.ServicerContext[Any, Any]) -> Rights:
         if self.is_open:
             return GATEWAY
-        pairs: Any = context.invocation_metadata() or ()
-        key = bearer(dict(iter(pairs)).get("authorization", ""))
+        key = _grpc_key(context)
         names = _grpc_names(context.auth_context())
         if self._is_gateway(context.peer()):
             return self._listed(key, names) or GATEWAY
         return self._rights(key, names)
+
+    def require_member(self, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        """A router asserts any tenant and class. It needs the fleet's token, or such rights."""
+        tokens = tokens_of(self.fleet)
+        if digest(_grpc_key(context)) in map(digest, tokens):
+            return
+        with suppress(ApiError):
+            if self.grpc_rights(context) == GATEWAY and not (self.is_open and tokens):
+                return
+        raise _stranger(
+            "This node takes a router only with a token of its --scheduler-token-file, or with a "
+            "gateway's key or certificate that has no best_class."
+        )
 
     def _rights(self, key: str, names: Collection[str] | None) -> Rights:
         """`names` are those of the client's certificate, if it showed one."""
@@ -99,6 +113,11 @@ class Authenticator:
         address = ipaddress.ip_address(place.rpartition(":")[0].strip("[]"))
         address = getattr(address, "ipv4_mapped", None) or address
         return any(address in network for network in self.grpc_gateways)
+
+
+def _grpc_key(context: grpc.aio.ServicerContext[Any, Any]) -> str:
+    pairs: Any = context.invocation_metadata() or ()
+    return bearer(dict(iter(pairs)).get("authorization", ""))
 
 
 def _names(certificate: Mapping[str, Any]) -> set[str]:

@@ -11,8 +11,10 @@ from kvplane.common.access import HEALTH_CHECK
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.errors import ApiError
 from kvplane.dataplane.frontend.grpc.calls import Context
+from kvplane.dataplane.protocol import router_link
 
 _OPEN_METHODS = frozenset({HEALTH_CHECK, "/grpc.health.v1.Health/Watch"})
+_SELF_GUARDED = f"/{router_link.SERVICE}/"  # its methods ask for more than an API key
 
 # By whether the requests are a stream, and whether the responses are.
 _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
@@ -36,6 +38,8 @@ class Guard(grpc.aio.ServerInterceptor):
     ) -> Any:
         handler = await continuation(handler_call_details)
         if handler_call_details.method in _OPEN_METHODS:
+            return handler
+        if handler and handler_call_details.method.startswith(_SELF_GUARDED):
             return handler
         handler = handler or grpc.stream_stream_rpc_method_handler(_unimplemented)
         name, new_handler = _KINDS[handler.request_streaming, handler.response_streaming]

@@ -1,4 +1,4 @@
-"""The node's gRPC port: its two services, with standard health and reflection."""
+"""The node's gRPC port: its services, with standard health and reflection."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -16,6 +16,8 @@ from kvplane.dataplane.frontend.grpc.calls import Context
 from kvplane.dataplane.frontend.grpc.connection_limit import ConnectionLimit
 from kvplane.dataplane.frontend.grpc.guard import Guard
 from kvplane.dataplane.frontend.grpc.vllm_engine import service as vllm_engine
+from kvplane.dataplane.frontend.routers import service as routers
+from kvplane.dataplane.frontend.routers.service import Hosting
 from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES
 
 _SERVICES = inference.SERVICE, vllm_engine.SERVICE
@@ -34,7 +36,7 @@ GRPC_OPTIONS = (
 
 
 def create_server(
-    engine: EngineClient, authenticator: Authenticator, room: Room
+    engine: EngineClient, authenticator: Authenticator, room: Room, hosting: Hosting | None
 ) -> grpc.aio.Server:
     interceptors: list[grpc.aio.ServerInterceptor] = []
     if not authenticator.is_open:
@@ -45,6 +47,8 @@ def create_server(
     server = grpc.aio.server(options=options, interceptors=interceptors)
     inference.add_service(server, engine, authenticator)
     vllm_engine.add_service(server, engine, authenticator)
+    if hosting:
+        routers.add_service(server, engine, authenticator, hosting)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(engine), server)
     names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)

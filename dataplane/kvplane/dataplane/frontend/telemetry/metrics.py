@@ -266,6 +266,8 @@ class Metrics(Observer):
         self._running = gauge("vllm:num_requests_running", "Requests that hold KV.")
         self._queued = gauge("kvplane:queued_tokens", "Prompt tokens of requests yet to start.")
         self._kv_usage = gauge("vllm:kv_cache_usage_perc", "Fraction of KV blocks held, 0 to 1.")
+        pool_labels = "block_size", "num_gpu_blocks", "cache_dtype"
+        self._pool = series.family(Gauge, "vllm:cache_config_info", "The KV pool.", *pool_labels)
         self._prompt = counter("vllm:prompt_tokens", "Prompt tokens of admitted requests.")
         self._generated = counter("vllm:generation_tokens", "Output tokens.")
         self._steps = counter("kvplane:steps", "Forward passes of the model.")
@@ -288,9 +290,8 @@ class Metrics(Observer):
     def note_ready(self, ready: Ready) -> None:
         self._kv_blocks = ready.kv_blocks
         self._by_class.follow(ready.classes)
-        labels = "block_size", "num_gpu_blocks", "cache_dtype"
-        info = self._series.family(Gauge, "vllm:cache_config_info", "The KV pool.", *labels)
-        self._series.of(info, ready.block_size, ready.kv_blocks, ready.kv_cache_dtype).set(1)
+        self._pool.clear()
+        self._series.of(self._pool, ready.block_size, ready.kv_blocks, ready.kv_cache_dtype).set(1)
 
     def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
         if report.classes:

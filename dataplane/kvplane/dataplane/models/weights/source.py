@@ -17,7 +17,7 @@ from kvplane.dataplane.models.weights.files import (
     shard_names,
 )
 from kvplane.dataplane.models.weights.hub import Hub, is_folder
-from kvplane.dataplane.models.weights.revision import fingerprint_of
+from kvplane.dataplane.models.weights.revision import fingerprint, fingerprint_of
 from kvplane.dataplane.models.weights.shard import split
 from kvplane.dataplane.runner.options import ModelOptions, settle_dtype, with_kv_cache
 from kvplane.dataplane.text.tokenizer_files import (
@@ -56,6 +56,26 @@ def find_tokenizer(name: str, revision: str | None, hub: Hub) -> Path:
         folder.write_tokenizer()
         return folder.path
     return hub.find(name, revision, TOKENIZER_FILES)
+
+
+def find_without_weights(
+    model: str, revision: str | None, hub: Hub, tokenizer_folder: Path | None
+) -> ModelSource:
+    """A model's config and tokenizer. Its revision is "" if only absent weights would tell it."""
+    if files := find_gguf(model, revision, hub, preferred=_SAFETENSORS):
+        made = _folder_for(files)
+        made.write_model()
+        if tokenizer_folder is None:
+            made.write_tokenizer()
+        commit = files.commit or fingerprint_of(files.paths)
+        return ModelSource(made.path, commit, tokenizer_folder or made.path)
+    small_files = [*CONFIG_FILES, *([] if tokenizer_folder else TOKENIZER_FILES)]
+    folder = hub.find(model, revision, small_files)
+    if is_folder(model):
+        commit = fingerprint(folder) if any(folder.glob("*.safetensors")) else ""
+    else:
+        commit = folder.name
+    return ModelSource(folder, commit, tokenizer_folder or folder)
 
 
 def fetch_model(

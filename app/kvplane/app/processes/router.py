@@ -1,0 +1,91 @@
+"""A router's process: the node's front end, with a fleet in place of an engine."""
+
+import asyncio
+import math
+from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
+
+import uvloop
+
+from kvplane.app.processes.api_settings import api_settings_for, chat_template
+from kvplane.app.processes.front_end import Signals, serve_until_stopped
+from kvplane.app.processes.preparing import Prepared
+from kvplane.app.settings.serving import RouterSettings
+from kvplane.common.access import Access
+from kvplane.common.tracing import from_environment
+from kvplane.dataplane.frontend.auth.credentials import Authenticator
+from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLostError
+from kvplane.dataplane.frontend.identity import identity_of
+from kvplane.dataplane.router.discovery import Discovery
+from kvplane.dataplane.router.links import Links
+from kvplane.dataplane.router.router import Patience, Router
+from kvplane.dataplane.text.tokenizer import Tokenizer
+
+
+def serve(
+    settings: RouterSettings, prepared: Prepared, authenticator: Authenticator, to_nodes: Access
+) -> None:
+    uvloop.run(_serve(settings, prepared, authenticator, to_nodes))
+
+
+async def _serve(
+    settings: RouterSettings, prepared: Prepared, authenticator: Authenticator, to_nodes: Access
+) -> None:
+    signals = Signals()
+    api = settings.api
+    tokenizer = Tokenizer(prepared.tokenizer_folder, chat_template(api))
+    failover = settings.failover
+    router = Router(
+        identity_of(prepared.model_folder, tokenizer, prepared.revision),
+        Patience(
+            max_resumes=failover.max_resumes, node_wait_s=failover.node_wait, queue=settings.queue
+        ),
+    )
+    links = Links(Discovery(settings.nodes).look_up, to_nodes, failover.node_timeout, router)
+    tracing = from_environment("kvplane-router")
+    client = EngineClient(
+        link=router,
+        tokenizer=tokenizer,
+        model_name=(api.served_model_name or [settings.model.name])[0],
+        settings=replace(api_settings_for(api, prepared.model_folder), queue=settings.queue),
+        stall_timeout_s=math.inf,
+        tracing=tracing,
+    )
+    with closing(tracing) if tracing else nullcontext():
+        fleet = _Fleet(client, router, links)
+        await serve_until_stopped(settings, client, fleet, authenticator, signals)
+
+
+class _Fleet:
+    def __init__(self, client: EngineClient, router: Router, links: Links) -> None:
+        self._client = client
+        self._router = router
+        self._links = links
+        self._loaded = asyncio.Event()
+        self._running: asyncio.Task[None] | None = None
+
+    async def load(self) -> asyncio.Task[None]:
+        """Wait for the first node."""
+        self._running = asyncio.create_task(self._run())
+        await self._loaded.wait()
+        return self._running
+
+    async def stop_engine(self) -> None:
+        if self._running:
+            self._client.hang_up()
+            await self._running
+
+    async def _run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                helpers = [
+                    tasks.create_task(job) for job in (self._router.run(), self._links.keep())
+                ]
+                with suppress(EngineLostError):  # it was stopped before any node came
+                    await self._client.load()
+                    self._loaded.set()
+                    await self._client.relay()
+                for helper in helpers:
+                    helper.cancel()
+        finally:
+            self._loaded.set()

@@ -1,0 +1,1 @@
+"""A node's end of its links to routers."""

@@ -1,0 +1,1 @@
+"""The router: the node's own front end, over many engines."""
