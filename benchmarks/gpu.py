@@ -16,10 +16,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Gpu
+from kvplane.kernels.cuda.experts import ROUTER_KERNELS
 from kvplane.kernels.cuda.products import Products, has_fp8_products
-from kvplane.kernels.operations import Buffer, Heads, Project
+from kvplane.kernels.cuda.stacks import EXPERT_KERNELS
+from kvplane.kernels.operations import Buffer, Heads, Project, Routing
 from kvplane.kernels.random_weights import random_matrix
 from support.cuda.emulator import Emulator
+from support.cuda.mixtures import VOCABULARY, Mixture, on_cuda
 from support.cuda.steps import LLAMA_3_8B, Pool, attention_alone
 from support.formats import FORMATS
 
@@ -44,21 +47,39 @@ TIMED_FORMATS = ("FP8 by row", "FP8 by block", "W4A16", "AWQ", "NVFP4", "Q8_0", 
 TIMED_ROWS = (1, 16, 17, 64, 256, 257, 4096)
 """Also on both sides of where a product changes its way."""
 
+QWEN3_30B = Mixture(experts=128, routing=Routing(8), hidden=2048, inner=768)
+GPT_OSS_20B = Mixture(experts=32, routing=Routing(4), hidden=2880, inner=2880, biases=True)
+TIMED_MIXTURES = (
+    ("Qwen3-30B-A3B in 16 bits", QWEN3_30B),
+    ("Qwen3-30B-A3B in FP8 by block", replace(QWEN3_30B, format=FORMATS["FP8 by block"])),
+    ("Qwen3-30B-A3B in W4A16", replace(QWEN3_30B, format=FORMATS["W4A16"])),
+    ("gpt-oss-20b in MXFP4", replace(GPT_OSS_20B, format=FORMATS["MXFP4"])),
+)
+MIXTURE_TOKENS = (1, 16, 256, 4096)
+ROUTERS = 16
+"""They take turns, or the few experts of a small step would stay in the GPU's cache."""
+
 
 class Tap:
-    """A device that notes the attention launches that pass through it."""
+    """A device that notes the launches of some kernels that pass through it."""
 
-    def __init__(self, device):
+    def __init__(self, device, kernels=ATTENTION):
         self._device = device
+        self._kernels = kernels
         self.noted = []
 
     def __getattr__(self, name):
         return getattr(self._device, name)
 
     def launch(self, launch, grid):
-        if launch.kernel in ATTENTION:
+        if launch.kernel in self._kernels:
             self.noted.append((launch, grid))
         self._device.launch(launch, grid)
+
+    def repeat(self):
+        with self._device.stream():
+            for launch, grid in self.noted:
+                self._device.launch(launch, grid)
 
 
 class Bench:
@@ -124,6 +145,18 @@ class Bench:
                 way = ", with FP8 products" if fp8 else ""
                 target = verdict(speeds[0] >= 2.5, "2.5 times at 1 row") if name == "W4A16" else ""
                 yield f"{name}{way}: {', '.join(f'{s:.2f}' for s in speeds)} times as fast{target}"
+
+    def experts(self):
+        counts = sorted(set(map(self._scaled, MIXTURE_TOKENS)))
+        for name, mixture in TIMED_MIXTURES[: self._scaled(len(TIMED_MIXTURES))]:
+            if self._shrink > 1:
+                mixture = Mixture()
+            for count, taken in zip(counts, self._mixture_seconds(mixture, counts), strict=True):
+                floor = self._mixture_floor(mixture, count)
+                yield (
+                    f"A layer's experts, {name}, {count} tokens: {taken * 1e6:.0f} microseconds, "
+                    f"{taken / floor:.2f} times the roofline's {floor * 1e6:.0f}"
+                )
 
     def step(self):
         floor = self._parameters * DTYPE.itemsize / self.bandwidth
@@ -244,13 +277,36 @@ class Bench:
         cache = self._noise(*shape).to(torch.float8_e4m3fn if fp8_kv else DTYPE)
         program = kernels.prepare(attention_alone(kernels, DTYPE, self._heads))
         assert program(pool.layout(chunks), cache).isfinite().all()
+        return self._seconds(self.device.capture(tap.repeat))
 
-        def attend():
-            with self.device.stream():
-                for launch, grid in tap.noted:
-                    self.device.launch(launch, grid)
+    def _mixture_seconds(self, mixture, counts):
+        """Of one layer with its router, for each count of tokens."""
 
-        return self._seconds(self.device.capture(attend))
+        def layers(parts):
+            embed, _, experts = mixture(parts)
+            yield embed
+            for _ in range(routers):
+                yield replace(parts.project(embed.out, mixture.experts), out=experts.logits)
+                yield experts
+
+        routers = self._scaled(ROUTERS)
+        tap = Tap(self.device, ROUTER_KERNELS | EXPERT_KERNELS)
+        run = on_cuda(tap, lambda parts: list(layers(parts)), DTYPE, graphs=False)
+        for count in counts:
+            tap.noted.clear()
+            assert run([index % VOCABULARY for index in range(count)]).isfinite().all()
+            yield self._seconds(self.device.capture(tap.repeat), runs=2) / routers
+
+    def _mixture_floor(self, mixture, tokens):
+        """If each token chooses its experts at random."""
+        share = mixture.routing.chosen / mixture.experts
+        in_use = mixture.experts * (1 - (1 - share) ** tokens)
+        weights = 3 * mixture.hidden * mixture.inner
+        expert_bytes = weights * DTYPE.itemsize
+        if mixture.format:
+            expert_bytes = mixture.format.nbytes(3 * mixture.inner, mixture.hidden)
+        flops = 2 * tokens * mixture.routing.chosen * weights
+        return max(in_use * expert_bytes / self.bandwidth, flops / self.arithmetic)
 
     def _products_seconds(self, format, fp8=False):
         """Of one layer, for each of TIMED_ROWS. Even at 4 bits it does not fit a GPU's cache."""
@@ -341,7 +397,7 @@ def open_bench(rehearse):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = "decode", "prefill", "extend", "products", "step", "mixed", "sampler"
+    parts = "decode", "prefill", "extend", "products", "experts", "step", "mixed", "sampler"
     parser.add_argument("what", choices=parts)
     parser.add_argument("--rehearse", action="store_true", help="run tiny sizes on the emulator")
     args = parser.parse_args()

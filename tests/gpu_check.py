@@ -43,7 +43,7 @@ import torch
 if "--rehearse" not in sys.argv and not torch.cuda.is_available():
     sys.exit("{NO_GPU}. Check the driver and torch's build, or add ARGS=--rehearse.")
 import cupy
-from kvplane.kernels.cuda import attention, compiler, device, launch, tiling
+from kvplane.kernels.cuda import attention, compiler, device, launch, stacks, tiling
 from support.formats import FORMATS
 print("Python", sys.version.split()[0], "torch", torch.__version__, "CuPy", cupy.__version__)
 print("NVRTC", compiler.nvrtc_version())
@@ -51,6 +51,7 @@ if "--rehearse" not in sys.argv:
     gpu = device.Gpu(torch.device("cuda"))
     print(gpu.name, "with", gpu.multiprocessors, "multiprocessors")
     tilings = [tiling.Tiling(dtype, f) for dtype in launch.DTYPES for f in FORMATS.values()]
+    tilings += [stacks.ExpertTiling(each.dtype, each.format) for each in tilings]
     modules = [*launch.VARIANTS, *attention.ATTENTION_VARIANTS, *tilings]
     list(ThreadPoolExecutor().map(lambda m: compiler.cubin(m, gpu.architecture), modules))
     for module in modules:
@@ -69,6 +70,11 @@ SANITIZED = " or ".join(
         "(each_route and Q6_K and bfloat16)",
         "own_scale",
         "embeds",
+        "(each_batch_size and (None or MXFP4) and bfloat16)",
+        "not_finite",
+        "own_column",
+        "a_scale_and",
+        "mean_square",
     ]
 )
 """Small cases that reach every kernel without a graph."""
@@ -127,9 +133,8 @@ def parts(rehearse, missing, report_path):
 
     def sanitized(tool):
         rehearsed = f"({SANITIZED}) and swap_space"
-        part = tests(
-            tool, 120, ["paged_attention", "programs", "draw", "quantised"], rehearsed, SANITIZED
-        )
+        files = ["paged_attention", "programs", "draw", "quantised", "mixtures", "elementwise"]
+        part = tests(tool, 120, files, rehearsed, SANITIZED)
         return part if rehearse else under_sanitizer(part)  # the emulator checks each access itself
 
     return [
@@ -140,12 +145,13 @@ def parts(rehearse, missing, report_path):
         benchmark("prefill", 45),
         benchmark("extend", 30),
         benchmark("products", 45),
+        benchmark("experts", 45),
         benchmark("step", 60),
         benchmark("mixed", 45),
         replace(benchmark("sampler", 30), lacks=wheels),
         sanitized("memcheck"),
         sanitized("racecheck"),
-        tests("models", 90, ["programs"], rehearsed="random_model"),
+        tests("models", 120, ["programs", "mixtures", "elementwise"], rehearsed="random_model"),
         replace(tests("node", 150, ["serving", "sampling"], rehearsed="engine"), lacks=wheels),
     ]
 

@@ -17,8 +17,11 @@ import torch
 from kvplane.kernels.cuda import compiler
 from kvplane.kernels.cuda.attention import ATTENTION_VARIANTS, AttentionVariant
 from kvplane.kernels.cuda.device import Gpu, start
+from kvplane.kernels.cuda.elementwise import Elementwise
+from kvplane.kernels.cuda.experts import Router
 from kvplane.kernels.cuda.launch import KERNELS, Launch, Variant
 from kvplane.kernels.cuda.recurrence import RecurrentVariant
+from kvplane.kernels.cuda.stacks import ExpertTiling
 from kvplane.kernels.cuda.tiling import Tiling
 from kvplane.kernels.interface import KernelError
 from support import needs
@@ -73,6 +76,13 @@ for each in ATTENTION_VARIANTS:
 BUILDS += builds(RecurrentVariant.of(torch.bfloat16, QWEN_3_5))
 BUILDS += builds(RecurrentVariant.of(torch.bfloat16, GRANITE_4), [80, 90])
 BUILDS += builds(RecurrentVariant.of(torch.float16, replace(GRANITE_4, key_size=256, taps=9)), [89])
+
+for dtype, architecture in (torch.bfloat16, 90), (torch.float16, 80):
+    BUILDS += builds(Router(dtype), [architecture]) + builds(Elementwise(dtype), [architecture])
+BUILDS += builds(ExpertTiling(torch.bfloat16, None), [90])
+BUILDS += builds(ExpertTiling(torch.bfloat16, FORMATS["MXFP4"]), [100])
+BUILDS += builds(ExpertTiling(torch.bfloat16, FORMATS["FP8 by block"]), [89])
+BUILDS += builds(ExpertTiling(torch.float16, FORMATS["AWQ"]), [80])
 
 FORMAT_BUILDS = (
     ("Q4_K", torch.bfloat16, 80),

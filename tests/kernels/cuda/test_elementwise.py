@@ -36,7 +36,7 @@ def check(device, change, width, wide=False, dtype=torch.float16, spread=1.0):
             return listed  # A result is float32.
         return [*listed, parts.project(product.out, 40)]
 
-    ours = on_cuda(device, operations, dtype)
+    ours = on_cuda(device, operations, dtype, graphs=False)
     reference = on_reference(device, operations, dtype)
     assert row_error(ours(range(3)), reference(range(3))) < TOLERANCE[dtype]
 

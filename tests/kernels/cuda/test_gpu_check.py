@@ -17,8 +17,11 @@ import gpu_wheels
 from gpu_check import Part
 from kvplane.common.errors import UserError
 from kvplane.kernels.cuda.attention import ATTENTION_KERNELS
+from kvplane.kernels.cuda.elementwise import ELEMENTWISE_KERNELS
+from kvplane.kernels.cuda.experts import ROUTER_KERNELS
 from kvplane.kernels.cuda.launch import KERNELS
 from kvplane.kernels.cuda.recurrence import RECURRENT_KERNELS
+from kvplane.kernels.cuda.stacks import EXPERT_KERNELS
 from kvplane.kernels.cuda.tiling import FP8_KERNELS, TILE_KERNELS
 from kvplane.tools.simulator.cost_file import read_cost_file
 from support import needs
@@ -114,7 +117,8 @@ def test_a_part_in_the_background_runs_beside_the_next_and_counts(check, tmp_pat
 
 
 def test_the_sanitizers_watch_every_kernel():
-    of_layers = ATTENTION_KERNELS | RECURRENT_KERNELS
+    of_layers = ATTENTION_KERNELS | RECURRENT_KERNELS | ELEMENTWISE_KERNELS
+    of_layers |= ROUTER_KERNELS | EXPERT_KERNELS
     assert sorted(gpu_check.our_kernels()) == sorted(
         KERNELS | of_layers | TILE_KERNELS | FP8_KERNELS
     )

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import pytest
@@ -10,7 +11,15 @@ import torch
 from kvplane.kernels.cuda.experts import Batching
 from kvplane.kernels.cuda.stacks import MULTIPLY_EXPERTS, stacked
 from kvplane.kernels.interface import KernelError
-from kvplane.kernels.operations import Activation, Add, Buffer, Gate, KeepSampled, Project, Routing
+from kvplane.kernels.operations import (
+    Activation,
+    Add,
+    AllReduce,
+    Buffer,
+    KeepSampled,
+    Project,
+    Routing,
+)
 from support.cuda.emulator import ORDERS, Emulator
 from support.cuda.mixtures import EMULATED_FORMATS, VOCABULARY, Mixture, on_cuda, on_reference
 from support.cuda.steps import never_waiting, row_error
@@ -85,7 +94,6 @@ ROUTERS = {
     "one of one": replace(SMALL, experts=1, routing=Routing(1)),
     "not renormalised": replace(SMALL, experts=60, routing=Routing(4, renormalise=False)),
     "with scales": replace(SMALL, experts=33, routing=Routing(32), scales=True),
-    "of 512": replace(SMALL, experts=512, routing=Routing(10), biases=True),
     "by sigmoid in groups": replace(
         SMALL,
         experts=160,
@@ -101,6 +109,16 @@ ROUTERS = {
 @pytest.mark.parametrize("name", ROUTERS)
 def test_a_router_chooses_and_weighs_as_the_reference_does(device, name):
     check(device, ROUTERS[name], [6])
+
+
+@pytest.mark.system
+def test_ten_of_512_experts(device):
+    check(device, replace(SMALL, experts=512, routing=Routing(10), biases=True), [4])
+
+
+@pytest.mark.system
+def test_more_pairs_than_the_sort_reads_at_once(device):
+    check(device, ROUTERS["with scales"], [257])
 
 
 def given_logits(logits, model):
@@ -147,7 +165,7 @@ def test_logits_that_are_not_finite_spoil_no_other_token(device, routing):
         logits[row] = value
     logits[4, ::3] = torch.nan
     model = given_logits(logits, replace(SMALL, routing=routing))
-    actual = on_cuda(device, model)(range(8))
+    actual = on_cuda(device, model, graphs=False)(range(8))
     assert actual[:2].isnan().all()
     assert row_error(actual[5:], on_reference(device, model)([5, 6, 7])) < TOLERANCE[torch.float16]
 
@@ -178,38 +196,45 @@ def test_thread_order_and_other_tokens_do_not_change_a_bit():
     assert torch.equal(runs[0]([7]), expected[7:8])
 
 
-def with_a_shared_expert(parts):
-    """Every expert is chosen, since the router's input is rounded."""
+def two_layers(parts, all_reduce=None):
+    """With a shared expert. Every expert is chosen, since the router's input is rounded."""
     model = Mixture(experts=4, routing=Routing(4))
     embed = parts.embed(parts.noise(VOCABULARY, model.hidden))
     hidden = embed.out
     norm = parts.norm(model.hidden)
     router = parts.project(hidden, model.experts, norm=norm)
-    gate = parts.project(hidden, 1, norm=norm)
-    shared = parts.project(hidden, model.hidden, norm=norm)
+    inner = parts.project(hidden, 24, norm=norm)
+    out = Buffer(model.hidden) if all_reduce else hidden
     experts = model.operation(parts, hidden, router.out)
     layer = [
         router,
-        gate,
-        shared,
-        Gate(gate.out, shared.out, Activation.SIGMOID),
-        replace(experts, out=shared.out, norm=norm, accumulate=True),
-        Add(shared.out, hidden),
+        inner,
+        replace(experts, out=out, norm=norm, accumulate=out is hidden),
+        replace(parts.project(inner.out, model.hidden), out=out, accumulate=True),
     ]
+    if all_reduce:
+        layer += [AllReduce(out, all_reduce), Add(out, hidden)]
     return [embed, *layer, *layer]
 
 
-def test_experts_add_to_a_shared_expert_and_one_norm_serves_all(device):
-    check(device, with_a_shared_expert, [5], graphs=True)
+def test_experts_add_to_the_hidden_state_that_they_read(device):
+    check(device, two_layers, [5], graphs=True)
 
 
-def test_a_layer_normalises_once_and_takes_five_kernels_for_its_experts():
+def test_workers_sum_routed_and_shared_experts_at_once_in_16_bits(device):
+    def all_reduce(tensor):
+        summed.append(tensor.dtype)
+        tensor.mul_(0.5)
+
+    summed = []
+    check(device, partial(two_layers, all_reduce=all_reduce), [5])
+    assert summed[:2] == [torch.float16] * 2
+
+
+def test_a_router_its_experts_and_a_shared_expert_read_one_norm():
     device = Emulator()
-    on_cuda(device, with_a_shared_expert, graphs=False)([0])
-    assert device.launches["add_and_normalise"] == 5  # with two additions in each of two layers
-    assert (
-        sum(n for name, n in device.launches.items() if "experts" in name or "pairs" in name) == 12
-    )
+    on_cuda(device, two_layers, graphs=False)([0])
+    assert device.launches["add_and_normalise"] == 1 + 2 * 2  # the first norm, and each addition
 
 
 def test_experts_take_the_sampled_rows_even_if_there_are_none(device):

@@ -12,14 +12,12 @@ from kvplane.kernels.cuda.stacks import ExpertTiling
 from kvplane.kernels.formats import Format
 from kvplane.kernels.operations import (
     Activation,
-    Attend,
     Buffer,
     Embed,
     Experts,
     Heads,
     Norm,
     Project,
-    Rotations,
     Routing,
 )
 from kvplane.kernels.random_weights import random_matrix
@@ -30,8 +28,6 @@ from support.formats import FORMATS
 
 VOCABULARY = 256
 TWO_CHOSEN = Routing(chosen=2)
-HEADS = {torch.float16: Heads(1, 1, 64), torch.bfloat16: Heads(1, 1, 128)}
-"""Other tests build these variants too."""
 
 EMULATED_FORMATS = {
     torch.float16: (None, "AWQ", "FP8 by row"),
@@ -77,15 +73,6 @@ class Parts:
 
     def embed(self, table):
         return Embed(self.kernels.pack(self.rounded(table)), Buffer(table.shape[1]))
-
-    def idle_attention(self):
-        """A program must have some."""
-        heads = HEADS[self._dtype]
-        embed = self.embed(self.noise(VOCABULARY, 8))
-        qkv = self.project(embed.out, 3 * heads.size)
-        rotations = Rotations(self.noise(heads.size // 2), 1.0, Buffer(heads.size))
-        attend = Attend(qkv.out, rotations.out, heads, 0, Buffer(heads.size), 1.0, window=1)
-        return [embed, rotations, qkv, attend]
 
 
 @dataclass(frozen=True)
@@ -133,11 +120,9 @@ class Runner:
     """Runs the operations that `model` makes of some Parts, on one request."""
 
     def __init__(self, kernels, model, dtype):
-        parts = Parts(kernels, dtype)
-        self.operations = model(parts)
-        self.program = kernels.prepare([*parts.idle_attention(), *self.operations])
-        self._pool = Pool([4096], windows=(1,))
-        shape = HEADS[dtype].cache_shape(1, self._pool.blocks, self._pool.block_size)
+        self.program = kernels.prepare(model(Parts(kernels, dtype)))
+        self._pool = Pool([4096], block_size=1024)
+        shape = Heads(1, 1, 1).cache_shape(1, self._pool.blocks, self._pool.block_size)
         self._cache = torch.zeros(shape, dtype=dtype, device=kernels.device)
 
     def __call__(self, token_ids, sampled=None):

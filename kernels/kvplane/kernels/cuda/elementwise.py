@@ -24,7 +24,7 @@ from kvplane.kernels.cuda.launch import (
 from kvplane.kernels.cuda.memory import Memory
 from kvplane.kernels.operations import Activation, Gate, MeanSquare, Normalise, Scale
 
-_KERNELS = {
+ELEMENTWISE_KERNELS = {
     "apply_gate": Struct(
         "ApplyingGate",
         {
@@ -73,7 +73,7 @@ class Elementwise(Module):
 
     @property
     def kernels(self) -> Mapping[str, Struct]:
-        return _KERNELS
+        return ELEMENTWISE_KERNELS
 
     def threads(self, kernel: str) -> int:
         return NORM_THREADS if kernel in _SUMMING else ROW_THREADS

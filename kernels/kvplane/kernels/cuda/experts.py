@@ -51,7 +51,7 @@ SCORE_EXPERTS = 16
 SKEW = 2
 """A batch has room for so many times an expert's mean share, since routers have favourites."""
 
-_KERNELS = {
+ROUTER_KERNELS = {
     "score_experts": Struct(
         "Scoring", {HALVES: "x weights bias", FLOATS: "logits", INT: "tokens inputs experts"}
     ),
@@ -94,7 +94,7 @@ class Router(Module):
 
     @property
     def kernels(self) -> Mapping[str, Struct]:
-        return _KERNELS
+        return ROUTER_KERNELS
 
     @property
     def structs(self) -> tuple[Struct, ...]:

@@ -173,13 +173,15 @@ class Lowering:
     def _result(self, op: Project | Experts) -> Tensor:
         """Where the products write, in 16 bits."""
         out = self._memory[op.out]
-        if out.dtype == self._calls.variant.dtype:
+        if out.dtype == self._calls.variant.dtype and not op.accumulate:
             return out
         return self._memory.scratch("result", op.out, op.out.width)
 
     def _deliver(self, op: Project | Experts, result: Tensor, columns: slice) -> None:
         out = self._memory[op.out]
-        if op.accumulate:
+        if op.accumulate and out.dtype == result.dtype:  # a shared expert's term of a branch
+            self._calls.torch(op.out, Tensor.add_, out, result)
+        elif op.accumulate:
             self._waiting = _Addition(op.out, result)
         elif result is not out:
             self._calls.torch(op.out, Tensor.copy_, out[:, columns], result[:, columns])

@@ -1,8 +1,9 @@
 """The buffers of a program. They never move, so that a graph can point at them.
 
-Whatever is added to or normalised for a product is float32, like the residual stream. So are the
-rotations, a router's logits, mean squares and the result. What passes between products is 16 bits
-wide, as in transformers, and so are the branches that workers sum. Rows are not padded.
+The residual stream is float32, as is all that is embedded, normalised for a product, or the target
+of an `Add`. So are the rotations, a router's logits, mean squares and the result. What passes
+between products is 16 bits wide, as in transformers, and so are the branches that workers sum.
+Rows are not padded.
 """
 
 from collections.abc import Sequence
@@ -85,8 +86,6 @@ def _wide_buffers(operations: Sequence[Operation]) -> set[Buffer]:
     wide = {operations[-1].out}
     for op in operations:
         if isinstance(op, Embed | Rotations | Add | MeanSquare):
-            wide.add(op.out)
-        if isinstance(op, Project | Experts) and op.accumulate:
             wide.add(op.out)
         if isinstance(op, Project | Experts) and op.norm is not None:
             wide.add(op.x)

@@ -32,6 +32,8 @@ _PRODUCT = Struct(
         INT: "tiles inputs rows pairs_per_row gated activation",
     },
 )
+EXPERT_KERNELS = dict.fromkeys(MULTIPLY_EXPERTS.values(), _PRODUCT)
+
 _STACKED = "data", "details", "row_scales", "bias"
 
 
@@ -55,7 +57,7 @@ class ExpertTiling(Tiling):
 
     @property
     def kernels(self) -> Mapping[str, Struct]:
-        return dict.fromkeys(MULTIPLY_EXPERTS.values(), _PRODUCT)
+        return EXPERT_KERNELS
 
     @property
     def structs(self) -> tuple[Struct, ...]:
