@@ -41,10 +41,12 @@ FEWER_BUILDS = {
     "float16-64-fp8": [89],
     "bfloat16-128-fp8": [90],
     "bfloat16-256-fp8": [100],
-    "bfloat16-512-fp8": [90],
-    "float16-512": [89],
+    "bfloat16-128-extras": [90],
+    "bfloat16-256-extras": [80],
+    "bfloat16-512-extras": SHARED_KB,
+    "float16-512-fp8-extras": [89],
 }
-"""To save time, other variants with an FP8 cache are left out."""
+"""To save time, other variants with an FP8 cache, extras or heads of 512 are left out."""
 
 
 def builds(module, architectures=SHARED_KB):
@@ -71,7 +73,8 @@ class WithoutSampling(Variant):
 
 BUILDS = builds(MAIN) + builds(WithoutSampling(torch.float16))
 for each in ATTENTION_VARIANTS:
-    BUILDS += builds(each, FEWER_BUILDS.get(str(each), [] if each.fp8_kv else SHARED_KB))
+    common = not each.fp8_kv and not each.extras and each.head_size < 512
+    BUILDS += builds(each, SHARED_KB if common else FEWER_BUILDS.get(str(each), []))
 
 BUILDS += builds(RecurrentVariant.of(torch.bfloat16, QWEN_3_5))
 BUILDS += builds(RecurrentVariant.of(torch.bfloat16, GRANITE_4), [80, 90])

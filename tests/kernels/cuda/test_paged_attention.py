@@ -10,22 +10,26 @@ from kvplane.kernels.cuda import plan
 from kvplane.kernels.cuda.attention import ATTENTION_VARIANTS, AttentionVariant
 from kvplane.kernels.cuda.backend import CudaKernels
 from kvplane.kernels.cuda.launch import Variant
-from kvplane.kernels.operations import Heads
+from kvplane.kernels.interface import KernelError
+from kvplane.kernels.operations import Buffer, Heads
 from kvplane.kernels.reference.backend import ReferenceKernels
 from support.cuda.emulator import ORDERS, Emulator, KernelFault
 from support.cuda.steps import Pool, attention_alone, row_error, vast_cache
 
 MAIN = AttentionVariant(torch.bfloat16, 128)
 QUICK = MAIN, AttentionVariant(torch.float16, 64), AttentionVariant(torch.bfloat16, 256)
-WIDEST = AttentionVariant(torch.float16, 512)
 FP8 = AttentionVariant(torch.float16, 64, fp8_kv=True)
-SLOWER_FP8 = [AttentionVariant(torch.bfloat16, size, fp8_kv=True) for size in (128, 256, 512)]
+SLOWER_FP8 = [AttentionVariant(torch.bfloat16, size, fp8_kv=True) for size in (128, 256)]
 """With FP8, each head size and each dtype once: what depends on one does not on the other."""
 
+EXTRAS = AttentionVariant(torch.float16, 64, extras=True)
+WIDEST = AttentionVariant(torch.float16, 512, extras=True)
+WIDEST_FP8 = AttentionVariant(torch.bfloat16, 512, fp8_kv=True, extras=True)
+
+PLAIN = [v for v in ATTENTION_VARIANTS if not v.fp8_kv and not v.extras and v.head_size < 512]
 EVERY_VARIANT = [
-    pytest.param(v, id=str(v), marks=() if v in (*QUICK, FP8) else pytest.mark.system)
-    for v in ATTENTION_VARIANTS
-    if v in (FP8, *SLOWER_FP8, WIDEST) or (not v.fp8_kv and v.head_size < WIDEST.head_size)
+    pytest.param(v, id=str(v), marks=() if v in (*QUICK, FP8, EXTRAS) else pytest.mark.system)
+    for v in (*PLAIN, FP8, *SLOWER_FP8, EXTRAS, WIDEST, WIDEST_FP8)
 ]
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
 """Of a head's norm: a few roundings to 16 bits, of the query, the weights and the result."""
@@ -46,6 +50,9 @@ class Case:
         self.cache = self.pool.cache(self.heads, variant.cache_dtype, starts)
         if variant.fp8_kv:
             self._how["scales"] = FP8_SCALES
+        if variant.extras:  # Such a sink outweighs some hundred keys.
+            extras = {"rotated": variant.head_size // 4, "value_norm": True, "sink_level": 6}
+            self._how = extras | self._how
 
     def run(self, kernels, cache, kept=None):
         """The result, by token and head."""
@@ -110,6 +117,55 @@ def test_any_number_of_query_heads_shares_a_kv_head(device, query, kv):
     Case([(3, 45), (300, 1), (0, 1)], QUICK[1], query, kv).check(device)
 
 
+@pytest.mark.parametrize("rotated", [0, 48, 64])
+def test_rope_turns_any_part_of_a_head_or_none(device, rotated):
+    Case([(3, 9), (20, 1)], EXTRAS, 3, 1, rotated=rotated, value_norm=False, head_norms=True).check(
+        device
+    )
+
+
+def test_a_sink_beyond_the_range_of_an_exponential_takes_all_weight(device):
+    case = Case([(3, 9), (20, 1), (300, 1)], EXTRAS, 2, 1, sink_level=200)
+    assert not case.on(device).any()
+
+
+@pytest.mark.parametrize(
+    "wide",
+    [pytest.param(EXTRAS, id="64"), pytest.param(WIDEST, id="512", marks=pytest.mark.system)],
+)
+def test_layers_of_unlike_heads_share_a_page_and_another_borrows_from_one(device, wide):
+    """The first layer's part lies behind the second's, and ends before the page does."""
+    lender = Heads(2, 1, wide.head_size)
+    other = Heads(2, 2, 64)
+
+    def run(kernels, kept=None):
+        *start, lends, last = attention_alone(kernels, wide.dtype, lender, kept=kept, rotated=16)
+        lends = replace(lends, page_column=other.kv * other.size)
+        queries = replace(
+            start[2], matrix=kernels.pack(table.to(kept or wide.dtype)), out=Buffer(len(table))
+        )
+        borrows = replace(lends, qkv=queries.out, borrows=True)
+        between = attention_alone(kernels, wide.dtype, other, kept=kept)
+        program = kernels.prepare([*start, lends, *between, queries, borrows, last])
+        cache = torch.full(shape, torch.nan, dtype=wide.dtype, device=device.where)
+        return torch.cat([program(layout, cache).clone() for layout in layouts]), cache
+
+    table = torch.randn(2 * lender.size, 256, generator=torch.Generator().manual_seed(0)).half()
+    pool = Pool([12, 3], block_size=5)
+    shape = Heads(1, 1, lender.size + 3 * other.size).cache_shape(1, pool.blocks, pool.block_size)
+    layouts = [pool.layout([(0, 11), (0, 1)]), pool.layout([(11, 1), (1, 2)])]
+    actual, filled = run(CudaKernels(device, Variant(wide.dtype), graphs=False))
+    expected, cache = run(ReferenceKernels(device.where), torch.float32)
+    assert row_error(actual, expected) < TOLERANCE[wide.dtype]
+    assert torch.equal(filled.isnan(), cache.isnan())
+    assert row_error(filled.nan_to_num(1), cache.nan_to_num(1)) < TOLERANCE[wide.dtype]
+
+
+def test_a_rotation_that_does_not_fill_vectors_is_named():
+    with pytest.raises(KernelError, match=r"multiple of 16 columns.*rotates 24"):
+        Case([(0, 1)], EXTRAS, rotated=24).on(Emulator())
+
+
 @pytest.mark.parametrize("block_size", [1, 5, 256])
 def test_any_block_size(device, block_size):
     Case([(50, 40), (290, 1)], query=4, kv=1, block_size=block_size, window=270).check(device)
@@ -155,7 +211,7 @@ def test_a_short_chunk_on_a_long_context_is_spread_over_the_multiprocessors(monk
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", [*QUICK, FP8, *SLOWER_FP8], ids=str)
+@pytest.mark.parametrize("variant", [*QUICK, FP8, *SLOWER_FP8, EXTRAS, WIDEST, WIDEST_FP8], ids=str)
 @pytest.mark.parametrize("window", [0, 1024])
 def test_full_size_batches_that_fill_every_multiprocessor(gpu, variant, window):
     chunks = [(1000, 1500), (0, 600), (9000, 1), *((n * 37, 1) for n in range(40))]
@@ -179,8 +235,13 @@ def test_blocks_beyond_32_bits_of_elements(device):
 
 @pytest.mark.parametrize(
     ("chunks", "window", "variant"),
-    [(MIXED, 300, MAIN), ([(800, 9)], 0, MAIN), ([(130, 37), (200, 1)], 0, FP8)],
-    ids=["mixed", "split", "fp8"],
+    [
+        (MIXED, 300, MAIN),
+        ([(800, 9)], 0, MAIN),
+        ([(130, 37), (200, 1)], 0, FP8),
+        pytest.param([(30, 9), (50, 1)], 0, WIDEST, marks=pytest.mark.system),
+    ],
+    ids=["mixed", "split", "fp8", "heads of 512"],
 )
 def test_every_thread_order_gives_the_same_bits(chunks, window, variant):
     case = Case(chunks, variant, query=4, kv=1, window=window)
@@ -196,8 +257,9 @@ def test_every_thread_order_gives_the_same_bits(chunks, window, variant):
         ([2047], 0, 132, MAIN),
         ([3000, 900], 512, 132, MAIN),
         ([1000, 517], 0, 1, FP8),
+        pytest.param([300], 0, 1, WIDEST, marks=pytest.mark.system),
     ],
-    ids=["whole", "in the shortest pieces", "windows", "fp8"],
+    ids=["whole", "in the shortest pieces", "windows", "fp8", "heads of 512"],
 )
 def test_decode_reads_little_more_than_the_keys_and_values(
     contexts, window, multiprocessors, variant

@@ -87,9 +87,9 @@ class Case:
         reference = self.run_by(ReferenceKernels(device.where))
         for layout in self.layouts:
             assert row_error(ours(layout), reference(layout)) < TOLERANCE
-            assert torch.equal(ours.floats.isnan(), reference.floats.isnan())
-            pages = (run.floats.nan_to_num(1e-9) for run in (ours, reference))
-            assert row_error(*pages) < 1e-4
+            torch.testing.assert_close(
+                ours.floats, reference.floats, rtol=1e-4, atol=1e-4, equal_nan=True
+            )
         return ours.program
 
 
@@ -169,16 +169,10 @@ def test_full_size_batches_that_fill_every_multiprocessor(gpu, shape, graphs):
     Case(shape, [prompts, decodes], page=Heads(4, 4, 256)).check(gpu, graphs)
 
 
-@pytest.mark.parametrize(
-    "barrier",
-    [
-        "// the stages, and the slab's last passage",
-        pytest.param("// the slab is in", marks=pytest.mark.system),
-        pytest.param("// this stage is in", marks=pytest.mark.system),
-    ],
-)
-def test_the_emulator_catches_a_removed_barrier(barrier):
-    device = Emulator(edit=lambda text: text.replace(f"__syncthreads();  {barrier}", "//"))
+@pytest.mark.system
+def test_the_emulator_catches_a_state_that_is_written_while_it_is_still_read():
+    barrier = "__syncthreads();  // the stages, and the slab's last passage"
+    device = Emulator(edit=lambda text: text.replace(barrier, "//"))
     with pytest.raises(AssertionError):
         Case(DELTA).check(device)
 

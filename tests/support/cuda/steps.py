@@ -120,22 +120,46 @@ class _Weights:
 
 
 def attention_alone(
-    kernels, dtype, heads, window=0, kept=None, sharpness=1.0, head_norms=False, scales=(1.0, 1.0)
+    kernels,
+    dtype,
+    heads,
+    window=0,
+    kept=None,
+    sharpness=1.0,
+    head_norms=False,
+    scales=(1.0, 1.0),
+    rotated=None,
+    value_norm=False,
+    sink_level=None,
 ):
-    """A token's queries, keys and values are its row of a random table."""
+    """A token's queries, keys and values are its row of a random table.
+
+    `rotated` counts the columns that RoPE turns, if not all. Sinks are spread around `sink_level`.
+    """
     weights = _Weights(kernels, dtype, kept)
     width, attended = (heads.query + 2 * heads.kv) * heads.size, Buffer(heads.query * heads.size)
-    one_hot, qkv, rotations = Buffer(256), Buffer(width), weights.rotations(heads.size)
+    one_hot, qkv, rotations = Buffer(256), Buffer(width), weights.rotations(rotated or heads.size)
     table, identity = (
         kernels.pack(torch.eye(n, dtype=kept or dtype)) for n in (256, attended.width)
     )
     norms = (weights.norm(heads.size), weights.norm(heads.size)) if head_norms else None
-    scale = sharpness * heads.size**-0.5
     return [
         Embed(table, one_hot),
         rotations,
         Project(one_hot, weights.matrix(width, 256, spread=1), qkv),
-        Attend(qkv, rotations.out, heads, 0, attended, scale, 0, window, norms, scales),
+        Attend(
+            qkv=qkv,
+            rotations=None if rotated == 0 else rotations.out,
+            heads=heads,
+            layer=0,
+            out=attended,
+            scale=sharpness * heads.size**-0.5,
+            window=window,
+            head_norms=norms,
+            cache_scales=scales,
+            value_norm=weights.norm(heads.size) if value_norm else None,
+            sinks=None if sink_level is None else sink_level + weights.noise(heads.query),
+        ),
         Project(attended, identity, Buffer(attended.width)),  # A result is float32.
     ]
 

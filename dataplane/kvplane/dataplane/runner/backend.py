@@ -13,6 +13,7 @@ from kvplane.dataplane.models.weights.checkpoint import DTYPES
 from kvplane.dataplane.runner.options import settle_dtype
 from kvplane.dataplane.runner.self_check import check_cpu, check_cuda_in_child
 from kvplane.kernels.cpu.backend import CpuKernels
+from kvplane.kernels.cuda.attention import check_heads
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Gpu
 from kvplane.kernels.cuda.products import has_fp8_products
@@ -125,6 +126,8 @@ def tuned_kernels(
         check_cpu(kernels, config, dtype, block_size)
         return kernels
     variant = variant_for(dtype)
+    for attention in config.attentions:  # The check would find this too, but later.
+        check_heads(attention.heads)
     graphs = not enforce_eager
     check = partial(check_cuda_in_child, partial(Gpu, device), config, dtype, block_size, graphs)
     check()

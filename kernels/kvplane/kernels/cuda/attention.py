@@ -75,14 +75,22 @@ ATTENTION_KERNELS = {
 
 @dataclass(frozen=True)
 class AttentionVariant(Module):
-    """A model needs one for each size of its heads."""
+    """A model needs one for each kind of its layers."""
 
     files = ("tiles.cuh", "decode.cu", "prefill.cu", "rotate.cu")
     head_size: int
     fp8_kv: bool = False
+    extras: bool = False  # sinks, a norm of values, and RoPE on only some columns or none
+
+    @classmethod
+    def of(cls, op: Attend, dtype: torch.dtype, fp8_kv: bool) -> "AttentionVariant":
+        rotates_all = op.rotations is not None and op.rotations.width == op.heads.size
+        extras = op.sinks is not None or op.value_norm is not None or not rotates_all
+        return cls(dtype, op.heads.size, fp8_kv, extras)
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}-{self.head_size}{'-fp8' * self.fp8_kv}"
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{dtype}-{self.head_size}{'-fp8' * self.fp8_kv}{'-extras' * self.extras}"
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -102,6 +110,7 @@ class AttentionVariant(Module):
             "HEAD_SIZE": self.head_size,
             "SLICES": slices,
             "FP8_KV": int(self.fp8_kv),
+            "EXTRAS": int(self.extras),
             "CELL": CELL,
             "DECODE_WARPS": warps,
             "DECODE_STAGES": stages,
@@ -132,7 +141,9 @@ class AttentionVariant(Module):
         }.get(kernel, 0)
 
 
-ATTENTION_VARIANTS = tuple(starmap(AttentionVariant, product(DTYPES, HEAD_SIZES, (False, True))))
+ATTENTION_VARIANTS = tuple(
+    starmap(AttentionVariant, product(DTYPES, HEAD_SIZES, (False, True), (False, True)))
+)
 
 
 def check_heads(heads: Heads) -> None:
@@ -194,10 +205,9 @@ class AttentionLowering:
 
     def lower(self, op: Attend) -> None:
         fp8_kv = self._cache.dtype == torch.float8_e4m3fn
-        variant = AttentionVariant(self._calls.variant.dtype, op.heads.size, fp8_kv)
+        variant = AttentionVariant.of(op, self._calls.variant.dtype, fp8_kv)
         assert self._cache.dtype == variant.cache_dtype
         assert fp8_kv or op.cache_scales == (1, 1)
-        self._calls.device.load(variant)
         self._rotate_and_cache(op, variant)
         self._attend(op, variant)
 
@@ -260,9 +270,7 @@ class AttentionLowering:
         assert first + op.heads.kv * block_size * op.heads.size <= page, "a layer outside its page"
         assert page % CELL == 0
         assert blocks * page // CELL < 2**32, "more cells than the kernels count"
-        keys, values = (
-            plane[first:].view(torch.uint8) for plane in self._cache[op.layer].flatten(1)
-        )
+        keys, values = self._cache[op.layer].flatten(1)[:, first:].view(torch.uint8)
         return {
             "keys": keys,
             "values": values,

@@ -42,7 +42,7 @@ struct Blend {
         level = raised;
     }
     INLINE void add_sink(const Attention &p, int head) {
-        if (p.sinks.given()) add({0, 0}, 1, sink_level(p, head));
+        if (has_sinks(p)) add({0, 0}, 1, sink_level(p, head));
     }
     INLINE Pair mean() const { return {sum.low / total, sum.high / total}; }
 };
@@ -147,6 +147,7 @@ INLINE void merge(const Attention &p, const MergeWork &work) {
     constexpr int AT_ONCE = 16;  // loads in flight: at batch 1 this kernel is all latency
     const int heads = p.kv_heads * p.group, column = threadIdx.x * 2;
     Blend blend;
+    blend.add_sink(p, blockIdx.x);
     for (int first = 0; first < work.pieces; first += AT_ONCE) {
         Pair means[AT_ONCE] = {};
         float levels[AT_ONCE];
@@ -161,7 +162,6 @@ INLINE void merge(const Attention &p, const MergeWork &work) {
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) blend.add(means[i], 1, levels[i]);
     }
-    blend.add_sink(p, blockIdx.x);
     const Pair mean = blend.mean();
     const Index out = (Index(work.token) * heads + blockIdx.x) * HEAD_SIZE + column;
     p.out.store(out, pack(mean.low, mean.high));

@@ -45,7 +45,7 @@ INLINE void add_sinks(const Attention &p, const PrefillWork &work, PrefillSoftma
 INLINE void store_rows(const Attention &p, const PrefillWork &work, PrefillSoftmax &softmax) {
     const int part = own_part();
     const unsigned tile = shared_start() + part * WARP_ROWS * ROW_BYTES;
-    if (p.sinks.given()) add_sinks(p, work, softmax);
+    if (has_sinks(p)) add_sinks(p, work, softmax);
     meet_slices();  // the queries are done with
     softmax.each_row([&](int m, int half) {
         const float inverse = __fdividef(1, softmax.total[m][half]);

@@ -123,7 +123,6 @@ def state_blocks(operations: Sequence[Operation], cache: Tensor) -> int:
 def lower_recur(op: Recur, calls: Calls, memory: Memory, cache: Tensor) -> None:
     shape = op.shape
     variant = RecurrentVariant.of(calls.variant.dtype, shape)
-    calls.device.load(variant)
     pool = _pool(cache)
     planes, blocks, page_floats = pool.shape
     assert page_floats % QUAD == 0

@@ -7,9 +7,10 @@ KERNEL(ROW_THREADS, 1) rotate_and_cache(const Rotating p) {
     constexpr int HALF = HEAD_SIZE / 2, THREADS_PER_HEAD = HALF / VECTOR;
     const int token = blockIdx.x, entry = p.entries.load(token);
     const int heads = p.query_heads + 2 * p.kv_heads, pair = own_column() % HALF;
-    const bool turns = pair < p.frequencies;
-    const int low_column = turns ? pair : pair + p.frequencies;
-    const int high_column = pair + (turns ? p.frequencies : HALF);
+    const int frequencies = EXTRAS ? p.frequencies : HALF;
+    const bool turns = pair < frequencies;
+    const int low_column = turns ? pair : pair + frequencies;
+    const int high_column = pair + (turns ? frequencies : HALF);
     // Spare threads must take part in the shuffles, so they go along on zeros.
     const int head = own_column() / HALF;
     const bool is_query = head < p.query_heads, is_value = head >= p.query_heads + p.kv_heads;
@@ -20,12 +21,13 @@ KERNEL(ROW_THREADS, 1) rotate_and_cache(const Rotating p) {
         high = widened(own.load<Halves>(high_column));
     }
     if (turns) {
-        const Global<float> rotations = p.rotations + Index(token) * 2 * p.frequencies;
+        const Global<float> rotations = p.rotations + Index(token) * 2 * frequencies;
         cos = rotations.load<Floats>(low_column);
         sin = rotations.load<Floats>(high_column);
     }
 
-    if (p.query_weight.given() || p.value_weight.given()) {
+    const Global<float> value_weight = EXTRAS ? p.value_weight : Global<float>{};
+    if (p.query_weight.given() || value_weight.given()) {
         const float own_squares = sum_of_squares(low) + sum_of_squares(high);
         const float squares = sum_over<THREADS_PER_HEAD>(own_squares);
         const auto of_own_kind = [&](auto query, auto key, auto value) {
@@ -33,7 +35,7 @@ KERNEL(ROW_THREADS, 1) rotate_and_cache(const Rotating p) {
         };
         const float epsilon = of_own_kind(p.query_epsilon, p.key_epsilon, p.value_epsilon);
         const float factor = rsqrtf(squares / HEAD_SIZE + epsilon);
-        const Global<float> weight = of_own_kind(p.query_weight, p.key_weight, p.value_weight);
+        const Global<float> weight = of_own_kind(p.query_weight, p.key_weight, value_weight);
         if (weight.given()) {
             low = scaled(low, factor, weight.load<Floats>(low_column));
             high = scaled(high, factor, weight.load<Floats>(high_column));

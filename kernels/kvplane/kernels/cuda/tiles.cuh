@@ -29,6 +29,7 @@ INLINE void meet_slices() {
 }
 
 // A sink is one more score, with no value. It counts once, so only where a result is final.
+INLINE bool has_sinks(const Attention &p) { return EXTRAS && p.sinks.given(); }
 INLINE float sink_level(const Attention &p, int head) { return p.sinks.load(head) * LOG2_E; }
 
 // A row's vectors are permuted by its number, or the 8 rows of a matrix would share their banks.
