@@ -31,13 +31,13 @@ NUDGE = 1e-3
 """Of a logit. Summing its products in another order moves it by about 1e-6."""
 
 TOLERANCE = 0.08
-"""Of a row's norm. Rounding errs by up to 0.03, and one wrong expert in ten by about 0.3."""
+"""Of a row's norm. Rounding errs by up to 0.04, and one wrong expert in ten by more than 0.2."""
 
 
 def check_routing(kernels: Kernels, config: ModelConfig, dtype: torch.dtype, cure: str) -> None:
     """Raise KernelError if the back end chooses or weighs experts unlike the reference."""
     for mixture, format in _kinds_of(config).items():
-        error = routing_error(kernels, mixture, format, dtype)
+        error = _error(kernels, mixture, format, dtype)
         if not error <= TOLERANCE:
             raise KernelError(
                 f"their mixtures of {mixture.routing.chosen} of {mixture.experts} experts differ "
@@ -55,9 +55,7 @@ def _kinds_of(config: ModelConfig) -> dict[Mixture, Format | None]:
     return kinds
 
 
-def routing_error(
-    kernels: Kernels, mixture: Mixture, format: Format | None, dtype: torch.dtype
-) -> float:
+def _error(kernels: Kernels, mixture: Mixture, format: Format | None, dtype: torch.dtype) -> float:
     reference = ReferenceKernels(torch.device("cpu"))
     embed, router, experts = _operations(reference, mixture, format, dtype)
     no_cache = torch.empty(0, 2, 1, 1, CANDIDATES, WIDTH, dtype=dtype)

@@ -59,6 +59,10 @@ FP8_TOLERANCE = 0.25
 product then errs by up to 1% or 3%. Misplaced codes or scales err by about the norm itself.
 The first is for one layer: the errors of several add up as independent ones do."""
 
+INT8_ALLOWANCE = 5
+"""Narrow layers magnify rounding, so int8 may also err this many times as much as the reference
+does in bfloat16. It mostly errs twice as much."""
+
 E4M3 = torch.finfo(torch.float8_e4m3fn)
 KV_SCALES = (0.37, 0.004)
 """Of FP8 keys and values. Neither is a power of two, and the largest values saturate."""
@@ -94,7 +98,7 @@ def check_cpu(
     cure = "name another compiler in CC, and report this"
     allowed = TOLERANCE[dtype]
     if config.formats:
-        allowed = INT8_TOLERANCE * trial.layers**0.5
+        allowed = trial.int8_allowance(actual, expected)
     elif kernels.pairs and dtype == torch.bfloat16:
         allowed = trial.allowance(actual, expected)
     elif cache_dtype(config, dtype) != torch.float32:
@@ -213,8 +217,7 @@ class _Trial:
         miniature = config.miniature(VOCABULARY)
         if miniature.formats:  # Sharp attention would magnify the rounding of 8-bit activations.
             miniature = _softened(miniature)
-        self.layers = len(miniature.layers)
-        self._config = replace(miniature, kv_scales=(KV_SCALES,) * self.layers)
+        self._config = replace(miniature, kv_scales=(KV_SCALES,) * len(miniature.layers))
         self._dtype = dtype
         chance = random.Random(0)
         groups = self._config.cache_map.groups
@@ -238,6 +241,14 @@ class _Trial:
         """For a back end whose activations have 16 bits."""
         rounding = max(_errors(self.reference(actual), expected).values())
         return max(TOLERANCE[self._dtype], ROUNDING_ALLOWANCE * rounding)
+
+    def int8_allowance(self, actual: Outcome, expected: Outcome) -> float:
+        """For one that rounds what multiplies quantised weights to int8."""
+        usual: float = INT8_TOLERANCE * len(self._config.layers) ** 0.5
+        if max(_errors(actual, expected).values()) <= usual:
+            return usual  # Many CPUs would be slow to run the reference in bfloat16.
+        rounding = max(_errors(self.reference(actual, torch.bfloat16), expected).values())
+        return max(usual, INT8_ALLOWANCE * rounding)
 
     def reference(self, actual: Outcome, weight_dtype: torch.dtype | None = None) -> Outcome:
         """What a back end should have given, where it gave `actual`.
