@@ -60,6 +60,7 @@ def run(name: str, llama: Path, folder: Path, rounds: int, scratch: Path) -> str
         measuring = serving.measure([ours, peer], workloads.SPEEDS, rounds, scratch)
         figures, ceilings = asyncio.run(measuring)
         memory = memory_of(ours, file, source)
+    # SmolLM2's head is its table of embeddings, so a decode reads every weight.
     speeds = speed_table(name, figures, ceilings, memory.weights)
     about = f"On {threads} cores of {cpu_model()}.{serving.versions(llama)}"
     return "\n\n".join([speeds, memory_table(name, memory), about])
@@ -92,7 +93,7 @@ def peak_bytes(process: psutil.Process) -> int:
 
 
 def speed_table(name: str, figures: serving.Figures, ceilings: list[Ceilings], weights: int) -> str:
-    """SmolLM2's head is its table of embeddings, so a decode reads every weight."""
+    """`weights` are the bytes that a decode reads."""
     cells = {"File": name}
     for workload, by_server in figures.items():
         ours, theirs = by_server.values()
