@@ -81,14 +81,13 @@ def test_dropping_the_weakest_of_many_choices_is_caught(glm):
 
 
 def test_a_near_tie_fails_no_sound_back_end(glm, monkeypatch):
-    """Logits that are scaled move against the bias, as if they had been rounded otherwise."""
-    monkeypatch.setattr(routing_check, "STEPS", (500,))
-    config = with_mixture(glm, experts=96, routing=Routing(8, sigmoid=True))
-    kernels = Altered(lambda op: [Scale(op.logits, 1.001), op])
-    check_cpu(kernels, config, torch.bfloat16, 16)
+    """Scaled logits move against the bias. That and the nudge are large, so that ties are many."""
+    kernels = Altered(lambda op: [Scale(op.logits, 1.03), op])
+    monkeypatch.setattr(routing_check, "NUDGE", 0.05)
+    check_routing(kernels, glm, torch.bfloat16, "")
     monkeypatch.setattr(routing_check, "NUDGE", 0)
-    with pytest.raises(KernelError, match="mixtures of 8 of 96 experts differ"):
-        check_routing(kernels, config, torch.bfloat16, "")
+    with pytest.raises(KernelError, match="mixtures of 3 of 12 experts differ"):
+        check_routing(kernels, glm, torch.bfloat16, "")
 
 
 def test_narrow_layers_that_magnify_rounding_pass(tmp_path):
@@ -96,6 +95,8 @@ def test_narrow_layers_that_magnify_rounding_pass(tmp_path):
     assert check_cpu(CpuKernels(), quantised(config, Q5_K), torch.bfloat16, 16) is None
 
 
-def test_only_two_experts_are_built_at_full_width(glm):
-    names = with_mixture(glm, experts=384).miniature(10).tensors()
+def test_only_two_experts_are_built_at_full_width_and_both_are_chosen(glm):
+    miniature = with_mixture(glm, experts=384).miniature(10)
+    assert miniature.layers[0].mlp.routing.chosen == 2
+    names = miniature.tensors()
     assert {name.split(".")[5] for name in names if ".mlp.experts." in name} == {"0", "1"}

@@ -20,6 +20,7 @@ from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner import backend, collectives, profiling, worker
 from kvplane.dataplane.runner.model_runner import ModelRunner
+from kvplane.dataplane.runner.routing_check import check_routing
 from kvplane.dataplane.runner.self_check import check_cuda, check_cuda_in_child, report_check
 from kvplane.kernels.cuda.backend import CudaKernels
 from kvplane.kernels.cuda.launch import Variant
@@ -208,6 +209,18 @@ def test_the_start_up_check_of_fp8_sees_faults_smaller_than_a_step(checked, devi
     config, *rest = checked
     with pytest.raises(KernelError, match=message) if message else nullcontext():
         check_cuda(device_type(), replace(config, fp8_kv=True), *rest)
+
+
+@pytest.mark.system
+@pytest.mark.usefixtures("_formats_built_together")
+def test_the_start_up_check_sees_a_fault_that_only_a_real_choice_of_experts_shows(tmp_path):
+    shape = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = read_config(build_tiny_model(tmp_path, **FAMILIES["glm4 moe"] | shape))
+    config = replace(config, layers=config.layers[-1:])
+    check_routing(CudaKernels(Emulator(), HALF), config, HALF.dtype, "")
+    faulty = miswired("choose_experts", groups=1, chosen_groups=1)
+    with pytest.raises(KernelError, match="mixtures of 3 of 12 experts differ"):
+        check_cuda(faulty(), config, HALF.dtype, BLOCK_SIZE, graphs=False)
 
 
 def quantised(config, name):

@@ -58,15 +58,15 @@ def _kinds_of(config: ModelConfig) -> dict[Mixture, Format | None]:
 def _error(kernels: Kernels, mixture: Mixture, format: Format | None, dtype: torch.dtype) -> float:
     reference = ReferenceKernels(torch.device("cpu"))
     embed, router, experts = _operations(reference, mixture, format, dtype)
-    no_cache = torch.empty(0, 2, 1, 1, CANDIDATES, WIDTH, dtype=dtype)
-    logits = reference.prepare([embed, router])(_layout(list(range(CANDIDATES))), no_cache)
+    cache = torch.empty(1, 2, 1, 1, CANDIDATES, WIDTH, dtype=dtype)  # which nothing uses
+    logits = reference.prepare([embed, router])(_layout(list(range(CANDIDATES))), cache)
     tokens = _far_from_ties(experts, logits)[: sum(STEPS)]
-    expected = reference.prepare([embed, router, experts])(_layout(tokens), no_cache)
+    expected = reference.prepare([embed, router, experts])(_layout(tokens), cache)
 
     program = kernels.prepare(_operations(kernels, mixture, format, dtype))
-    no_cache = no_cache.to(kernels.device)
+    cache = cache.to(kernels.device)
     steps = (tokens[start:end] for start, end in pairwise(accumulate(STEPS, initial=0)))
-    actual = torch.cat([program(_layout(step), no_cache).to("cpu", copy=True) for step in steps])
+    actual = torch.cat([program(_layout(step), cache).to("cpu", copy=True) for step in steps])
     norms = expected.norm(dim=1)
     # In so narrow a row the terms may happen to cancel, which would magnify their rounding.
     return float(((actual - expected).norm(dim=1) / norms.maximum(norms.median())).max())
