@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import assert_never
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor
@@ -139,7 +139,7 @@ def lower_elementwise(
             assert_never(op)
 
 
-def _either(name: str, tensor: Tensor) -> dict[str, Tensor | None]:
+def _either(name: str, tensor: Tensor) -> dict[str, Any]:
     """The two pointers of a `Stretch`."""
     wide = tensor.dtype == torch.float32
     return {f"{name}_halves": None if wide else tensor, f"{name}_floats": tensor if wide else None}

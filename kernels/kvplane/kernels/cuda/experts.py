@@ -14,7 +14,7 @@ and the blocks of the empty ones return at once, so an expert that nobody chose 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -225,7 +225,7 @@ class ExpertsLowering:
         chosen = op.routing.chosen
         batching = Batching(experts=op.logits.width, chosen=chosen)
         most = {size: batching.most(len(x), size) for size in MULTIPLY_EXPERTS}
-        lists = {
+        lists: dict[str, Any] = {
             "batches": memory.indices("batches", len(BATCH.fields) * max(most.values())),
             "sorted": memory.indices("sorted pairs", max(size * n for size, n in most.items())),
         }
