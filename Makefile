@@ -11,7 +11,7 @@ STUBS_OUT ?= proto
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
 	--numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: install run test test-system test-models gpu-wheels gpu-check bench soak faults lint format stubs
+.PHONY: install run test test-system test-models gpu-wheels gpu-check bench census soak faults lint format stubs
 
 install: $(VENV)/installed
 
@@ -51,6 +51,9 @@ gpu-check:
 
 bench: install
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+census: install
+	OMP_NUM_THREADS=1 $(BIN)/python tests/census.py $(ARGS)
 
 soak: install
 	$(BIN)/python tests/soak.py $(ARGS)

@@ -50,8 +50,9 @@ def prepare(
     source = fetch(settings.model, longest)
     revision = source.revision or fingerprint(source.folder)
     options = settings.model.options
-    if rounds(read_config(source.folder, options.hf_overrides), options.quantization):
-        revision += f"+{options.quantization}"
+    asked = options.quantization
+    if asked and rounds(read_config(source.folder, options.hf_overrides), asked):
+        revision += f"+{asked}"
     return Prepared(
         model_folder=source.folder,
         tokenizer_folder=source.tokenizer_folder,

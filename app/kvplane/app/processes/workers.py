@@ -31,7 +31,7 @@ def load_model(
 ) -> "ModelRunner | FakeModel":
     """The other workers live as long as this process, and it ends if one of them is lost."""
     if fake_step_ms is not None:
-        return FakeModel(folder, block_size, fake_step_ms, options.hf_overrides)
+        return FakeModel(folder, block_size, fake_step_ms, options)
     # Started first, so that all workers import torch at once.
     remotes = (
         _start_remotes(folder, options, block_size) if options.tensor_parallel_size > 1 else []

@@ -27,6 +27,11 @@ _DEVICE = flag(text("DEVICE"), "cpu, cuda or cuda:N (default: a GPU if there is 
 
 # The options that decide how much memory a model takes.
 _SIZING = {
+    "model_impl": flag(
+        one_of("auto", "kvplane", "transformers", "vllm"),
+        "kvplane (or vllm) runs its own families, transformers that library's model, which is "
+        "slower (default: the first that has the architecture)",
+    ),
     "hf_overrides": flag(JSON_OBJECT, "replace fields of config.json"),
     "dtype": flag(
         one_of("auto", *DTYPE_BYTES, *DTYPE_ALIASES),

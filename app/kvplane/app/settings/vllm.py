@@ -103,7 +103,6 @@ NO_EFFECT_AT = {
     ("--decode-context-parallel-size", "-dcp"): ("1",),
     ("--distributed-executor-backend",): ("mp", "uni", "ray"),
     ("--logprobs-mode",): ("raw_logprobs",),
-    ("--model-impl",): ("auto", "vllm"),
     ("--nnodes",): ("1",),
     ("--node-rank",): ("0",),
     ("--pipeline-parallel-size", "-pp"): ("1",),

@@ -137,15 +137,8 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_config(folder: Path, overrides: Fields | None = None) -> ModelConfig:
     """Raise UserError unless the folder describes a model that kvplane can run."""
+    given, generation = read_fields(folder, overrides)
     path = folder / "config.json"
-    if not path.is_file():
-        raise UserError(
-            f"{folder} has no config.json. Name a model in the Hugging Face format, "
-            "with config.json and safetensors weights."
-        )
-    given = _overridden(read_json(path), overrides or {})
-    generation_path = folder / "generation_config.json"
-    generation = read_json(generation_path) if generation_path.is_file() else {}
     cure = "Check --hf-overrides." if overrides else "Restore the model's own file."
     problems = Problems()
     tensors = linear(f"{LAYERS}0.mlp.up_proj", 1, 1)  # to show a refused config's quantisation too
@@ -162,6 +155,25 @@ def read_config(folder: Path, overrides: Fields | None = None) -> ModelConfig:
         schemes=quantisation.schemes,
         fp8_kv=quantisation.fp8_kv,
     )
+
+
+def read_fields(folder: Path, overrides: Fields | None) -> tuple[Fields, Fields]:
+    """Of config.json with the overrides, and of generation_config.json."""
+    path = folder / "config.json"
+    if not path.is_file():
+        raise UserError(
+            f"{folder} has no config.json. Name a model in the Hugging Face format, "
+            "with config.json and safetensors weights."
+        )
+    given = _overridden(read_json(path), overrides or {})
+    generation_path = folder / "generation_config.json"
+    return given, read_json(generation_path) if generation_path.is_file() else {}
+
+
+def eos_token_ids(*fields: object) -> frozenset[int]:
+    """Each field has an id, a list of them, or null."""
+    lists = (each if isinstance(each, list) else [each] for each in fields if each is not None)
+    return frozenset(msgspec.convert([token for ids in lists for token in ids], list[int]))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -206,18 +218,12 @@ def _family(given: Fields) -> Family:
 
 
 def _config_of(decoder: Decoder, generation: Fields) -> ModelConfig:
-    later = msgspec.convert(generation.get("eos_token_id"), int | list[int] | None)
-    eos = [
-        ids if isinstance(ids, list) else [ids]
-        for ids in (decoder.eos_token_id, later)
-        if ids is not None
-    ]
     config = ModelConfig(
         vocabulary=Axis.of(decoder.vocab_size),
         hidden_size=decoder.hidden_size,
         layers=decoder.layers(),
         max_position_embeddings=decoder.max_position_embeddings,
-        eos_token_ids=frozenset().union(*eos),
+        eos_token_ids=eos_token_ids(decoder.eos_token_id, generation.get("eos_token_id")),
         traits=decoder.traits(),
         dtype=decoder.dtype or decoder.torch_dtype,
         rms_norm_eps=decoder.rms_norm_eps,

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kvplane.dataplane.models.config import read_config
-from kvplane.dataplane.models.families.fields import Fields
+from kvplane.dataplane.models.implementation import config_for
 from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
-from kvplane.dataplane.runner.options import DTYPE_BYTES, settle_dtype
+from kvplane.dataplane.runner.options import DTYPE_BYTES, ModelOptions, settle_dtype
 
 _DEFAULT_POOL_TOKENS = 1 << 20
 
@@ -19,10 +18,8 @@ class FakeModel:
     block_bytes = 0
     fp8_kv = False
 
-    def __init__(
-        self, folder: Path, block_size: int, step_ms: int, overrides: Fields | None = None
-    ) -> None:
-        config = read_config(folder, overrides)
+    def __init__(self, folder: Path, block_size: int, step_ms: int, options: ModelOptions) -> None:
+        config = config_for(folder, options)
         self.vocab_size, self.eos_token_ids = config.vocab_size, config.eos_token_ids
         self.max_position_embeddings = config.longest_context
         self.footprint = config.footprint(block_size, DTYPE_BYTES[settle_dtype("auto", config)])

@@ -15,6 +15,7 @@ FP8_NAMES = ("fp8", "fp8_e4m3")
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
+    model_impl: str = "auto"
     load_format: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None

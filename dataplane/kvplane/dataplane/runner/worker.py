@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from kvplane.common.errors import SettingsError, UserError
-from kvplane.dataplane.models.config import ModelConfig, read_config
+from kvplane.dataplane.models.config import ModelConfig
+from kvplane.dataplane.models.implementation import TransformersConfig, config_for
 from kvplane.dataplane.models.layers import cache_dtype, forward_pass
 from kvplane.dataplane.models.quantisation.flag import with_quantisation
 from kvplane.dataplane.models.weights.checkpoint import ReadTensor, as_stored, open_checkpoint
@@ -30,8 +31,9 @@ from kvplane.kernels.layout import Layout
 
 class Worker:
     def __init__(self, folder: Path, options: ModelOptions, block_size: int, index: int) -> None:
-        self.whole = read_config(folder, options.hf_overrides)
-        if options.load_format != "dummy":
+        self.whole = config_for(folder, options)
+        self._ours = not isinstance(self.whole, TransformersConfig)
+        if self._ours and options.load_format != "dummy":
             self.whole = as_stored(self.whole, folder, quiet=index > 0)
         self.whole = with_quantisation(self.whole, options.quantization)
         self.whole = with_kv_cache(self.whole, options)
@@ -55,18 +57,40 @@ class Worker:
         needed = sum(shard.weight_bytes(self.dtype.itemsize) for shard in shards)
         free = free_memory() if on_cpu else self._free_bytes()
         if needed > free:
-            cure = "a smaller model" if on_cpu else "a larger --tensor-parallel-size"
+            splits = self._ours and not on_cpu
+            cure = "a larger --tensor-parallel-size" if splits else "a smaller model"
+            rounds = self._ours and not self.whole.formats
             raise UserError(
                 f"The weights take {needed / 2**20:,.0f} MiB, but {self.device} has "
                 f"{free / 2**20:,.0f} MiB free. Free some memory, or choose "
                 f"{'--dtype bfloat16' if self.dtype == torch.float32 else cure}"
-                f"{'' if self.whole.formats else ', or --quantization int8'}."
+                f"{', or --quantization int8' if rounds else ''}."
             )
 
     def load(self) -> tuple[str, int]:
         """Return the back end's description and the bytes of a block."""
-        all_reduce = collectives.all_reduce if len(self._shards) > 1 else None
         torch.set_num_threads(usable_threads())
+        description = self._load_ours() if self._ours else self._load_through_transformers()
+        self.sampler = Sampler(self._kernels, self.whole.vocab_size)  # Only worker 0 uses its own.
+        return description, self._block_bytes
+
+    def _load_through_transformers(self) -> str:
+        # Here, since importing transformers' models takes seconds.
+        from kvplane.dataplane.runner import through_transformers
+
+        assert isinstance(self.whole, TransformersConfig)
+        self._kernels, self._program = through_transformers.load(
+            self._folder,
+            self.whole,
+            self._options,
+            device=self.device,
+            dtype=self.dtype,
+            block_size=self.footprint.block_size,
+        )
+        return f"transformers, with attention on {self._kernels.description}"
+
+    def _load_ours(self) -> str:
+        all_reduce = collectives.all_reduce if len(self._shards) > 1 else None
         kernels = choose_kernels(
             self._options.kernels,
             self.device,
@@ -80,8 +104,7 @@ class Worker:
         torch.set_num_threads(kernels.torch_threads)
         self._kernels = kernels
         self._program = kernels.prepare(operations)
-        self.sampler = Sampler(kernels, self.whole.vocab_size)  # Only worker 0 uses its own.
-        return kernels.description, self._block_bytes
+        return kernels.description
 
     def join(self, rendezvous: str) -> None:
         # Later than the watch on heartbeats, which can say which worker is at fault.

@@ -91,7 +91,7 @@ def test_yarn_lengthens_the_context(folder):
 def test_an_unsupported_config_is_refused_by_name(folder, fields, message):
     edit(folder / "config.json", **fields)
     with pytest.raises(UserError, match=message):
-        fetch_model(str(folder))
+        fetch_model(str(folder), options=ModelOptions(model_impl="kvplane"))
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,9 @@ def run(settings: CalibrateSettings) -> int:
     print(f"Starting {model.name}, to time it for {settings.duration:g} s", file=sys.stderr)
     with real_node(model.name, [*model_flags, *NODE_FLAGS]) as node:
         timer = _time_with_progress(node, settings.duration, settings.temperature)
-    from kvplane.dataplane.models.config import read_config
+    from kvplane.dataplane.models.implementation import config_for
 
-    config = read_config(fetch(model).folder, model.options.hf_overrides)
+    config = config_for(fetch(model).folder, model.options)
     file = msgspec.structs.replace(
         timer.cost_file(),
         about=" ".join([model.name, *model_flags, f"--temperature={settings.temperature:g}"]),

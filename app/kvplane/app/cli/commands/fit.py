@@ -9,9 +9,10 @@ from typing import Any
 
 from kvplane.app.cli import extras
 from kvplane.app.settings.model import FitSettings, ModelLocation
-from kvplane.common.errors import SettingsError
+from kvplane.common.errors import SettingsError, UserError
 from kvplane.dataplane.engine.requests.classify import SHORTEST_REQUEST
-from kvplane.dataplane.models.config import ModelConfig, read_config
+from kvplane.dataplane.models.config import ModelConfig
+from kvplane.dataplane.models.implementation import TransformersConfig, choose_implementation
 from kvplane.dataplane.models.quantisation.flag import with_quantisation
 from kvplane.dataplane.models.weights.shard import (
     formats_in_words,
@@ -27,7 +28,7 @@ _LENGTHS = (1024, 4096, 16_384, 65_536)
 
 def run(settings: FitSettings) -> int:
     limits = settings.limits
-    config = read_config(_config_folder(settings.model), settings.options.hf_overrides)
+    config = _config_of(settings)
     config = with_kv_cache(config, settings.options)
     config = with_quantisation(config, settings.options.quantization)
     gpus = Gpus(
@@ -63,6 +64,15 @@ def run(settings: FitSettings) -> int:
     return 0
 
 
+def _config_of(settings: FitSettings) -> ModelConfig:
+    chosen = choose_implementation(_config_folder(settings.model), settings.options)
+    if isinstance(chosen, ModelConfig):
+        return chosen
+    if extras.missing_for_node():
+        raise UserError(chosen.refusal("that needs kvplane's `node` extra, which is not installed"))
+    return chosen.config()
+
+
 def _config_folder(model: ModelLocation) -> Path:
     folder = Path(model.name).expanduser()
     if model.name and (folder / "config.json").is_file() and not _may_mean_gguf(folder):
@@ -93,13 +103,14 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
     # Fewer workers than this could not hold the weights alone, and each try takes a while.
     fewest = split(config, 1)[0].weight_bytes(DTYPE_BYTES[budget.dtype]) // (gpus.memory or 1)
     first = max(fewest, gpus.options.tensor_parallel_size + 1)
-    for workers in range(first, most_workers(config) + 1):
+    ours = not isinstance(config, TransformersConfig)
+    for workers in range(first, most_workers(config) + 1) if ours else ():
         options = replace(gpus.options, tensor_parallel_size=workers)
         with suppress(SettingsError):  # Not every number of workers can cut quantised weights.
             if replace(gpus, options=options).max_model_len(config) >= wanted:
                 cures.append(f"--tensor-parallel-size {workers}")
                 break
-    for name in () if config.formats else ("fp8", "int4"):
+    for name in ("fp8", "int4") if ours and not config.formats else ():
         with suppress(SettingsError):
             if gpus.max_model_len(with_quantisation(config, name)) >= wanted:
                 cures.append(f"--quantization {name}")
@@ -146,6 +157,10 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
     for row in report["requests"]:
         unaware = f"{row['fit_without_windows']:>17,}" if any(kinds) else ""
         lines.append(f"{row['tokens']:>9,}{row['blocks']:>9,}{row['fit']:>10,}{unaware}")
+    if isinstance(config, TransformersConfig):
+        lines.append("\nIt runs through transformers, if it passes the trial at start-up.")
+        if config.why_shorter:
+            lines.append(f"Its context is cut to {config.longest_context:,}, {config.why_shorter}.")
     if any(row["fit"] > settings.limits.max_num_seqs for row in report["requests"]):
         lines.append(
             f"\n--max-num-seqs lets no more than {settings.limits.max_num_seqs:,} run at once."

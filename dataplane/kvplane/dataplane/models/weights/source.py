@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvplane.common.errors import Problems, UserError
-from kvplane.dataplane.models.config import read_config
+from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.gguf.location import GgufFiles, find_gguf
+from kvplane.dataplane.models.implementation import ThroughTransformers, choose_implementation
 from kvplane.dataplane.models.quantisation.flag import with_quantisation
 from kvplane.dataplane.models.quantisation.side_files import SIDE_FILES
 from kvplane.dataplane.models.weights.files import (
@@ -82,8 +83,9 @@ def fetch_model(
         raise UserError(f"--load-format is gguf, but {model} has no GGUF file. Leave the flag out.")
     tokenizer_folder = tokenizer_folder or folder
     problems = Problems()
+    chosen = None
     with problems.noted():
-        _check_config(folder, options, max_model_len)
+        chosen = _check_config(folder, options, max_model_len)
     commit = "" if is_folder(model) else folder.name
     dummy = options.load_format == "dummy"
     missing: list[str] = []
@@ -97,6 +99,10 @@ def fetch_model(
         # This takes seconds, so a node that can start at once does it while its engine loads.
         if missing or problems.found or not weights:
             load_tokenizer(tokenizer_folder)
+    # This too takes seconds, and an engine that can start at once finds the same.
+    if isinstance(chosen, ThroughTransformers) and (missing or problems.found or not weights):
+        with problems.noted():
+            _check_flags(chosen.config_from_child(), options, max_model_len)
     problems.raise_any()
     if missing and weights:
         # By commit, so that the weights match the config even if the branch has just moved.
@@ -139,8 +145,16 @@ def _folder_for(files: GgufFiles) -> "GgufFolder":
     return GgufFolder(files)
 
 
-def _check_config(folder: Path, options: ModelOptions, max_model_len: int | None) -> None:
-    config = read_config(folder, options.hf_overrides)
+def _check_config(
+    folder: Path, options: ModelOptions, max_model_len: int | None
+) -> ModelConfig | ThroughTransformers:
+    chosen = choose_implementation(folder, options)
+    if isinstance(chosen, ModelConfig):
+        _check_flags(chosen, options, max_model_len)
+    return chosen
+
+
+def _check_flags(config: ModelConfig, options: ModelOptions, max_model_len: int | None) -> None:
     problems = Problems()
     with problems.noted():
         config = with_quantisation(config, options.quantization)
