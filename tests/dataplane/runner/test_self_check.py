@@ -1,8 +1,9 @@
-"""The start-up check of a model with quantised weights."""
+"""The start-up check of models with quantised weights, recurrent state or shared pages."""
 
 from dataclasses import replace
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +13,8 @@ from kvplane.dataplane.runner.self_check import check_cpu
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.formats import Q4_0, Q4_K, Q6_K, Q8_0
 from kvplane.kernels.interface import KernelError
+from kvplane.kernels.layout import NO_CHECKPOINT
+from kvplane.kernels.operations import Attend
 from kvplane.kernels.weights import format_of
 from support.formats import FORMATS
 from support.tiny_model import build_tiny_llama
@@ -65,3 +68,40 @@ def test_a_fault_in_a_format_of_one_late_layer_is_caught(plain, kernels, monkeyp
     monkeypatch.setattr(kernels, "pack", pack_wrongly)
     with pytest.raises(KernelError, match="differ from the reference's"):
         check_cpu(kernels, config, torch.float16, 16)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "granite hybrid", "gemma4"])
+def test_rounding_raises_no_alarm_in_newer_families(family_model, kernels, family):
+    config = read_config(family_model(family))
+    assert check_cpu(kernels, config, torch.float16, 16) is None
+    assert check_cpu(kernels, config.with_fp8_kv(), torch.bfloat16, 16) is None
+
+
+@pytest.mark.parametrize(
+    "misplace",
+    [lambda marks: np.full_like(marks, NO_CHECKPOINT), lambda marks: np.roll(marks, 1)],
+    ids=["left out", "a token late"],
+)
+def test_a_wrong_checkpoint_is_caught(family_model, kernels, monkeypatch, misplace):
+    prepare = kernels.prepare
+
+    def prepare_wrongly(operations):
+        run = prepare(operations)
+        return lambda step, cache: run(replace(step, checkpoints=misplace(step.checkpoints)), cache)
+
+    monkeypatch.setattr(kernels, "prepare", prepare_wrongly)
+    with pytest.raises(KernelError, match="recurrent memories differ"):
+        check_cpu(kernels, read_config(family_model("qwen3.5")), torch.float16, 16)
+
+
+def test_layers_that_overlap_in_their_page_are_caught(family_model, kernels, monkeypatch):
+    prepare = kernels.prepare
+
+    def prepare_wrongly(operations):
+        return prepare([replace(o, page_column=0) if type(o) is Attend else o for o in operations])
+
+    config = read_config(family_model("gemma4 moe with vision"))
+    check_cpu(kernels, config, torch.bfloat16, 16)
+    monkeypatch.setattr(kernels, "prepare", prepare_wrongly)
+    with pytest.raises(KernelError, match="differ from the reference's"):
+        check_cpu(kernels, config, torch.bfloat16, 16)

@@ -16,16 +16,18 @@ RAGGED = [(0, 1), (0, 2), (15, 1), (16, 1), (63, 2), (64, 1), (0, 131), (200, 1)
 """Rows as (tokens in the cache, new tokens), around the edges of blocks and of chunks of keys."""
 
 
-def program(kernels, heads, qkv_table, **attention):
+def program(kernels, heads, qkv_table, rotated=1.0, **attention):
     """Attention in layer 1, over queries, keys and values that are rows of a table."""
-    qkv, rotations = Buffer(qkv_table.shape[1]), Buffer(heads.size)
-    frequencies = 1000.0 ** -torch.linspace(0, 1, heads.size // 2)
+    qkv = Buffer(qkv_table.shape[1])
+    out = Buffer(heads.query * heads.size)
+    rotations = Buffer(int(heads.size * (rotated or 1)))
+    frequencies = 1000.0 ** -torch.linspace(0, 1, rotations.width // 2)
     attention.setdefault("scale", heads.size**-0.5)
     return kernels.prepare(
         [
             Embed(kernels.pack(qkv_table), qkv),
             Rotations(frequencies, 1.1, rotations),
-            Attend(qkv, rotations, heads, 1, Buffer(heads.query * heads.size), **attention),
+            Attend(qkv, rotations if rotated else None, heads, 1, out, **attention),
         ]
     )
 
@@ -170,6 +172,54 @@ def test_head_norms_and_another_scale(kernels, size):
     check(kernels, Heads(4, 2, size), RAGGED, head_norms=norms, scale=0.05)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, FP8], ids=str)
+def test_heads_of_512(kernels, dtype):
+    check(kernels, Heads(2, 1, 512), [(70, 1), (60, 30)], dtype)
+
+
+@pytest.mark.parametrize("rotated", [0, 0.25])
+def test_rotations_may_turn_part_of_a_head_or_none(kernels, rotated):
+    norm = Norm(torch.linspace(0.5, 1.5, 24), 0.1)
+    check(kernels, Heads(4, 2, 24), RAGGED, rotated=rotated, value_norm=norm)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, FP8], ids=str)
+@pytest.mark.parametrize("window", [0, 20])
+def test_sinks_that_take_none_some_or_all_of_the_attention(kernels, window, dtype):
+    sinks = torch.tensor([-torch.inf, -3, 0, 2, 5, 200])
+    check(kernels, Heads(6, 2, 32), RAGGED, dtype, window=window, sinks=sinks)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, FP8], ids=str)
+def test_unlike_layers_share_a_page_and_a_later_one_borrows(kernels, dtype):
+    """The last layer's output needs the second's keys and values, beside the first's."""
+    torch.manual_seed(0)
+    layers = [
+        (Heads(2, 2, 16), {"page_column": 0}),
+        (Heads(2, 1, 48), {"page_column": 32}),
+        (Heads(3, 1, 48), {"page_column": 32, "borrows": True}),
+    ]
+    tables = [torch.randn(30, width) for width in (96, 192, 144)]
+    steps = [([0, 0], [20, 9]), ([20, 9], [1, 3])]
+
+    def run(back_end):
+        operations = []
+        for (heads, place), table in zip(layers, tables, strict=True):
+            qkv = Buffer(table.shape[1])
+            out = Buffer(heads.query * heads.size)
+            attend = Attend(qkv, None, heads, 0, out, 0.1, **place)
+            operations += [Embed(back_end.pack(table), qkv), attend]
+        attend = back_end.prepare(operations)
+        cache = torch.full(Heads(1, 3, 32).cache_shape(1, 3, 16), torch.nan).to(dtype)
+        outputs = [
+            attend(Layout.of(range(sum(n)), starts, n, [[2, 0], [1]], [], 16), cache).clone()
+            for starts, n in steps
+        ]
+        return torch.cat(outputs), cache.float().nan_to_num()
+
+    torch.testing.assert_close(run(kernels), run(REFERENCE), atol=2e-3, rtol=0)
+
+
 def test_rows_may_share_their_first_blocks(kernels):
     check(kernels, Heads(4, 2, 64), [(32, 1), (32, 20), (50, 1)], shared_blocks=2)
 
@@ -223,3 +273,10 @@ def test_a_block_outside_the_pool_never_reaches_c(kernels, block):
     layout = Layout.of([0], [0], [1], [[block]], [], 4)
     with pytest.raises(AssertionError, match="outside the pool"):
         program(kernels, heads, torch.ones(1, 48))(layout, torch.zeros(heads.cache_shape(2, 3, 4)))
+
+
+def test_heads_beyond_the_page_never_reach_c(kernels):
+    heads = Heads(1, 1, 16)
+    attend = program(kernels, heads, torch.ones(1, 48), page_column=1)
+    with pytest.raises(AssertionError, match="outside the page"):
+        attend(Layout.of([0], [0], [1], [[0]], [], 4), torch.zeros(heads.cache_shape(2, 3, 4)))

@@ -112,7 +112,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, fp8_kv=fp8_kv)
 
     def miniature(self, vocab_size: int) -> "ModelConfig":
-        """The first layer with each kind of block and each format, made small."""
+        """The first layer with each kind of block or format, or to share a page, made small."""
         formats = {}
         by_layer: dict[int, dict[str, Format]] = defaultdict(dict)
         for name, format in self.formats.items():
@@ -123,9 +123,11 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
                 formats[name] = format
         layers: list[Layer] = []
         covered: set[object] = set()
+        places = self.cache_map.places
         for number, layer in enumerate(map(Layer.miniature, self.layers)):
             own = by_layer[number]
-            if not covered >= (kinds := {layer.mixer, layer.mlp, *own.values()}):
+            shares_page = number in places and places[number].column > 0
+            if not covered >= (kinds := {(layer.mixer, shares_page), layer.mlp, *own.values()}):
                 covered |= kinds
                 formats |= {f"{LAYERS}{len(layers)}.{name}": f for name, f in own.items()}
                 layers.append(layer)

@@ -7,15 +7,18 @@ import sys
 import zlib
 from array import array
 from collections.abc import Callable, Sequence
+from itertools import product
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from kvplane.common.child import Child
 from kvplane.dataplane.models.blocks.attention import Attention
+from kvplane.dataplane.models.blocks.layer import Layer
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.layers import cache_dtype, forward_pass
 from kvplane.dataplane.protocol.sampling import SamplingParams
@@ -25,8 +28,10 @@ from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Device
 from kvplane.kernels.interface import KernelError, Kernels
 from kvplane.kernels.layout import Layout
+from kvplane.kernels.operations import Recur
 from kvplane.kernels.random_weights import random_matrix
 from kvplane.kernels.reference.backend import ReferenceKernels
+from kvplane.kernels.reference.recurrence import StateView
 from kvplane.kernels.sampling import Penalty
 from kvplane.kernels.weights import Weight
 
@@ -51,7 +56,8 @@ ROUNDING_ALLOWANCE = 3
 """A back end with 16-bit activations may err this many times as much as the reference with them."""
 
 FIXED_POINT_TOLERANCE = 2e-3
-"""The C back end may attend to a cache of under 32 bits in fixed point, and err by about 7e-4."""
+"""The C back end may attend to a cache of under 32 bits in fixed point, and err by about 7e-4
+in each layer."""
 
 INT8_TOLERANCE = 0.08
 FP8_TOLERANCE = 0.25
@@ -66,6 +72,12 @@ does in bfloat16. It mostly errs twice as much."""
 E4M3 = torch.finfo(torch.float8_e4m3fn)
 KV_SCALES = (0.37, 0.004)
 """Of FP8 keys and values. Neither is a power of two, and the largest values saturate."""
+
+LOG_DECAY = -3.0
+"""Of a random recurrent layer, for a token. So its memory spans chunks, as a real one's does."""
+
+LEAST_EPSILON = 1e-3
+"""Of norms. A recurrent head may recall next to nothing, and a norm would magnify its rounding."""
 
 SWAPPED = [2, 0, 3, 1]
 """Where each block of a small pool goes in swap space."""
@@ -91,7 +103,7 @@ CACHED = "keys and values"
 def check_cpu(
     kernels: CpuKernels, config: ModelConfig, dtype: torch.dtype, block_size: int
 ) -> None:
-    """Raise KernelError if the two give different logits or fill the cache differently."""
+    """Raise KernelError if the two give different logits, or leave different KV or state."""
     trial = _Trial(config, dtype, block_size, CPU_STEPS)
     actual = trial.run(kernels)
     expected = trial.reference(actual, torch.float32)
@@ -102,7 +114,7 @@ def check_cpu(
     elif kernels.pairs and dtype == torch.bfloat16:
         allowed = trial.allowance(actual, expected)
     elif cache_dtype(config, dtype) != torch.float32:
-        allowed = max(allowed, FIXED_POINT_TOLERANCE)
+        allowed = max(allowed, FIXED_POINT_TOLERANCE) * trial.layers**0.5
     _compare(actual, expected, "the reference's", allowed, cure)
     check_routing(kernels, config, dtype, cure)
 
@@ -209,21 +221,28 @@ def _check_draws(kernels: Kernels, vocab_size: int) -> None:
 
 
 class _Trial:
-    """Some steps of a model with random weights, on shuffled blocks, with every token sampled."""
+    """Some steps of a model with random weights, on shuffled blocks, with every token sampled.
+
+    With recurrent layers, every chunk leaves a checkpoint at its middle.
+    """
 
     def __init__(
         self, config: ModelConfig, dtype: torch.dtype, block_size: int, steps: Steps
     ) -> None:
-        miniature = config.miniature(VOCABULARY)
-        if miniature.formats:  # Sharp attention would magnify the rounding of 8-bit activations.
-            miniature = _softened(miniature)
-        self._config = replace(miniature, kv_scales=(KV_SCALES,) * len(miniature.layers))
+        miniature = _softened(config.miniature(VOCABULARY))
+        self.layers = len(miniature.layers)
+        self._config = replace(miniature, kv_scales=(KV_SCALES,) * self.layers)
         self._dtype = dtype
         chance = random.Random(0)
         groups = self._config.cache_map.groups
         rows = len(steps[0])
         count = rows * (sum(map(max, steps)) // block_size + 1) * len(groups.windows)
-        self._cache_shape = self._config.cache_map.shape(count, block_size)
+        self._kv_blocks = count
+        state_blocks = self._config.footprint(block_size, dtype.itemsize).state_blocks
+        spare = range(count, count + 2 * rows * state_blocks)
+        state_tables = np.reshape(chance.sample(spare, len(spare)), (2, rows, state_blocks))
+        states, checkpoints = state_tables.tolist()
+        self._cache_shape = self._config.cache_map.shape(count + len(spare), block_size)
         blocks = chance.sample(range(count), count)
         tables = [blocks[row::rows] for row in range(rows)]
         starts = [0] * rows
@@ -232,8 +251,18 @@ class _Trial:
             starts = starts[: len(lengths)]
             tables = tables[: len(lengths)]
             tokens = chance.choices(range(self._config.vocab_size), k=sum(lengths))
-            every = range(len(tokens))
-            layout = Layout.of(tokens, starts, lengths, tables, every, block_size, groups.windows)
+            middles = np.cumsum(lengths) - 1 - np.array(lengths) // 2
+            layout = Layout.of(
+                token_ids=tokens,
+                starts=starts,
+                lengths=lengths,
+                block_tables=tables,
+                sampled=range(len(tokens)),
+                block_size=block_size,
+                windows=groups.windows,
+                states=states[: len(lengths)] if state_blocks else (),
+                checkpoints=dict(zip(middles.tolist(), checkpoints, strict=False)),
+            )
             self._layouts.append(layout)
             starts = [start + length for start, length in zip(starts, lengths, strict=True)]
 
@@ -244,7 +273,7 @@ class _Trial:
 
     def int8_allowance(self, actual: Outcome, expected: Outcome) -> float:
         """For one that rounds what multiplies quantised weights to int8."""
-        usual: float = INT8_TOLERANCE * len(self._config.layers) ** 0.5
+        usual: float = INT8_TOLERANCE * self.layers ** 0.5
         if max(_errors(actual, expected).values()) <= usual:
             return usual  # Many CPUs would be slow to run the reference in bfloat16.
         rounding = max(_errors(self.reference(actual, torch.bfloat16), expected).values())
@@ -276,23 +305,51 @@ class _Trial:
             spread = (3 / shape[1]) ** 0.5 if len(shape) == 2 else 1.5
             weights = torch.empty(shape, device=kernels.device)
             weights.uniform_(-spread, spread, generator=generator)
+            if name.endswith("A_log"):
+                weights += LOG_DECAY
             return weights.to(self._dtype).to(weight_dtype or self._dtype)
 
-        program = kernels.prepare(forward_pass(self._config, read, kernels))
+        operations = forward_pass(self._config, read, kernels)
+        program = kernels.prepare(operations)
         kv_dtype = kv_dtype or cache_dtype(self._config, self._dtype)
         cache = torch.full(self._cache_shape, torch.nan, dtype=kv_dtype, device=kernels.device)
-        logits = torch.cat([program(layout, cache).clone() for layout in self._layouts])
-        return {"logits": logits, CACHED: cache.float().nan_to_num(nan=1.0)}
+        recurs = [operation for operation in operations if isinstance(operation, Recur)]
+        logits = []
+        memories = []
+        recents = []
+        for layout in self._layouts:
+            logits.append(program(layout, cache).clone())
+            for operation, table in product(recurs, layout.state_tables):
+                memory, recent = StateView(operation, cache, table).read()
+                memories.append(memory.flatten())
+                recents.append(recent.flatten())
+        outcome = {
+            "logits": torch.cat(logits),
+            CACHED: cache[:, :, : self._kv_blocks].float().nan_to_num(nan=1.0),
+        }
+        if recurs:
+            outcome["recurrent memories"] = torch.stack(memories)
+        if recurs and recurs[0].shape.taps > 1:
+            outcome["convolution states"] = torch.stack(recents)
+        return outcome
 
 
 def _softened(config: ModelConfig) -> ModelConfig:
-    layers = tuple(
-        dataclasses.replace(layer, mixer=dataclasses.replace(layer.mixer, scale=None))
-        if isinstance(layer.mixer, Attention)
-        else layer
-        for layer in config.layers
+    """Sharp attention over random weights would magnify rounding, until it hid any fault."""
+
+    def soften(layer: Layer) -> Layer:
+        mixer = layer.mixer
+        if isinstance(mixer, Attention) and (mixer.scale or 0) > mixer.head_size**-0.5:
+            return dataclasses.replace(layer, mixer=dataclasses.replace(mixer, scale=None))
+        return layer
+
+    traits = replace(config.traits, norm_offset=0.0) if config.formats else config.traits
+    return replace(
+        config,
+        layers=tuple(map(soften, config.layers)),
+        traits=traits,
+        rms_norm_eps=max(config.rms_norm_eps, LEAST_EPSILON),
     )
-    return replace(config, layers=layers, traits=replace(config.traits, norm_offset=0.0))
 
 
 def _rounded_towards(rounded: Tensor, exact: Tensor) -> Tensor:
