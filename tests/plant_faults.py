@@ -205,6 +205,30 @@ FAULTS = [
         "",
     ),
     Fault(
+        "footprint: the longest request leaves out its recurrent state",
+        "proto/kvplane/contract/footprint.py",
+        "len(self.windows) + self.state_blocks",
+        "len(self.windows)",
+    ),
+    Fault(
+        "prefix cache: a checkpoint is taken a token early",
+        NODE + "kv/state_cache.py",
+        "planned[end - 1 - ",
+        "planned[end - 2 - ",
+    ),
+    Fault(
+        "prefix cache: a hit outlives its checkpoint",
+        NODE + "kv/state_cache.py",
+        "        self._tree.stale |= checkpoint.hit_by\n",
+        "",
+    ),
+    Fault(
+        "race: on a bridge, a checkpoint goes to the row of another request",
+        NODE + "engine/step.py",
+        "{row: checkpoints[old] for",
+        "{old: checkpoints[old] for",
+    ),
+    Fault(
         "one request kills the engine",
         NODE + "engine/requests/live.py",
         "        for row in output.failed:",

@@ -39,6 +39,12 @@ def test_health_and_reflection_are_standard(channel):
     assert [method.name for method in service.method] == ["Decide", "Record"]
 
 
+def test_a_plan_counts_recurrent_state_and_says_so(channel):
+    state = snapshot(waiting(3), waiting(3), kv_blocks=11, state_blocks=5)
+    [plan] = scheduler_pb2_grpc.SchedulerStub(channel).Decide(iter([wire.encode_snapshot(state)]))
+    assert (wire.decode_plan(plan).rows.tokens.tolist(), plan.state_blocks) == ([3, 0], 5)
+
+
 def test_a_malformed_snapshot_ends_only_its_own_stream(channel):
     stub = scheduler_pb2_grpc.SchedulerStub(channel)
     with pytest.raises(grpc.RpcError) as refusal:

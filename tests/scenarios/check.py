@@ -109,10 +109,12 @@ class Judge:
             if r.owed == 0:
                 r.generated += 1
                 r.first_token_step = r.first_token_step or line["step"]
-        held = [-(-r.in_cache // self.settings["block_size"]) for r in self.requests.values()]
+        state = self.settings.get("state_blocks", 0)
+        residents = [r for r in self.requests.values() if r.in_cache]
+        held = [state - (-r.in_cache // self.settings["block_size"]) for r in residents]
         if sum(held) > self.settings["kv_blocks"]:
             yield f"{sum(held)} blocks are held"
-        if sum(map(bool, held)) > self.settings["max_num_seqs"]:
+        if len(held) > self.settings["max_num_seqs"]:
             yield "more requests hold KV than max_num_seqs"
         for name in line["ended"]:
             self.requests[name].in_cache = 0

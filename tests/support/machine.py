@@ -46,7 +46,7 @@ def machine_for(policy, windows=(0,), state_blocks=0):
         totals: ClassVar = Counter()
         world = None
 
-        @initialize(settings=SETTINGS, bridge=BRIDGES, states=one_of(4, 1, 2, 12))
+        @initialize(settings=SETTINGS, bridge=BRIDGES, states=one_of(2, 1, 4, 12))
         def start(self, settings, bridge, states):
             self.bridge, self.commands = bridge, []
             shares = {"classes": CLASSES, "tenant_weights": (TenantWeight("a", 3),)}

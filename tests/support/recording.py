@@ -14,7 +14,7 @@ from kvplane.dataplane.audit import spool
 from kvplane.dataplane.engine.records.entries import EntryWriter
 from kvplane.dataplane.protocol.limits import QueueBounds
 from support.machine import LAYER_GROUPS
-from support.world import CLASSES, MS, VOCABULARY, HashModel, World
+from support.world import CLASSES, MS, VOCABULARY, World
 
 COST = StepCost(base_ps=1000 * MS, token_ps=250_000 * 1000)  # 1 ms, and a quarter for each token
 
@@ -83,7 +83,7 @@ def eviction(folder, **options):
     return world
 
 
-def busy(folder, seed, policy, asks_ahead, bridge=0, *, kind=RecordedWorld, drains=True):
+def busy(folder, seed, policy, asks_ahead, bridge=0, *, kind=RecordedWorld, drains=True, state=0):
     """Random traffic with shared prefixes, follow-up turns, stops, aborts and overload."""
     rng = random.Random(seed)
     windows = LAYER_GROUPS[0] if bridge else rng.choice(LAYER_GROUPS)
@@ -92,8 +92,8 @@ def busy(folder, seed, policy, asks_ahead, bridge=0, *, kind=RecordedWorld, drai
         plan_ns=rng.choice([0, MS // 10]),
         turns_per_segment=20,
         windows=windows,
-        model=HashModel(2, windows),
-        kv_blocks=rng.randint(9, 14) * len(windows),
+        state_blocks=state,
+        kv_blocks=rng.randint(9, 14) * len(windows) + 4 * state,
         longest=18,
         swap_blocks=rng.choice([0, 30]),
         max_num_seqs=rng.randint(2, 5),

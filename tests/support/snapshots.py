@@ -30,10 +30,20 @@ def waiting(known, **fields):
 
 
 def snapshot(
-    *rows, kv_blocks, slots=8, budget=64, step=1, runs=(), windows=(0,), now_ns=0, swap=0, cost=None
+    *rows,
+    kv_blocks,
+    slots=8,
+    budget=64,
+    step=1,
+    runs=(),
+    windows=(0,),
+    now_ns=0,
+    swap=0,
+    cost=None,
+    state_blocks=0,
 ):
     """Blocks hold 4 tokens. Rows are numbered from 1, and `runs` are (parent, blocks)."""
-    footprint, holders, table = Footprint(4, windows), [0] * len(runs), []
+    footprint, holders, table = Footprint(4, windows, state_blocks), [0] * len(runs), []
     for number, row in enumerate(rows, 1):
         private, run = footprint.held(row.computed), row.leaf
         while run != NO_RUN:

@@ -14,6 +14,24 @@ from support.needs import REPOSITORY
 
 GEMMA_27B = REPOSITORY / "examples/gemma-3-27b"
 LLAMA_70B = REPOSITORY / "examples/llama-3.3-70b"
+QWEN_3_5 = {
+    "model_type": "qwen3_5_text",
+    "dtype": "bfloat16",
+    "vocab_size": 248_320,
+    "max_position_embeddings": 32_768,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 32,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
 
 
 @pytest.fixture
@@ -37,6 +55,21 @@ def test_windows_fit_about_four_times_the_long_requests_of_gemma_3(fit):
     assert row["blocks"] == 2000 + 6 * ((1024 + 2048) // 16 + 1)
     assert report["kv_bytes_per_token"] == 62 * 2 * (16 // 4) * 128 * 2
     assert (row["fit"], row["fit_without_windows"]) == (59, 15)
+
+
+def test_a_hybrid_counts_its_state_for_every_request(fit, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_3_5))
+    line = tmp_path, "--memory", "80GiB", "--request-tokens", 1024
+    report = fit(*line)
+    state_bytes = 24 * 4 * (32 * 128 * 128 + 3 * (2 * 16 + 32) * 128)
+    assert report["block_bytes"] == 16 * report["kv_bytes_per_token"] == 16 * 8 * 2 * 4 * 256 * 2
+    assert report["state_blocks"] == -(-state_bytes // report["block_bytes"]) == 101
+    [row] = report["requests"]
+    assert (row["blocks"], row["fit"]) == (101 + 64, report["kv_blocks"] // 165)
+    assert run(["fit", *map(str, line)]) == 0
+    words = capsys.readouterr().out
+    assert "8 layers of full attention and 24 recurrent layers" in words
+    assert "50.5 MiB for each request, in 101 blocks" in words
 
 
 def test_the_parts_fill_the_memory(fit, llama):

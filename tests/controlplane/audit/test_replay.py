@@ -41,6 +41,18 @@ def test_random_runs_verify_add_up_and_replay_exactly(
 
 
 @on_sqlite
+def test_a_hybrid_verifies_and_replays_exactly(spool, db_url, command):
+    totals = Counter()
+    for seed, (policy, asks_ahead, bridge) in enumerate([("slo", False, 0), ("priority", True, 2)]):
+        world = recording.busy(spool, seed, policy, asks_ahead, bridge, state=2)
+        totals += world.ship(db_url).totals()
+    command("audit", "verify")
+    [replayed] = command("replay", "--json")
+    assert [epoch["differs_at_step"] for epoch in replayed["epochs"]] == [None] * 2
+    assert replayed["after"]["cached_tokens"] == totals["cached_tokens"] > 0
+
+
+@on_sqlite
 def test_asking_ahead_counts_even_where_it_left_no_plan(spool, db_url, command):
     recording.busy(spool, 56, "slo", asks_ahead=True).ship(db_url)
     assert "Every step ran as recorded" in command("replay")

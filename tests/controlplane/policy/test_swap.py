@@ -39,6 +39,14 @@ def test_a_victim_pays_for_its_unshared_tokens_or_for_the_blocks_that_move(
     assert swapping.tolist() == [copied * 7 * US]
 
 
+def test_a_shared_prefix_spares_a_recurrent_victim_no_computing():
+    victim = decoding(4018, leaf=0)
+    state = snapshot(victim, kv_blocks=3000, runs=[(-1, 1000)], state_blocks=100, cost=COST)
+    recomputing, swapping = restoring_ns(state)
+    assert recomputing[0] == COST.prefill_ns(0, 4017)
+    assert swapping[0] == COST.swap_ns(4 * (1105 + 105))
+
+
 @pytest.mark.parametrize(("shared_blocks", "swapped"), [(0, True), (1000, False)])
 def test_windows_make_a_swap_cheap_and_a_shared_prefix_makes_recomputing_cheaper(
     shared_blocks, swapped

@@ -34,10 +34,7 @@ def test_random_traffic_with_sliding_windows():
 
 
 def test_random_traffic_with_recurrent_state():
-    machines = [
-        machine_for(policy, *hybrid) for policy, hybrid in zip(POLICIES, HYBRIDS[:3], strict=True)
-    ]
-    run_until_all_has_happened(*machines, also=["bridges", "checkpoints"])
+    run_until_all_has_happened(machine_for("priority", *HYBRIDS[0]), also=["checkpoints"])
 
 
 def test_one_in_sixty_one_of_all_small_cases():

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from kvplane.common.errors import SettingsError
 from kvplane.contract.settings import POLICIES
 from kvplane.dataplane.protocol.cache_events import Stored
 from support.world import CLASSES, VOCABULARY, World
@@ -40,6 +41,17 @@ def test_the_next_turn_hits_wherever_the_answer_has_stopped(bridge):
         second = serve(world, [*first.tokens, *text(9)], 3)
         # Like KV, the checkpoints of a bridge are shared only once it has ended.
         assert len(first.tokens) - 17 - (bridge or 0) <= second.cached_tokens <= len(first.tokens)
+
+
+def test_a_checkpoint_stays_with_its_request_when_another_leaves_the_bridge():
+    world = hybrid(max_lease_steps=5)
+    stopping = world.submit(text(5), 30, stop_token_ids=frozenset(range(VOCABULARY)))
+    staying = world.submit(text(30, seed=1), 12)
+    world.submit(text(5, seed=2), 9)
+    assert world.step(lambda: None, bridge=4).step.bridge > 2
+    assert stopping.outcome == "stop"
+    world.drain()
+    assert serve(world, staying.tokens).cached_tokens == 32
 
 
 @pytest.mark.parametrize("dropped", [2, 4])
@@ -114,6 +126,11 @@ def test_the_checkpoints_of_a_crowd_leave_an_earlier_chat_its_own():
         world.submit(text(40, seed), 40)
     world.drain()
     assert serve(world, text(110)).cached_tokens == 96
+
+
+def test_a_pool_without_room_for_one_state_stops_start_up():
+    with pytest.raises(SettingsError, match="11 KV blocks, 10 of them for its recurrent state"):
+        hybrid(kv_blocks=STATE)
 
 
 def test_checkpoints_change_no_verdict():

@@ -54,6 +54,18 @@ def test_the_node_decides_by_the_last_policy_and_then_returns_to_the_service(own
     eventually(lambda: not remote(STATE).fallback)
 
 
+def test_a_scheduler_that_does_not_count_recurrent_state_gives_a_hybrid_no_plans(own, caplog):
+    hybrid = snapshot(waiting(5), kv_blocks=9, state_blocks=3)
+    scheduler = own(Moody())
+    remote = own(remote_to(Replicas(scheduler.address)))
+    assert remote.wait_until_connected(30)
+    scheduler.edit = lambda plan: setattr(plan, "state_blocks", 3)
+    assert not remote(hybrid).fallback
+    scheduler.edit = lambda plan: None
+    assert remote(hybrid).fallback
+    eventually(lambda: "does not count recurrent state. Upgrade it" in caplog.text)
+
+
 def test_asking_does_not_wait_and_each_answer_goes_to_its_own_snapshot(own):
     scheduler = own(Moody())
     remote = own(remote_to(Replicas(scheduler.address)))

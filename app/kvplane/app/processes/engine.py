@@ -130,7 +130,8 @@ def load_engine(
         if config.max_model_len is None and max_model_len < model_limit
         else "",
     )
-    if state_blocks := runner.footprint.state_blocks:
+    state_blocks = runner.footprint.state_blocks
+    if state_blocks:
         log.info(
             "A request's recurrent state takes %d of those blocks, so at most %d run at once",
             state_blocks,
@@ -169,6 +170,7 @@ def load_engine(
         max_num_seqs=limits.max_num_seqs,
         classes=decider.settings.classes,
         kv_cache_dtype="fp8" if runner.fp8_kv else "auto",
+        state_blocks=state_blocks,
     )
     return Loaded(engine=engine, grammars=grammars, ready=ready, async_scheduling=async_scheduling)
 

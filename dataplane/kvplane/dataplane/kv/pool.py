@@ -1,15 +1,11 @@
 """The blocks that nobody holds: the unused, and those that a cache keeps until they are wanted."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from kvplane.dataplane.kv.free_list import FreeList
 
-
-class Idleness(NamedTuple):
-    """The lowest is reclaimed first."""
-
-    wanted: bool  # by a waiting request
-    used: int  # when last
+Idleness = tuple[bool, int]
+"""Whether a waiting request wants an idle block, and when it was last used. Lowest goes first."""
 
 
 class Reclaimable(Protocol):
@@ -39,8 +35,8 @@ class Pool:
         """With `sparing`, give none if it would cost a waiting request its cache hit."""
         blocks = self.unused.take(count)
         while (missing := count - len(blocks)) > 0:
-            idleness, cache = min((each, c) for c in self.caches if (each := c.idlest))
-            if sparing and idleness.wanted:
+            (wanted, _), cache = min([(each, c) for c in self.caches if (each := c.idlest)])
+            if sparing and wanted:
                 self.unused.give_back(blocks)
                 return []
             blocks += cache.reclaim(missing)

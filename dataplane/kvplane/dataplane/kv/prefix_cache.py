@@ -39,7 +39,7 @@ class PrefixCache:
     def idlest(self) -> Idleness | None:
         for wanted, queue in enumerate(self._idle):
             for used in queue.values():
-                return Idleness(bool(wanted), used)
+                return bool(wanted), used
         return None
 
     def announce(self) -> None:

@@ -62,7 +62,7 @@ class StateCache:
     def idlest(self) -> Idleness | None:
         for wanted, queue in enumerate(self._idle):
             for used in queue.values():
-                return Idleness(bool(wanted), used)
+                return bool(wanted), used
         return None
 
     def reclaim(self, wanted: int) -> list[int]:

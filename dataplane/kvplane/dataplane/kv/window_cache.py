@@ -38,7 +38,7 @@ class WindowCache:
     @property
     def idlest(self) -> Idleness | None:
         for _, used in self._idle.values():
-            return Idleness(False, used)
+            return False, used
         return None
 
     def look_ups(self) -> LookUp:

@@ -93,6 +93,7 @@ class Ready(msgspec.Struct, tag=True):
     max_num_seqs: int
     classes: tuple[ServiceClass, ...]
     kv_cache_dtype: str = "auto"  # or "fp8", as vLLM reports it
+    state_blocks: int = 0
 
 
 class Failed(msgspec.Struct, tag=True):

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvplane.dataplane.models.implementation import config_for
 from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
-from kvplane.dataplane.runner.options import DTYPE_BYTES, ModelOptions, settle_dtype
+from kvplane.dataplane.runner.options import DTYPE_BYTES, ModelOptions, settle_dtype, with_kv_cache
 
 _DEFAULT_POOL_TOKENS = 1 << 20
 
@@ -19,10 +19,11 @@ class FakeModel:
     fp8_kv = False
 
     def __init__(self, folder: Path, block_size: int, step_ms: int, options: ModelOptions) -> None:
-        config = config_for(folder, options)
+        config = with_kv_cache(config_for(folder, options), options)
+        dtype = settle_dtype(options.dtype, config)  # it sets how many blocks a state takes
         self.vocab_size, self.eos_token_ids = config.vocab_size, config.eos_token_ids
         self.max_position_embeddings = config.longest_context
-        self.footprint = config.footprint(block_size, DTYPE_BYTES[settle_dtype("auto", config)])
+        self.footprint = config.footprint(block_size, DTYPE_BYTES[dtype])
         self.description = f"no device: tokens are made up, in steps of {step_ms} ms"
         self._step_s = step_ms / 1000
         self._busy_until = 0.0  # with all that is queued

@@ -85,6 +85,18 @@ def test_holders_that_have_not_finished_are_blamed(world, db_url, command):
     assert "--fair-shares evicts nobody" in command("explain", "acme")
 
 
+@on_sqlite
+def test_a_short_request_is_blamed_for_its_recurrent_state(world, db_url, command):
+    node = world(kv_blocks=260, state_blocks=100)
+    node.submit([0] * 50, 9, tenant="long")
+    node.submit([1], 9, tenant="short")
+    node.step()
+    node.submit([2], 1, id="third")
+    finish(node, db_url)
+    expected = {"long": 127 / 230, "short": 103 / 230}
+    assert shares(command, "third", "blocks") == pytest.approx(expected, abs=0.02)
+
+
 def test_holders_in_another_database_are_not_charged_to_the_rest(world, tmp_path, db_url, command):
     node = world(max_num_seqs=4)
     for _ in range(3):

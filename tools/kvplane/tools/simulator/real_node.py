@@ -32,6 +32,7 @@ _LONGEST_EVENT_BYTES = 1 << 26
 class RealNode(NamedTuple):
     url: str
     pool_tokens: int
+    state_tokens: int  # of `pool_tokens`, what a request's recurrent state takes
     max_model_len: int
 
 
@@ -77,10 +78,11 @@ async def _describe(url: str) -> RealNode:
     async with aiohttp.ClientSession(url, timeout=timeout, raise_for_status=True) as session:
         metrics = await (await session.get("/metrics")).text()
         models = await (await session.get("/v1/models")).json()
-    pool = dict(re.findall(r'\b(block_size|num_gpu_blocks)="(\d+)"', metrics))
+    pool = dict(re.findall(r'\b(block_size|num_gpu_blocks|state_blocks)="(\d+)"', metrics))
     return RealNode(
         url=url,
         pool_tokens=int(pool["block_size"]) * int(pool["num_gpu_blocks"]),
+        state_tokens=int(pool["block_size"]) * int(pool["state_blocks"]),
         max_model_len=models["data"][0]["max_model_len"],
     )
 

@@ -60,6 +60,7 @@ class StepTimer:
         return CostFile(
             request_ps=self.request_ns * PS_PER_NS,
             pool_tokens=self._node.pool_tokens,
+            state_tokens=self._node.state_tokens,
             max_model_len=self._node.max_model_len,
             **asdict(fit_mean_cost(self.samples)),
         )
@@ -85,13 +86,16 @@ class StepTimer:
                 await self._grow(streams, prompt_range)
                 and time.monotonic() < until
                 and len(streams) * 9 // 8 < MAX_NUM_SEQS
-                and _context(streams, time.monotonic_ns()) <= self._node.pool_tokens // 2
+                and self._held_tokens(streams) <= self._node.pool_tokens // 2
             ):
                 self._on_sample()
         finally:
             for stream in streams:
                 await stream.close()
         await Stream(self._node, 1, 2).reach(3)  # by its end the node has dropped the others
+
+    def _held_tokens(self, streams: list[Stream]) -> int:
+        return _context(streams, time.monotonic_ns()) + len(streams) * self._node.state_tokens
 
     async def _time_lone_request(self) -> None:
         stream = Stream(self._node, 1, 1 + _WINDOW_STEPS, self._temperature)

@@ -55,6 +55,8 @@ def run(settings: CalibrateSettings) -> int:
     groups = len(file.layer_windows)
     in_groups = f" in each of {groups} layer groups" if groups > 1 else ""
     print(f"The KV pool holds {node.pool_tokens // groups:,} tokens{in_groups}.")
+    if file.state_tokens:
+        print(f"A request's recurrent state takes the room of {file.state_tokens // groups:,}.")
     write_cost_file(file, settings.output)
     print(f"Next: kvplane simulate TRACE --cost {settings.output}")
     return 0

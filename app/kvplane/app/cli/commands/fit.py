@@ -10,6 +10,7 @@ from typing import Any
 from kvplane.app.cli import extras
 from kvplane.app.settings.model import FitSettings, ModelLocation
 from kvplane.common.errors import SettingsError, UserError
+from kvplane.contract.footprint import FULL_ATTENTION
 from kvplane.dataplane.engine.requests.classify import SHORTEST_REQUEST
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.implementation import TransformersConfig, choose_implementation
@@ -49,6 +50,7 @@ def run(settings: FitSettings) -> int:
         "formats": weights_by_format(config),
         **asdict(budget),
         "kv_blocks": budget.kv_blocks,
+        "state_blocks": gpus.footprint(config).state_blocks,
         "max_model_len": longest,
         "requests": [
             {
@@ -98,6 +100,7 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
     budget = gpus.budget(config)
     utilization = gpus.options.gpu_memory_utilization
     kv_bytes = gpus.blocks_for(config, wanted) * budget.block_bytes
+    held = "the KV and state" if gpus.footprint(config).state_blocks else "the KV"
     needed = (budget.weight_bytes + budget.activation_bytes + kv_bytes) / utilization
     cures = [f"It needs --memory of about {_size(needed)}"]
     # Fewer workers than this could not hold the weights alone, and each try takes a while.
@@ -122,7 +125,7 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
     raise SettingsError(
         f"The model does not fit. Of {_size(gpus.memory)}, {utilization:.0%} may be used, but "
         f"weights take {_size(budget.weight_bytes)}, activations {_size(budget.activation_bytes)} "
-        f"and the KV of {wanted:,} tokens {_size(kv_bytes)}. {', or '.join(cures)}."
+        f"and {held} of {wanted:,} tokens {_size(kv_bytes)}. {', or '.join(cures)}."
     )
 
 
@@ -130,14 +133,17 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
     name = settings.model.name
     workers = settings.options.tensor_parallel_size
     kinds = Counter(place.window for place in config.cache_map.places.values())
-    layers = " and ".join(
+    layers = [
         f"{count} layers " + (f"with a window of {window:,}" if window else "of full attention")
         for window, count in sorted(kinds.items())
-    )
+    ]
+    if recurrent := len(config.cache_map.first_lines):
+        layers.append(f"{recurrent} recurrent layers")
     blocks = report["kv_blocks"]
     longest = report["max_model_len"]
     lines = [
-        f"{name}: {report['parameters']:,} parameters in {report['dtype']}, {layers}",
+        f"{name}: {report['parameters']:,} parameters in {report['dtype']}, "
+        + " and ".join(layers),
         "",
         f"Memory         {_size(report['usable_bytes'])}, which is "
         f"{settings.options.gpu_memory_utilization:.0%} of {_size(settings.memory)}"
@@ -148,7 +154,8 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
         f"KV pool        {_size(blocks * report['block_bytes'])}, in {blocks:,} blocks of "
         f"{settings.limits.block_size} tokens and {config.cache_map.groups.layers} layers",
         f"KV per token   {_size(report['kv_bytes_per_token'])} in {report['kv_cache_dtype']}"
-        + _beyond_windows(kinds, report),
+        + (_behind_windows(config, report) if any(kinds) else ""),
+        *_state(report),
         f"max_model_len  {longest:,}"
         + (f", of the model's {config.longest_context:,}" * (longest < config.longest_context)),
         "",
@@ -168,9 +175,20 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
     return "\n".join(lines)
 
 
-def _beyond_windows(kinds: Counter[int], report: dict[str, Any]) -> str:
-    behind = report["kv_bytes_per_token"] * kinds[0] / kinds.total()
-    return f", and {_size(behind)} behind the window" if any(kinds) else ""
+def _behind_windows(config: ModelConfig, report: dict[str, Any]) -> str:
+    """Layers may differ in their heads, and some have no KV of their own."""
+    widths = Counter[int]()
+    for attention, place in zip(config.attentions, config.cache_map.places.values(), strict=True):
+        if not attention.borrows:
+            widths[place.window] += attention.heads.kv * attention.heads.size
+    behind = report["kv_bytes_per_token"] * widths[FULL_ATTENTION] / widths.total()
+    return f", and {_size(behind)} behind the window"
+
+
+def _state(report: dict[str, Any]) -> list[str]:
+    blocks = report["state_blocks"]
+    size = _size(blocks * report["block_bytes"])
+    return [f"State          {size} for each request, in {blocks:,} blocks"] if blocks else []
 
 
 def _size(size: float) -> str:

@@ -56,9 +56,10 @@ class Holders(NamedTuple):
     def of(cls, usage: Usage, pieces: Callable[[Spans], Spans]) -> "Holders":
         slots = pieces(usage.slots)
         kv, shared = usage.kv(slots)
+        state = usage.footprint.tokens_worth(usage.footprint.state_blocks)
         return cls(
             slots=slots,
-            blocks=replace(kv, value=kv.value - shared.value),
+            blocks=replace(kv, value=kv.value - shared.value + state),
             budget=pieces(usage.budget),
             prefills=pieces(usage.prefills),
         )

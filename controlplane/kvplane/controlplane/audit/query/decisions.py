@@ -6,10 +6,18 @@ from contextlib import suppress
 import sqlalchemy as sa
 
 from kvplane.common.errors import MalformedError
+from kvplane.contract.footprint import Footprint
 from kvplane.contract.plan import Plan
 from kvplane.contract.record.segment import NewerFormatError, Segment
 from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane.audit.store.tables import PAYLOAD, segments
+
+_USUAL_FOOTPRINT = Footprint(block_size=16)
+
+
+def footprint_of(connection: sa.Connection, node: str, epoch: str) -> Footprint:
+    known = (snapshot.footprint for snapshot, _ in decisions(connection, node, epoch))
+    return next(known, _USUAL_FOOTPRINT)
 
 
 def decisions(

@@ -15,9 +15,8 @@ import numpy as np
 import sqlalchemy as sa
 
 from kvplane.common.errors import UserError
-from kvplane.contract.footprint import Footprint
 from kvplane.controlplane.audit.query.attribution import Holders, charges
-from kvplane.controlplane.audit.query.decisions import decisions
+from kvplane.controlplane.audit.query.decisions import footprint_of
 from kvplane.controlplane.audit.query.outcomes import CELLS, LATENCY_NS
 from kvplane.controlplane.audit.query.portions import Portion, portions
 from kvplane.controlplane.audit.query.selection import Conditions, Selection
@@ -37,7 +36,6 @@ _PERCENTILES = (50, 90, 99)
 _COUNTS = ("requests", "completed", "prompt_tokens", "cached_tokens", "output_tokens")
 _COUNTS_AND_EVICTIONS = (*_COUNTS, "preemptions")
 _TIMES = ("slot_s", "block_s", "waited_s", "delay_caused_s", "delay_to_others_s")
-_USUAL_FOOTPRINT = Footprint(block_size=16)
 
 
 @dataclass
@@ -77,14 +75,13 @@ def totals(
     with database.transaction() as connection:
         sources = sa.select(*requests.c["node", "epoch"]).where(*wanted).distinct()
         for node, epoch in connection.execute(sources).all():
-            known = (snapshot.footprint for snapshot, _ in decisions(connection, node, epoch))
-            footprint = next(known, _USUAL_FOOTPRINT)
+            footprint = footprint_of(connection, node, epoch)
             for portion in portions(connection, replace(selection, node=None, epoch=epoch)):
                 if groups := table.count(connection, portion, wanted, by):
                     # Those that are not wanted still hold room and wait.
                     during = portion.since, portion.until
-                    usage = Usage(connection, epoch, sa.and_(*portion.live), during)
-                    table.measure(usage, groups, footprint)
+                    usage = Usage(connection, epoch, sa.and_(*portion.live), footprint, during)
+                    table.measure(usage, groups)
     computed = defaultdict[int, int](int)
     for (place, _), total in table.cells.items():
         computed[place] += total.computed
@@ -139,11 +136,11 @@ class _Table:
             total.latencies_ns += [latency_ns] * (latency_ns is not None)
         return groups
 
-    def measure(self, usage: Usage, groups: dict[str, str | None], footprint: Footprint) -> None:
+    def measure(self, usage: Usage, groups: dict[str, str | None]) -> None:
         names = list(dict.fromkeys(groups.values()))
         numbers = {name: number for number, name in enumerate(names)}
         group_of = np.array([numbers[groups[each]] if each in groups else -1 for each in usage.ids])
-        for time, spans in _times(usage, partial(self._pieces, usage.during), footprint):
+        for time, spans in _times(usage, partial(self._pieces, usage.during)):
             spans = spans[(group_of[spans.request] >= 0) & (spans.value != 0)]
             keys = spans.start // self.width * len(names) + group_of[spans.request]
             found, places = np.unique(keys, return_inverse=True)
@@ -160,15 +157,13 @@ class _Table:
         return spans.cut(self.width)
 
 
-def _times(
-    usage: Usage, pieces: Callable[[Spans], Spans], footprint: Footprint
-) -> Iterator[tuple[str, Spans]]:
+def _times(usage: Usage, pieces: Callable[[Spans], Spans]) -> Iterator[tuple[str, Spans]]:
     """Terms of each of the times, as spans whose values are microseconds."""
     holders = Holders.of(usage, pieces)
     yield "slot_s", replace(holders.slots, value=holders.slots.length)
     kv, shared = usage.kv(holders.slots)
-    state = footprint.state_blocks  # which nobody shares
-    blocks = (footprint.held(kv.value) - state) * (1 - shared.value / kv.value) + state
+    state = usage.footprint.state_blocks  # which nobody shares
+    blocks = (usage.footprint.held(kv.value) - state) * (1 - shared.value / kv.value) + state
     yield "block_s", replace(kv, value=blocks * kv.length)
     waits = pieces(usage.queued + usage.paused)
     yield "waited_s", replace(waits, value=waits.length)

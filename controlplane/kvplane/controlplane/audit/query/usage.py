@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 import sqlalchemy as sa
 
-from kvplane.contract.footprint import Column
+from kvplane.contract.footprint import Column, Footprint
 from kvplane.contract.plan import Reason, Verdict
 from kvplane.contract.snapshot import Mask
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL
@@ -76,9 +76,11 @@ class Usage:
         connection: sa.Connection,
         epoch: str,
         wanted: sa.ColumnElement[bool],
+        footprint: Footprint,
         during: tuple[int, int] = (0, FOREVER),
     ) -> None:
         """`wanted` selects requests of the epoch: all that were live `during` that time."""
+        self.footprint = footprint
         self.during = during
         start = connection.execute(sa.select(epochs).filter_by(epoch=epoch)).first()
         self.began_elsewhere = bool(start and start.pruned_head and not start.pruned)

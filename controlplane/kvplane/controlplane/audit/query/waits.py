@@ -14,6 +14,7 @@ from kvplane.controlplane.audit.query.attribution import (
     charges,
     has_own_reason,
 )
+from kvplane.controlplane.audit.query.decisions import footprint_of
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL
 from kvplane.controlplane.audit.query.spans import Amounts, Spans, overlap
 from kvplane.controlplane.audit.query.usage import Usage
@@ -64,7 +65,8 @@ def usage_around(connection: sa.Connection, rows: Sequence[sa.RowMapping]) -> Us
     live = {*ids, *connection.scalars(ended), *connection.scalars(unfinished)}
     # As literals, since there may be more of them than a statement may have parameters.
     listed = sa.bindparam("live", sorted(live), sa.Text, expanding=True, literal_execute=True)
-    return Usage(connection, epoch, cell.id.in_(listed))
+    footprint = footprint_of(connection, rows[0]["node"], epoch)
+    return Usage(connection, epoch, cell.id.in_(listed), footprint)
 
 
 def waits_of(usage: Usage, request_id: str) -> Waits:

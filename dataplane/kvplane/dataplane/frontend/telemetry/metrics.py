@@ -288,9 +288,10 @@ class Metrics(Observer):
     def note_ready(self, ready: Ready) -> None:
         self._kv_blocks = ready.kv_blocks
         self._by_class.follow(ready.classes)
-        labels = "block_size", "num_gpu_blocks", "cache_dtype"
+        labels = "block_size", "num_gpu_blocks", "cache_dtype", "state_blocks"
         info = self._series.family(Gauge, "vllm:cache_config_info", "The KV pool.", *labels)
-        self._series.of(info, ready.block_size, ready.kv_blocks, ready.kv_cache_dtype).set(1)
+        values = ready.block_size, ready.kv_blocks, ready.kv_cache_dtype, ready.state_blocks
+        self._series.of(info, *values).set(1)
 
     def note_report(self, report: Report, in_flight: Mapping[str, TokenStream]) -> None:
         if report.classes:
