@@ -17,8 +17,11 @@ import torch
 from kvplane.kernels.cuda import compiler
 from kvplane.kernels.cuda.attention import ATTENTION_VARIANTS, AttentionVariant
 from kvplane.kernels.cuda.device import Gpu, start
+from kvplane.kernels.cuda.elementwise import Elementwise
+from kvplane.kernels.cuda.experts import Router
 from kvplane.kernels.cuda.launch import KERNELS, Launch, Variant
 from kvplane.kernels.cuda.recurrence import RecurrentVariant
+from kvplane.kernels.cuda.stacks import ExpertTiling
 from kvplane.kernels.cuda.tiling import Tiling
 from kvplane.kernels.interface import KernelError
 from support import needs
@@ -38,10 +41,12 @@ FEWER_BUILDS = {
     "float16-64-fp8": [89],
     "bfloat16-128-fp8": [90],
     "bfloat16-256-fp8": [100],
-    "bfloat16-512-fp8": [90],
-    "float16-512": [89],
+    "bfloat16-128-extras": [90],
+    "bfloat16-256-extras": [80],
+    "bfloat16-512-extras": SHARED_KB,
+    "float16-512-fp8-extras": [89],
 }
-"""To save time, other variants with an FP8 cache are left out."""
+"""To save time, other variants with an FP8 cache, extras or heads of 512 are left out."""
 
 
 def builds(module, architectures=SHARED_KB):
@@ -68,11 +73,19 @@ class WithoutSampling(Variant):
 
 BUILDS = builds(MAIN) + builds(WithoutSampling(torch.float16))
 for each in ATTENTION_VARIANTS:
-    BUILDS += builds(each, FEWER_BUILDS.get(str(each), [] if each.fp8_kv else SHARED_KB))
+    common = not each.fp8_kv and not each.extras and each.head_size < 512
+    BUILDS += builds(each, SHARED_KB if common else FEWER_BUILDS.get(str(each), []))
 
 BUILDS += builds(RecurrentVariant.of(torch.bfloat16, QWEN_3_5))
 BUILDS += builds(RecurrentVariant.of(torch.bfloat16, GRANITE_4), [80, 90])
 BUILDS += builds(RecurrentVariant.of(torch.float16, replace(GRANITE_4, key_size=256, taps=9)), [89])
+
+for dtype, architecture in (torch.bfloat16, 90), (torch.float16, 80):
+    BUILDS += builds(Router(dtype), [architecture]) + builds(Elementwise(dtype), [architecture])
+BUILDS += builds(ExpertTiling(torch.bfloat16, None), [90])
+BUILDS += builds(ExpertTiling(torch.bfloat16, FORMATS["MXFP4"]), [100])
+BUILDS += builds(ExpertTiling(torch.bfloat16, FORMATS["FP8 by block"]), [89])
+BUILDS += builds(ExpertTiling(torch.float16, FORMATS["AWQ"]), [80])
 
 FORMAT_BUILDS = (
     ("Q4_K", torch.bfloat16, 80),

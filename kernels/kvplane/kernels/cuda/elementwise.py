@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import assert_never
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from kvplane.kernels.cuda.launch import (
 from kvplane.kernels.cuda.memory import Memory
 from kvplane.kernels.operations import Activation, Gate, MeanSquare, Normalise, Scale
 
-_KERNELS = {
+ELEMENTWISE_KERNELS = {
     "apply_gate": Struct(
         "ApplyingGate",
         {
@@ -73,7 +73,7 @@ class Elementwise(Module):
 
     @property
     def kernels(self) -> Mapping[str, Struct]:
-        return _KERNELS
+        return ELEMENTWISE_KERNELS
 
     def threads(self, kernel: str) -> int:
         return NORM_THREADS if kernel in _SUMMING else ROW_THREADS
@@ -139,7 +139,7 @@ def lower_elementwise(
             assert_never(op)
 
 
-def _either(name: str, tensor: Tensor) -> dict[str, Tensor | None]:
+def _either(name: str, tensor: Tensor) -> dict[str, Any]:
     """The two pointers of a `Stretch`."""
     wide = tensor.dtype == torch.float32
     return {f"{name}_halves": None if wide else tensor, f"{name}_floats": tensor if wide else None}

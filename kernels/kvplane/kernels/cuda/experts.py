@@ -14,7 +14,7 @@ and the blocks of the empty ones return at once, so an expert that nobody chose 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ SCORE_EXPERTS = 16
 SKEW = 2
 """A batch has room for so many times an expert's mean share, since routers have favourites."""
 
-_KERNELS = {
+ROUTER_KERNELS = {
     "score_experts": Struct(
         "Scoring", {HALVES: "x weights bias", FLOATS: "logits", INT: "tokens inputs experts"}
     ),
@@ -94,7 +94,7 @@ class Router(Module):
 
     @property
     def kernels(self) -> Mapping[str, Struct]:
-        return _KERNELS
+        return ROUTER_KERNELS
 
     @property
     def structs(self) -> tuple[Struct, ...]:
@@ -225,7 +225,7 @@ class ExpertsLowering:
         chosen = op.routing.chosen
         batching = Batching(experts=op.logits.width, chosen=chosen)
         most = {size: batching.most(len(x), size) for size in MULTIPLY_EXPERTS}
-        lists = {
+        lists: dict[str, Any] = {
             "batches": memory.indices("batches", len(BATCH.fields) * max(most.values())),
             "sorted": memory.indices("sorted pairs", max(size * n for size, n in most.items())),
         }

@@ -42,9 +42,9 @@ def run(settings: CalibrateSettings) -> int:
     print(f"Starting {model.name}, to time it for {settings.duration:g} s", file=sys.stderr)
     with real_node(model.name, [*model_flags, *NODE_FLAGS]) as node:
         timer = _time_with_progress(node, settings.duration, settings.temperature)
-    from kvplane.dataplane.models.config import read_config
+    from kvplane.dataplane.models.implementation import config_for
 
-    config = read_config(fetch(model).folder, model.options.hf_overrides)
+    config = config_for(fetch(model).folder, model.options)
     file = msgspec.structs.replace(
         timer.cost_file(),
         about=" ".join([model.name, *model_flags, f"--temperature={settings.temperature:g}"]),
@@ -55,6 +55,8 @@ def run(settings: CalibrateSettings) -> int:
     groups = len(file.layer_windows)
     in_groups = f" in each of {groups} layer groups" if groups > 1 else ""
     print(f"The KV pool holds {node.pool_tokens // groups:,} tokens{in_groups}.")
+    if file.state_tokens:
+        print(f"A request's recurrent state takes the room of {file.state_tokens // groups:,}.")
     write_cost_file(file, settings.output)
     print(f"Next: kvplane simulate TRACE --cost {settings.output}")
     return 0
