@@ -41,11 +41,12 @@ class Command:
 
     def flags(self) -> Iterator[tuple[str, Flag]]:
         """Each flag, with the title of its section in --help."""
-        yield from group_of(self.settings).flags()
-        yield "", _CONFIG
-        yield from (("", flag) for flag in self.passes_over)
+        own = [*group_of(self.settings).flags(), ("", _CONFIG)]
+        own += (("", flag) for flag in self.passes_over)
+        yield from own
         if self.takes_vllm_flags:
-            yield from ((vllm.TITLE, flag) for flag in vllm.FLAGS)
+            names = {flag.name for _, flag in own}
+            yield from ((vllm.TITLE, flag) for flag in vllm.FLAGS if flag.name not in names)
 
     def spellings(self) -> dict[str, Flag]:
         """Every switch has a `--no-` form, so that a command line can undo a file."""

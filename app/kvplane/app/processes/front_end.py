@@ -5,6 +5,8 @@ import logging
 import signal
 import sys
 import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from kvplane.app.settings.serving import FrontEndSettings
@@ -32,12 +34,22 @@ class Backing(Protocol):
 
 
 class Signals:
-    """SIGINT and SIGTERM, from now on."""
+    """SIGINT and SIGTERM, from now on. A child process heeds only its parent's hanging up."""
 
-    def __init__(self) -> None:
+    def __init__(self, parent: Connection | None = None) -> None:
         self._received: asyncio.Queue[None] = asyncio.Queue()
+        self._parent = parent
+        loop = asyncio.get_running_loop()
+        if parent:
+            loop.add_reader(parent.fileno(), self._note_hang_up, parent.fileno())
+            return
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._received.put_nowait, None)
+            loop.add_signal_handler(number, self._received.put_nowait, None)
+
+    def tell_parent(self, grpc_address: str) -> None:
+        if self._parent:
+            with suppress(ConnectionError):
+                self._parent.send(grpc_address)
 
     async def allow(self, task: asyncio.Task[Any]) -> bool:
         """Wait for a task or a signal. Return whether the task ended first."""
@@ -45,6 +57,10 @@ class Signals:
         await asyncio.wait([task, signalled], return_when=asyncio.FIRST_COMPLETED)
         signalled.cancel()
         return not signalled.done()
+
+    def _note_hang_up(self, descriptor: int) -> None:
+        asyncio.get_running_loop().remove_reader(descriptor)
+        self._received.put_nowait(None)
 
 
 async def serve_until_stopped(
@@ -75,6 +91,7 @@ async def serve_until_stopped(
             sys.setswitchinterval(_SWITCH_INTERVAL_S)
             name = client.model_name
             log.info("Serving %s at %s (gRPC: %s)", name, ports.http_url, ports.grpc_address)
+            signals.tell_parent(ports.grpc_address)
             if await signals.allow(running):
                 raise EngineLostError
             await _drain(client, settings.shutdown_timeout, signals)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, nullcontext
 from dataclasses import replace
+from multiprocessing.connection import Connection
 
 import uvloop
 
@@ -27,14 +28,22 @@ log = logging.getLogger(__name__)
 _LAST_STEP_S = 30
 
 
-def serve(settings: ServerSettings, prepared: Prepared, authenticator: Authenticator) -> None:
-    uvloop.run(_serve(settings, prepared, authenticator))
+def serve(
+    settings: ServerSettings,
+    prepared: Prepared,
+    authenticator: Authenticator,
+    parent: Connection | None = None,
+) -> None:
+    uvloop.run(_serve(settings, prepared, authenticator, parent))
 
 
 async def _serve(
-    settings: ServerSettings, prepared: Prepared, authenticator: Authenticator
+    settings: ServerSettings,
+    prepared: Prepared,
+    authenticator: Authenticator,
+    parent: Connection | None,
 ) -> None:
-    signals = Signals()
+    signals = Signals(parent)
     async with running_node(settings, prepared, settings.api, settings.stall_timeout) as running:
         node = running.node
         hosting = Hosting(

@@ -16,20 +16,28 @@ from kvplane.common.tracing import from_environment
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLostError
 from kvplane.dataplane.frontend.identity import identity_of
-from kvplane.dataplane.router.discovery import Discovery
+from kvplane.dataplane.router.discovery import Listings
 from kvplane.dataplane.router.links import Links
 from kvplane.dataplane.router.router import Patience, Router
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
 
 def serve(
-    settings: RouterSettings, prepared: Prepared, authenticator: Authenticator, to_nodes: Access
+    settings: RouterSettings,
+    prepared: Prepared,
+    authenticator: Authenticator,
+    to_nodes: Access,
+    nodes: Listings,
 ) -> None:
-    uvloop.run(_serve(settings, prepared, authenticator, to_nodes))
+    uvloop.run(_serve(settings, prepared, authenticator, to_nodes, nodes))
 
 
 async def _serve(
-    settings: RouterSettings, prepared: Prepared, authenticator: Authenticator, to_nodes: Access
+    settings: RouterSettings,
+    prepared: Prepared,
+    authenticator: Authenticator,
+    to_nodes: Access,
+    nodes: Listings,
 ) -> None:
     signals = Signals()
     api = settings.api
@@ -41,7 +49,7 @@ async def _serve(
             max_resumes=failover.max_resumes, node_wait_s=failover.node_wait, queue=settings.queue
         ),
     )
-    links = Links(Discovery(settings.nodes).look_up, to_nodes, failover.node_timeout, router)
+    links = Links(to_nodes, failover.node_timeout, router)
     tracing = from_environment("kvplane-router")
     client = EngineClient(
         link=router,
@@ -52,22 +60,25 @@ async def _serve(
         tracing=tracing,
     )
     with closing(tracing) if tracing else nullcontext():
-        fleet = _Fleet(client, router, links)
+        fleet = _Fleet(client, router, links, nodes)
         await serve_until_stopped(settings, client, fleet, authenticator, signals)
 
 
 class _Fleet:
-    def __init__(self, client: EngineClient, router: Router, links: Links) -> None:
+    def __init__(self, client: EngineClient, router: Router, links: Links, nodes: Listings) -> None:
         self._client = client
         self._router = router
         self._links = links
-        self._loaded = asyncio.Event()
+        self._nodes = nodes
         self._running: asyncio.Task[None] | None = None
 
     async def load(self) -> asyncio.Task[None]:
         """Wait for the first node."""
-        self._running = asyncio.create_task(self._run())
-        await self._loaded.wait()
+        await anext(self._nodes)  # here, so that local nodes' failure to start is the command's
+        loaded = asyncio.Event()
+        self._running = asyncio.create_task(self._run(loaded))
+        self._running.add_done_callback(lambda _: loaded.set())
+        await loaded.wait()
         return self._running
 
     async def stop_engine(self) -> None:
@@ -75,17 +86,13 @@ class _Fleet:
             self._client.hang_up()
             await self._running
 
-    async def _run(self) -> None:
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                helpers = [
-                    tasks.create_task(job) for job in (self._router.run(), self._links.keep())
-                ]
-                with suppress(EngineLostError):  # it was stopped before any node came
-                    await self._client.load()
-                    self._loaded.set()
-                    await self._client.relay()
-                for helper in helpers:
-                    helper.cancel()
-        finally:
-            self._loaded.set()
+    async def _run(self, loaded: asyncio.Event) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            jobs = self._router.run(), self._links.keep(self._nodes)
+            helpers = [tasks.create_task(job) for job in jobs]
+            with suppress(EngineLostError):  # it was stopped before any node came
+                await self._client.load()
+                loaded.set()
+                await self._client.relay()
+            for helper in helpers:
+                helper.cancel()

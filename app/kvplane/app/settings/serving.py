@@ -1,6 +1,6 @@
 """The settings of `serve`, `node`, `router`, `scheduler`, `generate`, `run-batch` and `ui`."""
 
-from dataclasses import field, replace
+from dataclasses import field, fields, replace
 from pathlib import Path
 
 from kvplane.app.settings.api import ApiOptions
@@ -164,6 +164,23 @@ class ServeSettings(ServerSettings, DatabaseSettings):
     scheduler_metrics_port: int | None = flag(
         PORT, "serve the scheduler's own /metrics on this port of 127.0.0.1"
     )
+    data_parallel_size: int = flag(
+        whole_number(1, 64),
+        "run so many nodes behind a router, each with its own GPUs or share of the cores",
+        default=1,
+        aliases=("-dp",),
+    )
+
+    def of_router(self, scheduler: str) -> "RouterSettings":
+        """For `--data-parallel-size`. The router learns its nodes' addresses as they start."""
+        return RouterSettings(
+            **{each.name: getattr(self, each.name) for each in fields(FrontEndSettings)},
+            model=self.model,
+            queue=self.queue,
+            spool=self.spool,
+            scheduler=scheduler,
+            nodes="",
+        )
 
 
 def flags_that_fit_ignores() -> tuple[Flag, ...]:

@@ -3,16 +3,23 @@
 import asyncio
 import logging
 import socket
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from kvplane.common import listening
 
 log = logging.getLogger(__name__)
 
+_LOOK_UP_S = 2.0
+
 
 class Endpoint(NamedTuple):
     address: str  # IP:PORT
     host: str  # the name that gave it, for which its certificate must be valid
+
+
+Listings = AsyncIterator[set[Endpoint]]
+"""Where the nodes are, again and again."""
 
 
 class Discovery:
@@ -21,9 +28,12 @@ class Discovery:
         self._found: dict[str, list[Endpoint]] = {name: [] for name in names.split(",")}
         self._failing: set[str] = set()
 
-    async def look_up(self) -> set[Endpoint]:
-        await asyncio.gather(*map(self._look_up, self._found))
-        return {endpoint for found in self._found.values() for endpoint in found}
+    async def watch(self) -> Listings:
+        yield set()  # a router waits for the first listing, and need not wait for DNS
+        while True:
+            await asyncio.gather(*map(self._look_up, self._found))
+            yield {endpoint for found in self._found.values() for endpoint in found}
+            await asyncio.sleep(_LOOK_UP_S)
 
     async def _look_up(self, name: str) -> None:
         bracketed, _, port = name.rpartition(":")

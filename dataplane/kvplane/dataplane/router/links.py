@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
 
 import grpc
@@ -22,12 +22,11 @@ from kvplane.dataplane.protocol.router_link import (
     Welcome,
     to_router,
 )
-from kvplane.dataplane.router.discovery import Endpoint
+from kvplane.dataplane.router.discovery import Endpoint, Listings
 from kvplane.dataplane.router.node import Node
 
 log = logging.getLogger(__name__)
 
-_LOOK_UP_S = 2.0
 _FIRST_RETRY_S = 0.1
 _LAST_RETRY_S = 1.0
 _BEATS_PER_TIMEOUT = 4
@@ -58,32 +57,28 @@ class Listener(Protocol):
 class Links:
     def __init__(
         self,
-        look_up: Callable[[], Awaitable[set[Endpoint]]],
         access: Access,
         timeout_s: float,
         listener: Listener,
     ) -> None:
         """A node that is silent for `timeout_s` is lost."""
-        self._look_up = look_up
         self._access = access
         self._timeout_s = timeout_s
         self._beat_s = min(PULSE_S / 2, timeout_s / _BEATS_PER_TIMEOUT)
         self._listener = listener
         self._links: dict[Endpoint, _Link] = {}
 
-    async def keep(self) -> None:
+    async def keep(self, listings: Listings) -> None:
         """Until this is cancelled, which ends every link."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch())
-            while True:
-                listed = await self._look_up()
+            async for listed in listings:
                 for endpoint in listed - self._links.keys():
                     link = self._links[endpoint] = _Link(endpoint, self._access, self._listener)
                     link.task = tasks.create_task(link.keep(self._pulse))
                 for endpoint, link in list(self._links.items()):
                     if not link.note_listing(endpoint in listed):
                         del self._links[endpoint]
-                await asyncio.sleep(_LOOK_UP_S)
 
     def _pulse(self) -> Pulse:
         on_change_s = min(self._beat_s, len(self._links) / _LOADS_PER_S)

@@ -27,6 +27,7 @@ class ModelOptions:
     distributed_timeout_seconds: float = 60.0
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
+    nodes_on_host: int = 1  # they share its memory
     hf_overrides: dict[str, Any] | None = None
 
 

@@ -119,7 +119,7 @@ class Worker:
             return self._options.kv_cache_memory_bytes // self._block_bytes
         spare = self._free_bytes() - self._step_bytes(tokens, rows)
         if self.device.type == "cpu":
-            pool = spare * memory.HOST_POOL_FRACTION
+            pool = spare * memory.HOST_POOL_FRACTION / self._options.nodes_on_host
         else:
             total = torch.cuda.mem_get_info(self.device)[1]
             pool = spare - total * (1 - self._options.gpu_memory_utilization)

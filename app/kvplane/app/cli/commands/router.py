@@ -14,6 +14,7 @@ def run(settings: RouterSettings) -> int:
     spool = spool_folder(settings.spool.folder, settings.scheduler)
     prepared = prepare_router(settings, access=access, spool=spool)
     from kvplane.app.processes.router import serve
+    from kvplane.dataplane.router.discovery import Discovery
 
-    serve(settings, prepared, authenticator, to_nodes)
+    serve(settings, prepared, authenticator, to_nodes, Discovery(settings.nodes).watch())
     return 0
