@@ -152,7 +152,10 @@ def parts(rehearse, missing, report_path):
         sanitized("memcheck"),
         sanitized("racecheck"),
         tests("models", 120, ["programs", "mixtures", "elementwise"], rehearsed="random_model"),
-        replace(tests("node", 150, ["serving", "sampling"], rehearsed="engine"), lacks=wheels),
+        replace(
+            tests("node", 200, ["serving", "sampling", "families"], rehearsed="engine"),
+            lacks=wheels,
+        ),
     ]
 
 

@@ -17,18 +17,27 @@ from support.tiny_model import FAMILIES, build_tiny_model
 TOLERANCE = 0.04
 """Logits spread by 0.6 to 1, and a misplaced tensor or state moves them by as much."""
 
-NEAR_TIES = 0.1
-"""The share of rows that may differ by more, since 16 bits can choose another expert."""
+SEEDS_WITH_EXPERTS = 3
+"""In 16 bits a near tie may choose another expert, and change all that follows. A fault would show
+with every seed, so one good one is enough."""
 
 
-def tiny_model_for_cuda(folder, family):
+def tiny_model_for_cuda(folder, family, seed):
     fields = dict(FAMILIES[family])
     fields["head_dim"] = max(64, fields.get("head_dim", 0))
     if "granite" in family:  # whose config has no head size
         fields |= {"num_attention_heads": 1, "num_key_value_heads": 1}
     if "global_head_dim" in fields:
         fields["global_head_dim"] = 2 * fields["head_dim"]
-    return build_tiny_model(folder, dtype="float16", **fields)
+    return build_tiny_model(folder, seed=seed, dtype="float16", **fields)
+
+
+def largest_error(folder, device):
+    runner = Recording(folder, device=device.where.type)
+    model = transformers_model(folder)
+    errors = [logit_errors(model, batched_in_chunks_and_then_alone_from_the_cache(runner, 4))]
+    errors += (logit_errors(model, preempted(runner, swap, after=[2])) for swap in (False, True))
+    return torch.cat(errors).max()
 
 
 @pytest.mark.system
@@ -38,11 +47,9 @@ def test_in_chunks_from_the_cache_and_after_preemption(device, family, tmp_path,
     monkeypatch.setattr(worker, "choose_kernels", lambda *_: kernels)
     # Tiny models do not overflow it, and it hides less than bfloat16.
     monkeypatch.setattr(worker, "choose_dtype", lambda *_: torch.float16)
-    runner = Recording(tiny_model_for_cuda(tmp_path, family), device=device.where.type)
-    model = transformers_model(tmp_path)
-    errors = [logit_errors(model, batched_in_chunks_and_then_alone_from_the_cache(runner, 4))]
-    errors += (logit_errors(model, preempted(runner, swap, after=[2])) for swap in (False, True))
-    print(torch.cat(errors).max(), torch.cat(errors).median())
-    beyond = ~(torch.cat(errors) < TOLERANCE)
-    has_experts = any("experts" in name for name, _ in model.named_parameters())
-    assert beyond.float().mean() <= (NEAR_TIES if has_experts else 0)
+    has_experts = any(value for field, value in FAMILIES[family].items() if "experts" in field)
+    for seed in range(SEEDS_WITH_EXPERTS if has_experts else 1):
+        error = largest_error(tiny_model_for_cuda(tmp_path / str(seed), family, seed), device)
+        if error < TOLERANCE:
+            break
+    assert error < TOLERANCE

@@ -1,12 +1,10 @@
 """A model's config.json, read and judged without torch or transformers."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -19,6 +17,7 @@ from kvplane.dataplane.models.cache_map import CacheMap
 from kvplane.dataplane.models.families import FAMILIES, Family
 from kvplane.dataplane.models.families.decoder import Decoder, Traits
 from kvplane.dataplane.models.families.fields import Fields, UnsupportedError
+from kvplane.dataplane.models.json_files import read_json
 from kvplane.dataplane.models.quantisation.declared import Declared, declared, within
 from kvplane.dataplane.models.quantisation.scheme import Scheme, modules
 from kvplane.dataplane.models.quantisation.side_files import SIDE_FILES, side_file
@@ -176,16 +175,6 @@ def eos_token_ids(*fields: object) -> frozenset[int]:
     """Each field has an id, a list of them, or null."""
     lists = (each if isinstance(each, list) else [each] for each in fields if each is not None)
     return frozenset(msgspec.convert([token for ids in lists for token in ids], list[int]))
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Download or copy it again.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object. Download or copy it again.")
-    return content
 
 
 @contextmanager

@@ -273,7 +273,7 @@ class _Trial:
 
     def int8_allowance(self, actual: Outcome, expected: Outcome) -> float:
         """For one that rounds what multiplies quantised weights to int8."""
-        usual: float = INT8_TOLERANCE * self.layers ** 0.5
+        usual: float = INT8_TOLERANCE * self.layers**0.5
         if max(_errors(actual, expected).values()) <= usual:
             return usual  # Many CPUs would be slow to run the reference in bfloat16.
         rounding = max(_errors(self.reference(actual, torch.bfloat16), expected).values())

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from kvplane.common.errors import UserError
-from kvplane.dataplane.models.config import read_json
+from kvplane.dataplane.models.json_files import read_json
 
 _TEKKEN = "tekken.json"
 _SENTENCEPIECE = "tokenizer.model"

@@ -8,7 +8,7 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 
 from kvplane.common.errors import UserError
-from kvplane.dataplane.models.config import read_json
+from kvplane.dataplane.models.json_files import read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
