@@ -1,17 +1,31 @@
 """What a step costs in time. A node measures it, and a policy sizes steps by it."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from kvplane.contract.footprint import Column, Count
 
 PS_PER_NS = 1000
+PERMILLE = 1000
+MILLION = 10**6
+DENSE = 0
+"""In place of the experts that a token reads, for a model that has none."""
 
 
 def pairs(computed: Count, chunk: Count) -> Count:
     """The query-key pairs of a chunk: each token attends to itself and to all before it."""
     count: Count = chunk * computed + chunk * (chunk + 1) // 2
     return count
+
+
+@lru_cache(maxsize=4096)
+def read_ppm(expert_permille: int, tokens: int) -> int:
+    """The millionths of the experts that a step reads, if each token chooses its own by chance."""
+    if expert_permille == DENSE or expert_permille * tokens > 14 * PERMILLE:  # e^-14 < 1 ppm
+        return MILLION
+    unread: int = MILLION * (PERMILLE - expert_permille) ** tokens // PERMILLE**tokens
+    return MILLION - unread
 
 
 class Work(NamedTuple):
@@ -38,8 +52,11 @@ class Work(NamedTuple):
 class StepCost:
     """Picoseconds. All zero means that nothing is measured yet.
 
-    Every step reads all the weights, which takes `floor_ps`. Part of the tokens' arithmetic hides
-    behind that, so each adds only `floor_token_ps`, until the arithmetic alone takes longer.
+    To read all the weights takes `floor_ps`. Part of the tokens' arithmetic hides behind that, so
+    each adds only `floor_token_ps`, until the arithmetic alone takes longer.
+
+    In a mixture of experts the floor is that of the experts, and a small step pays only for those
+    that it reads. The other weights are few, and count towards `base_ps`.
     """
 
     base_ps: int = 0
@@ -50,10 +67,12 @@ class StepCost:
     pair_ps: int = 0
     swap_ps: int = 0  # for one token's KV in all layer groups, one way
     floor_token_ps: int = 0
+    expert_permille: int = DENSE  # of a layer's experts, the thousandths that one token reads
 
     def products_ps(self, tokens: int) -> int:
         """The matrix products of a step."""
-        return max(self.floor_ps + self.floor_token_ps * tokens, self.token_ps * tokens)
+        floor_ps = self.floor_ps * read_ppm(self.expert_permille, tokens) // MILLION
+        return max(floor_ps + self.floor_token_ps * tokens, self.token_ps * tokens)
 
     def step_ns(self, work: Work) -> int:
         products = self.products_ps(work.tokens) + self.sample_ps * work.samples
@@ -70,4 +89,5 @@ class StepCost:
         return tokens * self.swap_ps // PS_PER_NS
 
     def scaled(self, factor: float) -> "StepCost":
-        return StepCost(*(round(term * factor) for term in astuple(self)))
+        times = {name: value for name, value in asdict(self).items() if name.endswith("_ps")}
+        return replace(self, **{name: round(ps * factor) for name, ps in times.items()})

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvplane.common.errors import MalformedError, SettingsError
 from kvplane.contract import schema
-from kvplane.contract.cost import StepCost
+from kvplane.contract.cost import PERMILLE, StepCost
 from kvplane.contract.footprint import Footprint
 from kvplane.contract.plan import Plan, Verdicts
 from kvplane.contract.settings import (
@@ -185,6 +185,8 @@ def _snapshot_fault(snapshot: Snapshot) -> str | None:
     costs = _values(snapshot.cost, StepCost).values()
     if (requests.weight < 1).any() or not _within(costs, _DEAREST_PS):
         return "a weight or a cost is out of range"
+    if snapshot.cost.expert_permille > PERMILLE:
+        return "a token reads more than all the experts"
     held = requests.private_blocks @ snapshot.resident + runs.blocks @ (runs.holders > 0)
     if snapshot.free_blocks < 0 or int(held) + snapshot.free_blocks != snapshot.limits.kv_blocks:
         return "its held and free blocks do not add up to the pool"

@@ -155,8 +155,10 @@ Global___Snapshot: _TypeAlias = Snapshot  # noqa: Y015
 @_typing.final
 class StepCost(_message.Message):
     """The node's measure of its own speed, in picoseconds. A step takes
-    base + max(floor + floor_token * tokens, token * tokens) + sample * rows that yield a token
+    base + max(floor * read + floor_token * tokens, token * tokens) + sample * rows that yield a token
          + context * tokens that decodes attend to + pair * query-key pairs of prefills.
+    Without experts, read is 1. With them it is 1 - (1 - expert_permille / 1000) ^ tokens, rounded up
+    to millionths.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -169,6 +171,7 @@ class StepCost(_message.Message):
     PAIR_PS_FIELD_NUMBER: _builtins.int
     SWAP_PS_FIELD_NUMBER: _builtins.int
     FLOOR_TOKEN_PS_FIELD_NUMBER: _builtins.int
+    EXPERT_PERMILLE_FIELD_NUMBER: _builtins.int
     base_ps: _builtins.int
     floor_ps: _builtins.int
     token_ps: _builtins.int
@@ -178,6 +181,8 @@ class StepCost(_message.Message):
     swap_ps: _builtins.int
     """to copy one token's KV, in all layer groups, to or from host memory"""
     floor_token_ps: _builtins.int
+    expert_permille: _builtins.int
+    """of a layer's experts, the thousandths that one token reads"""
     def __init__(
         self,
         *,
@@ -189,10 +194,11 @@ class StepCost(_message.Message):
         pair_ps: _builtins.int = ...,
         swap_ps: _builtins.int = ...,
         floor_token_ps: _builtins.int = ...,
+        expert_permille: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_ps", b"base_ps", "context_ps", b"context_ps", "floor_ps", b"floor_ps", "floor_token_ps", b"floor_token_ps", "pair_ps", b"pair_ps", "sample_ps", b"sample_ps", "swap_ps", b"swap_ps", "token_ps", b"token_ps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_ps", b"base_ps", "context_ps", b"context_ps", "expert_permille", b"expert_permille", "floor_ps", b"floor_ps", "floor_token_ps", b"floor_token_ps", "pair_ps", b"pair_ps", "sample_ps", b"sample_ps", "swap_ps", b"swap_ps", "token_ps", b"token_ps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -38,6 +38,7 @@ def test_a_bad_snapshot_ends_its_own_stream_and_no_other(tmp_path):
         "count of tokens": changed("requests", "private_blocks", [1, 2, -1]),
         "more residents than slots": changed("limits", "max_num_seqs", 1),
         "cost is out of range": changed("cost", "floor_ps", 2**63 - 1),
+        "more than all the experts": changed("cost", "expert_permille", 1001),
     }
     with closing(Database(f"sqlite:///{tmp_path}/audit.db", create=True)) as database:
         server = SchedulerServer("127.0.0.1", 0, PolicySettings(), database)

@@ -4,6 +4,7 @@ Each slip is planted in the policy alone, and only the checker is asked.
 """
 
 import random
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
@@ -73,7 +74,8 @@ def cases():
         found.append(
             (state, PolicySettings("slo", classes=CLASSES, fair_shares=rng.random() < 0.2))
         )
-    return found
+    sparse = replace(COST, floor_ps=60_000 * MS, expert_permille=70)
+    return found + [(replace(state, cost=sparse), settings) for state, settings in found[:60]]
 
 
 def complaints():
@@ -115,6 +117,11 @@ SLIPS = [
     ("swap.restoring_ns", swap_priced_for_one_group),
     ("rank.SHARE_SCALE", 1),
 ]
+
+
+def test_a_policy_that_takes_every_step_to_read_all_experts_is_caught(monkeypatch):
+    monkeypatch.setattr("kvplane.contract.cost.read_ppm", lambda permille, tokens: 10**6)
+    assert next(complaints(), None)
 
 
 @pytest.mark.parametrize(("name", "slip"), SLIPS, ids=[name for name, _ in SLIPS])

@@ -151,6 +151,12 @@ def test_a_target_that_the_node_is_too_slow_for_does_not_stop_prefill():
     assert plan_for(stream(9), prompt(150, 0, PATIENT), cost=slow).tokens.tolist() == [1, 150]
 
 
+def test_a_target_that_only_a_few_experts_leave_time_for_is_kept():
+    """Of 80 ms, 1 token reads 8, 3 read 21.68 and 4 read 27.5. The step may take 22."""
+    sparse = StepCost(floor_ps=80_000 * MS, token_ps=1000 * MS, expert_permille=100)
+    assert plan_for(stream(9), prompt(150, 0, PATIENT), cost=sparse).tokens.tolist() == [1, 2]
+
+
 def test_only_an_urgent_request_evicts_and_only_one_that_can_wait():
     def evicts(resident, arrival):
         return plan_for(resident, arrival, kv_blocks=4).verdict[0] == Verdict.PREEMPTED

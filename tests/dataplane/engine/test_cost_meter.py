@@ -2,8 +2,9 @@ import random
 
 import pytest
 
-from kvplane.contract.cost import StepCost, Work, pairs
+from kvplane.contract.cost import MILLION, StepCost, Work, pairs, read_ppm
 from kvplane.dataplane.engine.cost_meter import CostMeter, fit_step_cost
+from kvplane.dataplane.models.config import read_config
 
 TRUE = StepCost(10**9, 53 * 10**8, 27 * 10**6, 0, 47_000, 1050)
 
@@ -47,6 +48,41 @@ def test_a_flat_floor_is_fitted_as_one():
     assert fit_step_cost(samples).floor_token_ps == 0
 
 
+@pytest.mark.parametrize("permille", [1, 20, 250, 1000])
+def test_a_step_reads_the_experts_that_any_of_its_tokens_chooses(permille):
+    for tokens in (1, 2, 7, 55, 56, 57, 700, 14_000, 10**9):
+        share = 1 - (1 - permille / 1000) ** tokens
+        assert read_ppm(permille, tokens) == pytest.approx(share * MILLION, abs=1.001)
+
+
+@pytest.mark.parametrize("largest", [4, 512])
+def test_the_meter_learns_what_experts_take_even_from_small_steps(largest):
+    cost = StepCost(base_ps=3 * 10**9, floor_ps=40 * 10**9, token_ps=10**9, expert_permille=250)
+    assert [cost.step_ns(Work(n, 1, 0, 0)) // 10**5 for n in (1, 2, 50)] == [130, 205, 530]
+    meter = CostMeter(expert_permille=250)
+    for tokens in [n for n in (1, 2, 3, 4, 8, 16, 64, 512) if n <= largest] * 4:
+        meter.note_step(Work(tokens, 1, 0, 0), cost.step_ns(Work(tokens, 1, 0, 0)))
+    for work in (Work(tokens, 1, 0, 0) for tokens in range(1, largest + 1)):
+        assert meter.cost.step_ns(work) == pytest.approx(cost.step_ns(work), rel=0.02)
+
+
+def test_scaling_a_cost_leaves_the_share_of_experts():
+    scaled = StepCost(floor_ps=10, expert_permille=250).scaled(3)
+    assert scaled == StepCost(floor_ps=30, expert_permille=250)
+
+
+def test_a_recurrent_state_is_fitted_as_a_cost_of_each_row():
+    """Every row pays for its state, also the chunk of a prompt that yields no token yet."""
+    state_ns = 200_000
+    samples = [
+        (work, TRUE.step_ns(work) + state_ns * (work.samples + bool(work.pairs)))
+        for work in steps(random.Random(0), 200)
+    ]
+    fitted = fit_step_cost(samples)
+    assert fitted.sample_ps == pytest.approx(state_ns * 1000, rel=0.05)
+    assert max(abs(fitted.step_ns(work) / took_ns - 1) for work, took_ns in samples) < 0.03
+
+
 def test_one_slow_swap_does_not_rule_swapping_out():
     meter = CostMeter()
     meter.note_swap(10, 10**9)
@@ -63,3 +99,9 @@ def test_swapping_that_measured_dear_is_tried_again_in_time():
     for work in steps(random.Random(0), 100):
         meter.note_step(work, TRUE.step_ns(work))
     assert 2 * meter.cost.swap_ps <= meter.cost.token_ps
+
+
+@pytest.mark.parametrize(("family", "permille"), [("qwen3.5", 0), ("qwen3 moe", 334)])
+def test_the_share_of_experts_comes_from_the_config(family_model, family, permille):
+    """The mixture has 2 of 6 experts, and a dense layer too."""
+    assert read_config(family_model(family)).expert_permille == permille

@@ -159,8 +159,9 @@ def test_a_short_trace_is_repeated_until_its_requests_have_piled_up(simulate):
         ([(1, 4)] * 3, ["--max-num-seqs", 7], {"floor_ps": 10**10}, 175),
         ([(15, 2)] * 2, ["--kv-blocks", 5, "--block-size", 32], {"floor_ps": 10**10}, 250),
         ([(40, 1, [1, 2]), (40, 1, [1, 3])], ["--max-num-seqs", 1], {"token_ps": 10**9}, 41.67),
+        ([(1, 4)] * 3, ["--max-num-seqs", 2], {"floor_ps": 10**10, "expert_permille": 500}, 66.67),
     ],
-    ids=["budget", "slots", "pool", "prefixes"],
+    ids=["budget", "slots", "pool", "prefixes", "experts"],
 )
 def test_saturation_worked_by_hand(simulate, rows, flags, cost, rate):
     rows = [(1000 * second, *row) for second, row in enumerate(rows)]
@@ -210,6 +211,7 @@ def test_a_plot_shows_each_class(simulate, tmp_path):
         (["--kv-blocks", "2", "--max-model-len", "99"], None, "--kv-blocks to 7"),
         (["--swap-blocks", "8"], ROUND_COST, "has no swap_ps"),
         ([], {"tokens_ps": 1}, "Did you mean 'token_ps'?"),
+        ([], {"floor_ps": 1, "expert_permille": 1001}, "expert_permille"),
         ([], {"pair_ps": 1}, "a step takes no time"),
     ],
 )

@@ -156,6 +156,7 @@ def load_engine(
         decider,
         max_model_len=max_model_len,
         bounds=settings.queue,
+        expert_permille=runner.expert_permille,
         stop_watcher=watch_for_stop,
     )
     eos_token_ids = runner.eos_token_ids | vocabulary.eos_token_ids

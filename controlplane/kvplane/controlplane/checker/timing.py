@@ -1,6 +1,8 @@
 """The checker's reckoning of times, one request at a time and in Python's unbounded integers."""
 
+import math
 from collections.abc import Iterable
+from fractions import Fraction
 
 from kvplane.contract.snapshot import Snapshot
 
@@ -75,7 +77,12 @@ def longest_step_ns(snapshot: Snapshot, chunks: list[int]) -> int:
 def _products_ps(snapshot: Snapshot, chunks: list[int]) -> int:
     cost = snapshot.cost
     tokens = sum(chunks)
-    return cost.base_ps + max(cost.floor_ps + cost.floor_token_ps * tokens, cost.token_ps * tokens)
+    floor_ps = cost.floor_ps
+    if cost.expert_permille:
+        enough = 20_000 // cost.expert_permille  # tokens to leave under a millionth unread
+        unread = (1 - Fraction(cost.expert_permille, 1000)) ** min(tokens, enough)
+        floor_ps = floor_ps * math.ceil((1 - unread) * 10**6) // 10**6
+    return cost.base_ps + max(floor_ps + cost.floor_token_ps * tokens, cost.token_ps * tokens)
 
 
 def _spans(snapshot: Snapshot, chunks: list[int]) -> Iterable[tuple[int, int, int]]:

@@ -9,12 +9,12 @@ from statistics import median_low
 import numpy as np
 from numpy.typing import NDArray
 
-from kvplane.contract.cost import PS_PER_NS, StepCost, Work
+from kvplane.contract.cost import DENSE, MILLION, PS_PER_NS, StepCost, Work, read_ppm
 
 Sample = tuple[Work, int]  # and its duration in nanoseconds
 
 # A step's time is linear in these, once the knee is known: the number of tokens at which the
-# arithmetic overtakes the floor.
+# arithmetic overtakes the floor. A step that reads half of the experts has half the knee.
 _TERMS = ("tokens", "base", "tokens or the knee, if that is more", "samples", "context", "pairs")
 _SLOPE = 0
 _KNEE = 2
@@ -25,18 +25,19 @@ _SAMPLES_PER_SHAPE = 4
 _STEPS_BETWEEN_FITS = 256
 
 
-def fit_step_cost(samples: Sequence[Sample]) -> StepCost:
+def fit_step_cost(samples: Sequence[Sample], expert_permille: int = DENSE) -> StepCost:
     """Least squares on the relative error, with no term negative.
 
     Relative, so that short steps count, and so that one stall cannot pull the fit far.
     """
     work = np.array([(size.tokens, 1, *size) for size, _ in samples], np.float64)
     durations = np.array([max(1, duration) for _, duration in samples], np.float64)
+    read = np.array([read_ppm(expert_permille, size.tokens) / MILLION for size, _ in samples])
     low = 1.0
-    high = work[:, _KNEE].max()
+    high = (work[:, _KNEE] / read).max()
     for _ in range(3):
         knees = np.geomspace(low, high, 9)
-        best, terms = _fit_at_knees(work, durations, knees)
+        best, terms = _fit_at_knees(work, durations, knees[:, None] * read)
         low = knees[max(best - 1, 0)]
         high = knees[min(best + 1, len(knees) - 1)]
     floor_token, base, hidden, sample, context, pair = (round(term * PS_PER_NS) for term in terms)
@@ -48,15 +49,19 @@ def fit_step_cost(samples: Sequence[Sample]) -> StepCost:
         sample_ps=sample,
         context_ps=context,
         pair_ps=pair,
+        expert_permille=expert_permille,
     )
 
 
 def _fit_at_knees(
     work: NDArray[np.float64], durations: NDArray[np.float64], knees: NDArray[np.float64]
 ) -> tuple[int, NDArray[np.float64]]:
-    """Solve for every knee and subset of terms at once. Return the best sound solution."""
+    """Solve for every knee and subset of terms at once. Return the best sound solution.
+
+    `knees` has a row for each that is tried, and a column for each sample.
+    """
     design = np.repeat(work[None], len(knees), axis=0)
-    design[..., _KNEE] = np.maximum(design[..., _KNEE], knees[:, None])
+    design[..., _KNEE] = np.maximum(design[..., _KNEE], knees)
     design /= durations[:, None]
     scale = np.maximum(np.linalg.norm(design, axis=1), 1e-30)
     design /= scale[:, None]
@@ -75,8 +80,8 @@ def _fit_at_knees(
 class CostMeter:
     """Keeps a few recent steps of each shape, so that a rare long prefill is not forgotten."""
 
-    def __init__(self) -> None:
-        self.cost = StepCost()
+    def __init__(self, expert_permille: int = DENSE) -> None:
+        self.cost = StepCost(expert_permille=expert_permille)
         self._shapes: dict[tuple[int, int, int], deque[Sample]] = {}
         # Swapping counts as free until it has been tried twice.
         self._swap_ps = deque([0], maxlen=9)
@@ -96,7 +101,8 @@ class CostMeter:
         surprising = len(kept) == 1 and not duration_ns // 2 < predicted < 2 * duration_ns
         if surprising or self._steps >= self._next_fit:
             samples = [sample for kept in self._shapes.values() for sample in kept]
-            self.cost = replace(fit_step_cost(samples), swap_ps=self.cost.swap_ps)
+            fitted = fit_step_cost(samples, self.cost.expert_permille)
+            self.cost = replace(fitted, swap_ps=self.cost.swap_ps)
             if 2 * self.cost.swap_ps > self.cost.token_ps:
                 self.note_swap(1, 0)  # what is never tried again is never measured again
             self._next_fit = self._steps + min(self._steps, _STEPS_BETWEEN_FITS)

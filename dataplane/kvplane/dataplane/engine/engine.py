@@ -8,6 +8,7 @@ begin to hold. It *lands* when its tokens reach the host. loop.py calls these in
 import time
 from collections.abc import Callable
 
+from kvplane.contract.cost import DENSE
 from kvplane.contract.settings import Limits
 from kvplane.dataplane.engine.cost_meter import CostMeter
 from kvplane.dataplane.engine.pipeline import AskedAhead, Bridging, Leased, NeedsPlan, Pipeline
@@ -33,11 +34,12 @@ class Engine:
         *,
         max_model_len: int,
         bounds: QueueBounds = _UNBOUNDED,
+        expert_permille: int = DENSE,
         stop_watcher: StopWatcher | None = None,
         clock: Callable[[], int] = time.monotonic_ns,
     ) -> None:
         self.journal = Journal()
-        self.meter = CostMeter()
+        self.meter = CostMeter(expert_permille)
         self.requests = LiveRequests(
             ledger=ledger,
             limits=limits,

@@ -1,5 +1,6 @@
 """A model's config.json, read and judged without torch or transformers."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,9 +10,11 @@ from pathlib import Path
 import msgspec
 
 from kvplane.common.errors import Problems, SettingsError, UserError
+from kvplane.contract.cost import DENSE, PERMILLE
 from kvplane.contract.footprint import Footprint
 from kvplane.dataplane.models.blocks.attention import Attention
 from kvplane.dataplane.models.blocks.cuts import Axis, Cuts, linear, norms
+from kvplane.dataplane.models.blocks.experts import Mixture
 from kvplane.dataplane.models.blocks.layer import Layer
 from kvplane.dataplane.models.cache_map import CacheMap
 from kvplane.dataplane.models.families import FAMILIES, Family
@@ -51,6 +54,13 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def attentions(self) -> list[Attention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def expert_permille(self) -> int:
+        """Of a layer's experts, the thousandths that one token reads."""
+        mixtures = (layer.mlp for layer in self.layers if isinstance(layer.mlp, Mixture))
+        shares = (math.ceil(PERMILLE * each.routing.chosen / each.experts) for each in mixtures)
+        return max(shares, default=DENSE)
 
     @property
     def longest_context(self) -> int:

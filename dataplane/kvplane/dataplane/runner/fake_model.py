@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kvplane.contract.cost import DENSE
 from kvplane.dataplane.models.implementation import config_for
 from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
 from kvplane.dataplane.runner.options import DTYPE_BYTES, ModelOptions, settle_dtype, with_kv_cache
@@ -17,6 +18,7 @@ class FakeModel:
 
     block_bytes = 0
     fp8_kv = False
+    expert_permille = DENSE  # whatever the config says, since every step takes as long
 
     def __init__(self, folder: Path, block_size: int, step_ms: int, options: ModelOptions) -> None:
         config = with_kv_cache(config_for(folder, options), options)

@@ -64,6 +64,7 @@ class ModelRunner:
         self.vocab_size = config.vocab_size
         self.max_position_embeddings = config.longest_context
         self.eos_token_ids = config.eos_token_ids
+        self.expert_permille = config.expert_permille
         self.on_cpu = device.type == "cpu"
         self.footprint = self._worker.footprint
         self.block_bytes: int = sum(block_bytes)

@@ -9,7 +9,7 @@ import msgspec
 from kvplane.common import reading
 from kvplane.common.errors import UserError
 from kvplane.contract.bounds import Count, Positive
-from kvplane.contract.cost import PS_PER_NS, StepCost
+from kvplane.contract.cost import DENSE, PERMILLE, PS_PER_NS, StepCost
 from kvplane.contract.footprint import FULL_ATTENTION
 
 Picoseconds = Annotated[int, msgspec.Meta(ge=0, le=10**14)]
@@ -37,6 +37,7 @@ class CostFile(msgspec.Struct, frozen=True, omit_defaults=True):
     context_ps: Picoseconds = 0
     pair_ps: Picoseconds = 0
     swap_ps: Picoseconds = 0
+    expert_permille: Annotated[int, msgspec.Meta(ge=0, le=PERMILLE)] = DENSE
     request_ps: Picoseconds = 0  # what a request's first token takes besides steps
     pool_tokens: Positive | None = None
     max_model_len: Positive | None = None

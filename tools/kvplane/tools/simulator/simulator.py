@@ -191,6 +191,7 @@ def new_engine(node: SimulatedNode, model: TimedModel, decider: Decider | None =
         decider or InProcess(decide, node.policy),
         max_model_len=node.max_model_len,
         bounds=node.bounds,
+        expert_permille=node.cost.expert_permille,
         clock=model.clock,
     )
 

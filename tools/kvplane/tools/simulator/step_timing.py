@@ -14,7 +14,7 @@ from dataclasses import asdict
 from itertools import cycle
 from statistics import fmean, median_low
 
-from kvplane.contract.cost import PS_PER_NS, StepCost, Work, pairs
+from kvplane.contract.cost import DENSE, PS_PER_NS, StepCost, Work, pairs
 from kvplane.dataplane.engine.cost_meter import Sample, fit_step_cost
 from kvplane.tools.simulator.cost_file import CostFile
 from kvplane.tools.simulator.real_node import RealNode, Stream
@@ -55,14 +55,14 @@ class StepTimer:
         """What a request's first token takes besides steps."""
         return max(0, median_low(self._outside_ns))
 
-    def cost_file(self) -> CostFile:
+    def cost_file(self, expert_permille: int = DENSE) -> CostFile:
         """From all that has been timed so far."""
         return CostFile(
             request_ps=self.request_ns * PS_PER_NS,
             pool_tokens=self._node.pool_tokens,
             state_tokens=self._node.state_tokens,
             max_model_len=self._node.max_model_len,
-            **asdict(fit_mean_cost(self.samples)),
+            **asdict(fit_mean_cost(self.samples, expert_permille)),
         )
 
     async def measure(self, duration_s: float) -> list[Sample]:
@@ -130,9 +130,9 @@ class StepTimer:
         return Stream(self._node, prompt_tokens, max_tokens, self._temperature)
 
 
-def fit_mean_cost(samples: Sequence[Sample]) -> StepCost:
+def fit_mean_cost(samples: Sequence[Sample], expert_permille: int = DENSE) -> StepCost:
     """The fit leans to the quicker steps, but a request's latency has the slow ones in it too."""
-    cost = fit_step_cost(samples)
+    cost = fit_step_cost(samples, expert_permille)
     ratios = (took_ns / max(1, cost.step_ns(work)) for work, took_ns in samples)
     return cost.scaled(fmean(min(ratio, _LONGEST_STALL) for ratio in ratios))
 

@@ -115,7 +115,9 @@ def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
         swap_blocks=reader.free_swap_blocks,
         prefix_caching=any(len(each.hashes) for each in requests),
     )
-    cost = replace(_fit(reader.samples), swap_ps=snapshot.cost.swap_ps)
+    cost = replace(
+        _fit(reader.samples, snapshot.cost.expert_permille), swap_ps=snapshot.cost.swap_ps
+    )
     bounds = QueueBounds(
         max_num_queued_reqs=settings.max_num_queued_reqs or None,
         max_num_queued_tokens=settings.max_num_queued_tokens or None,
@@ -165,13 +167,13 @@ def with_equal_outputs(traffic: Traffic) -> Traffic | None:
     return replace(traffic, requests=[guessed.get(r.record.id, r) for r in traffic.requests])
 
 
-def _fit(samples: list[Sample]) -> StepCost:
+def _fit(samples: list[Sample], expert_permille: int) -> StepCost:
     """Fit a spread of the steps, and scale the result so that all of them take what they took."""
     chosen: list[Sample] = []
     for prefills in (False, True):
         kind = [sample for sample in samples if bool(sample[0].pairs) == prefills]
         chosen += kind[:: len(kind) // _SAMPLES_PER_KIND + 1]
-    cost = fit_step_cost(chosen)
+    cost = fit_step_cost(chosen, expert_permille)
     predicted_ns = sum(cost.step_ns(work) for work, _ in samples)
     if not predicted_ns:
         return StepCost(base_ps=PS_PER_NS)  # a clock that stood still would never bring an arrival

@@ -19,7 +19,7 @@ from kvplane.app.settings.model import ModelSettings
 from kvplane.app.settings.tools import CalibrateSettings
 from kvplane.common.errors import UserError
 from kvplane.common.words import duration
-from kvplane.contract.cost import StepCost
+from kvplane.contract.cost import PERMILLE, StepCost
 from kvplane.dataplane.engine.cost_meter import Sample
 from kvplane.tools.simulator.cost_file import write_cost_file
 from kvplane.tools.simulator.real_node import RealNode, real_node
@@ -46,7 +46,7 @@ def run(settings: CalibrateSettings) -> int:
 
     config = config_for(fetch(model).folder, model.options)
     file = msgspec.structs.replace(
-        timer.cost_file(),
+        timer.cost_file(config.expert_permille),
         about=" ".join([model.name, *model_flags, f"--temperature={settings.temperature:g}"]),
         layer_windows=config.cache_map.groups.windows,
     )
@@ -84,9 +84,12 @@ def _in_words(cost: StepCost, samples: Sequence[Sample]) -> str:
     errors = sorted(abs(cost.step_ns(work) / took_ns - 1) for work, took_ns in samples)
     doubt = "\nThat is a poor fit. If the machine was busy, calibrate again when it is idle."
     took = {name: duration(ps / 1e12) for name, ps in asdict(cost).items()}
+    floor = took["floor_ps"]
+    if cost.expert_permille:
+        floor += f" x (1 - {1 - cost.expert_permille / PERMILLE:g}^tokens) for the experts"
     return (
         f"A step takes {took['base_ps']}\n"
-        f"  + max({took['floor_ps']} + {took['floor_token_ps']} a token, "
+        f"  + max({floor} + {took['floor_token_ps']} a token, "
         f"{took['token_ps']} a token)\n"
         f"  + {took['sample_ps']} a sampled row\n"
         f"  + {took['context_ps']} a context token of a decode\n"

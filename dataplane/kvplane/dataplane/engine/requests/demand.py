@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvplane.contract.cost import PS_PER_NS, pairs
+from kvplane.contract.cost import PERMILLE, PS_PER_NS, pairs
 from kvplane.contract.footprint import Column, Footprint
 from kvplane.contract.settings import Limits
 from kvplane.dataplane.engine.cost_meter import CostMeter
@@ -98,6 +98,9 @@ class Estimator:
             steps = np.maximum(least_steps, (other_ps + cost.token_ps * tokens) / pace_ps)
             steps = np.clip(steps, tokens / limits.max_num_batched_tokens, tokens)
             at_floor_ps = cost.floor_ps * steps + cost.floor_token_ps * tokens
+            if cost.expert_permille:
+                unread = (1 - cost.expert_permille / PERMILLE) ** (tokens / steps)
+                at_floor_ps -= cost.floor_ps * unread * steps
             products_ps = np.maximum(at_floor_ps, cost.token_ps * tokens)
             total_ps: Floats = cost.base_ps * steps + products_ps + other_ps
             return total_ps / PS_PER_NS
