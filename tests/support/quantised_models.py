@@ -186,5 +186,6 @@ def fp8(model, weight_block_size=None, scale_fmt="float", ignored_layers=()):
 
 
 def _projections(model, ignored):
-    names = (name for name in model.state_dict() if name.endswith("_proj.weight"))
-    return [name for name in names if not any(part in name for part in ignored)]
+    names = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    skipped = "lm_head", *ignored
+    return [f"{name}.weight" for name in names if not any(f".{s}." in f".{name}." for s in skipped)]

@@ -9,13 +9,14 @@ from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.layers import forward_pass
 from kvplane.dataplane.models.quantisation.flag import with_quantisation
 from kvplane.dataplane.models.weights.checkpoint import as_stored, open_checkpoint
+from kvplane.dataplane.models.weights.dummy import dummy_weights
 from kvplane.dataplane.models.weights.shard import footprint_of, split
 from kvplane.kernels.layout import Layout
 
 TOKENS = [*range(0, 320, 11), 319]
 
 
-def logits_on(workers, folder, kernels, quantization=None):
+def logits_on(workers, folder, kernels, quantization=None, load_format="auto"):
     config = with_quantisation(as_stored(read_config(folder), folder), quantization)
     shards = split(config, workers)
     meeting = threading.Barrier(workers)
@@ -29,6 +30,8 @@ def logits_on(workers, folder, kernels, quantization=None):
             meeting.wait(60)
 
         with open_checkpoint(folder, shard, torch.float32) as read:
+            if load_format == "dummy":
+                read = dummy_weights(shard, torch.float32, kernels.device)
             return kernels.prepare(forward_pass(shard.config, read, kernels, all_reduce))
 
     def step(shard, program):

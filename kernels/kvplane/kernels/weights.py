@@ -77,7 +77,8 @@ class Quantised:
         for name, new in format.planes.items():
             plane = self.planes[name]
             if new.span:
-                plane = plane.repeat_interleave(self.format.planes[name].span // new.span, dim=1)
+                if (copies := self.format.planes[name].span // new.span) > 1:
+                    plane = plane.repeat_interleave(copies, dim=1)
                 plane = plane[:, taken.start // new.span :][:, : new.columns(len(taken))]
             planes[name] = plane.contiguous()
         return Quantised(format, planes, len(taken), self.dtype)

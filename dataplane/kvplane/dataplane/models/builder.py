@@ -28,7 +28,7 @@ from kvplane.kernels.operations import (
     Project,
     Rotations,
 )
-from kvplane.kernels.weights import Quantised, Weight, as_tensor, format_of, joined
+from kvplane.kernels.weights import Weight, as_tensor, format_of, joined
 
 SumOverWorkers = Callable[[Tensor], None]
 """In place."""
@@ -49,11 +49,6 @@ class Linear:
     def rows(self, taken: range) -> "Linear":
         rows = slice(taken.start, taken.stop)
         return Linear(self.weight[rows], None if self.bias is None else self.bias[rows])
-
-    def columns(self, taken: range) -> "Linear":
-        if isinstance(self.weight, Quantised):
-            return Linear(self.weight.columns(taken), self.bias)
-        return Linear(self.weight[:, taken.start : taken.stop], self.bias)
 
     def split(self, sizes: Sequence[int]) -> list["Linear"]:
         return [self.rows(range(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
@@ -111,11 +106,14 @@ class Builder:
         bias = as_tensor(self._weight(f"{name}.bias")) if has_bias else None
         return Linear(self._weight(f"{name}.weight"), bias)
 
+    def outside(self, name: str) -> Linear:
+        """A module outside the layers."""
+        return Linear(self._read(f"{name}.weight", self._cuts[f"{name}.weight"].taken_shape))
+
     def shared(self, name: str) -> Linear:
-        """A module outside the layers, which each of them takes a part of."""
+        """One that each layer takes a part of."""
         if name not in self._shared:
-            cut = self._cuts[f"{name}.weight"]
-            self._shared[name] = Linear(self._read(f"{name}.weight", cut.taken_shape))
+            self._shared[name] = self.outside(name)
         return self._shared[name]
 
     def pack(self, linear: Linear, *, gated: bool = False) -> Matrix:

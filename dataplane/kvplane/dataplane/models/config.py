@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -13,7 +14,7 @@ from kvplane.common.errors import Problems, SettingsError, UserError
 from kvplane.contract.cost import DENSE, PERMILLE
 from kvplane.contract.footprint import Footprint
 from kvplane.dataplane.models.blocks.attention import Attention
-from kvplane.dataplane.models.blocks.cuts import Axis, Cuts, linear, norms
+from kvplane.dataplane.models.blocks.cuts import Axis, Cuts, linear, norms, of_first_expert
 from kvplane.dataplane.models.blocks.experts import Mixture
 from kvplane.dataplane.models.blocks.layer import Layer
 from kvplane.dataplane.models.cache_map import CacheMap
@@ -41,7 +42,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str = "float32"
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
-    formats: dict[str, Format] = {}  # of the weights that are quantised, by the tensor's name
+    formats: dict[str, Format] = {}  # of those distinct tensors that are quantised, by name
     quant_method: str | None = None  # of the checkpoint
     schemes: dict[str, Scheme] = {}  # how safetensors files hold those that come quantised
     fp8_kv: bool = False  # whether the KV cache is FP8, and not in the model's dtype
@@ -102,7 +103,15 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return Footprint(block_size, cache.groups.windows, state_blocks)
 
     def tensors(self) -> Cuts:
-        """Every tensor that the model reads."""
+        """Every tensor that the model reads. Experts may make that 100,000."""
+        cuts = {}
+        for name, cut in self.distinct_tensors().items():
+            one = replace(cut, copies=1)
+            cuts |= {name.replace(".experts.0.", f".experts.{i}."): one for i in range(cut.copies)}
+        return cuts
+
+    def distinct_tensors(self) -> Cuts:
+        """A layer's experts are alike, so the first stands for all."""
         hidden = self.hidden_size
         cuts = linear("model.embed_tokens", self.vocabulary, hidden) | norms(hidden, "model.norm")
         if not self.tie_word_embeddings:
@@ -113,6 +122,9 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         for index, layer in enumerate(self.layers):
             cuts |= {f"{LAYERS}{index}.{name}": cut for name, cut in of_layer[layer].items()}
         return cuts
+
+    def format_of(self, name: str) -> Format | None:
+        return self.formats.get(of_first_expert(name))
 
     def with_formats(self, formats: dict[str, Format]) -> "ModelConfig":
         return msgspec.structs.replace(self, formats=formats)
@@ -155,13 +167,13 @@ def read_config(folder: Path, overrides: Fields | None = None) -> ModelConfig:
     tensors = linear(f"{LAYERS}0.mlp.up_proj", 1, 1)  # to show a refused config's quantisation too
     with problems.noted(), _blaming(path, cure):
         config = _config_of(_family(given).read(given), generation)
-        tensors = config.tensors()
+        tensors = config.distinct_tensors()
     with problems.noted():
         quantisation = _read_quantisation(path, given, tensors, cure)
     problems.raise_any()
     return msgspec.structs.replace(
         config,
-        formats={name: scheme.format for name, scheme in quantisation.schemes.items()},
+        formats=quantisation.formats,
         quant_method=quantisation.method,
         schemes=quantisation.schemes,
         fp8_kv=quantisation.fp8_kv,

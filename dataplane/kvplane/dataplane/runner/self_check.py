@@ -300,7 +300,7 @@ class _Trial:
     ) -> Outcome:
         def read(name: str, shape: tuple[int, ...]) -> Weight:
             generator = torch.Generator(kernels.device).manual_seed(zlib.crc32(name.encode()))
-            if format := self._config.formats.get(name):
+            if format := self._config.format_of(name):
                 return random_matrix(shape, format, weight_dtype or self._dtype, generator)
             spread = (3 / shape[1]) ** 0.5 if len(shape) == 2 else 1.5
             weights = torch.empty(shape, device=kernels.device)

@@ -49,7 +49,8 @@ class Cut:
     """A stored tensor. Only its first axis may have several stretches."""
 
     axes: tuple[Axis, ...]
-    delicate: bool = False  # `--quantization` leaves such a matrix, and a vector stays in float32
+    delicate: bool = False  # a small matrix that is usually left unquantised, such as a router
+    copies: int = 1  # that the model has, where the first expert's tensor stands for every expert's
 
     @classmethod
     def of(cls, *axes: Axis | int, delicate: bool = False) -> "Cut":
@@ -104,6 +105,12 @@ def linear(
 
 def norms(size: int, *names: str) -> Cuts:
     return {f"{name}.weight": Cut.of(size) for name in names}
+
+
+def of_first_expert(name: str) -> str:
+    """The same tensor of the layer's first expert, or the name itself if it is no expert's."""
+    layer, experts, rest = name.partition(".experts.")
+    return f"{layer}{experts}0.{rest.partition('.')[2]}" if experts else name
 
 
 def even_parts(whole: range, count: int) -> list[range]:

@@ -76,11 +76,9 @@ class Mixture:
     def tensors(self, hidden: int) -> Cuts:
         cuts = linear(self.router, self.experts, hidden, bias=self.router_bias, delicate=True)
         if self.choice_bias:
-            cuts[self._choice_bias] = Cut.of(self.experts, delicate=True)
-        name = self.expert.name
-        of_one = {part.removeprefix(name): cut for part, cut in self.expert.tensors(hidden).items()}
-        for index in range(self.experts):
-            cuts |= {f"{name}.{index}{part}": cut for part, cut in of_one.items()}
+            cuts[self._choice_bias] = Cut.of(self.experts)
+        first = replace(self.expert, name=f"{self.expert.name}.0").tensors(hidden)
+        cuts |= {name: replace(cut, copies=self.experts) for name, cut in first.items()}
         if self.shared:
             cuts |= self.shared.tensors(hidden)
         if self.shared_gate:

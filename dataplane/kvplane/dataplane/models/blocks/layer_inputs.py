@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvplane.dataplane.models.blocks.cuts import Axis, Cuts, linear, norms
+from kvplane.dataplane.models.blocks.cuts import Axis, Cut, Cuts, linear, norms
 from kvplane.kernels.operations import Activation, Add, Buffer, Gate, Norm
 
 if TYPE_CHECKING:
@@ -33,17 +33,17 @@ class LayerInput:
         }
 
     def shared_tensors(self, hidden: int, vocabulary: Axis, layers: int) -> Cuts:
-        """Those of the model, which have a part for each layer."""
+        """Those of the model. The table may be half of it, so each layer reads its own part."""
         return {
-            **linear(TABLE, vocabulary, layers * self.size),
-            **linear(_PROJECTION, layers * self.size, hidden),
+            **{f"{TABLE}.{layer}.weight": Cut.of(vocabulary, self.size) for layer in range(layers)},
+            **linear(_PROJECTION, layers * self.size, hidden, delicate=True),
             **norms(self.size, _NORM),
         }
 
     def embed(self, model: Builder) -> Buffer:
         """The token's row of the layer's table, plus a projection of its usual embedding."""
         own = range(model.layer * self.size, (model.layer + 1) * self.size)
-        table = model.pack(model.shared(TABLE).columns(own))
+        table = model.pack(model.outside(f"{TABLE}.{model.layer}"))
         given = model.embed("layer input", table, self.size**0.5 * _HALF)
         projection = model.shared(_PROJECTION).rows(own)
         projected = model.project("projected", [projection], x=model.embeddings)

@@ -81,7 +81,7 @@ class DeltaNet(Recurrent):
 
     def tensors(self, hidden: int) -> Cuts:
         channels = self.keys + self.keys + self.values
-        by_head = Cut.of(self.value_heads, delicate=True)
+        by_head = Cut.of(self.value_heads)
         return {
             **linear("linear_attn.in_proj_qkv", channels, hidden),
             **linear("linear_attn.in_proj_z", self.values, hidden),
@@ -137,7 +137,7 @@ class Mamba(Recurrent):
 
     def tensors(self, hidden: int) -> Cuts:
         channels = self.values + self.keys + self.keys
-        by_head = Cut.of(self.value_heads, delicate=True)
+        by_head = Cut.of(self.value_heads)
         return {
             **linear(
                 "mamba.in_proj", self.values + channels + self.value_heads, hidden, bias=self.bias

@@ -34,6 +34,7 @@ class Traits(msgspec.Struct, frozen=True):
     """How a family differs from the plainest outside its layers."""
 
     overflows_float16: bool = False
+    interleaved_experts: bool = False  # In files, gate and up alternate, and stacks are transposed.
     norm_offset: float = 0.0  # added to the stored weight of a norm
     embedding_scale: float = 1.0
     branch_scale: float = 1.0  # of what each block adds to the hidden state

@@ -31,7 +31,7 @@ class GptOss(Decoder, kw_only=True):
     torch_dtype: str = "bfloat16"  # which its published configs leave out
 
     def traits(self) -> Traits:
-        return Traits(overflows_float16=True)
+        return Traits(overflows_float16=True, interleaved_experts=True)
 
     def usual_kind(self, index: int) -> str:
         return FULL if index % 2 else SLIDING

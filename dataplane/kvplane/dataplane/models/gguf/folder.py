@@ -11,6 +11,7 @@ import msgspec
 from msgspec import field
 
 from kvplane.common.errors import Problems, UserError
+from kvplane.dataplane.models.blocks.cuts import of_first_expert
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.families.fields import Fields, without_nulls
 from kvplane.dataplane.models.gguf.architectures import (
@@ -63,7 +64,7 @@ class GgufFolder:
         with problems.noted():
             tensors.require_known_types()
         problems.raise_any()
-        types = {name: entry.type for name, entry in table.items() if entry.type in FORMATS}
+        types = {of_first_expert(name): e.type for name, e in table.items() if e.type in FORMATS}
         quantisation = {"quant_method": "gguf", "types": types}
         self._write("config.json", fields | {"quantization_config": quantisation})
         sampling = self._header.section("general.sampling.", _Sampling)

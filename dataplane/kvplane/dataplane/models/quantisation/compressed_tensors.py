@@ -1,5 +1,8 @@
 """The config of compressed-tensors, whose own classes cannot be imported without torch."""
 
+import re
+from collections.abc import Iterable
+from itertools import chain
 from typing import Annotated
 
 import msgspec
@@ -26,6 +29,7 @@ _FORMATS = (
     "mixed-precision",
 )
 _UNSTATED = "fakequant"  # the library's default, which leaves the format to each scheme
+_EXPERT_CLASS = re.compile(r"\w*(Experts|FusedMoE)\w*")
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 
 
@@ -60,24 +64,32 @@ def compressed_tensors(fields: Fields) -> Rule:
     if (sparsity := config.sparsity_config.get("format", "dense")) != "dense":
         raise unsupported(f"{_METHOD} with sparsity ({sparsity})", "dense weights")
     groups = {target: group for group in config.config_groups.values() for target in group.targets}
-    # A module's own name counts first, then a regex, and last its class.
-    targets = sorted(groups, key=lambda it: (it in ("Linear", "Embedding"), "re:" in it, it))
+    targets = _Targets(groups)
+    ignored = _Targets(config.ignore)
 
     def rule(module: Module) -> Scheme | None:
-        if any(_is_target(module, ignored) for ignored in config.ignore):
+        target = None if ignored.best_for(module) else targets.best_for(module)
+        if target is None or (weights := groups[target].weights) is None:
             return None
-        group = next((groups[it] for it in targets if _is_target(module, it)), None)
-        if group is None or group.weights is None:
-            return None
-        return _scheme(group.weights, group.format or config.format)
+        return _scheme(weights, groups[target].format or config.format)
 
     return rule
 
 
-def _is_target(module: Module, target: str) -> bool:
-    if target.startswith("re:"):
-        return module.matches(target.removeprefix("re:"))
-    return target in (*module.names, "Embedding" if module.is_embedding else "Linear")
+class _Targets:
+    """A module's own name counts first, then a regex, and last its class."""
+
+    def __init__(self, targets: Iterable[str]) -> None:
+        self._all = set(targets)
+        self._regexes = sorted(target for target in self._all if target.startswith("re:"))
+        self._expert_classes = sorted(filter(_EXPERT_CLASS.fullmatch, self._all))
+
+    def best_for(self, module: Module) -> str | None:
+        matching = (regex for regex in self._regexes if module.matches(regex.removeprefix("re:")))
+        classes = self._expert_classes if module.is_expert else []
+        usual_class = "Embedding" if module.is_embedding else "Linear"
+        candidates = chain(module.names, matching, classes, [usual_class])
+        return next((target for target in candidates if target in self._all), None)
 
 
 def _scheme(weights: _Weights, format: str) -> Scheme:

@@ -10,8 +10,9 @@ import msgspec
 
 from kvplane.dataplane.models.families.fields import Fields, without_nulls
 from kvplane.dataplane.models.quantisation.compressed_tensors import compressed_tensors
-from kvplane.dataplane.models.quantisation.methods import awq, fp8, gguf, gptq, modelopt
+from kvplane.dataplane.models.quantisation.methods import awq, fp8, gguf, gptq, modelopt, mxfp4
 from kvplane.dataplane.models.quantisation.scheme import Module, Rule, Scheme, unsupported
+from kvplane.kernels.formats import Format
 
 METHODS: dict[str, Callable[[Fields], Rule]] = {
     "awq": awq,
@@ -21,6 +22,7 @@ METHODS: dict[str, Callable[[Fields], Rule]] = {
     "gguf": gguf,
     "gptq": gptq,
     "modelopt": modelopt,
+    "mxfp4": mxfp4,
 }
 
 _KEYS = ("quantization_config", "compression_config", "quantization")
@@ -30,6 +32,7 @@ _KEYS = ("quantization_config", "compression_config", "quantization")
 class Declared:
     method: str | None = None
     schemes: dict[str, Scheme] = field(default_factory=dict)  # by the weight's name
+    formats: dict[str, Format] = field(default_factory=dict)  # that the weights are taken to have
     fp8_kv: bool = False
 
 
@@ -56,7 +59,9 @@ def declared(given: Fields, modules: dict[str, Module]) -> Declared:
     except msgspec.ValidationError as error:
         raise ValueError(f"in its settings for {method}: {error}") from error
     schemes = {name: scheme for name, module in modules.items() if (scheme := rule(module))}
-    return Declared(method=method, schemes=schemes, fp8_kv=_has_fp8_kv(fields))
+    # Most tools pass over routers and their like, and many configs do not say so.
+    formats = {name: schemes[name].format for name in schemes if not modules[name].delicate}
+    return Declared(method=method, schemes=schemes, formats=formats, fp8_kv=_has_fp8_kv(fields))
 
 
 def _method(fields: Fields) -> str:

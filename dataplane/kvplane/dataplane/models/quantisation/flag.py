@@ -22,13 +22,14 @@ ROUNDINGS = {
 }
 
 _NAMES_OF_METHODS = {
-    "awq": ("awq", "awq_marlin", "auto_awq", "marlin"),
+    "awq": ("awq", "awq_marlin", "auto_awq", "marlin", "moe_wna16"),
     "compressed-tensors": ("compressed-tensors",),
     "fbgemm_fp8": ("fbgemm_fp8",),
     "fp8": ("fp8",),
     "gguf": ("gguf",),
-    "gptq": ("gptq", "gptq_marlin", "auto_gptq", "marlin"),
+    "gptq": ("gptq", "gptq_marlin", "auto_gptq", "marlin", "moe_wna16"),
     "modelopt": ("modelopt", "modelopt_fp4", "modelopt_mixed"),
+    "mxfp4": ("mxfp4", "gpt_oss_mxfp4"),
 }
 """vLLM's, which there also choose a kernel."""
 
@@ -43,14 +44,13 @@ def rounds(config: "ModelConfig", asked: str | None) -> bool:
 def with_quantisation(config: "ModelConfig", asked: str | None) -> "ModelConfig":
     if asked is None:
         return config
-    tensors = config.tensors()
-    matrices = modules(tensors)
+    matrices = modules(config.distinct_tensors())
     if rounds(config, asked):
         rounding = ROUNDINGS[asked]
         formats = {
             name: rounding.layers if module.is_of_a_layer else rounding.vocabulary
             for name, module in matrices.items()
-            if not (name in tensors and tensors[name].delicate)
+            if not module.delicate
         }
         return config.with_formats(formats)
     of_layers = (name for name, module in matrices.items() if module.is_of_a_layer)

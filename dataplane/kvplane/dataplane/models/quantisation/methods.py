@@ -10,13 +10,14 @@ from kvplane.dataplane.models.gguf.table import formats_of
 from kvplane.dataplane.models.quantisation.scheme import (
     Module,
     Packing,
+    Patterns,
     Rule,
     Scheme,
     fp8_blocks,
     integers,
     unsupported,
 )
-from kvplane.kernels.formats import NVFP4, Code, Format
+from kvplane.kernels.formats import MXFP4, NVFP4, Code, Format
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _FP8_BY_ROW = Scheme(Format(Code.FP8))  # which also holds one scale for the whole tensor
@@ -35,8 +36,18 @@ def fp8(fields: Fields) -> Rule:
         raise unsupported(f"fp8 in the format {config.fmt}", "e4m3")
     block = config.weight_block_size
     scheme = fp8_blocks("fp8", *block) if block else _FP8_BY_ROW
-    ignored = config.ignored_layers + config.modules_to_not_convert
-    return lambda module: scheme if module.is_of_a_layer and not module.is_among(ignored) else None
+    ignored = Patterns(config.ignored_layers + config.modules_to_not_convert)
+    return lambda module: scheme if module.is_of_a_layer and module not in ignored else None
+
+
+class _Mxfp4(msgspec.Struct):
+    modules_to_not_convert: list[str] = []
+
+
+def mxfp4(fields: Fields) -> Rule:
+    """gpt-oss's, which is for experts alone."""
+    ignored = Patterns(msgspec.convert(fields, _Mxfp4).modules_to_not_convert)
+    return lambda module: Scheme(MXFP4) if module.is_expert and module not in ignored else None
 
 
 class _Awq(msgspec.Struct):
@@ -60,11 +71,11 @@ def awq(fields: Fields) -> Rule:
     if config.bits != 4:
         raise unsupported(f"awq with weights of {config.bits} bits", "4")
     format = integers("awq", config.bits, config.group_size, symmetric=not config.zero_point)
+    ignored = Patterns(config.modules_to_not_convert)
 
     def rule(module: Module) -> Scheme | None:
         wanted = config.lm_head if module.is_head else module.is_of_a_layer
-        ignored = module.is_among(config.modules_to_not_convert)
-        return Scheme(format, Packing.AWQ) if wanted and not ignored else None
+        return Scheme(format, Packing.AWQ) if wanted and module not in ignored else None
 
     return rule
 
@@ -80,6 +91,7 @@ class _Gptq(msgspec.Struct):
     pack_dtype: str = "int32"
     lm_head: bool = False
     modules_in_block_to_quantize: list[list[str] | str] = []
+    modules_to_not_convert: list[str] = []
     dynamic: dict[str, Fields | bool | None] = {}  # other settings for some modules, by regex
     meta: Fields = {}
 
@@ -90,10 +102,12 @@ def gptq(fields: Fields) -> Rule:
     parts = (
         [part] if isinstance(part, str) else part for part in config.modules_in_block_to_quantize
     )
-    listed = [name for part in parts for name in part]
+    names = [name for part in parts for name in part]
+    listed = Patterns(names or ["*"])
+    ignored = Patterns(config.modules_to_not_convert)
 
     def rule(module: Module) -> Scheme | None:
-        of_a_layer = module.is_of_a_layer and (not listed or module.is_among(listed))
+        of_a_layer = module.is_of_a_layer and module in listed and module not in ignored
         if not (config.lm_head if module.is_head else of_a_layer):
             return None
         for regex, changes in config.dynamic.items():
@@ -152,13 +166,13 @@ _ALGORITHMS = {
 def modelopt(fields: Fields) -> Rule:
     config = msgspec.convert(fields, _ModelOpt)
     lists = [names for names in (config.exclude_modules, config.ignore) if names is not None]
-    excluded = list(chain(*lists)) if lists else ["lm_head"]  # Early versions wrote no list.
+    excluded = Patterns(chain(*lists) if lists else ["lm_head"])  # Early versions wrote no list.
 
     def rule(module: Module) -> Scheme | None:
         if config.quant_algo == "MIXED_PRECISION":
             listed = (config.quantized_layers.get(name) for name in module.names)
             return _modelopt_scheme(next(filter(None, listed), _Algorithm()))
-        plain = module.is_embedding or module.is_among(excluded)
+        plain = module.is_embedding or module in excluded
         return None if plain else _modelopt_scheme(config)
 
     return rule

@@ -1,13 +1,16 @@
 """What the configs of all quantisation methods come down to: a scheme for each module."""
 
+import fnmatch
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
-from fnmatch import fnmatchcase
+from functools import cache
+from itertools import combinations
 
 from kvplane.common.errors import UserError
 from kvplane.dataplane.models.blocks.cuts import Cuts
+from kvplane.dataplane.models.blocks.layer_inputs import TABLE
 from kvplane.kernels.formats import SMALLEST_GROUP, Code, Format, Offset
 
 
@@ -32,11 +35,12 @@ class Scheme:
 class Module:
     """A matrix of the model, without `.weight`."""
 
-    names: tuple[str, ...]  # its name in a text model, and any that a multimodal model gives it
+    names: tuple[str, ...]  # its name in a text model, then any other that a config may use
+    delicate: bool = False
 
     @property
     def is_embedding(self) -> bool:
-        return self.names[0] == "model.embed_tokens"
+        return self.names[0].startswith("model.embed_tokens")
 
     @property
     def is_head(self) -> bool:
@@ -46,16 +50,33 @@ class Module:
     def is_of_a_layer(self) -> bool:
         return not (self.is_embedding or self.is_head)
 
-    def matches(self, regex: str) -> bool:
-        return any(re.match(regex, name) for name in self.names)
+    @property
+    def is_expert(self) -> bool:
+        return ".experts." in self.names[0]
 
-    def is_among(self, patterns: Iterable[str] | None) -> bool:
-        """A pattern is some whole parts of a dotted name, or has wildcards."""
-        return any(
-            f".{pattern.strip('.')}." in f".{name}." or fnmatchcase(name, pattern)
-            for pattern in patterns or ()
-            for name in self.names
-        )
+    def matches(self, regex: str) -> bool:
+        return any(map(_compiled(regex).match, self.names))
+
+
+_compiled = cache(re.compile)  # A config may have more regexes than `re` remembers.
+
+
+class Patterns:
+    """Each is some whole parts of a dotted name, or has wildcards. There may be thousands."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._parts = {pattern.strip(".") for pattern in patterns}
+        wild = (pattern for pattern in self._parts if any(sign in pattern for sign in "*?["))
+        regexes = [fnmatch.translate(pattern + below) for pattern in wild for below in ("", ".*")]
+        self._wild = re.compile("|".join(regexes) or "(?!)")
+
+    def __contains__(self, module: Module) -> bool:
+        return any(map(self._has, module.names))
+
+    def _has(self, name: str) -> bool:
+        parts = name.split(".")
+        runs = (".".join(parts[start:end]) for start, end in combinations(range(len(parts) + 1), 2))
+        return not self._parts.isdisjoint(runs) or self._wild.match(name) is not None
 
 
 Rule = Callable[[Module], Scheme | None]
@@ -63,13 +84,34 @@ Rule = Callable[[Module], Scheme | None]
 
 
 def modules(tensors: Cuts, *, multimodal: bool = False) -> dict[str, Module]:
-    """Every matrix, by its weight's name."""
-    names = [name.removesuffix(".weight") for name, cut in tensors.items() if len(cut.shape) == 2]
-    found = {}
-    for name in (*names, "lm_head"):
-        nested = f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
-        found[f"{name}.weight"] = Module((name, *nested) if multimodal else (name,))
-    return found
+    """Each matrix of a config's distinct tensors, and the head, by its weight's name."""
+    return {"lm_head.weight": Module(_names("lm_head", multimodal))} | {
+        name: Module(_names(name.removesuffix(".weight"), multimodal), cut.delicate)
+        for name, cut in tensors.items()
+        if len(cut.shape) == 2
+    }
+
+
+def _names(name: str, multimodal: bool) -> tuple[str, ...]:
+    names = [name]
+    if name.startswith(f"{TABLE}."):
+        names = [TABLE]
+    holder, experts, matrix = name.partition(".experts.0.")
+    if experts:  # Files may stack them.
+        stack = "down_proj" if matrix == "down_proj" else "gate_up_proj"
+        names += [f"{holder}.experts", f"{holder}.experts.{stack}"]
+        if holder.endswith("block_sparse_moe"):
+            names += [f"{holder}.{'output' if matrix == 'down_proj' else 'input'}_linear"]
+    if multimodal:
+        names += [
+            nested
+            for each in names
+            for nested in (
+                f"language_model.{each}",
+                each.replace("model.", "model.language_model.", 1),
+            )
+        ]
+    return tuple(names)
 
 
 def unsupported(what: str, supported: str) -> UserError:

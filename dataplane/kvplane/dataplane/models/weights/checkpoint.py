@@ -16,8 +16,9 @@ from tqdm import tqdm
 
 from kvplane.common.errors import UserError
 from kvplane.common.words import counted
-from kvplane.dataplane.models.blocks.cuts import Cut
-from kvplane.dataplane.models.config import ModelConfig
+from kvplane.dataplane.models.blocks.attention import Attention
+from kvplane.dataplane.models.blocks.cuts import Cut, of_first_expert
+from kvplane.dataplane.models.config import LAYERS, ModelConfig
 from kvplane.dataplane.models.gguf.table import is_gguf
 from kvplane.dataplane.models.gguf.weights import gguf_weights
 from kvplane.dataplane.models.weights.rounding import Rounded
@@ -30,10 +31,14 @@ from kvplane.kernels.weights import Weight, as_tensor, joined, row_slices
 log = logging.getLogger(__name__)
 
 ReadTensor = Callable[[str, tuple[int, ...]], Weight]
-"""Gives a worker's part of the tensor of a name, which must have the given shape."""
+"""Gives a worker's part of the tensor of a name, which must have the given shape.
+
+Matrices and biases have the model's dtype. Any other tensor may be float32, which loses nothing.
+"""
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _HOST = torch.device("cpu")
+_BYTES_BETWEEN_RELEASES = 2**22
 
 
 def stored_weights(folder: Path, config: ModelConfig) -> Checkpoint:
@@ -47,7 +52,8 @@ def as_stored(config: ModelConfig, folder: Path, *, quiet: bool = False) -> Mode
     # Fine-tuning often trains a head apart, and leaves `tie_word_embeddings` as it was.
     both = config.tie_word_embeddings and {EMBEDDINGS, HEAD} <= stored.keys()
     untied = both and not _equal(stored[EMBEDDINGS], stored[HEAD])
-    formats = {name: weight.format for name, weight in stored.items() if weight.format}
+    names = (name for name in (HEAD, *config.distinct_tensors()) if name in stored)
+    formats = {name: format for name in names if (format := stored[name].format)}
     if not quiet:
         if untied:
             log.warning(
@@ -74,31 +80,39 @@ def open_checkpoint(
     for name, cut in cuts.items():
         if name not in zeros:
             _check(folder, name, stored.get(name), cut)
-    for name, format in shard.whole.formats.items():
-        if name in cuts and stored[name].format is None:
+    for name in cuts:
+        if (format := shard.whole.format_of(name)) and stored[name].format is None:
             stored[name] = Rounded(stored[name], format, device)
     if shard.worker == 0:
-        unused = [name for name in stored if name not in cuts and _is_of_a_layer(name)]
         _warn(zeros, "config.json calls for %s that the weights lack, such as %s. Each is zero")
-        _warn(unused, "The weights have %s that config.json has no use for, such as %s")
+        _warn(
+            _unused(stored, shard),
+            "The weights have %s that config.json has no use for, such as %s",
+        )
         unlike = list(shard.dequantised)
         _warn(unlike, "Gate and up differ in format, so %s will be dequantised, such as %s")
 
     def read(name: str, shape: tuple[int, ...]) -> Weight:
-        release_freed_memory()  # or the copies made on the way to the back end build up
+        nonlocal unreleased
+        size = sizes[of_first_expert(name)]
+        if unreleased + size >= _BYTES_BETWEEN_RELEASES:
+            release_freed_memory()  # or the copies made on the way to the back end build up
+            unreleased = 0
+        unreleased += size
         weight: Weight
         if name in zeros:
             weight = torch.zeros(shape, dtype=dtype)
         else:
-            exact = cuts[name].delicate and len(shape) == 1
-            read_as = torch.float32 if exact else dtype
+            of_a_product = len(shape) == 2 or name.endswith(".bias")
+            read_as = dtype if of_a_product else torch.float32
             weight = joined([stored[name].read(piece, read_as) for piece in cuts[name].pieces])
         assert weight.shape == shape
-        progress.update(sizes[name])
+        progress.update(size)
         return weight
 
+    unreleased = 0
     sizes = shard.sizes(dtype.itemsize)
-    total = sum(sizes.values())
+    total = shard.weight_bytes(dtype.itemsize)
     quiet = True if shard.worker else None  # None draws on a terminal only, and so spoils no log
     with tqdm(
         total=total, desc="Loading weights", unit="B", unit_scale=True, disable=quiet
@@ -142,10 +156,23 @@ def _equal(one: StoredWeight, other: StoredWeight) -> bool:
     return all(map(equal_in, row_slices(*one.shape)))
 
 
-def _is_of_a_layer(name: str) -> bool:
-    """Old files also hold RoPE's frequencies, which follow from the config."""
-    known = "rotary_emb" in name or name.endswith((".k_scale", ".v_scale"))
-    return name.startswith("model.layers.") and not known
+def _unused(stored: Checkpoint, shard: Shard) -> list[str]:
+    """Tensors of the layers that the model does not read, but for those that files often have."""
+    layers = shard.whole.layers
+    # Multi-token prediction adds layers, each with a norm of the next token's embedding.
+    harmless = [name.removesuffix("enorm.weight") for name in stored if ".enorm." in name]
+    for index, layer in enumerate(layers):
+        if isinstance(layer.mixer, Attention) and layer.mixer.borrows:
+            harmless += [f"{LAYERS}{index}.self_attn.{start}" for start in ("k_", "v_")]
+    return [
+        name
+        for name in stored
+        if name.startswith(LAYERS)
+        and name not in shard.cuts
+        and not name.startswith(tuple(harmless))
+        and not name.endswith((".k_scale", ".v_scale"))
+        and "rotary_emb" not in name  # RoPE's frequencies follow from the config.
+    ]
 
 
 def _warn(names: list[str], message: str) -> None:

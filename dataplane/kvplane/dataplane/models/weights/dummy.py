@@ -10,7 +10,7 @@ from kvplane.kernels.random_weights import random_matrix
 from kvplane.kernels.weights import Quantised, Weight, joined
 
 VECTOR_SPREAD = 0.1
-"""Of biases around 0, and of the norms' gains around 1."""
+"""Of any tensor that is no matrix, around its centre."""
 
 
 def dummy_weights(shard: Shard, dtype: torch.dtype, device: torch.device) -> ReadTensor:
@@ -22,9 +22,9 @@ def dummy_weights(shard: Shard, dtype: torch.dtype, device: torch.device) -> Rea
         cut = cuts[name]
         generator.manual_seed(zlib.crc32(name.encode()))
         if len(shape) == 2:
-            whole = random_matrix(cut.shape, shard.whole.formats.get(name), dtype, generator)
+            whole = random_matrix(cut.shape, shard.whole.format_of(name), dtype, generator)
         else:
-            centre = 1 - shard.whole.traits.norm_offset if name.endswith("norm.weight") else 0
+            centre = _centre(name, cut.shape, shard.whole.traits.norm_offset)
             whole = torch.empty(cut.shape, dtype=dtype, device=device)
             whole.uniform_(centre - VECTOR_SPREAD, centre + VECTOR_SPREAD, generator=generator)
         if whole.shape == shape:
@@ -32,6 +32,15 @@ def dummy_weights(shard: Shard, dtype: torch.dtype, device: torch.device) -> Rea
         return joined([_copied(whole, piece) for piece in cut.pieces])
 
     return read
+
+
+def _centre(name: str, shape: tuple[int, ...], norm_offset: float) -> float:
+    """What leaves a layer's input about as it is."""
+    if "norm" in name:
+        return 1 if name.endswith("linear_attn.norm.weight") else 1 - norm_offset
+    if name.endswith("conv1d.weight"):
+        return shape[-1] ** -0.5
+    return 1 if name.endswith(("scale", "layer_scalar", ".D")) else 0
 
 
 def _copied(whole: Weight, piece: tuple[range, ...]) -> Weight:

@@ -8,15 +8,10 @@ parted after those readers, since they may share a scale. Nothing is read here.
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
-
-import torch
 
 from kvplane.common.errors import UserError
 from kvplane.dataplane.models.weights.files import Stored
-from kvplane.dataplane.models.weights.stored import Checkpoint, StoredWeight
-from kvplane.kernels.formats import Format
-from kvplane.kernels.weights import Weight
+from kvplane.dataplane.models.weights.stored import Checkpoint, Rows
 
 FUSED = "gate_up_proj"
 
@@ -95,26 +90,6 @@ def unfused(weights: Checkpoint, *, interleaved: bool) -> Checkpoint:
         rows = range(weight.shape[0])
         gate = rows[::2] if interleaved else rows[: len(rows) // 2]
         up = rows[1::2] if interleaved else rows[len(rows) // 2 :]
-        found[name.replace(FUSED, "gate_proj")] = _Rows(weight, gate)
-        found[name.replace(FUSED, "up_proj")] = _Rows(weight, up)
+        found[name.replace(FUSED, "gate_proj")] = Rows(weight, gate)
+        found[name.replace(FUSED, "up_proj")] = Rows(weight, up)
     return found
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """A StoredWeight that is some rows of another."""
-
-    whole: StoredWeight
-    rows: range
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.rows), *self.whole.shape[1:]
-
-    @property
-    def format(self) -> Format | None:
-        return self.whole.format
-
-    def read(self, taken: tuple[range, ...], dtype: torch.dtype) -> Weight:
-        rows, *others = taken
-        return self.whole.read((self.rows[rows.start : rows.stop], *others), dtype)

@@ -19,7 +19,8 @@ _TEXT_PREFIXES = {
     "language_model.": "model.",
     "model.language_model.": "model.",
     # A base model is saved without a head, and so without the prefix.
-    "embed_tokens.": "model.embed_tokens.",
+    "embed_tokens": "model.embed_tokens",
+    "per_layer_": "model.per_layer_",
     "layers.": "model.layers.",
     "norm.": "model.norm.",
 }

@@ -6,6 +6,7 @@ changed on the way, so the weights are exactly those that the checkpoint's autho
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ from kvplane.dataplane.models.quantisation.scheme import Packing, Scheme
 from kvplane.dataplane.models.weights.files import Stored
 from kvplane.kernels.formats import Code, Offset
 from kvplane.kernels.weights import Quantised
+
+Parts = dict[str, Stored]
+"""A module's tensors, by the last part of their names."""
 
 FLOATS = ("F64", "F32", "BF16", "F16")
 
@@ -59,11 +63,9 @@ def as_slice(axis: range) -> slice:
 
 
 class PackedWeight(ABC):
-    """A StoredWeight. `tensors` are the module's, by the last part of their names."""
+    """A StoredWeight."""
 
-    def __init__(
-        self, module: str, shape: tuple[int, ...], scheme: Scheme, tensors: dict[str, Stored]
-    ) -> None:
+    def __init__(self, module: str, shape: tuple[int, ...], scheme: Scheme, tensors: Parts) -> None:
         self.shape = shape
         self.format = scheme.format
         self.used: set[str] = set()
@@ -74,6 +76,9 @@ class PackedWeight(ABC):
         self._bits = scheme.format.code.bits
         self._groups = scheme.format.planes["scales"].columns(self._inputs)
         self._find_tensors()
+
+    def like_it(self, module: str, tensors: Parts) -> Self:
+        return type(self)(module, self.shape, self._scheme, tensors)
 
     def read(self, taken: tuple[range, ...], dtype: torch.dtype) -> Quantised:
         rows, columns = taken

@@ -38,45 +38,51 @@ class Shard:
         """Every tensor that the worker reads."""
         return self._narrowed.tensors()
 
+    @cached_property
+    def distinct_cuts(self) -> Cuts:
+        return self._narrowed.distinct_tensors()
+
     @property
     def parameters(self) -> int:
-        return sum(cut.size for cut in self.cuts.values())
+        return sum(cut.size * cut.copies for cut in self.distinct_cuts.values())
 
     @cached_property
     def formats(self) -> dict[str, Format]:
         """Of the weights that the worker keeps quantised."""
         return {
-            name: format.from_column(self.cuts[name].first_column)
+            name: format.from_column(self.distinct_cuts[name].first_column)
             for name, format in self.whole.formats.items()
-            if name in self.cuts and name not in self.dequantised
+            if name in self.distinct_cuts and name not in self.dequantised
         }
 
     @cached_property
     def dequantised(self) -> set[str]:
         """Gate and up are one matrix, which cannot have two formats."""
         stored = self.whole.formats
-        gates = (name for name in self.cuts if name.endswith(".gate_proj.weight"))
+        gates = (name for name in self.distinct_cuts if name.endswith(".gate_proj.weight"))
         pairs = ({gate, gate.replace(".gate_proj.", ".up_proj.")} for gate in gates)
         unlike = (pair for pair in pairs if len(set(map(stored.get, pair))) > 1)
         return {name for pair in unlike for name in pair if name in stored}
 
     def sizes(self, itemsize: int) -> dict[str, int]:
-        """The bytes of each tensor in memory, where those not quantised have items of that size."""
+        """The bytes of each distinct tensor, where those not quantised have items of that size."""
         return {
-            name: cut.nbytes(self.formats.get(name), itemsize) for name, cut in self.cuts.items()
+            name: cut.nbytes(self.formats.get(name), itemsize)
+            for name, cut in self.distinct_cuts.items()
         }
 
     def weight_bytes(self, itemsize: int) -> int:
-        return sum(self.sizes(itemsize).values())
+        sizes = self.sizes(itemsize)
+        return sum(sizes[name] * cut.copies for name, cut in self.distinct_cuts.items())
 
 
 def weights_by_format(config: ModelConfig) -> dict[str, int]:
     """How many of the matrices' weights each format holds, the commonest first."""
     [whole] = split(config, 1)
     counts: Counter[str] = Counter()
-    for name, cut in whole.cuts.items():
+    for name, cut in whole.distinct_cuts.items():
         if len(cut.shape) == 2:
-            counts[str(whole.formats.get(name, "not quantised"))] += cut.size
+            counts[str(whole.formats.get(name, "not quantised"))] += cut.size * cut.copies
     return dict(counts.most_common())
 
 
@@ -118,7 +124,7 @@ def footprint_of(shards: Sequence[Shard], block_size: int, dtype_bytes: int) -> 
 
 
 def _require_cuts_between_groups(shard: Shard, workers: int) -> None:
-    for name, cut in shard.cuts.items():
+    for name, cut in shard.distinct_cuts.items():
         format = shard.whole.formats.get(name)
         if format and not format.can_cut_at(column := cut.first_column):
             raise SettingsError(
