@@ -10,6 +10,7 @@ from typing import Any
 from kvplane.app.cli import extras
 from kvplane.app.settings.model import FitSettings, ModelLocation
 from kvplane.common.errors import SettingsError, UserError
+from kvplane.common.words import counted
 from kvplane.contract.footprint import FULL_ATTENTION
 from kvplane.dataplane.engine.requests.classify import SHORTEST_REQUEST
 from kvplane.dataplane.models.config import ModelConfig
@@ -134,11 +135,13 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
     workers = settings.options.tensor_parallel_size
     kinds = Counter(place.window for place in config.cache_map.places.values())
     layers = [
-        f"{count} layers " + (f"with a window of {window:,}" if window else "of full attention")
+        counted(count, "layer")
+        + (f" with a window of {window:,}" if window else " of full attention")
         for window, count in sorted(kinds.items())
     ]
     if recurrent := len(config.cache_map.first_lines):
-        layers.append(f"{recurrent} recurrent layers")
+        layers.append(counted(recurrent, "recurrent layer"))
+    in_a_block = counted(config.cache_map.groups.layers, "layer")
     blocks = report["kv_blocks"]
     longest = report["max_model_len"]
     lines = [
@@ -152,7 +155,7 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
         + (f": {formats_in_words(config)}" if config.formats else ""),
         f"Activations    {_size(report['activation_bytes'])}, estimated",
         f"KV pool        {_size(blocks * report['block_bytes'])}, in {blocks:,} blocks of "
-        f"{settings.limits.block_size} tokens and {config.cache_map.groups.layers} layers",
+        f"{settings.limits.block_size} tokens and {in_a_block}",
         f"KV per token   {_size(report['kv_bytes_per_token'])} in {report['kv_cache_dtype']}"
         + (_behind_windows(config, report) if any(kinds) else ""),
         *_state(report),
