@@ -8,7 +8,7 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 
 from kvplane.common.errors import UserError
-from kvplane.dataplane.models.config import read_json
+from kvplane.dataplane.models.json_files import read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -19,7 +19,8 @@ _TEXT_PREFIXES = {
     "language_model.": "model.",
     "model.language_model.": "model.",
     # A base model is saved without a head, and so without the prefix.
-    "embed_tokens.": "model.embed_tokens.",
+    "embed_tokens": "model.embed_tokens",
+    "per_layer_": "model.per_layer_",
     "layers.": "model.layers.",
     "norm.": "model.norm.",
 }
