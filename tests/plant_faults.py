@@ -139,14 +139,14 @@ FAULTS = [
     Fault(
         "prefix cache shared between tenants",
         NODE + "kv/ledger.py",
-        "scope.encode()",
-        'b""',
+        "start_hash(scope)",
+        'start_hash("")',
     ),
     Fault(
         "prefix cache keyed by the block alone",
         NODE + "kv/ledger.py",
-        "blake2b(digest + block",
-        "blake2b(account.scope + block",
+        "hasher.update(account.tokens[start : start + size])",
+        "hasher = start_hash(str(account.tokens[start : start + size]))",
     ),
     Fault(
         "footprint: a shared run counted as freed",

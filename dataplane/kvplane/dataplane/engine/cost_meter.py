@@ -23,6 +23,7 @@ _SUBSETS = np.array([subset for subset in product((0.0, 1.0), repeat=len(_TERMS)
 _SHAPES_KEPT = 64
 _SAMPLES_PER_SHAPE = 4
 _STEPS_BETWEEN_FITS = 256
+_STEPS_TO_SETTLE = 64
 
 
 def fit_step_cost(samples: Sequence[Sample], expert_permille: int = DENSE) -> StepCost:
@@ -86,6 +87,11 @@ class CostMeter:
         # Swapping counts as free until it has been tried twice.
         self._swap_ps = deque([0], maxlen=9)
         self._steps = self._next_fit = 0
+
+    @property
+    def settled_cost(self) -> StepCost:
+        """For routers. The first steps are slow and alike, and would keep requests away."""
+        return self.cost if self._steps >= _STEPS_TO_SETTLE else StepCost()
 
     def note_step(self, work: Work, duration_ns: int) -> None:
         if duration_ns <= 0:

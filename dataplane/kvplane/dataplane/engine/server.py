@@ -91,6 +91,7 @@ class EngineServer:
                 self._spool.note_delivery(command.id, command.lag_ns)
             case ListCache():
                 self._requests.ledger.announce_cache()
+                self._reporter.measure_load()
 
     def _interrupt_all(self, why: str) -> None:
         """Another node can serve these requests, so their status must be one that is retried."""

@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from kvplane.dataplane.protocol.prefix_hashes import Hasher
+
 NO_BLOCK = -1
 """In a block table, where a sliding-window group has given its block back."""
 
@@ -40,7 +42,7 @@ class Account:
     tokens: "array[int]"
     prompt_tokens: int
     prompt_blocks: int  # full blocks of the prompt
-    scope: bytes  # only accounts of one scope share blocks
+    hasher: Hasher  # has been fed its scope, and the blocks of `hashes`
     leaf: Run  # the end of its cached blocks; while it waits, of its cache hit
     number: int = 0
     computed: int = 0

@@ -8,8 +8,6 @@ Each kind of layer group has a cache of its own: full attention a tree of shared
 windows the blocks that they have left behind, and recurrent layers checkpoints of their state.
 """
 
-import hashlib
-import secrets
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -27,6 +25,7 @@ from kvplane.dataplane.kv.prefix_cache import PrefixCache
 from kvplane.dataplane.kv.state_cache import StateCache
 from kvplane.dataplane.kv.window_cache import WindowCache
 from kvplane.dataplane.protocol.cache_events import CacheEvent
+from kvplane.dataplane.protocol.prefix_hashes import start_hash
 
 Chunks = Sequence[tuple[Account, int]]
 
@@ -71,8 +70,6 @@ class Ledger:
         self._group_caches: list[GroupCache] = [c for c in (self._windows, self._states) if c]
         self._pool.caches += (self._cache, *self._group_caches)
         self._uncommitted: dict[Account, None] = {}  # each has a full block that awaits a token
-        # The audit stores these hashes. Without a secret, it would confirm a guessed prompt.
-        self._key = secrets.token_bytes(16)
 
     @property
     def free_blocks(self) -> int:
@@ -86,17 +83,17 @@ class Ledger:
         self, number: int, prompt: "array[int]", scope: str, twin: Account | None = None
     ) -> Account:
         """`twin` is an account with the same prompt and scope, whose hashes need no second go."""
-        digest = hashlib.blake2b(scope.encode(), key=self._key, digest_size=16).digest()
         prompt_blocks = len(prompt) // self.footprint.block_size
         account = Account(
             tokens=prompt,
             prompt_tokens=len(prompt),
             prompt_blocks=prompt_blocks,
-            scope=digest,
+            hasher=start_hash(scope),
             leaf=self._cache.root,
             number=number,
             hashes=twin.hashes[:prompt_blocks] if twin else [],
         )
+        account.hasher.update(prompt[: len(account.hashes) * self.footprint.block_size])
         self._hash_blocks(account, prompt_blocks)
         self._cache.stale.add(account)
         return account
@@ -382,11 +379,10 @@ class Ledger:
             return
         size = self.footprint.block_size
         hashes = account.hashes
-        digest = hashes[-1] if hashes else account.scope
+        hasher = account.hasher
         for start in range(len(hashes) * size, count * size, size):
-            block = account.tokens[start : start + size].tobytes()
-            digest = hashlib.blake2b(digest + block, digest_size=16).digest()
-            hashes.append(digest)
+            hasher.update(account.tokens[start : start + size])
+            hashes.append(hasher.digest())
 
 
 def _agreed_hit(account: Account, rows: int, look_ups: list[LookUp]) -> int:

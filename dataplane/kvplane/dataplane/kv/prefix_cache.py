@@ -15,7 +15,8 @@ from itertools import count
 
 from kvplane.dataplane.kv.account import Account, Run
 from kvplane.dataplane.kv.pool import Idleness
-from kvplane.dataplane.protocol.cache_events import CacheEvent, Cleared, Removed, Stored, short_hash
+from kvplane.dataplane.protocol.cache_events import CacheEvent, Cleared, Removed, Stored
+from kvplane.dataplane.protocol.prefix_hashes import short_hash
 
 
 class PrefixCache:
@@ -164,7 +165,8 @@ class PrefixCache:
             for account in run.members:
                 account.leaf = run.parent
         if self.events is not None:
-            self.events.append(Removed([short_hash(digest) for digest in run.hashes[kept:]]))
+            hashes = list(map(short_hash, run.hashes[kept:]))
+            self.events.append(Removed(hashes, start=run.parent.end + kept))
         reclaimed = run.blocks[kept * self._width :]
         run.end -= len(run.hashes) - kept
         del run.hashes[kept:], run.blocks[kept * self._width :]
@@ -175,7 +177,8 @@ class PrefixCache:
     def _note_stored(self, parent: Run, hashes: list[bytes], tokens: "array[int]") -> None:
         if self.events is not None:
             before = short_hash(parent.hashes[-1]) if parent.hashes else None
-            self.events.append(Stored(before, list(map(short_hash, hashes)), tokens.tobytes()))
+            short = list(map(short_hash, hashes))
+            self.events.append(Stored(before, short, tokens.tobytes(), start=parent.end))
 
     def _link(self, run: Run) -> None:
         assert run.parent is not None

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from kvplane.contract.settings import ServiceClass
 from kvplane.dataplane.protocol.cache_events import CacheEvent
+from kvplane.dataplane.protocol.load import Load
 from kvplane.dataplane.protocol.sampling import Logprobs, SamplingParams
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 
@@ -81,7 +82,7 @@ class Delivered(msgspec.Struct, tag=True):
 
 
 class ListCache(msgspec.Struct, tag=True):
-    """Report all that the prefix cache holds, and from then on each change of it."""
+    """Report all that the prefix cache holds, and from then on each change of it, and the load."""
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -169,6 +170,7 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     prompt_logprobs: dict[str, list[Logprobs]] = {}  # with a request's first token
     classes: tuple[ServiceClass, ...] | None = None  # when the scheduler's have changed
     cache_events: list[CacheEvent] = []
+    load: Load | None = None  # from `ListCache` on
 
     @staticmethod
     def empty() -> "Report":

@@ -71,6 +71,7 @@ class Update(msgspec.Struct, tag=True):
 
     report: Report
     draining: bool = False
+    routers: int = 1  # that are linked to the node
     sent_ns: int = msgspec.field(default_factory=time.monotonic_ns)
 
 

@@ -4,8 +4,6 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-
 from kvplane.contract.record.deltas import Deltas
 from kvplane.contract.record.segment import PREFIX_HASH_BYTES
 from kvplane.contract.settings import class_of
@@ -14,9 +12,12 @@ from kvplane.dataplane.engine.records.journal import Change, Turn
 from kvplane.dataplane.engine.records.latency_split import LatencySplit, Split
 from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import Request
+from kvplane.dataplane.protocol.prefix_hashes import Veil
 from kvplane.v1 import record_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+_VEIL = Veil()
 
 
 class EntryWriter:
@@ -109,10 +110,8 @@ def _end(request: Request, split: Split) -> dict[str, Any]:
 
 
 def _shortened(hashes: list[bytes]) -> bytes:
-    if not hashes:
-        return b""
-    digests = np.frombuffer(b"".join(hashes), np.uint8).reshape(len(hashes), -1)
-    return digests[:, :PREFIX_HASH_BYTES].tobytes()
+    """Without the veil, the audit would confirm a guessed prompt."""
+    return _VEIL.digests(hashes, PREFIX_HASH_BYTES)
 
 
 def _change(change: Change) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """A turn of the engine as a report to the front end."""
 
+import itertools
+
 import numpy as np
 
 from kvplane.contract.plan import Reason, Verdict
 from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.records.journal import Change, Decision, Turn
 from kvplane.dataplane.engine.requests.request import Request
+from kvplane.dataplane.protocol.load import Load
 from kvplane.dataplane.protocol.messages import Changed, Decided, Ended, Report
 from kvplane.dataplane.protocol.submission import Outcome
 
@@ -17,9 +20,18 @@ class Reporter:
         self._requests = engine.requests
         self._meter = engine.meter
         self._classes: object = None
+        self._load: Load | None = None  # until somebody listens
+        self._serials = itertools.count(1)
+
+    def measure_load(self) -> None:
+        """From the first call on, reports carry the load."""
+        self._load = self._requests.load(next(self._serials), self._meter.settled_cost)
 
     def report(self, turn: Turn, recorded: bool) -> Report:
         requests = self._requests
+        # Little changes under a lease, and an arrival's cache hit is known only with a plan.
+        if self._load and (turn.decision or turn.ends):
+            self.measure_load()
         report = Report(
             accepted=[request.id for request in turn.arrivals],
             yielded=[request.id for request in turn.yielded],
@@ -32,6 +44,7 @@ class Reporter:
             prompt_tokens=sum(request.prompt_tokens for request in turn.admissions),
             cached_tokens=sum(request.cached_tokens for request in turn.admissions),
             recorded=recorded,
+            load=self._load,
             logprobs=turn.logprobs,
             prompt_logprobs=turn.prompt_logprobs,
             stepped=turn.step is not None,

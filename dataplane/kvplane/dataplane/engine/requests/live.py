@@ -20,6 +20,7 @@ from kvplane.dataplane.engine.records.journal import BEYOND_WINDOW, Journal, Tur
 from kvplane.dataplane.engine.requests import shortlist
 from kvplane.dataplane.engine.requests.demand import Estimator, LivePrompts
 from kvplane.dataplane.engine.requests.fair_shares import Shares
+from kvplane.dataplane.engine.requests.load import streams_and_queues
 from kvplane.dataplane.engine.requests.ordered import Ordered
 from kvplane.dataplane.engine.requests.overload import Overload
 from kvplane.dataplane.engine.requests.queues import Queues, by_number
@@ -31,6 +32,7 @@ from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.ledger import Ledger, Moves
 from kvplane.dataplane.protocol.classes import in_class, with_class
 from kvplane.dataplane.protocol.limits import QueueBounds, refusal
+from kvplane.dataplane.protocol.load import Load
 from kvplane.dataplane.protocol.sampling import Logprobs
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 from kvplane.dataplane.protocol.waiting import DISPLACED, PAST_DEADLINE, QUEUE_TIMED_OUT
@@ -93,6 +95,24 @@ class LiveRequests:
     @property
     def _sheds_early(self) -> bool:
         return self.bounds.shed_early and self.policy.scheduling_policy == "slo"
+
+    def load(self, serial: int, cost: StepCost) -> Load:
+        footprint = self.ledger.footprint
+        contexts, queues = streams_and_queues(
+            self._table.columns, footprint, self.policy.classes, self.limits.max_num_batched_tokens
+        )
+        return Load(
+            serial=serial,
+            limits=self.limits,
+            footprint=footprint,
+            prefix_caching=self.ledger.prefix_caching,
+            cost=cost,
+            free_blocks=self.ledger.free_blocks,
+            running=len(self) - len(self.waiting),
+            streams=len(contexts),
+            context_tokens=int(contexts.sum()),
+            queues=queues,
+        )
 
     # Coming and going
 

@@ -13,7 +13,7 @@ from kvplane.contract.settings import ServiceClass
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.routers.checks import check_shape, fault_of
 from kvplane.dataplane.frontend.streams import Observer, TokenStream
-from kvplane.dataplane.protocol.cache_events import CacheEvent, Stored
+from kvplane.dataplane.protocol.cache_events import CacheEvent, for_routers
 from kvplane.dataplane.protocol.messages import Abort, Ended, Ready, Report, Submit
 from kvplane.dataplane.protocol.router_link import (
     PULSE_S,
@@ -102,7 +102,7 @@ class Sessions(Observer):
         self._load = replace(report, classes=report.classes or self._load.classes)
         if not self._by_name:
             return
-        events = [_without_tokens(event) for event in report.cache_events]
+        events = for_routers(report.cache_events)
         for session in self._by_name.values():
             session.cache_events += events
             session.behind = True
@@ -148,7 +148,8 @@ class Sessions(Observer):
         report.cache_events = session.cache_events
         report.classes = self._load.classes if self._load.classes != session.classes else None
         session.classes = self._load.classes
-        session.outbox.send(Update(report, draining=self._engine.draining))
+        update = Update(report, draining=self._engine.draining, routers=len(self._by_name))
+        session.outbox.send(update)
         session.cache_events = []
         session.told_at = time.monotonic()
         session.behind = False
@@ -188,8 +189,3 @@ def _on_this_clock(submission: Submission, by_ns: int) -> Submission:
         deadline_ns=moved(submission.deadline_ns, by_ns),
         first_token_ns=moved(submission.first_token_ns, by_ns),
     )
-
-
-def _without_tokens(event: CacheEvent) -> CacheEvent:
-    """A router needs only the hashes, and is given no prompt that did not pass through it."""
-    return replace(event, tokens=b"") if isinstance(event, Stored) else event

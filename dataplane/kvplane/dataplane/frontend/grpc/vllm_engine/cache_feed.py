@@ -13,11 +13,13 @@ from smg_grpc_proto.generated import common_pb2 as pb
 from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.protocol.cache_events import CacheEvent, Cleared, Removed, Stored
 from kvplane.dataplane.protocol.messages import Ready, Report
+from kvplane.dataplane.protocol.prefix_hashes import Veil
 
 # A batch stays far below gRPC's usual 4 MB, and building it holds up no stream for long.
 _BATCH_TOKENS = 16_384
 # Room for a listing, and for the whole pool to turn over while that is read.
 _BACKLOG_POOLS = 3
+_VEIL = Veil()  # or a gateway, which gets the tokens, could confirm a guessed salt
 
 
 class Subscriber:
@@ -104,12 +106,14 @@ def _pieces(event: CacheEvent, most: int) -> Iterator[CacheEvent]:
 def _message(event: CacheEvent) -> pb.KvCacheEvent:
     if isinstance(event, Cleared):
         return pb.KvCacheEvent(cleared=pb.KvCacheCleared())
+    hashes = list(map(_VEIL.short, event.hashes))
     if isinstance(event, Removed):
-        return pb.KvCacheEvent(removed=pb.KvBlocksRemoved(block_hashes=event.hashes))
+        return pb.KvCacheEvent(removed=pb.KvBlocksRemoved(block_hashes=hashes))
+    parent = None if event.parent is None else _VEIL.short(event.parent)
     tokens = memoryview(event.tokens).cast("i").tolist()
     size = len(tokens) // len(event.hashes)
     blocks = (
         pb.KvBlock(block_hash=block, token_ids=tokens[at * size : (at + 1) * size], block_size=size)
-        for at, block in enumerate(event.hashes)
+        for at, block in enumerate(hashes)
     )
-    return pb.KvCacheEvent(stored=pb.KvBlocksStored(blocks=blocks, parent_block_hash=event.parent))
+    return pb.KvCacheEvent(stored=pb.KvBlocksStored(blocks=blocks, parent_block_hash=parent))

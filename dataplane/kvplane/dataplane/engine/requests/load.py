@@ -1,0 +1,44 @@
+"""The request table in a few numbers, for routers."""
+
+import numpy as np
+
+from kvplane.contract.cost import pairs
+from kvplane.contract.footprint import Column, Footprint
+from kvplane.contract.settings import ServiceClass, by_priority, class_indexes
+from kvplane.dataplane.engine.requests.table import Columns
+from kvplane.dataplane.protocol.load import Owed
+
+
+def streams_and_queues(
+    table: Columns, footprint: Footprint, classes: tuple[ServiceClass, ...], max_chunk: int
+) -> tuple[Column, tuple[Owed, ...]]:
+    """The context of each stream, and by class what the other live requests are owed."""
+    live = table.number > 0
+    owed = table.known - table.computed
+    decodes = live & (table.resident > 0) & (owed <= 1)
+    rows = (live ^ decodes).nonzero()[0]
+    if not len(rows):
+        return table.known[decodes], ()
+
+    known = table.known[rows]
+    computed = table.computed[rows]
+    resident = table.resident[rows]
+    # Prompts that wait together compute what they share only once.
+    start = np.minimum(np.maximum(computed, table.borrowed[rows] * (1 - resident)), known - 1)
+    held = np.where(resident, footprint.held(computed), table.shared_blocks[rows])
+    blocks = np.maximum(0, footprint.blocks(known, max_chunk) - held)
+    each = np.array(
+        (
+            np.ones_like(rows),
+            known,
+            known - start,
+            pairs(start, known - start),
+            1 - resident,
+            blocks,
+        )
+    )
+    ordered, _ = by_priority(classes)
+    in_class = class_indexes(table.priority[rows], classes) == np.arange(len(ordered))[:, None]
+    totals = zip(ordered, (in_class @ each.T).tolist(), strict=True)
+    queues = tuple(Owed(own.priority, *total) for own, total in totals if total[0])
+    return table.known[decodes], queues
