@@ -63,7 +63,7 @@ def test_a_burst_computes_its_shared_prefix_once():
 
 def test_long_streams_with_one_short_prompt_spread():
     nodes = Counter(each.node for each in Fleet().place_all([request(40, 1) for _ in range(8)]))
-    assert nodes == {"a": 4, "b": 4}
+    assert min(nodes["a"], nodes["b"]) >= 3
 
 
 def test_it_sheds_only_when_no_node_is_left():

@@ -1,7 +1,7 @@
 """What it costs the fleet to put a request on a node.
 
 Picture each queue as a debt that grows with the square of its length. Adding work `w` to a queue of
-length `W` then costs `w × (W + w / 2)`, and the cheapest node wins. So a cache hit that halves the
+length `W` then costs `w * (W + w / 2)`, and the cheapest node wins. So a cache hit that halves the
 work is worth a queue twice as long, and no more. Each node has two such queues:
 
     the prefill that goes before the request's own      against its class's first-token target

@@ -19,7 +19,9 @@ def test_a_long_prefix_goes_in_several_batches_that_chain():
     batches = list(iter(subscriber.take, []))
     events = [event for batch in batches for event in batch]
     pieces = [event.stored for event in events if event.HasField("stored")]
-    assert [piece.parent_block_hash for piece in pieces[1:]] == [1023, 2047]
+    last_hashes = [piece.blocks[-1].block_hash for piece in pieces[:-1]]
+    assert [piece.parent_block_hash for piece in pieces[1:]] == last_hashes
+    assert last_hashes[0] != 1023, "a gateway gets veiled hashes"
     assert not pieces[0].HasField("parent_block_hash")
     assert [t for p in pieces for block in p.blocks for t in block.token_ids] == list(range(40000))
     assert [block for e in events for block in e.removed.block_hashes] == list(range(2500))
