@@ -1,11 +1,11 @@
 from collections import Counter
 
 import pytest
-from tests.support.placing import Fleet, queue, request
 
 from kvplane.contract.cost import StepCost
 from kvplane.contract.fleet import Role, State, Why
 from kvplane.tools.simulator.cost_file import DEFAULT_COST
+from support.placing import Fleet, queue, request
 
 FULL = {"free_blocks": 10, "running": 30, "streams": 30, "context_tokens": 63_000}
 

@@ -2,13 +2,13 @@ from array import array
 from collections import Counter
 
 import pytest
-from tests.support.placing import Fleet, request
 
 from kvplane.contract.footprint import Footprint
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.cache_events import Cleared, for_routers
 from kvplane.dataplane.protocol.prefix_hashes import Veil, landmarks
 from kvplane.dataplane.router.view import HOLDERS, SAMPLE
+from support.placing import Fleet, request
 
 
 def compute(ledger, submission):

@@ -24,7 +24,9 @@ def test_a_long_prefix_goes_in_several_batches_that_chain():
     assert last_hashes[0] != 1023, "a gateway gets veiled hashes"
     assert not pieces[0].HasField("parent_block_hash")
     assert [t for p in pieces for block in p.blocks for t in block.token_ids] == list(range(40000))
-    assert [block for e in events for block in e.removed.block_hashes] == list(range(2500))
+    hashes = [block.block_hash for piece in pieces for block in piece.blocks]
+    assert [block for e in events for block in e.removed.block_hashes] == hashes
+    assert len(set(hashes)) == 2500
     assert max(sum(event.ByteSize() for event in batch) for batch in batches) < 100_000
 
 
