@@ -1,11 +1,14 @@
 """Experts and their routing: the C back end against the reference."""
 
+import ctypes
 import functools
+import shutil
 from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
+from kvplane.kernels.cpu import backend, compiler
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.formats import Q8_0, Format
 from kvplane.kernels.layout import Layout
@@ -128,6 +131,16 @@ def test_quantised_experts_match_in_every_format(kernels):
             assert error(run(program, range(rows)), expected(mixture)[:rows]) < ROUNDED, name
 
 
+def test_the_two_products_may_differ_in_format(kernels):
+    def spliced(back_end, first, second):
+        *embeds, experts = Mixture(format=first).operations(back_end)
+        down = Mixture(format=second).operations(back_end)[-1].down
+        return run(back_end.prepare([*embeds, replace(experts, down=down)]), range(TOKENS))
+
+    for formats in ((None, Q8_0), (Q8_0, None), (FORMATS["FP8 by row"], FORMATS["Q6_K"])):
+        assert error(spliced(kernels, *formats), spliced(REFERENCE, *formats)) < ROUNDED, formats
+
+
 ROUTINGS = [
     Mixture(Routing(chosen=6)),
     Mixture(Routing(chosen=2, renormalise=False), scales=True),
@@ -184,6 +197,20 @@ def test_a_token_gives_the_same_bits_in_any_batch(kernels, format):
         assert torch.equal(run(program, tokens), together[list(tokens)])
 
 
+def test_the_number_of_threads_changes_no_bit(tmp_path, monkeypatch):
+    """A library keeps the threads that it first started, so each count gets a copy of its own."""
+    library = compiler.load_library()._name
+    mixture = Mixture(format=Q8_0, in_place=True)
+    results = []
+    for threads in (1, 11):  # With so many, waves are longer.
+        copy = shutil.copy(library, tmp_path / f"{threads}.so")
+        monkeypatch.setattr(backend, "load_library", lambda _, copy=copy: ctypes.CDLL(str(copy)))
+        kernels = CpuKernels(threads=threads)
+        assert f" {threads} thread" in kernels.description
+        results.append(mixture.run(kernels))
+    assert torch.equal(*results)
+
+
 def test_logits_that_are_not_finite_spoil_only_their_own_token(kernels):
     for mixture in ROUTINGS:
         logits = normal(7, mixture.count, seed=1)
@@ -206,7 +233,7 @@ def test_an_expert_that_nobody_chose_adds_nothing(kernels):
     logits = normal(9, mixture.count)
     logits[:, 0] = -9
     *embeds, experts = mixture.operations(kernels, logits)
-    spoilt = kernels.pack(torch.full((mixture.hidden, mixture.inner), torch.nan), torch.zeros(75))
+    spoilt = kernels.pack(torch.full((mixture.hidden, mixture.inner), torch.nan))
     down = replace(experts.down, each=(spoilt, *experts.down.each[1:]))
     actual = run(kernels.prepare([*embeds, replace(experts, down=down)]), range(9))
     assert torch.equal(actual, mixture.run(kernels, range(9), logits))
