@@ -143,7 +143,8 @@ class Trial:
         groups = self.cache_map.groups.windows
         width = -(-max(map(sum, CHUNKS)) // self.block_size) * len(groups)
         shape = self.cache_map.shape(width * len(requests), self.block_size)
-        cache = torch.full(shape, torch.nan, dtype=self.dtype, device=self.program.model.device)
+        # In float32, since kernels round more with a narrower cache, by how large the keys are.
+        cache = torch.full(shape, torch.nan, device=self.program.model.device)
         for step in zip_longest(*(_stretches(request.chunks) for request in requests)):
             rows = {row: stretch for row, stretch in enumerate(step) if stretch}
             layout = Layout.of(
