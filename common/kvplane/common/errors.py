@@ -33,8 +33,8 @@ class Problems:
         if len(self.found) == 1:
             return self.found[0]
         kind = SettingsError if isinstance(self.found[0], SettingsError) else UserError
-        if len(kinds := set(map(type, self.found))) == 1:
-            [kind] = kinds
+        if all(type(error) is type(self.found[0]) for error in self.found):
+            kind = type(self.found[0])
         return kind(" Also: ".join(dict.fromkeys(map(str, self.found))))
 
     def raise_any(self) -> None:

@@ -200,3 +200,12 @@ def test_flags_can_be_passed_on_but_for_the_token():
     flags = ["-tp", "2", "--enforce-eager", "--hf-overrides", '{"a": 1}', "--dtype", "half"]
     passed_on = model_flags_of(parse(["calibrate", "m", *flags, "--hf-token", "secret"]).model)
     assert parse(["calibrate", "m", *passed_on]) == parse(["calibrate", "m", *flags])
+
+
+def test_a_model_that_runs_through_transformers_is_sized_from_its_config(fit, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 2}')
+    report = fit(tmp_path, "--memory", "8GiB")
+    layer = 12 * 768**2 + 13 * 768
+    assert report["parameters"] == (50_257 + 1024 + 2) * 768 + 2 * layer
+    assert report["kv_bytes_per_token"] == 2 * 2 * 768 * 4
+    assert report["max_model_len"] == 1024

@@ -11,6 +11,7 @@ from transformers.models.llama import modeling_llama
 from kvplane.common.errors import UserError
 from kvplane.dataplane.models.implementation import config_for
 from kvplane.dataplane.models.transformers_backend import describing
+from kvplane.dataplane.models.weights.source import fetch_model
 from kvplane.dataplane.runner.interface import Batch
 from kvplane.dataplane.runner.model_runner import ModelRunner
 from kvplane.dataplane.runner.options import ModelOptions
@@ -214,3 +215,10 @@ def test_the_config_alone_gives_the_number_of_parameters(built):
     folder, model = built("deepseek_v3")
     cuts = config_for(folder, ModelOptions()).tensors().values()
     assert sum(cut.size for cut in cuts) == model.num_parameters()
+
+
+@pytest.mark.system
+def test_a_child_process_checks_the_flags_before_any_weights_come(tmp_path):
+    tiny_config("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="--max-model-len is 513, but the model's context is 512"):
+        fetch_model(str(tmp_path), max_model_len=513, weights=False)

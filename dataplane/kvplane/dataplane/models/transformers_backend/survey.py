@@ -105,7 +105,7 @@ def survey(model: Any, context: int) -> Survey:
     zeros = torch.zeros(_TOKENS, dtype=torch.int64, device=model.device)
     with (
         hook.blaming_model("with kvplane's attention"),
-        _WithoutValues() if zeros.is_meta else nullcontext(),
+        _WithoutValues() if zeros.is_meta else nullcontext(),  # type: ignore[no-untyped-call]
     ):
         logits = hook.forward(model, zeros, zeros, note)
     if not calls:
@@ -177,7 +177,7 @@ def _is_causal(mask: Mask, window: int, context: int) -> bool:
     return True
 
 
-class _WithoutValues(TorchDispatchMode):
+class _WithoutValues(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """On the meta device, an operation that needs values, as routing does, gets zeros."""
 
     def __torch_dispatch__(

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvplane.dataplane.models.cache_map import CacheMap
@@ -250,7 +250,7 @@ class _LongCache(DynamicCache):
 def _eager(model: nn.Module, attention: Callable[..., Any]) -> Iterator[None]:
     def choose(name: str) -> None:
         for module in model.modules():
-            if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+            if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
                 config._attn_implementation = name
 
     choose("eager")
@@ -258,7 +258,7 @@ def _eager(model: nn.Module, attention: Callable[..., Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        del ALL_ATTENTION_FUNCTIONS["eager"]
+        ALL_ATTENTION_FUNCTIONS.pop("eager")
         choose(hook.NAME)
 
 
