@@ -215,6 +215,12 @@ def test_only_surprising_tensors_get_a_warning(
     assert ("has no use for" in caplog.text) == warned
 
 
+def test_a_router_s_scales_do_not_make_a_stray_side_file_count(family_model, tmp_path):
+    folder = changed(family_model(GEMMA_MOE), tmp_path, {})
+    (folder / "quantize_config.json").write_text('{"bits": 4}')
+    assert read_config(folder).quant_method is None
+
+
 def test_only_matrices_and_biases_are_rounded_to_the_dtype(family_model):
     for family, name in (
         ("glm4 moe", "model.layers.1.mlp.gate.e_score_correction_bias"),

@@ -11,7 +11,7 @@ SIDE_FILES = {
 }
 """With the method that each implies."""
 
-_QUANTISED_NAME = re.compile(rb'\.(qweight|\w+_scale)"')
+_QUANTISED_NAME = re.compile(rb'\.(qweight|\w*(weight|input|[kv])_scale)"')
 _LONGEST_HEADER = 100_000_000  # that safetensors allows
 
 

@@ -9,6 +9,8 @@ import math
 import re
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from kvplane.common.errors import UserError
 from kvplane.dataplane.models.weights.files import Stored
 from kvplane.dataplane.models.weights.stored import Checkpoint, Rows
@@ -60,9 +62,9 @@ def _upright(stack: Stored, end: str, transposed: bool) -> Stored:
     """With a row for each output."""
     shape = stack.shape
     if end == "_blocks":  # [experts, outputs, groups, the bytes of a group]
-        return stack._replace(shape=(*shape[:2], math.prod(shape[2:])))
+        return replace(stack, shape=(*shape[:2], math.prod(shape[2:])))
     if transposed and len(shape) == 3 and end != "_scales" and not end.startswith("."):
-        return stack._replace(shape=(shape[0], shape[2], shape[1]), transposed=True)
+        return replace(stack, shape=(shape[0], shape[2], shape[1]), transposed=True)
     return stack
 
 
@@ -76,8 +78,8 @@ def _of_each_expert(stack: Stored, largest: Stored) -> list[Stored]:
             "Download the model again, or choose another checkpoint."
         )
     size = stack.nbytes // max(count, 1)
-    one = stack._replace(shape=stack.shape[1:], nbytes=size)
-    return [one._replace(start=stack.start + expert * size) for expert in range(count)]
+    one = replace(stack, shape=stack.shape[1:], nbytes=size)
+    return [replace(one, start=stack.start + expert * size) for expert in range(count)]
 
 
 def unfused(weights: Checkpoint, *, interleaved: bool) -> Checkpoint:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 from safetensors import SafetensorError, safe_open
@@ -26,7 +25,9 @@ _TEXT_PREFIXES = {
 }
 
 
-class Stored(NamedTuple):
+class Stored(msgspec.Struct, frozen=True, gc=False):
+    """A model with many experts has hundreds of thousands, so they are kept light."""
+
     path: Path
     key: str
     shape: tuple[int, ...]
@@ -85,9 +86,10 @@ def _tensors_in(path: Path) -> Iterator[Stored]:
     with safe_open(path, framework="numpy"), path.open("rb") as file:
         header = file.read(int.from_bytes(file.read(8), "little"))
     data = 8 + len(header)
+    decoder = msgspec.json.Decoder(_Described)
     for key, text in msgspec.json.decode(header, type=dict[str, msgspec.Raw]).items():
         if key != "__metadata__":
-            tensor = msgspec.json.decode(text, type=_Described)
+            tensor = decoder.decode(text)
             start, end = tensor.data_offsets
             yield Stored(
                 path=path,
