@@ -18,12 +18,21 @@ from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Gpu
 from kvplane.kernels.cuda.experts import ROUTER_KERNELS
 from kvplane.kernels.cuda.products import Products, has_fp8_products
+from kvplane.kernels.cuda.recurrence import RECURRENT_KERNELS
 from kvplane.kernels.cuda.stacks import EXPERT_KERNELS
 from kvplane.kernels.operations import Buffer, Heads, Project, Routing
 from kvplane.kernels.random_weights import random_matrix
 from support.cuda.emulator import Emulator
 from support.cuda.mixtures import VOCABULARY, Mixture, on_cuda
-from support.cuda.steps import LLAMA_3_8B, Pool, attention_alone
+from support.cuda.steps import (
+    GRANITE_4,
+    LLAMA_3_8B,
+    QWEN_3_5,
+    Pool,
+    attention_alone,
+    blocks_of_state,
+    recurrence_alone,
+)
 from support.formats import FORMATS
 
 DTYPE = torch.bfloat16
@@ -58,6 +67,9 @@ TIMED_MIXTURES = (
 MIXTURE_TOKENS = (1, 16, 256, 4096)
 ROUTERS = 16
 """They take turns, or the few experts of a small step would stay in the GPU's cache."""
+
+TIMED_RECURRENCES = (("Qwen3.5's delta net", QWEN_3_5), ("Granite 4's Mamba-2", GRANITE_4))
+GEMMA_4_FULL_HEADS = Heads(32, 4, 512)
 
 
 class Tap:
@@ -157,6 +169,31 @@ class Bench:
                     f"A layer's experts, {name}, {count} tokens: {taken * 1e6:.0f} microseconds, "
                     f"{taken / floor:.2f} times the roofline's {floor * 1e6:.0f}"
                 )
+
+    def mixers(self):
+        for name, shape in TIMED_RECURRENCES[: self._scaled(len(TIMED_RECURRENCES))]:
+            key_heads = self._scaled(shape.key_heads)
+            shape = replace(shape, key_heads=key_heads, value_heads=self._scaled(shape.value_heads))
+            for rows in sorted(set(map(self._scaled, (1, 64, 256)))):
+                taken = self._recurrence_seconds(shape, decodes(rows, 2))
+                rate = rows * 2 * shape.lines * shape.value_size * 4 / taken
+                yield (
+                    f"A layer of {name}, {rows} decodes: {taken * 1e6:.0f} microseconds, with the "
+                    f"state read and written at {rate / self.bandwidth:.1%} of a copy's bandwidth"
+                )
+            tokens = self._scaled(4096)
+            taken = self._recurrence_seconds(shape, [(0, tokens)])
+            yield f"A layer of {name}, a prompt of {tokens}: {taken / tokens * 1e9:.0f} ns a token"
+        heads = self._heads if self._shrink > 1 else GEMMA_4_FULL_HEADS
+        wide = Bench(self.device, replace(self.model, heads=heads), self._shrink)
+        batch = decodes(self._scaled(64), self._scaled(4096))
+        prompt = [(0, self._scaled(4096))]
+        rate = wide._kv_bytes(batch) / wide._attention_seconds(batch)
+        flops = wide._attention_flops(prompt) / wide._attention_seconds(prompt)
+        yield (
+            f"Attention with heads of {heads.size}: {rate / self.bandwidth:.1%} of a copy's "
+            f"bandwidth in decode, and {flops / 1e12:.0f} TFLOP/s in prefill"
+        )
 
     def step(self):
         floor = self._parameters * DTYPE.itemsize / self.bandwidth
@@ -279,6 +316,17 @@ class Bench:
         assert program(pool.layout(chunks), cache).isfinite().all()
         return self._seconds(self.device.capture(tap.repeat))
 
+    def _recurrence_seconds(self, shape, chunks):
+        """Of one layer."""
+        tap = Tap(self.device, RECURRENT_KERNELS)
+        kernels = CudaKernels(tap, self._variant, graphs=False)
+        blocks = blocks_of_state(shape, self._heads, DTYPE)
+        pool = Pool([sum(chunk) for chunk in chunks], state_blocks=blocks)
+        cache = self._noise(*self._heads.cache_shape(1, pool.blocks, pool.block_size))
+        program = kernels.prepare(recurrence_alone(kernels, DTYPE, shape))
+        assert program(pool.layout(chunks), cache).isfinite().all()
+        return self._seconds(self.device.capture(tap.repeat))
+
     def _mixture_seconds(self, mixture, counts):
         """Of one layer with its router, for each count of tokens."""
 
@@ -397,7 +445,17 @@ def open_bench(rehearse):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = "decode", "prefill", "extend", "products", "experts", "step", "mixed", "sampler"
+    parts = (
+        "decode",
+        "prefill",
+        "extend",
+        "products",
+        "experts",
+        "mixers",
+        "step",
+        "mixed",
+        "sampler",
+    )
     parser.add_argument("what", choices=parts)
     parser.add_argument("--rehearse", action="store_true", help="run tiny sizes on the emulator")
     args = parser.parse_args()

@@ -43,7 +43,8 @@ import torch
 if "--rehearse" not in sys.argv and not torch.cuda.is_available():
     sys.exit("{NO_GPU}. Check the driver and torch's build, or add ARGS=--rehearse.")
 import cupy
-from kvplane.kernels.cuda import attention, compiler, device, launch, stacks, tiling
+from kvplane.kernels.cuda import attention, compiler, device, launch, recurrence, stacks, tiling
+from support.cuda.steps import GRANITE_4, QWEN_3_5
 from support.formats import FORMATS
 print("Python", sys.version.split()[0], "torch", torch.__version__, "CuPy", cupy.__version__)
 print("NVRTC", compiler.nvrtc_version())
@@ -53,6 +54,7 @@ if "--rehearse" not in sys.argv:
     tilings = [tiling.Tiling(dtype, f) for dtype in launch.DTYPES for f in FORMATS.values()]
     tilings += [stacks.ExpertTiling(each.dtype, each.format) for each in tilings]
     modules = [*launch.VARIANTS, *attention.ATTENTION_VARIANTS, *tilings]
+    modules += [recurrence.RecurrentVariant.of(torch.bfloat16, s) for s in (QWEN_3_5, GRANITE_4)]
     list(ThreadPoolExecutor().map(lambda m: compiler.cubin(m, gpu.architecture), modules))
     for module in modules:
         gpu.load(module)
@@ -61,7 +63,9 @@ if "--rehearse" not in sys.argv:
 
 SANITIZED = " or ".join(
     [
-        "(mixed_batch and (bfloat16-128 or float16-64))",
+        "(mixed_batch and (bfloat16-128 or float16-64 or 512))",
+        "unlike_heads",
+        "states_and_checkpoints",
         "(short_chunks and bfloat16-128 and not fp8)",
         "several_warps",
         "swap_space",
@@ -134,18 +138,25 @@ def parts(rehearse, missing, report_path):
     def sanitized(tool):
         rehearsed = f"({SANITIZED}) and swap_space"
         files = ["paged_attention", "programs", "draw", "quantised", "mixtures", "elementwise"]
+        files += ["recurrence"]
         part = tests(tool, 120, files, rehearsed, SANITIZED)
         return part if rehearse else under_sanitizer(part)  # the emulator checks each access itself
 
     return [
         Part("machine", 90, (sys.executable, "-c", DESCRIBE, *flags)),
         server(),
-        tests("kernels", 120, ["paged_attention", "draw", "quantised"], rehearsed="block_size"),
+        tests(
+            "kernels",
+            120,
+            ["paged_attention", "recurrence", "draw", "quantised"],
+            rehearsed="block_size",
+        ),
         benchmark("decode", 45),
         benchmark("prefill", 45),
         benchmark("extend", 30),
         benchmark("products", 45),
         benchmark("experts", 45),
+        benchmark("mixers", 30),
         benchmark("step", 60),
         benchmark("mixed", 45),
         replace(benchmark("sampler", 30), lacks=wheels),

@@ -41,7 +41,7 @@ FEWER_BUILDS = {
     "float16-64-fp8": [89],
     "bfloat16-128-fp8": [90],
     "bfloat16-256-fp8": [100],
-    "bfloat16-128-extras": [90],
+    "bfloat16-128-extras": [100],
     "bfloat16-256-extras": [80],
     "bfloat16-512-extras": SHARED_KB,
     "float16-512-fp8-extras": [89],

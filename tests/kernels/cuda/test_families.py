@@ -5,13 +5,17 @@ import torch
 
 from kvplane.dataplane.runner import worker
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
+from support.cuda.emulator import Emulator
 from support.recorded_logits import (
+    BLOCK_SIZE,
+    CHUNK,
     Recording,
     batched_in_chunks_and_then_alone_from_the_cache,
     logit_errors,
     preempted,
     transformers_model,
 )
+from support.thread_workers import ThreadWorker
 from support.tiny_model import FAMILIES, build_tiny_model
 
 TOLERANCE = 0.04
@@ -32,8 +36,7 @@ def tiny_model_for_cuda(folder, family, seed):
     return build_tiny_model(folder, seed=seed, dtype="float16", **fields)
 
 
-def largest_error(folder, device):
-    runner = Recording(folder, device=device.where.type)
+def largest_error(folder, runner):
     model = transformers_model(folder)
     errors = [logit_errors(model, batched_in_chunks_and_then_alone_from_the_cache(runner, 4))]
     errors += (logit_errors(model, preempted(runner, swap, after=[2])) for swap in (False, True))
@@ -49,7 +52,23 @@ def test_in_chunks_from_the_cache_and_after_preemption(device, family, tmp_path,
     monkeypatch.setattr(worker, "choose_dtype", lambda *_: torch.float16)
     has_experts = any(value for field, value in FAMILIES[family].items() if "experts" in field)
     for seed in range(SEEDS_WITH_EXPERTS if has_experts else 1):
-        error = largest_error(tiny_model_for_cuda(tmp_path / str(seed), family, seed), device)
+        folder = tiny_model_for_cuda(tmp_path / str(seed), family, seed)
+        error = largest_error(folder, Recording(folder, device=device.where.type))
         if error < TOLERANCE:
             break
     assert error < TOLERANCE
+
+
+@pytest.mark.system
+def test_a_hybrid_on_two_workers_after_the_profiling_step(tmp_path, monkeypatch):
+    def choose_kernels(*_):
+        # A sum between threads cannot be captured.
+        return CudaKernels(Emulator(), variant_for(torch.float16), graphs=False)
+
+    monkeypatch.setattr(worker, "choose_kernels", choose_kernels)
+    folder = tiny_model_for_cuda(tmp_path, "qwen3.5", seed=0)
+    options = {"device": "cpu", "tensor_parallel_size": 2}
+    second = ThreadWorker(monkeypatch, folder, BLOCK_SIZE, **options)
+    runner = Recording(folder, remotes=[second], **options)
+    runner.warm_up(CHUNK, 2, 100)
+    assert largest_error(folder, runner) < TOLERANCE

@@ -309,6 +309,12 @@ def test_float32_on_a_gpu_uses_the_reference_loudly_unless_cuda_is_named(folder,
         backend.choose_kernels("cuda", *arguments)
 
 
+def test_heads_without_kernels_are_named_before_the_check_starts(tmp_path):
+    config = read_config(build_tiny_llama(tmp_path, head_dim=96))
+    with pytest.raises(UserError, match="and the model's are of 96"):
+        backend.choose_kernels("cuda", torch.device("cuda"), config, HALF.dtype, BLOCK_SIZE)
+
+
 def test_naming_cuda_without_a_gpu_says_what_is_missing(folder, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SettingsError, match="--kernels cuda needs a GPU"):

@@ -31,13 +31,13 @@ INLINE void mask_unseen(const Attention &p, int key, PrefillSoftmax &softmax) {
     softmax.mask([&](int row) { return position_of(p, work, first_row + row) - key; }, p.window);
 }
 
-INLINE void add_sinks(const Attention &p, const PrefillWork &work, PrefillSoftmax &softmax) {
-    const int first_row = work.first_row + own_part() * WARP_ROWS;
+// Each row has then seen one score, which weighs 1.
+INLINE void start_at_sinks(const Attention &p, int first_row, PrefillSoftmax &softmax) {
     softmax.each_row([&](int m, int half) {
         const unsigned row = first_row + m * FRAGMENT + fragment_row(half);
         const float sink = sink_level(p, blockIdx.x * p.group + row % p.group);
-        // If this overflows, the row becomes zeros, as it should.
-        softmax.total[m][half] += power_of_two(sink - softmax.level[m][half]);
+        softmax.level[m][half] = fmaxf(sink, PrefillSoftmax::LOWEST_LEVEL);
+        softmax.total[m][half] = lane_id() % 4 == 0;
     });
 }
 
@@ -45,7 +45,6 @@ INLINE void add_sinks(const Attention &p, const PrefillWork &work, PrefillSoftma
 INLINE void store_rows(const Attention &p, const PrefillWork &work, PrefillSoftmax &softmax) {
     const int part = own_part();
     const unsigned tile = shared_start() + part * WARP_ROWS * ROW_BYTES;
-    if (has_sinks(p)) add_sinks(p, work, softmax);
     meet_slices();  // the queries are done with
     softmax.each_row([&](int m, int half) {
         const float inverse = __fdividef(1, softmax.total[m][half]);
@@ -126,6 +125,7 @@ KERNEL(PREFILL_WARPS * WARP, 2) prefill_attention(const Attention p) {
     fetch(first_key);
 
     PrefillSoftmax softmax;
+    if (has_sinks(p) && work.pieces == 1) start_at_sinks(p, first_row, softmax);
     for (int key = first_key; key < end_key; key += PREFILL_KEYS) {
         await_copies<0>();
         widen_keys<WARP_KEYS>(own_keys_of(key), PREFILL_VALUES);

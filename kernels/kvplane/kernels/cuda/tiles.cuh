@@ -28,7 +28,7 @@ INLINE void meet_slices() {
     else __syncwarp();
 }
 
-// A sink is one more score, with no value. It counts once, so only where a result is final.
+// A sink is one more score, with no value. If a context is in pieces, only the merge counts it.
 INLINE bool has_sinks(const Attention &p) { return EXTRAS && p.sinks.given(); }
 INLINE float sink_level(const Attention &p, int head) { return p.sinks.load(head) * LOG2_E; }
 
