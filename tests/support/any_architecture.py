@@ -91,7 +91,10 @@ _PECULIAR = {
     "lfm2_moe": _CONVOLVED,
     "longcat_flash": {"head_dim": 8, "num_layers": 2},
     "mamba2": {"num_heads": 8},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+        "index_n_heads": 2,
+    },
     "ministral": {"head_dim": 16, "layer_types": _MIXED},
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": _INDEXER | {"indexer_budget": 8, "indexer_compress_ratio": 2},

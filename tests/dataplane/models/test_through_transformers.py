@@ -120,7 +120,7 @@ def test_longrope_runs_as_far_as_its_keys_stay_valid(built, caplog):
     [
         ("llama4_text", {}, "layers of the type chunked_attention"),
         ("lfm2", {}, "layers of the type conv"),
-        ("bloom", {"max_position_embeddings": 512}, "does not use transformers' interface"),
+        ("bloom", {}, "does not use transformers' interface"),
         ("doge", {}, "reads or changes attention's mask"),
         ("moshi", {}, f"cache has a window of {WINDOW}, which none of its masks has"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal nor"),

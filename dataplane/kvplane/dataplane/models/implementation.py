@@ -79,7 +79,7 @@ class TransformersConfig(ModelConfig, frozen=True, kw_only=True):
     parameters: Cuts
     why_shorter: str  # than the context that config.json gives, if it is
 
-    def tensors(self) -> Cuts:
+    def distinct_tensors(self) -> Cuts:
         return self.parameters
 
 

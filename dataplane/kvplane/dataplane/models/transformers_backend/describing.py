@@ -1,5 +1,7 @@
 """Describes transformers' model in our terms, for the pool and for `fit`. It reads no weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +21,6 @@ from kvplane.dataplane.models.transformers_backend.architecture import Architect
 from kvplane.dataplane.models.transformers_backend.hook import blaming_model
 from kvplane.dataplane.models.transformers_backend.survey import (
     Asked,
-    Survey,
     context_of,
     require_only_attention,
     survey,
@@ -34,8 +35,10 @@ def describe(choice: ThroughTransformers) -> TransformersConfig:
     with blaming_model("to be described"):
         config = architecture.config
         require_only_attention(config)
-        context = context_of(config)
-        model, found = _survey_without_weights(architecture, context.tokens)
+        with _blaming_own_attention(architecture):
+            context = context_of(config)
+            model = architecture.build(torch.bfloat16, torch.device("meta"))
+            found = survey(model, context.tokens)
         text = config.get_text_config()
         mlp = Mlp(inner=Axis.of(_inner_width(text)), activation=Activation.SILU)
         own_eos = choice.given.get("eos_token_id"), getattr(text, "eos_token_id", None)
@@ -54,10 +57,11 @@ def describe(choice: ThroughTransformers) -> TransformersConfig:
         )
 
 
-def _survey_without_weights(architecture: Architecture, context: int) -> tuple[Any, Survey]:
+@contextmanager
+def _blaming_own_attention(architecture: Architecture) -> Iterator[None]:
+    """transformers' test only explains a failure: a vision tower's attention fails it too."""
     try:
-        model = architecture.build(torch.bfloat16, torch.device("meta"))
-        return model, survey(model, context)
+        yield
     except UnfitError as error:
         if architecture.model_class._can_set_attn_implementation():
             raise
