@@ -141,7 +141,7 @@ def test_states_beyond_32_bits_of_floats(device):
     case = Case(MAMBA, STEPS[:2])
     small = case.on(device)
     expected = torch.cat([*map(small, case.layouts)])
-    skipped = 2**32 // prod(small.floats.shape[3:]) // 2  # in the second of four planes, and on
+    skipped = 2**32 // prod(small.floats.shape[3:]) // (2 * LAYERS)  # by the last plane
     vast = case.on(device)
     vast.cache = vast_cache(device, PAGE.cache_shape(LAYERS, skipped + case.pool.blocks, 16), DTYPE)
     for layout in case.layouts:
