@@ -9,6 +9,7 @@
 
 enum { TOKENS = 81, ROWS = 3, BLOCK = 16, BLOCKS = 18, HIDDEN = 96, QUERY = 4, KV = 2, SIZE = 64 };
 enum { QKV = (QUERY + 2 * KV) * SIZE, THREADS = 3, EXPERT_COUNT = 8, INNER = 32 };
+enum { STATES = ROWS + 1, STATE_BLOCKS = 4, POOL = BLOCKS + STATES * STATE_BLOCKS };
 
 static void *zeroed(size_t bytes) {
     bytes = round_up(bytes, CACHE_LINE);
@@ -51,16 +52,26 @@ static void run_layer(enum dtype dtype, enum dtype cache_dtype) {
             entries[token] = table_offsets[row] + positions[token] / BLOCK;
         }
     }
+    /* Each row has a state, in blocks after those of KV. The first leaves a checkpoint too. */
+    int32_t states[STATES * STATE_BLOCKS], checkpoints[TOKENS];
+    for (int i = 0; i < STATES * STATE_BLOCKS; i++) states[i] = POOL - 1 - i;
+    for (int token = 0; token < TOKENS; token++) checkpoints[token] = token == 40 ? ROWS : -1;
     struct step step = {
+        .state_tables = states, .checkpoints = checkpoints, .state_blocks = STATE_BLOCKS,
         .token_ids = token_ids, .positions = positions, .entries = entries,
         .row_offsets = row_offsets, .table_offsets = table_offsets, .block_tables = tables,
         .tokens = TOKENS, .rows = ROWS, .groups = 1,
         .page_bytes = KV * BLOCK * SIZE * size_of(cache_dtype),
-        .cache_dtype = cache_dtype, .cache_layers = 1, .cache_blocks = BLOCKS, .block_size = BLOCK,
+        .cache_dtype = cache_dtype, .cache_layers = 1, .cache_blocks = POOL, .block_size = BLOCK,
         .staged = zeroed((TOKENS + TILE_ROWS) * QKV * sizeof(float)), .task_offsets = tasks,
         .workspaces = zeroed(THREADS * attention_workspace_bytes()),
     };
-    step.cache = random_array(cache_dtype, 2 * BLOCKS * KV * BLOCK * SIZE, 1);
+    step.cache = random_array(cache_dtype, 2 * POOL * KV * BLOCK * SIZE, 1);
+    for (int block = BLOCKS; block < POOL; block++)
+        for (int page = 0; page < 2; page++) {
+            const float *state = random_array(FLOAT32, step.page_bytes / sizeof(float), 0.1f);
+            memcpy(page_of(&step, block, page), state, step.page_bytes);
+        }
 
     struct buffer hidden = buffer(HIDDEN), qkv = buffer(QKV), rotations = buffer(SIZE);
     struct buffer attended = buffer(QUERY * SIZE), branch = buffer(HIDDEN);
@@ -91,9 +102,29 @@ static void run_layer(enum dtype dtype, enum dtype cache_dtype) {
         .activation = CLAMPED,
     };
     step.experts_workspace = zeroed(experts_workspace_bytes(&mixture, TOKENS));
+    enum { KEY = 10, VALUE = HIDDEN / 2, TAPS = 4, CHANNELS = 2 * KEY + HIDDEN };
+    static const float rates[] = {-0.05f, -1};
+    struct recur delta = {
+        .x = &qkv, .out = &branch, .rule = DELTA, .rate = rates, .step_bias = norm.weight,
+        .filters = random_array(FLOAT32, TAPS * CHANNELS, 0.5f),
+        .filter_bias = random_array(FLOAT32, CHANNELS, 0.5f),
+        .key_heads = 1, .value_heads = 2, .key_size = KEY, .value_size = VALUE, .taps = TAPS,
+        .channels = CHANNELS,
+    };
+    struct recur mamba = delta;
+    mamba.rule = MAMBA;
+    mamba.skip = norm.weight;
+    mamba.first_line = 30;
     struct operation operations[] = {
         {EMBED, &(struct embed){&hidden, table, .scale = 1}},
         {ROTATIONS, &(struct rotations){&rotations, frequencies, .scale = 1}},
+        {PROJECT, &make_qkv},
+        {RECUR, &delta},
+        {ADD, &(struct add){&branch, &hidden, .norm = {0}}},
+        {PROJECT, &make_qkv},
+        {RECUR, &mamba},
+        {SCALE, &(struct scale){&branch, .factor = 0.05f}},
+        {ADD, &(struct add){&branch, &hidden, .norm = {0}}},
         {PROJECT, &make_qkv},
         {ATTEND, &plain},
         {PROJECT, &(struct project){&attended, &hidden, gated, .accumulate = 1}},

@@ -5,6 +5,7 @@
 #include "recurrence.h"
 
 #define SLAB 512 /* channels of one row make a task */
+#define CHANNEL_VECTORS 4
 #define UNIT_EPSILON 1e-6f
 
 struct slab {
@@ -40,21 +41,33 @@ static void copy_recent(const struct slab *slab, int end, enum direction directi
     }
 }
 
-static void convolve_token(const struct slab *slab, int token) {
+/* Some vectors of a token's channels, from `at` on. */
+INLINE void convolve_some(const struct slab *slab, float *const *seen, int at, int vectors) {
     const struct recur *operation = slab->operation;
-    const int taps = operation->taps, width = slab->width, channels = operation->channels;
-    const float *filters = operation->filters + slab->first_channel;
+    const int width = slab->width;
+    const float *filter = operation->filters + slab->first_channel;
     const float *bias = operation->filter_bias + slab->first_channel;
+    vec sums[CHANNEL_VECTORS];
+    UNROLL for (int v = 0; v < vectors; v++)
+        sums[v] = load_column(bias, at + v * LANES, width, vectors);
+    for (int tap = 0; tap < operation->taps; tap++, filter += operation->channels)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            vec x = load_column(seen[tap], at + v * LANES, width, vectors);
+            sums[v] = multiply_add(x, load_column(filter, at + v * LANES, width, vectors), sums[v]);
+        }
+    float *out = seen[operation->taps - 1];
+    UNROLL for (int v = 0; v < vectors; v++)
+        store_column(out, at + v * LANES, width, vectors, silu(sums[v]));
+}
+
+static void convolve_token(const struct slab *slab, int token) {
+    const int taps = slab->operation->taps;
     float *seen[taps];
     for (int tap = 0; tap < taps; tap++) seen[tap] = channels_of(slab, token - (taps - 1) + tap);
-    for (int i = 0; i < width; i += LANES) {
-        vec sum = load_padded(bias, i, width);
-        for (int tap = 0; tap < taps; tap++) {
-            vec filter = load_padded(filters + tap * channels, i, width);
-            sum = multiply_add(filter, load_padded(seen[tap], i, width), sum);
-        }
-        store_within(seen[taps - 1], i, width, silu(sum));
-    }
+    int at = 0;
+    for (; at + CHANNEL_VECTORS * LANES <= slab->width; at += CHANNEL_VECTORS * LANES)
+        convolve_some(slab, seen, at, CHANNEL_VECTORS);
+    for (; at < slab->width; at += LANES) convolve_some(slab, seen, at, 1);
 }
 
 static void convolve_slab(const void *argument, int task, int thread) {
@@ -88,7 +101,8 @@ static void convolve_slab(const void *argument, int task, int thread) {
 
 static void scale_to_length(float *head, int size, float length) {
     const float factor = length / sqrtf(dot(head, head, size) + UNIT_EPSILON);
-    for (int i = 0; i < size; i++) head[i] *= factor;
+    for (int i = 0; i < size; i += LANES)
+        store_within(head, i, size, load_padded(head, i, size) * factor);
 }
 
 static void finish_token(const void *argument, int token, int thread) {

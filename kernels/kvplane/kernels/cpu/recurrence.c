@@ -15,8 +15,8 @@
 
 #include "pool.h"
 
-/* A tile has some vectors of the value columns in registers, for each token of a burst. */
 #define BURST 6
+/* A tile has so many vectors of the value columns in registers, for each token of a burst. */
 #define TILE_VECTORS (REGISTERS / 8)
 
 typedef vec tile_row[TILE_VECTORS];
@@ -102,16 +102,6 @@ static void plan_burst(const struct head *head, int first_token, int tokens, str
                 burst->key_weights[t][s] = fresh * dot(token.key, burst->each[s].key, size);
         }
     }
-}
-
-/* A tile of one vector may reach past the end of a line. */
-INLINE vec load_column(const float *line, int at, int size, int vectors) {
-    return vectors > 1 ? load(line + at) : load_padded(line, at, size);
-}
-
-INLINE void store_column(float *line, int at, int size, int vectors, vec x) {
-    if (vectors > 1) store(line + at, x);
-    else store_within(line, at, size, x);
 }
 
 INLINE void fetch_some(struct ahead *ahead, int size, int vectors) {

@@ -1,4 +1,4 @@
-/* What a recurrent layer's convolution and its memory share: where a state is in the pool. */
+/* What a recurrent layer's convolution and its memory share. Above all, where a state is. */
 #pragma once
 
 #include "operations.h"
@@ -24,6 +24,16 @@ INLINE struct run run_at(const struct recur *operation, const struct step *step,
 
 INLINE int begins_request(const struct step *step, int row) {
     return step->positions[step->row_offsets[row]] == 0;
+}
+
+/* A tile of one vector may reach past the end of a line. */
+INLINE vec load_column(const float *line, int at, int size, int vectors) {
+    return vectors > 1 ? load(line + at) : load_padded(line, at, size);
+}
+
+INLINE void store_column(float *line, int at, int size, int vectors, vec x) {
+    if (vectors > 1) store(line + at, x);
+    else store_within(line, at, size, x);
 }
 
 /* Leaves in x each token's queries, keys, values, steps and strengths, ready for the memory. */
