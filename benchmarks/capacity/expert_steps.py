@@ -7,7 +7,7 @@ routing depends on it. Each round's steps are then predicted by a fit to the oth
 import sys
 import time
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from tokenizers import Tokenizer
 
@@ -22,7 +22,7 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = Path(__file__).parents[2] / "LICENSE"
 BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 CHUNKS = (8, 32, 128, 512)
-ROUNDS = 4
+ROUNDS = 8
 PROMPT = 16
 BLOCK_SIZE = 128
 GREEDY = SamplingParams(temperature=0)
@@ -90,8 +90,8 @@ def main() -> None:
         dense, sparse = (median(by_step[index] for by_step in fit) for fit in fits)
         print(f"{work.tokens:6}{work.samples:6}{took_ms:11.1f}{dense:+16.0%}{sparse:+14.0%}")
     for name, fit in zip(("as dense", "with experts"), fits, strict=True):
-        means = sorted(sum(map(abs, each[: len(BATCHES)])) / len(BATCHES) for each in fit)
-        print(f"Mean error of decodes {name}: {means[0]:.1%} to {means[-1]:.1%} by round")
+        medians = [median(by_round) for by_round in zip(*fit, strict=True)][: len(BATCHES)]
+        print(f"Decodes {name} are off by {fmean(map(abs, medians)):.0%} on average")
 
 
 if __name__ == "__main__":

@@ -123,7 +123,7 @@ def test_swap_space_that_cannot_be_pinned_is_named(runner, device, monkeypatch):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("family", ["qwen2 with a window", "qwen3", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen2 with a window", "qwen3", "gemma3", "qwen3.5"])
 def test_sound_kernels_pass_the_start_up_check(device, family, tmp_path):
     shape = {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = read_config(build_tiny_model(tmp_path, **FAMILIES[family] | shape))
