@@ -104,7 +104,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def tensors(self) -> Cuts:
         """Every tensor that the model reads. Experts may make that 100,000."""
-        cuts = {}
+        cuts: Cuts = {}
         for name, cut in self.distinct_tensors().items():
             one = replace(cut, copies=1)
             cuts |= {name.replace(".experts.0.", f".experts.{i}."): one for i in range(cut.copies)}

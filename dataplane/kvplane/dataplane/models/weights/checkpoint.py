@@ -92,6 +92,9 @@ def open_checkpoint(
         unlike = list(shard.dequantised)
         _warn(unlike, "Gate and up differ in format, so %s will be dequantised, such as %s")
 
+    sizes = shard.sizes(dtype.itemsize)
+    unreleased = 0
+
     def read(name: str, shape: tuple[int, ...]) -> Weight:
         nonlocal unreleased
         size = sizes[of_first_expert(name)]
@@ -110,8 +113,6 @@ def open_checkpoint(
         progress.update(size)
         return weight
 
-    unreleased = 0
-    sizes = shard.sizes(dtype.itemsize)
     total = shard.weight_bytes(dtype.itemsize)
     quiet = True if shard.worker else None  # None draws on a terminal only, and so spoils no log
     with tqdm(

@@ -1,5 +1,6 @@
 """Random weights for `--load-format dummy`, with which a model is timed from its config alone."""
 
+import math
 import zlib
 
 import torch
@@ -39,7 +40,7 @@ def _centre(name: str, shape: tuple[int, ...], norm_offset: float) -> float:
     if "norm" in name:
         return 1 if name.endswith("linear_attn.norm.weight") else 1 - norm_offset
     if name.endswith("conv1d.weight"):
-        return shape[-1] ** -0.5
+        return 1 / math.sqrt(shape[-1])
     return 1 if name.endswith(("scale", "layer_scalar", ".D")) else 0
 
 
