@@ -123,7 +123,7 @@ def test_swap_space_that_cannot_be_pinned_is_named(runner, device, monkeypatch):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("family", ["qwen2 with a window", "qwen3", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen2 with a window", "qwen3", "gemma3", "qwen3.5"])
 def test_sound_kernels_pass_the_start_up_check(device, family, tmp_path):
     shape = {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = read_config(build_tiny_model(tmp_path, **FAMILIES[family] | shape))
@@ -307,6 +307,12 @@ def test_float32_on_a_gpu_uses_the_reference_loudly_unless_cuda_is_named(folder,
     assert "FALLING BACK" in caplog.text
     with pytest.raises(UserError, match=r"float32.*--kernels reference"):
         backend.choose_kernels("cuda", *arguments)
+
+
+def test_heads_without_kernels_are_named_before_the_check_starts(tmp_path):
+    config = read_config(build_tiny_llama(tmp_path, head_dim=96))
+    with pytest.raises(UserError, match="and the model's are of 96"):
+        backend.choose_kernels("cuda", torch.device("cuda"), config, HALF.dtype, BLOCK_SIZE)
 
 
 def test_naming_cuda_without_a_gpu_says_what_is_missing(folder, monkeypatch):

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvplane.dataplane.models.cache_map import CacheMap
@@ -143,7 +143,8 @@ class Trial:
         groups = self.cache_map.groups.windows
         width = -(-max(map(sum, CHUNKS)) // self.block_size) * len(groups)
         shape = self.cache_map.shape(width * len(requests), self.block_size)
-        cache = torch.full(shape, torch.nan, dtype=self.dtype, device=self.program.model.device)
+        # In float32, since kernels round more with a narrower cache, by how large the keys are.
+        cache = torch.full(shape, torch.nan, device=self.program.model.device)
         for step in zip_longest(*(_stretches(request.chunks) for request in requests)):
             rows = {row: stretch for row, stretch in enumerate(step) if stretch}
             layout = Layout.of(
@@ -249,7 +250,7 @@ class _LongCache(DynamicCache):
 def _eager(model: nn.Module, attention: Callable[..., Any]) -> Iterator[None]:
     def choose(name: str) -> None:
         for module in model.modules():
-            if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+            if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
                 config._attn_implementation = name
 
     choose("eager")
@@ -257,7 +258,7 @@ def _eager(model: nn.Module, attention: Callable[..., Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        del ALL_ATTENTION_FUNCTIONS["eager"]
+        ALL_ATTENTION_FUNCTIONS.pop("eager")
         choose(hook.NAME)
 
 
