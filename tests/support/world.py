@@ -5,6 +5,7 @@ function of that hash. So a wrong block table, a stale hit or a lost token chang
 A recurrent state is that hash too, in every slot of its blocks, and must agree with the KV.
 """
 
+import pickle
 import zlib
 from array import array
 from collections import Counter
@@ -54,6 +55,8 @@ def undisturbed(prompt, tokens):
 
 
 class HashModel:
+    shard_bytes = (1024,)
+
     def __init__(self, block_size, windows=(0,), state_blocks=0):
         self.block_size, self.windows, self.state_blocks = block_size, windows, state_blocks
         # By (block, offset): the group, and the hash of the prefix up to the slot's token.
@@ -71,6 +74,16 @@ class HashModel:
         assert len({new for _, new in copies}) == len(copies), "two copies go to one block"
         self.duplicated += len(copies)
         self._copy(self.slots, self.slots, copies)
+
+    def read_blocks(self, blocks):
+        offsets = range(self.block_size)
+        contents = ([self.slots.get((block, at)) for at in offsets] for block in blocks)
+        return [b"".join(pickle.dumps(each).ljust(self.shard_bytes[0]) for each in contents)]
+
+    def write_blocks(self, blocks, shards):
+        for index, block in enumerate(blocks):
+            content = pickle.loads(shards[0][index * self.shard_bytes[0] :])
+            self.slots |= {(block, at): slot for at, slot in enumerate(content)}
 
     def _copy(self, source, target, copies):
         for (old, new), offset in product(copies, range(self.block_size)):

@@ -100,7 +100,7 @@ def serve(folder, seed, policy):
     )
     front_end = FrontEnd(world, rng)
     server = EngineServer(
-        world.engine, None, front_end, world.spool.spool_writer, audit_required=True
+        world.engine, world.model, None, front_end, world.spool.spool_writer, audit_required=True
     )
     with suppress(DeviceError):
         server.serve(Erratic(rng, front_end.outcomes))

@@ -1,11 +1,13 @@
 """The engine process: it loads the model, sizes the pool and runs the loop."""
 
+import hashlib
 import logging
 import os
 import socket
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -33,6 +35,7 @@ from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.messages import Failed, Ready, Vocabulary
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.runner.fake_model import FakeModel
+from kvplane.dataplane.runner.interface import BlockStore
 from kvplane.dataplane.runner.threaded import Threaded
 from kvplane.dataplane.sampling.grammar import Grammars, Tokens
 from kvplane.dataplane.scheduler_client.decider import Decider, InProcess
@@ -61,7 +64,7 @@ def main(front_end: Connection, settings: EngineProcessSettings, prepared: Prepa
         prepared.spool,
     )
     try:
-        engine, grammars, ready, async_scheduling = load_engine(
+        engine, store, grammars, ready, async_scheduling = load_engine(
             settings, prepared.model_folder, remote, link.vocabulary
         )
     except UserError as error:
@@ -91,7 +94,7 @@ def main(front_end: Connection, settings: EngineProcessSettings, prepared: Prepa
         garbage.keep_pauses_short()
         link.send(replace(ready, node_name=name, revision=revision))
         audit_required = settings.spool.audit_required
-        server = EngineServer(engine, grammars, link, spool, audit_required=audit_required)
+        server = EngineServer(engine, store, grammars, link, spool, audit_required=audit_required)
         server.serve(Pace(async_scheduling=async_scheduling))
     remote.close()
     os._exit(0)  # all is written, and unloading torch takes a second
@@ -99,6 +102,7 @@ def main(front_end: Connection, settings: EngineProcessSettings, prepared: Prepa
 
 class Loaded(NamedTuple):
     engine: Engine
+    store: BlockStore
     grammars: Grammars
     ready: Ready
     async_scheduling: bool
@@ -151,8 +155,9 @@ def load_engine(
     # On a CPU a plan made ahead takes a core from the step, and delays arrivals for nothing.
     blocking = not isinstance(runner, FakeModel) and runner.on_cpu
     async_scheduling = not blocking if config.async_scheduling is None else config.async_scheduling
+    queued = Threaded(runner) if blocking and async_scheduling else runner
     engine = Engine(
-        Threaded(runner) if blocking and async_scheduling else runner,
+        queued,
         Ledger(runner.footprint, limits.kv_blocks, config.enable_prefix_caching, swap_blocks),
         limits,
         decider,
@@ -174,8 +179,21 @@ def load_engine(
         classes=decider.settings.classes,
         kv_cache_dtype="fp8" if runner.fp8_kv else "auto",
         state_blocks=state_blocks,
+        kv_layout=_kv_layout(runner),
     )
-    return Loaded(engine=engine, grammars=grammars, ready=ready, async_scheduling=async_scheduling)
+    return Loaded(
+        engine=engine,
+        store=queued,
+        grammars=grammars,
+        ready=ready,
+        async_scheduling=async_scheduling,
+    )
+
+
+def _kv_layout(runner: "ModelRunner | FakeModel") -> str:
+    """Another release may arrange the same shapes in another way."""
+    layout = f"{version('kvplane')} {runner.footprint} {runner.kv_layout()}"
+    return hashlib.blake2b(layout.encode(), digest_size=8).hexdigest()
 
 
 def _blocks_from_memory(runner: "ModelRunner | FakeModel", config: EngineSettings) -> int:

@@ -181,7 +181,7 @@ def main(parent: Connection, settings: ServeSettings, prepared: Prepared, index:
     logs.configure(f"node {index}")
     try:
         authenticator = node_authenticator(settings.security, prepared.access)
-        node.serve(settings, prepared, authenticator, parent)
+        node.serve(settings, prepared, authenticator, prepared.access, parent)
     except UserError as error:
         with suppress(ConnectionError):
             parent.send(UserError(str(error)))

@@ -14,6 +14,7 @@ from kvplane.app.processes.front_end import Signals, serve_until_stopped
 from kvplane.app.processes.preparing import Prepared
 from kvplane.app.settings.api import ApiOptions
 from kvplane.app.settings.serving import EngineProcessSettings, ServerSettings
+from kvplane.common.access import Access
 from kvplane.common.child import Child, as_socket
 from kvplane.common.tracing import from_environment
 from kvplane.dataplane.audit.shipper import Shipper
@@ -32,15 +33,17 @@ def serve(
     settings: ServerSettings,
     prepared: Prepared,
     authenticator: Authenticator,
+    to_peers: Access,
     parent: Connection | None = None,
 ) -> None:
-    uvloop.run(_serve(settings, prepared, authenticator, parent))
+    uvloop.run(_serve(settings, prepared, authenticator, to_peers, parent))
 
 
 async def _serve(
     settings: ServerSettings,
     prepared: Prepared,
     authenticator: Authenticator,
+    to_peers: Access,
     parent: Connection | None,
 ) -> None:
     signals = Signals(parent)
@@ -49,6 +52,7 @@ async def _serve(
         hosting = Hosting(
             identity=identity_of(prepared.model_folder, node.tokenizer, prepared.revision),
             engine_is_frozen=running.engine_is_frozen,
+            to_peers=to_peers,
         )
         await serve_until_stopped(settings, node, running, authenticator, signals, hosting)
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # it imports SQLAlchemy, which --help should not wait for
     from kvplane.controlplane.audit.query.selection import Selection
 
 _LONGEST = timedelta(days=36500)
-_OUTCOMES = "stop length aborted expired refused shed interrupted error lost unfinished"
+_OUTCOMES = "stop length aborted expired refused shed interrupted moved error lost unfinished"
 
 
 def _duration(text: str) -> timedelta:

@@ -176,12 +176,9 @@ class SchedulerLogin:
 
 
 @settings
-class NodeLogin:
-    """What a router shows its nodes."""
+class PeerLogin:
+    """What a node shows the nodes whose KV it fetches."""
 
-    node_token_file: str | None = flag(
-        SECRET_FILE, "send the gateway's key on its first line (default: --scheduler-token-file)"
-    )
     node_ca_certs: str | None = flag(SECRET_FILE, "who signs their certificates; turns TLS on")
     node_certfile: str | None = flag(SECRET_FILE, "this certificate, for mutual TLS")
     node_keyfile: str | None = flag(SECRET_FILE, "its private key (default: in the same file)")
@@ -194,7 +191,8 @@ class NodeLogin:
         _require(self, "node_certfile", by=("node_keyfile",))
 
     def to_access(self, scheduler: "Access") -> "Access":
-        from kvplane.common.access import Access
+        from msgspec.structs import replace
+
         from kvplane.common.tls import Tls
 
         tls = Tls(
@@ -203,13 +201,23 @@ class NodeLogin:
             ca_certs=self.node_ca_certs,
             prefix="--node-",
         )
-        return Access(
-            tls=tls,
-            token_file=self.node_token_file or scheduler.token_file,
-            token=scheduler.token,
-            token_flag="--node-token-file" if self.node_token_file else scheduler.token_flag,
-            server_name=self.node_server_name,
-        ).checked()
+        return replace(scheduler, tls=tls, server_name=self.node_server_name).checked()
+
+
+@settings
+class NodeLogin(PeerLogin):
+    """What a router shows its nodes."""
+
+    node_token_file: str | None = flag(
+        SECRET_FILE, "send the gateway's key on its first line (default: --scheduler-token-file)"
+    )
+
+    def to_access(self, scheduler: "Access") -> "Access":
+        from kvplane.common.access import Access
+
+        if self.node_token_file:
+            scheduler = Access(token_file=self.node_token_file, token_flag="--node-token-file")
+        return PeerLogin.to_access(self, scheduler)
 
 
 def _require(group: object, needed: str, by: tuple[str, ...]) -> None:

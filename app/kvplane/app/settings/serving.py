@@ -30,6 +30,7 @@ from kvplane.app.settings.security import (
     CorsSettings,
     NodeLogin,
     NodeSecurity,
+    PeerLogin,
     PortTls,
     SchedulerLogin,
     SchedulerSecurity,
@@ -200,6 +201,9 @@ class NodeSettings(ServerSettings):
     )
     scheduler_timeout: float = _scheduler_timeout(0.2)
     login: SchedulerLogin = group(SchedulerLogin, "reaching the scheduler")
+    peer_login: PeerLogin = group(
+        PeerLogin, "reaching other nodes, for the KV of a request that moves"
+    )
 
 
 @settings

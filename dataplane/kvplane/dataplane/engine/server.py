@@ -5,12 +5,14 @@ A turn is in the audit's spool before it is reported, so no client gets a token 
 
 from kvplane.dataplane.audit.spool import SpoolWriter
 from kvplane.dataplane.engine.engine import Engine
+from kvplane.dataplane.engine.kv_copier import KvCopier
 from kvplane.dataplane.engine.link import FrontEndLink
 from kvplane.dataplane.engine.loop import Loop, Pace
 from kvplane.dataplane.engine.records.entries import EntryWriter
 from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.dataplane.engine.records.reporter import Reporter
 from kvplane.dataplane.engine.requests.grammar_wait import Compiler, GrammarWait
+from kvplane.dataplane.protocol.kv_transfer import DropKv, ReadKv, WriteKv
 from kvplane.dataplane.protocol.messages import (
     Abort,
     Command,
@@ -20,12 +22,14 @@ from kvplane.dataplane.protocol.messages import (
     TurnAway,
 )
 from kvplane.dataplane.protocol.submission import Outcome, Rejection
+from kvplane.dataplane.runner.interface import BlockStore
 
 
 class EngineServer:
     def __init__(
         self,
         engine: Engine,
+        store: BlockStore,
         compiler: Compiler,
         link: FrontEndLink,
         spool: SpoolWriter,
@@ -35,6 +39,7 @@ class EngineServer:
         self._engine = engine
         self._requests = engine.requests
         self._grammar_wait = GrammarWait(engine.requests, compiler, link.wake)
+        self._copier = KvCopier(engine.requests, store)
         self._link = link
         self._spool = spool
         self._audit_required = audit_required
@@ -89,6 +94,10 @@ class EngineServer:
                 self._grammar_wait.abort(command.id, command.outcome, command.detail)
             case Delivered():
                 self._spool.note_delivery(command.id, command.lag_ns)
+            case ReadKv() | WriteKv():
+                self._link.send(self._copier.obey(command))
+            case DropKv():
+                self._copier.drop(command)
             case ListCache():
                 self._requests.ledger.announce_cache()
                 self._reporter.measure_load()

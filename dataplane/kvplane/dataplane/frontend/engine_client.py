@@ -30,6 +30,7 @@ from kvplane.dataplane.frontend.validation import (
 )
 from kvplane.dataplane.frontend.wakeups import Wakeups
 from kvplane.dataplane.protocol import messages
+from kvplane.dataplane.protocol.kv_transfer import Copied
 from kvplane.dataplane.protocol.limits import refusal
 from kvplane.dataplane.protocol.messages import (
     Ended,
@@ -175,9 +176,12 @@ class EngineClient:
     async def relay(self) -> None:
         """Pass the engine's reports to their requests, for as long as the engine lives."""
         try:
-            while isinstance(notice := await self._link.receive(), Report | Ready):
+            while isinstance(notice := await self._link.receive(), Report | Ready | Copied):
                 if isinstance(notice, Report):
                     self._take(notice)
+                elif isinstance(notice, Copied):
+                    for observer in self.observers:
+                        observer.note_copied(notice)
                 else:
                     self._note_ready(notice)
         finally:

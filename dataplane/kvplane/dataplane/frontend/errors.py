@@ -33,6 +33,7 @@ FAILURE_OF = {
     Outcome.REFUSED: Failure.INVALID,
     Outcome.SHED: Failure.OVERLOADED,
     Outcome.INTERRUPTED: Failure.UNAVAILABLE,
+    Outcome.MOVED: Failure.UNAVAILABLE,
     Outcome.ERROR: Failure.INTERNAL,
 }
 

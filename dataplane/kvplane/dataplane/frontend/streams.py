@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kvplane.dataplane.frontend.errors import FAILURE_OF, ApiError
 from kvplane.dataplane.frontend.request import GenerationRequest
 from kvplane.dataplane.frontend.turns import TurnReader
+from kvplane.dataplane.protocol.kv_transfer import Copied
 from kvplane.dataplane.protocol.messages import Abort, Command, Delivered, Ended, Ready, Report
 from kvplane.dataplane.protocol.sampling import Logprobs
 from kvplane.dataplane.protocol.submission import Outcome, Submission
@@ -314,6 +315,9 @@ class Observer:
 
     def note_end(self, end: Ended, stream: TokenStream) -> None:
         """The stream has all its tokens."""
+
+    def note_copied(self, copied: Copied) -> None:
+        """The engine has read or written a piece of KV."""
 
     def note_drain(self) -> None:
         """No more requests will be taken."""

@@ -56,5 +56,6 @@ class Account:
     kv_hit: int = 0  # and those that it can in the groups with full attention
     published: int = 0  # while it is resident: the rows that the cache has been offered
     awaits: bytes | None = None  # the hash that would lengthen its cache hit
+    brought: int = 0  # tokens whose KV another node has sent, in a parcel
     swapped: int = 0  # tokens whose KV is in `swap_table`
     swap_table: list[int] = field(default_factory=list)  # for `table`, and then for `state`

@@ -20,6 +20,7 @@ from kvplane.contract.snapshot import NO_RUN
 from kvplane.dataplane.kv.account import NO_BLOCK, Account, Run
 from kvplane.dataplane.kv.free_list import FreeList
 from kvplane.dataplane.kv.group_cache import Gap, GroupCache, LookUp
+from kvplane.dataplane.kv.parcels import Parcels
 from kvplane.dataplane.kv.pool import Pool
 from kvplane.dataplane.kv.prefix_cache import PrefixCache
 from kvplane.dataplane.kv.state_cache import StateCache
@@ -68,7 +69,8 @@ class Ledger:
         if footprint.state_blocks and prefix_caching:
             self._states = StateCache(footprint, self._cache, self._pool)
         self._group_caches: list[GroupCache] = [c for c in (self._windows, self._states) if c]
-        self._pool.caches += (self._cache, *self._group_caches)
+        self.parcels = Parcels(footprint, self._cache, self._pool)
+        self._pool.caches += (self._cache, *self._group_caches, self.parcels)
         self._uncommitted: dict[Account, None] = {}  # each has a full block that awaits a token
 
     @property
@@ -105,6 +107,7 @@ class Ledger:
     def close(self, account: Account) -> None:
         self._release(account)
         self._drop_swapped(account)
+        self.parcels.forget(account)
         self._cache.forget(account)
         for cache in self._group_caches:
             cache.close(account)
@@ -145,7 +148,7 @@ class Ledger:
         cache.stale = set()
         for account in stale:
             computed = self._start(account)
-            swaps_in = not account.table and computed > account.hit * block_size
+            swaps_in = not account.table and account.swapped > account.hit * block_size
             uncached = self._uncached_blocks(account, computed) if swaps_in else 0
             shared = next((r for r in account.leaf.path() if len(r.members) > 1), cache.root)
             holding = Holding(
@@ -261,14 +264,14 @@ class Ledger:
         account.hit = account.kv_hit if self._full else usable
         if look_ups:
             account.hit = _agreed_hit(account, account.hit, look_ups)
-            cache.retreat(account, max(account.hit, account.swapped // block_size))
+            cache.retreat(account, self._start(account) // block_size)
         cache.await_block(account, account.hashes[account.hit] if account.hit < usable else None)
 
     def _start(self, account: Account) -> int:
         """The position at which the account's next chunk starts."""
         if account.table:
             return account.computed
-        return max(account.hit * self.footprint.block_size, account.swapped)
+        return max(account.hit * self.footprint.block_size, account.swapped, account.brought)
 
     def _uncached_blocks(self, account: Account, computed: int) -> int:
         """Of the blocks that hold `computed` tokens, those outside its runs of the cache."""
@@ -287,8 +290,11 @@ class Ledger:
         account.state = array("i", [NO_BLOCK]) * self.footprint.state_blocks
         self._adopt_runs(account)
         if account.computed > account.hit * self.footprint.block_size:
+            if account.brought:
+                self.parcels.take(account)
             return []
         self._drop_swapped(account)
+        self.parcels.forget(account)
         return [gap for cache in self._group_caches for gap in cache.take(account)]
 
     def _restore(self, account: Account, to_copy: list[Gap], moves: Moves) -> None:

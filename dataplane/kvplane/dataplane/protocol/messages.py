@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from kvplane.contract.settings import ServiceClass
 from kvplane.dataplane.protocol.cache_events import CacheEvent
+from kvplane.dataplane.protocol.kv_transfer import Copied, DropKv, ReadKv, WriteKv
 from kvplane.dataplane.protocol.load import Load
 from kvplane.dataplane.protocol.sampling import Logprobs, SamplingParams
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
@@ -97,6 +98,7 @@ class Ready(msgspec.Struct, tag=True):
     state_blocks: int = 0
     node_name: str = ""  # this and the next as the audit has them
     revision: str = ""
+    kv_layout: str = ""  # a digest; nodes of one revision and layout can exchange KV
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -208,8 +210,8 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
         )
 
 
-Command = Vocabulary | Submit | TurnAway | Abort | Delivered | ListCache
-Notice = Ready | Failed | Report
+Command = Vocabulary | Submit | TurnAway | Abort | Delivered | ListCache | ReadKv | WriteKv | DropKv
+Notice = Ready | Failed | Report | Copied
 
 _encoder = msgspec.msgpack.Encoder()
 commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)

@@ -8,12 +8,14 @@ transit had taken no time, so two machines' clocks are never compared.
 """
 
 import asyncio
+import hmac
 import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Generic, TypeVar
 
 import msgspec
 
+from kvplane.contract.fleet import Role
 from kvplane.dataplane.protocol.messages import LENGTH, Abort, Ready, Report, Submit
 
 SERVICE = "kvplane.fleet.Node"
@@ -46,6 +48,29 @@ class Assign(msgspec.Struct, tag=True):
     sent_ns: int = msgspec.field(default_factory=time.monotonic_ns)
 
 
+class Fetch(msgspec.Struct, tag=True, kw_only=True):
+    """The node is to fetch the KV of a request that another node has. It answers with `Fetched`."""
+
+    move: int  # the router's number for it
+    id: str
+    ticket: bytes
+    address: str  # of the source's gRPC port
+    host: str  # the name in the source's certificate
+
+
+class Abandon(msgspec.Struct, tag=True):
+    """The request will not come."""
+
+    move: int
+
+
+class Fetched(msgspec.Struct, tag=True):
+    move: int
+    tokens: int = 0  # whose KV the node now has
+    kv_bytes: int = 0
+    fault: str = ""  # why it has none
+
+
 class Identity(msgspec.Struct, frozen=True, kw_only=True):
     """What decides a request's tokens. It is the same on all nodes of a fleet."""
 
@@ -61,6 +86,8 @@ class Welcome(msgspec.Struct, tag=True, kw_only=True):
     model: str
     identity: Identity
     ready: Ready
+    secret: bytes = b""  # for `ticket_for`
+    role: Role = Role.BOTH
 
 
 class Update(msgspec.Struct, tag=True):
@@ -75,8 +102,8 @@ class Update(msgspec.Struct, tag=True):
     sent_ns: int = msgspec.field(default_factory=time.monotonic_ns)
 
 
-ToNode = Hello | Pulse | Assign | Abort
-ToRouter = Welcome | Update
+ToNode = Hello | Pulse | Assign | Abort | Fetch | Abandon
+ToRouter = Welcome | Update | Fetched
 
 to_node: msgspec.msgpack.Decoder[ToNode] = msgspec.msgpack.Decoder(ToNode)
 to_router: msgspec.msgpack.Decoder[ToRouter] = msgspec.msgpack.Decoder(ToRouter)
@@ -92,6 +119,11 @@ class LinkError(Exception):
 def moved(moment_ns: int | None, by_ns: int) -> int | None:
     """A time on the other clock, which may have started after that moment."""
     return None if moment_ns is None else max(1, moment_ns + by_ns)
+
+
+def ticket_for(secret: bytes, request_id: str) -> bytes:
+    """What lets another node fetch one request's KV from the node with this secret."""
+    return hmac.digest(secret, request_id.encode(), "sha256")
 
 
 class Inbox(Generic[Message]):

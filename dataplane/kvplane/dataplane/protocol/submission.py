@@ -17,6 +17,7 @@ class Outcome(StrEnum):
     REFUSED = "refused"  # it could never run
     SHED = "shed"  # the node was overloaded
     INTERRUPTED = "interrupted"  # the node shut down
+    MOVED = "moved"  # its router has taken it to another node
     ERROR = "error"
 
 

@@ -31,6 +31,11 @@ class Flight:
     losses: int = 0  # how many nodes have died under it
     suspect: bool = False  # it may be what kills them
 
+    left: set[str] = field(default_factory=set)  # the runs of nodes where it has yet to end
+    rests_until_ns: int = 0  # it is not moved before then, unless its node drains
+    copy_failed: bool = False  # from its draining node
+    cached_tokens: int | None = None  # on the first node that it was moved from
+
     admitted_ns: int | None = None  # the first, on any node
     first_token_ns: int | None = None
 

@@ -99,7 +99,8 @@ class _Link:
 
     def __init__(self, endpoint: Endpoint, access: Access, listener: Listener) -> None:
         self._address = endpoint.address
-        self._access = replace(access, server_name=access.server_name or endpoint.host)
+        self._host = access.server_name or endpoint.host
+        self._access = replace(access, server_name=self._host)
         self._listener = listener
         self._name = secrets.token_hex(16)
         self._node: Node | None = None
@@ -180,6 +181,8 @@ class _Link:
                 if self._node:
                     self._listener.hear(self._node, message)
                 elif isinstance(message, Welcome):
-                    node = Node(address=self._address, welcome=message, outbox=outbox)
+                    node = Node(
+                        address=self._address, host=self._host, welcome=message, outbox=outbox
+                    )
                     self._listener.join(node)
                     self._node = node

@@ -12,11 +12,14 @@ class Node:
     """A node that comes back is a new `Node`, so nothing that it says concerns the old requests."""
 
     address: str
+    host: str  # the name in its certificate
     welcome: Welcome
     outbox: Outbox
     flights: dict[str, Flight] = field(default_factory=dict)
+    leaving: dict[str, Flight] = field(default_factory=dict)  # taken from it, and yet to end there
     load: Report = field(default_factory=Report.empty)  # the latest
     draining: bool = False
+    draining_since_ns: int = 0
     listed: bool = True  # `--nodes` still gives its address
 
     @property

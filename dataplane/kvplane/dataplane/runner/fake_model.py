@@ -17,6 +17,7 @@ class FakeModel:
     """A token depends on the one before and its position, so no disturbance changes it."""
 
     block_bytes = 0
+    shard_bytes = ()
     fp8_kv = False
     expert_permille = DENSE  # whatever the config says, since every step takes as long
 
@@ -50,6 +51,15 @@ class FakeModel:
         """There is no KV."""
 
     def duplicate(self, copies: Copies) -> None:
+        """There is no KV."""
+
+    def kv_layout(self) -> str:
+        return "no KV"
+
+    def read_blocks(self, blocks: list[int]) -> list[bytes]:
+        return []
+
+    def write_blocks(self, blocks: list[int], shards: list[bytes]) -> None:
         """There is no KV."""
 
     def forward(self, batch: Batch) -> None:

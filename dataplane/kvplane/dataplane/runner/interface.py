@@ -151,6 +151,20 @@ Copies = list[tuple[int, int]]
 """Blocks to copy, as (from, to)."""
 
 
+class BlockStore(Protocol):
+    """The pool's blocks as bytes, for another node. A copy waits for the steps that are queued."""
+
+    @property
+    def shard_bytes(self) -> Sequence[int]:
+        """Each worker's part of a block."""
+
+    def read_blocks(self, blocks: list[int]) -> list[bytes]:
+        """For each worker."""
+
+    def write_blocks(self, blocks: list[int], shards: list[bytes]) -> None:
+        """`shards` are what `read_blocks` gave for as many blocks."""
+
+
 class Runner(Protocol):
     """A step is `forward`, `sample` and `collect`, in that order.
 

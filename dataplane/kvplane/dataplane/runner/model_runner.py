@@ -67,6 +67,7 @@ class ModelRunner:
         self.expert_permille = config.expert_permille
         self.on_cpu = device.type == "cpu"
         self.footprint = self._worker.footprint
+        self.shard_bytes: Sequence[int] = block_bytes
         self.block_bytes: int = sum(block_bytes)
         place = f"{len(remotes) + 1} {device.type} workers" if remotes else device
         dtype = str(self._worker.dtype).removeprefix("torch.")
@@ -121,6 +122,17 @@ class ModelRunner:
     def duplicate(self, copies: Copies) -> None:
         call(self._remotes, "duplicate", copies)
         self._worker.duplicate(copies)
+
+    def kv_layout(self) -> str:
+        return "; ".join(self._ask("kv_layout"))
+
+    def read_blocks(self, blocks: list[int]) -> list[bytes]:
+        return self._ask("read_blocks", blocks)
+
+    def write_blocks(self, blocks: list[int], shards: list[bytes]) -> None:
+        for remote, shard in zip(self._remotes, shards[1:], strict=True):
+            call([remote], "write_blocks", blocks, shard)
+        self._worker.write_blocks(blocks, shards[0])
 
     def forward(self, batch: Batch) -> None:
         passes, rest = split_off_prompts(batch)

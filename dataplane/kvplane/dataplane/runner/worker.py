@@ -26,6 +26,7 @@ from kvplane.dataplane.runner.options import ModelOptions, with_kv_cache
 from kvplane.dataplane.runner.remote_workers import StepTooLargeError
 from kvplane.dataplane.sampling.sampler import SCORED_AT_ONCE, Sampler
 from kvplane.kernels.host import free_memory, usable_threads
+from kvplane.kernels.interface import BLOCK_AXIS, BLOCKS_PER_COPY
 from kvplane.kernels.layout import Layout
 
 
@@ -195,6 +196,23 @@ class Worker:
         assert self._cache is not None, "a copy before allocate"
         self._kernels.copy_blocks(self._cache, self._cache, copies)
 
+    def kv_layout(self) -> str:
+        """All that says what a block's bytes mean."""
+        kernels = type(self._kernels).__name__
+        return f"{kernels} {self.dtype} {self._cache_dtype} {self._cache_shape(1)}"
+
+    def read_blocks(self, blocks: list[int]) -> bytes:
+        by_block = self._bytes_by_block()
+        parts = (by_block[some].cpu().contiguous().numpy() for some in self._by_few(blocks))
+        return b"".join(part.data for part in parts)
+
+    def write_blocks(self, blocks: list[int], data: bytes) -> None:
+        by_block = self._bytes_by_block()
+        received = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        parts = torch.split(received.view(-1, *by_block.shape[1:]), BLOCKS_PER_COPY)
+        for some, part in zip(self._by_few(blocks), parts, strict=True):
+            by_block[some] = part.to(self.device)
+
     def logits(self, batch: Batch, drawn: Tensor | None = None) -> Tensor:
         """Run a step. Worker 0 gets the logits of the whole vocabulary.
 
@@ -234,6 +252,14 @@ class Worker:
         if self._options.load_format == "dummy":
             return nullcontext(dummy_weights(self._shard, self.dtype, self.device))
         return open_checkpoint(self._folder, self._shard, self.dtype, self.device)
+
+    def _bytes_by_block(self) -> Tensor:
+        assert self._cache is not None, "a copy before allocate"
+        return self._cache.view(torch.uint8).movedim(BLOCK_AXIS, 0)
+
+    def _by_few(self, blocks: list[int]) -> tuple[Tensor, ...]:
+        """A gather is a temporary that the pool's sizing does not count."""
+        return torch.split(torch.tensor(blocks, device=self.device), BLOCKS_PER_COPY)
 
     def _cache_shape(self, blocks: int) -> tuple[int, ...]:
         return self._config.cache_map.shape(blocks, self.footprint.block_size)

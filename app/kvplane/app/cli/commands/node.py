@@ -10,10 +10,12 @@ from kvplane.common.access import Access
 
 
 def run(settings: NodeSettings) -> int:
+    access = settings.login.to_access()
     return run_node(
         settings,
         scheduler=nullcontext(settings.scheduler),
-        access=settings.login.to_access(),
+        access=access,
+        to_peers=settings.peer_login.to_access(access),
         audit_destination=settings.scheduler,
     )
 
@@ -23,6 +25,7 @@ def run_node(
     *,
     scheduler: AbstractContextManager[str],
     access: Access,
+    to_peers: Access,
     audit_destination: str,
 ) -> int:
     """`scheduler` yields a scheduler's address for as long as the node runs."""
@@ -33,5 +36,5 @@ def run_node(
         prepared = prepare(settings, scheduler=address, access=access, spool=spool)
         from kvplane.app.processes.node import serve
 
-        serve(settings, prepared, authenticator)
+        serve(settings, prepared, authenticator, to_peers)
     return 0

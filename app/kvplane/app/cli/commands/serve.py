@@ -17,8 +17,9 @@ def run(settings: ServeSettings) -> int:
     )
     if settings.data_parallel_size > 1:
         return _run_fleet(settings, scheduler)
+    access = private_access()
     return run_node(
-        settings, scheduler=scheduler, access=private_access(), audit_destination=settings.db
+        settings, scheduler=scheduler, access=access, to_peers=access, audit_destination=settings.db
     )
 
 

@@ -6,6 +6,7 @@ request table or the ledger's accounts, and it keeps the three in agreement.
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, count, repeat
 
 import numpy as np
@@ -30,7 +31,9 @@ from kvplane.dataplane.engine.requests.table import RequestTable
 from kvplane.dataplane.engine.step import Grants, PendingPlan, Step, Version
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.ledger import Ledger, Moves
+from kvplane.dataplane.kv.parcels import Parcel, places_held, seal_of
 from kvplane.dataplane.protocol.classes import in_class, with_class
+from kvplane.dataplane.protocol.kv_transfer import TransferError
 from kvplane.dataplane.protocol.limits import QueueBounds, refusal
 from kvplane.dataplane.protocol.load import Load
 from kvplane.dataplane.protocol.sampling import Logprobs
@@ -65,6 +68,7 @@ class LiveRequests:
         self.max_model_len = max_model_len
         self.bounds = bounds
         self.unended: dict[str, Request] = {}  # by id: the live, and those that are finishing
+        self.expected: dict[str, Parcel] = {}  # by id: the KV of requests that have yet to come
         self.waiting = Queues(limits.waiting_window)
         self.unstarted = Unstarted(bounds)
         self.version = Version()
@@ -157,6 +161,15 @@ class LiveRequests:
                 request.choices = added
         return added
 
+    def pretend_kv_came(self, submission: Submission, tokens: int) -> None:
+        """For a model without KV, before `submit`: the request brings that of so many tokens."""
+        parcels = self.ledger.parcels
+        parcel = self.expected[submission.id] = parcels.open()
+        known = array("i", submission.prompt + submission.output)
+        with suppress(TransferError):
+            parcels.extend(parcel, list(places_held(self.ledger.footprint, tokens)))
+            parcels.seal(parcel, seal_of(submission.scope, known, tokens))
+
     def turn_away(
         self,
         choices: Sequence[Submission],
@@ -222,6 +235,9 @@ class LiveRequests:
             request.hits_stop_string = self._stop_watcher(submission)
         ended_already = request.take_earlier_output()
         self.ledger.learn_output(account)
+        if parcel := self.expected.pop(request.id, None):
+            self.ledger.parcels.claim(parcel, account, submission.scope)
+            request.brought_tokens = account.brought
         if submission.deadline_ns is not None:
             self._deadlines.add(request, submission.deadline_ns)
         self._shares.follow(self.policy)
@@ -527,7 +543,6 @@ class LiveRequests:
             owners = list(chain.from_iterable(map(repeat, owners, output.counts)))
             indexes = indexes.repeat(output.counts)
             self._count_extra_tokens(step, output.counts)
-        self._table.columns.last_token[indexes] = output.tokens
         unwanted = []
         for at, request, token in zip(count(), owners, output.tokens):
             if token not in request.notable:
@@ -541,6 +556,9 @@ class LiveRequests:
         turn.tokens = list(output.tokens)
         for at in reversed(unwanted):
             del turn.yielded[at], turn.tokens[at]
+        if unwanted:  # the index of one that has ended may be a resumed request's by now
+            indexes = np.delete(indexes, unwanted)
+        self._table.columns.last_token[indexes] = turn.tokens
 
     def _count_extra_tokens(self, step: Step, counts: list[int]) -> None:
         """`reserve` counted one token for a row. Any more have no KV yet, as in a prompt."""

@@ -58,6 +58,7 @@ class Request:
     admitted_ns: int | None = None
     first_token_ns: int | None = None  # on this node
     cached_tokens: int = 0  # the hit at its first admission; a resumed victim's does not count
+    brought_tokens: int = 0  # whose KV had come from another node when it arrived
     furthest: int = 0  # the most tokens that it had in KV when it was evicted
     recomputed_tokens: int = 0
     preemptions: int = 0

@@ -9,10 +9,14 @@ from typing import NamedTuple
 import grpc
 from msgspec.structs import replace
 
+from kvplane.common.access import Access
+from kvplane.contract.fleet import Role
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError, Failure
 from kvplane.dataplane.frontend.grpc.calls import Context
+from kvplane.dataplane.frontend.moves.engine_kv import EngineKv
+from kvplane.dataplane.frontend.moves.peers import EXPORT, Exporter, GrpcTransport
 from kvplane.dataplane.frontend.routers.sessions import Session, Sessions
 from kvplane.dataplane.protocol.router_link import (
     ROUTER_TIMEOUT_S,
@@ -34,6 +38,8 @@ class Hosting(NamedTuple):
 
     identity: Identity
     engine_is_frozen: Callable[[], bool]  # so that its requests need not wait for --stall-timeout
+    to_peers: Access = Access()
+    role: Role = Role.BOTH
 
 
 def add_service(
@@ -43,8 +49,10 @@ def add_service(
     hosting: Hosting,
 ) -> None:
     """Call this before the model loads."""
-    sessions = Sessions(engine)
-    engine.observers.append(sessions)
+    kv = EngineKv(engine)
+    exporter = Exporter(engine, kv, hosting.to_peers)
+    sessions = Sessions(engine, kv, GrpcTransport(engine, hosting.to_peers))
+    engine.observers += sessions, kv
     run = secrets.token_hex(8)
 
     def require_no_stall() -> None:
@@ -57,7 +65,14 @@ def add_service(
         require_no_stall()
         ready = engine.require_open().ready
         identity = replace(hosting.identity, revision=ready.revision)
-        return Welcome(run=run, model=engine.model_name, identity=identity, ready=ready)
+        return Welcome(
+            run=run,
+            model=engine.model_name,
+            identity=identity,
+            ready=ready,
+            secret=exporter.secret,
+            role=hosting.role,
+        )
 
     async def link(pieces: AsyncIterator[bytes], context: Context) -> None:
         try:
@@ -69,7 +84,10 @@ def add_service(
             log.warning("Dropped the link of the router at %s: %s", context.peer(), error)
             await context.abort(grpc.StatusCode.ABORTED, str(error))
 
-    methods = {"Link": grpc.stream_stream_rpc_method_handler(link)}
+    methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+        "Link": grpc.stream_stream_rpc_method_handler(link),
+        EXPORT: grpc.unary_stream_rpc_method_handler(exporter.export),
+    }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
 
 

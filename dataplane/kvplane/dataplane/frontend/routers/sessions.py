@@ -11,13 +11,17 @@ from msgspec.structs import replace
 
 from kvplane.contract.settings import ServiceClass
 from kvplane.dataplane.frontend.engine_client import EngineClient
+from kvplane.dataplane.frontend.moves.engine_kv import EngineKv
+from kvplane.dataplane.frontend.moves.fetches import Fetches, Transport
 from kvplane.dataplane.frontend.routers.checks import check_shape, fault_of
 from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.protocol.cache_events import CacheEvent, for_routers
 from kvplane.dataplane.protocol.messages import Abort, Ended, Ready, Report, Submit
 from kvplane.dataplane.protocol.router_link import (
     PULSE_S,
+    Abandon,
     Assign,
+    Fetch,
     LinkError,
     Outbox,
     Pulse,
@@ -29,16 +33,17 @@ from kvplane.dataplane.protocol.router_link import (
 from kvplane.dataplane.protocol.submission import Outcome, Submission
 
 _ROUTER_LEFT = "The link to the request's router ended."
-_ABORTS = Outcome.ABORTED, Outcome.EXPIRED, Outcome.INTERRUPTED
+_ABORTS = Outcome.ABORTED, Outcome.EXPIRED, Outcome.INTERRUPTED, Outcome.MOVED
 _SHORTEST_PAUSE_S = 0.01
 
 
 class Session:
     """One router's link."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, kv: EngineKv, transport: Transport) -> None:
         self.name = name
         self.outbox = Outbox()
+        self.fetches = Fetches(kv, transport, self.outbox.send)
         self.requests: set[str] = set()
         self.cache_events: list[CacheEvent] = []  # not yet sent
         self.classes: tuple[ServiceClass, ...] | None = None  # the last that were sent
@@ -48,8 +53,10 @@ class Session:
 
 
 class Sessions(Observer):
-    def __init__(self, engine: EngineClient) -> None:
+    def __init__(self, engine: EngineClient, kv: EngineKv, transport: Transport) -> None:
         self._engine = engine
+        self._kv = kv
+        self._transport = transport
         self._by_name: dict[str, Session] = {}
         self._owners: dict[str, Session] = {}  # by request id
         self._load = Report.empty()  # the last report
@@ -57,7 +64,7 @@ class Sessions(Observer):
     def open(self, name: str, welcome: Welcome) -> Session:
         if earlier := self._by_name.get(name):
             self.close(earlier)
-        session = self._by_name[name] = Session(name)
+        session = self._by_name[name] = Session(name, self._kv, self._transport)
         session.outbox.send(welcome)
         self._tell(session, self._load.without_news())
         self._engine.list_cache()
@@ -68,6 +75,7 @@ class Sessions(Observer):
             return
         del self._by_name[session.name]
         session.outbox.close()
+        session.fetches.close()
         for request_id in session.requests:
             del self._owners[request_id]
             self._engine.command(Abort(request_id, Outcome.INTERRUPTED, _ROUTER_LEFT))
@@ -83,6 +91,10 @@ class Sessions(Observer):
             case Abort() if message.outcome in _ABORTS and message.detail.isprintable():
                 if message.id in session.requests:
                     self._engine.command(message)
+            case Fetch():
+                session.fetches.begin(message)
+            case Abandon():
+                session.fetches.cancel(message.move)
             case Pulse() if _SHORTEST_PAUSE_S <= message.on_change_s <= PULSE_S:
                 session.pace = message
             case _:

@@ -209,7 +209,8 @@ def _result(end: Ended, stream: TokenStream, targets: ServiceClass) -> str | Non
     ended_ns = end.ended_ns or time.monotonic_ns()
     first_token_ns = end.first_token_ns or ended_ns
     began_in_time = first_token_ns - stream.submission.arrived_ns <= targets.ttft_ns
-    if end.outcome is Outcome.REFUSED or (end.outcome is Outcome.ABORTED and began_in_time):
+    left = end.outcome in (Outcome.ABORTED, Outcome.MOVED)
+    if end.outcome is Outcome.REFUSED or (left and began_in_time):
         return None
     later_tokens = len(stream.tokens) - 1
     kept_pace = later_tokens < 1 or ended_ns - first_token_ns <= targets.tpot_ns * later_tokens

@@ -25,7 +25,7 @@ from kvplane.dataplane.protocol.submission import Outcome, Submission
 MOST_PREEMPTED_SPANS = 64  # of one request; the audit has every eviction
 
 _MOST_LINKS = 32
-_NO_FAULT = (Outcome.STOP, Outcome.LENGTH, Outcome.ABORTED)
+_NO_FAULT = (Outcome.STOP, Outcome.LENGTH, Outcome.ABORTED, Outcome.MOVED)
 _W3C = TraceContextTextMapPropagator()
 
 Attributes = dict[str, Any]

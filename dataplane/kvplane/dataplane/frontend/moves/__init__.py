@@ -1,0 +1,1 @@
+"""A node's part in moves: it gives a request's KV to a peer, or fetches it from one."""
