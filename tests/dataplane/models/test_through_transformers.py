@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers.models.llama import modeling_llama
 
 from kvplane.common.errors import UserError
+from kvplane.dataplane.models.gguf.table import write_table
 from kvplane.dataplane.models.implementation import config_for
 from kvplane.dataplane.models.transformers_backend import describing
 from kvplane.dataplane.models.weights.source import fetch_model
@@ -181,6 +182,13 @@ def test_the_trial_finds_a_small_fault_of_attention_in_bfloat16(built, monkeypat
 def test_flags_that_need_our_own_model_are_refused(built, options, flag):
     with pytest.raises(UserError, match=f"through transformers, where {flag} is not supported"):
         config_for(built("gpt2")[0], ModelOptions(**options))
+
+
+def test_a_gguf_file_is_refused(tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path)
+    write_table(tmp_path, {})
+    with pytest.raises(UserError, match="through transformers: it is a GGUF file"):
+        config_for(tmp_path, ModelOptions(model_impl="transformers"))
 
 
 def test_no_code_of_the_repository_is_run(built, tmp_path):
