@@ -13,10 +13,11 @@ from kvplane.app.processes.api_settings import api_settings_for, chat_template
 from kvplane.app.processes.front_end import Signals, serve_until_stopped
 from kvplane.app.processes.preparing import Prepared
 from kvplane.app.settings.api import ApiOptions
-from kvplane.app.settings.serving import EngineProcessSettings, ServerSettings
+from kvplane.app.settings.serving import EngineProcessSettings, NodeSettings, ServerSettings
 from kvplane.common.access import Access
 from kvplane.common.child import Child, as_socket
 from kvplane.common.tracing import from_environment
+from kvplane.contract.fleet import Role
 from kvplane.dataplane.audit.shipper import Shipper
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLink, EngineLostError
@@ -53,6 +54,7 @@ async def _serve(
             identity=identity_of(prepared.model_folder, node.tokenizer, prepared.revision),
             engine_is_frozen=running.engine_is_frozen,
             to_peers=to_peers,
+            role=Role[settings.role.upper()] if isinstance(settings, NodeSettings) else Role.BOTH,
         )
         await serve_until_stopped(settings, node, running, authenticator, signals, hosting)
 

@@ -13,6 +13,7 @@ from kvplane.app.processes.preparing import Prepared
 from kvplane.app.settings.serving import RouterSettings
 from kvplane.common.access import Access
 from kvplane.common.tracing import from_environment
+from kvplane.controlplane.placement import place
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLostError
 from kvplane.dataplane.frontend.identity import identity_of
@@ -48,6 +49,7 @@ async def _serve(
         Patience(
             max_resumes=failover.max_resumes, node_wait_s=failover.node_wait, queue=settings.queue
         ),
+        place,
     )
     links = Links(to_nodes, failover.node_timeout, router)
     tracing = from_environment("kvplane-router")

@@ -200,6 +200,12 @@ class NodeSettings(ServerSettings):
         required=True,
     )
     scheduler_timeout: float = _scheduler_timeout(0.2)
+    role: str = flag(
+        one_of("both", "prefill", "decode"),
+        "behind a router, a prefill node hands its requests over to others at their first token, "
+        "and a decode node gets no new prompts",
+        default="both",
+    )
     login: SchedulerLogin = group(SchedulerLogin, "reaching the scheduler")
     peer_login: PeerLogin = group(
         PeerLogin, "reaching other nodes, for the KV of a request that moves"

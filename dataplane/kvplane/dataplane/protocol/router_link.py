@@ -58,8 +58,8 @@ class Fetch(msgspec.Struct, tag=True, kw_only=True):
     host: str  # the name in the source's certificate
 
 
-class Abandon(msgspec.Struct, tag=True):
-    """The request will not come."""
+class EndMove(msgspec.Struct, tag=True):
+    """The node is to stop fetching, and to give up KV that its request has not come for."""
 
     move: int
 
@@ -102,7 +102,7 @@ class Update(msgspec.Struct, tag=True):
     sent_ns: int = msgspec.field(default_factory=time.monotonic_ns)
 
 
-ToNode = Hello | Pulse | Assign | Abort | Fetch | Abandon
+ToNode = Hello | Pulse | Assign | Abort | Fetch | EndMove
 ToRouter = Welcome | Update | Fetched
 
 to_node: msgspec.msgpack.Decoder[ToNode] = msgspec.msgpack.Decoder(ToNode)

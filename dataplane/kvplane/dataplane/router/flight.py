@@ -23,6 +23,7 @@ class Flight:
 
     node: "Node | None" = None
     accepted: bool = False  # by that node's engine
+    resident: bool = False  # it holds KV there
     output_before: int = 0  # how many tokens it came to that node with
     abort: Abort | None = None  # on its way to that node
 
@@ -33,7 +34,7 @@ class Flight:
 
     left: set[str] = field(default_factory=set)  # the runs of nodes where it has yet to end
     rests_until_ns: int = 0  # it is not moved before then, unless its node drains
-    copy_failed: bool = False  # from its draining node
+    copy_failed: bool = False  # of its KV, from that node
     cached_tokens: int | None = None  # on the first node that it was moved from
 
     admitted_ns: int | None = None  # the first, on any node
@@ -42,6 +43,10 @@ class Flight:
     @property
     def id(self) -> str:
         return self.submission.id
+
+    @property
+    def known_tokens(self) -> int:
+        return self.submission.prompt_tokens + len(self.output)
 
     @property
     def advanced(self) -> bool:

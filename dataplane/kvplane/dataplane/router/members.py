@@ -8,13 +8,16 @@ from kvplane.dataplane.frontend.identity import difference
 from kvplane.dataplane.protocol.messages import Ready, Report
 from kvplane.dataplane.protocol.router_link import Identity, LinkError
 from kvplane.dataplane.router.node import Node
+from kvplane.dataplane.router.view import FleetView
 
 
 class Members:
     def __init__(self, identity: Identity) -> None:
         self.nodes: dict[str, Node] = {}  # by run
         self.open: dict[str, Node] = {}  # those that take requests
+        self.view = FleetView()
         self._identity = identity
+        self._layouts = Counter[str]()
         self._revision: str | None = None  # that of the first node
         self._running = 0
         self._waiting = Counter[int]()
@@ -35,9 +38,12 @@ class Members:
             )
         self._revision = identity.revision
         self.nodes[node.run] = node
+        self._layouts[node.kv_layout] += 1
+        self.view.add(node.run, node.welcome.ready, node.welcome.role)
         self.review(node)
 
     def review(self, node: Node) -> None:
+        self.view.set_open(node.run, node.takes_requests)
         if node.takes_requests:
             self.open[node.run] = node
         else:
@@ -47,6 +53,14 @@ class Members:
         self.note_load(node, Report.empty())
         del self.nodes[node.run]
         self.open.pop(node.run, None)
+        self._layouts[node.kv_layout] -= 1
+        self.view.remove(node.run)
+
+    def unlike(self, node: Node) -> set[str]:
+        """The runs of the open nodes that cannot take its KV."""
+        if self._layouts[node.kv_layout] == len(self.nodes):
+            return set()
+        return {run for run, other in self.open.items() if other.kv_layout != node.kv_layout}
 
     def note_load(self, node: Node, load: Report) -> None:
         before = node.load

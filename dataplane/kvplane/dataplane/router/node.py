@@ -31,5 +31,9 @@ class Node:
         return self.welcome.run
 
     @property
+    def kv_layout(self) -> str:
+        return self.welcome.ready.kv_layout
+
+    @property
     def takes_requests(self) -> bool:
         return self.listed and not self.draining

@@ -1,12 +1,21 @@
 """Which node gets each request."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
+from kvplane.contract.fleet import NO_ROW, FleetSnapshot, Placement, State
+from kvplane.contract.settings import PolicySettings, ServiceClass
+from kvplane.dataplane.protocol.classes import in_class
 from kvplane.dataplane.protocol.messages import Submit
+from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.router.flight import Flight
 from kvplane.dataplane.router.members import Members
 from kvplane.dataplane.router.node import Node
+from kvplane.dataplane.router.view import Ask
+
+BATCH = 64  # requests in one snapshot, at most
+
+Place = Callable[[FleetSnapshot, PolicySettings], Placement]
 
 
 class Party(NamedTuple):
@@ -22,16 +31,38 @@ class Party(NamedTuple):
         return Party(Submit([submission], trace_ids=[submission.trace_id]), [flight])
 
 
-class Placer:
-    def __init__(self, members: Members) -> None:
-        self._members = members
+class Choice(NamedTuple):
+    """The answer for one request."""
 
-    async def place(self, parties: Sequence[Party]) -> list[Node]:
-        """Each party has an open node that it is not barred from."""
-        counts = {node: len(node.flights) for node in self._members.open.values()}
-        chosen = []
-        for party in parties:
-            allowed = (node for node in counts if node.run not in party.barred)
-            chosen.append(min(allowed, key=counts.__getitem__))
-            counts[chosen[-1]] += len(party.flights)
-        return chosen
+    ask: Ask
+    node: Node | None  # None if there is no node for it, or that node has been lost since
+    cached_tokens: int
+
+
+class Placer:
+    def __init__(self, members: Members, place: Place) -> None:
+        self.classes: tuple[ServiceClass, ...] = ()  # as the nodes last reported them
+        self._members = members
+        self._view = members.view
+        self._place = place
+
+    async def place(self, parties: Sequence[Party]) -> list[Choice]:
+        asks = [self.ask(party.submit.choices(), barred=party.barred) for party in parties]
+        return await self.choose(asks)
+
+    def ask(
+        self,
+        choices: Sequence[Submission],
+        *,
+        barred: Set[str],
+        source: str | None = None,
+        state: State = State.UNPLACED,
+    ) -> Ask:
+        settled = [in_class(choices[0], self.classes), *choices[1:]]
+        return self._view.ask(settled, barred=barred, source=source, state=state)
+
+    async def choose(self, asks: Sequence[Ask]) -> list[Choice]:
+        snapshot, runs = self._view.question(asks)
+        rows = self._place(snapshot, PolicySettings(classes=self.classes)).rows
+        nodes = [None if row == NO_ROW else self._members.nodes.get(runs[row]) for row in rows.node]
+        return list(map(Choice, asks, nodes, rows.cached_tokens.tolist()))

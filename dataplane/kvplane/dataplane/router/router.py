@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from kvplane.common.words import counted
 from kvplane.contract.plan import Verdict
-from kvplane.contract.settings import ServiceClass
 from kvplane.dataplane.protocol.cache_events import Cleared
 from kvplane.dataplane.protocol.classes import in_class
 from kvplane.dataplane.protocol.limits import QueueBounds
@@ -30,6 +29,7 @@ from kvplane.dataplane.protocol.messages import (
 )
 from kvplane.dataplane.protocol.router_link import (
     Assign,
+    Fetched,
     Identity,
     LinkError,
     ToRouter,
@@ -38,10 +38,12 @@ from kvplane.dataplane.protocol.router_link import (
 from kvplane.dataplane.protocol.submission import Outcome, Rejection
 from kvplane.dataplane.protocol.waiting import time_limit
 from kvplane.dataplane.router import attempts
+from kvplane.dataplane.router.departures import Departures
 from kvplane.dataplane.router.flight import Flight
 from kvplane.dataplane.router.members import Members
+from kvplane.dataplane.router.moving import Move, Mover
 from kvplane.dataplane.router.node import Node
-from kvplane.dataplane.router.placing import Party, Placer
+from kvplane.dataplane.router.placing import BATCH, Choice, Party, Place, Placer
 
 log = logging.getLogger(__name__)
 
@@ -57,23 +59,26 @@ class Patience:
 
 
 class Router:
-    def __init__(self, identity: Identity, patience: Patience) -> None:
+    def __init__(self, identity: Identity, patience: Patience, place: Place) -> None:
         self.listens = True
         self.members = Members(identity)
         self._patience = patience
-        self._placer = Placer(self.members)
+        self._view = self.members.view
+        self._placer = Placer(self.members, place)
+        self._mover = Mover(self._view, self._hand_over)
+        self.departures = Departures(self.members, self._placer, self._mover)
         self._flights: dict[str, Flight] = {}
         self._unplaced: list[Party] = []  # for the next placement
         self._parked: dict[str, Flight] = {}  # no node could take them when they were last tried
         self._to_place = asyncio.Event()
         self._notices: asyncio.Queue[Notice | None] = asyncio.Queue()
-        self._classes: tuple[ServiceClass, ...] = ()
         self._resized = False  # nodes have come or gone since the front end last heard
 
     async def run(self) -> None:
         """Place requests, until this is cancelled."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_placing())
+            tasks.create_task(self.departures.run())
             while True:
                 await asyncio.sleep(_RETRY_S)
                 self._retry_parked()
@@ -128,13 +133,23 @@ class Router:
         self.members.review(node)
 
     def hear(self, node: Node, message: ToRouter) -> None:
+        if isinstance(message, Fetched):
+            self._mover.hear(node, message)
+            return
         if not isinstance(message, Update):
             raise LinkError("it has sent a second welcome")
         if message.draining and not node.draining:
             log.info("The node %s drains, and gets no more requests", node.name)
             node.draining = True
+            node.draining_since_ns = time.monotonic_ns()
             self.members.review(node)
+            self.departures.note_drain(node)
         self.members.note_load(node, message.report)
+        if message.report.load:
+            self._view.note_load(node.run, message.report.load, message.routers)
+        self._view.note_cache(node.run, message.report.cache_events)
+        for end in message.report.ends:
+            self._note_left(node, end)
         if self.listens:
             self._take(node, message.report, by_ns=time.monotonic_ns() - message.sent_ns)
 
@@ -144,6 +159,9 @@ class Router:
         level = logging.INFO if node.draining and not node.flights else logging.WARNING
         with_it = counted(len(node.flights), "request")
         log.log(level, "Lost the node %s, with %s on it: %s", node.name, with_it, why)
+        self._mover.lose(node)
+        for flight in node.leaving.values():
+            flight.left.remove(node.run)
         for flight in list(node.flights.values()):
             flight.refusals.clear()
             self._try_again(flight, lost=True)
@@ -158,21 +176,28 @@ class Router:
         now_ns = time.monotonic_ns()
         for request_id in news.accepted:
             flights[request_id].accepted = True
+            self._view.note_accepted(request_id)
         for change in news.changes:
             change.at_ns += by_ns
+            flight = flights[change.id]
             if change.verdict == Verdict.GRANTED:
-                flight = flights[change.id]
+                flight.resident = True
                 flight.admitted_ns = flight.admitted_ns or change.at_ns
+            elif change.verdict == Verdict.PREEMPTED:
+                flight.resident = False
         for request_id, token in zip(news.yielded, news.tokens, strict=True):
             flight = flights[request_id]
-            if not flight.output:
-                flight.first_token_ns = now_ns
+            if not flight.advanced:
+                flight.first_token_ns = flight.first_token_ns or now_ns
+                self._view.note_token(request_id)
+                self.departures.note_first_token(flight, node)
             flight.output.append(token)
-        changed = news.classes if news.classes != self._classes else None
-        self._classes = changed or self._classes
+        changed = news.classes if news.classes != self._placer.classes else None
+        self._placer.classes = changed or self._placer.classes
         self._report(replace(news, ends=[], classes=changed, cache_events=[]))
         for end in news.ends:
             self._take_end(node, flights[end.id], end)
+        self._mover.note_tokens(news.yielded)
 
     def _take_end(self, node: Node, flight: Flight, end: Ended) -> None:
         if flight.abort or not attempts.is_for_another_node(end, flight):
@@ -182,15 +207,15 @@ class Router:
         self._try_again(flight, lost=attempts.is_a_loss(end, flight, node))
 
     def _report(self, news: Report) -> None:
-        if self._classes:  # else the front end has yet to hear of any node
+        if self._placer.classes:  # else the front end has yet to hear of any node
             self._notices.put_nowait(self.members.with_total_load(news))
 
     def _announce(self) -> None:
         if self._resized and self.members.nodes:
             self._resized = False
             ready = self.members.as_one()
-            self._classes = self._classes or ready.classes
-            self._notices.put_nowait(replace(ready, classes=self._classes))
+            self._placer.classes = self._placer.classes or ready.classes
+            self._notices.put_nowait(replace(ready, classes=self._placer.classes))
 
     def _end(self, flight: Flight, end: Ended) -> None:
         """Its times are the router's, and span all of its nodes."""
@@ -198,7 +223,11 @@ class Router:
         del self._flights[flight.id]
         self._parked.pop(flight.id, None)
         if end.ended_ns is None:  # no engine has settled its class
-            end = replace(end, priority=in_class(flight.submission, self._classes).priority)
+            end = replace(end, priority=in_class(flight.submission, self._placer.classes).priority)
+        if end.outcome in (Outcome.STOP, Outcome.LENGTH):
+            self._view.note_completed(len(flight.output))
+        if flight.cached_tokens is not None:  # KV that it has brought is no cache hit
+            end = replace(end, cached_tokens=flight.cached_tokens)
         end = replace(
             end,
             admitted_ns=flight.admitted_ns,
@@ -224,6 +253,23 @@ class Router:
         if node := flight.node:
             del node.flights[flight.id]
             flight.node = None
+            self._mover.end(flight)
+            self._view.note_gone(flight.id)
+
+    def _hand_over(self, move: Move) -> None:
+        """What the source still says of the request is dropped, so the target need not wait."""
+        flight = move.flight
+        self._detach(flight)
+        move.source.outbox.send(Abort(flight.id, Outcome.MOVED, f"To {move.target.name}."))
+        move.source.leaving[flight.id] = flight
+        flight.left.add(move.source.run)
+        self._give(Party.of(flight), move.target, move.choice)
+
+    def _note_left(self, node: Node, end: Ended) -> None:
+        if flight := node.leaving.pop(end.id, None):
+            flight.left.remove(node.run)
+            if flight.cached_tokens is None and end.admitted_ns:
+                flight.cached_tokens = end.cached_tokens
 
     def _try_again(self, flight: Flight, *, lost: bool) -> None:
         self._detach(flight)
@@ -245,12 +291,14 @@ class Router:
         while True:
             await self._to_place.wait()
             self._to_place.clear()
-            unplaced = self._unplaced
-            self._unplaced = []
+            unplaced = self._unplaced[:BATCH]
+            del self._unplaced[:BATCH]
+            if self._unplaced:
+                self._to_place.set()
             if parties := [*filter(None, map(self._with_bars, unplaced))]:
-                nodes = await self._placer.place(parties)
-                for party, node in zip(parties, nodes, strict=True):
-                    self._assign(party, node)
+                choices = await self._placer.place(parties)
+                for party, choice in zip(parties, choices, strict=True):
+                    self._assign(party, choice)
 
     def _with_bars(self, party: Party) -> Party | None:
         """None if no node is left for it."""
@@ -262,23 +310,30 @@ class Router:
             self._park(flight)
         return None
 
-    def _assign(self, party: Party, node: Node) -> None:
+    def _assign(self, party: Party, choice: Choice) -> None:
         """Much may have happened while it was being placed."""
         flights = self._unended(party)
+        node = choice.node
         nodes = self.members.open
         if len(flights) < len(party.flights):
             for flight in flights:
                 self._queue(Party.of(flight))
-        elif nodes.get(node.run) is not node or not attempts.may_join(flights[0], node):
+        elif not node or nodes.get(node.run) is not node or not attempts.may_join(flights[0], node):
             self._queue(party)
         else:
-            node.outbox.send(Assign(party.submit))
-            for flight in flights:
-                node.flights[flight.id] = flight
-                flight.node = node
-                flight.attempts += 1
-                flight.accepted = False
-                flight.output_before = len(flight.output)
+            self._give(party, node, choice)
+
+    def _give(self, party: Party, node: Node, choice: Choice) -> None:
+        node.outbox.send(Assign(party.submit))
+        self._view.note_sent(node.run, choice.ask, choice.cached_tokens)
+        for flight in party.flights:
+            node.flights[flight.id] = flight
+            flight.node = node
+            flight.attempts += 1
+            flight.accepted = False
+            flight.resident = False
+            flight.copy_failed = False
+            flight.output_before = len(flight.output)
 
     def _unended(self, party: Party) -> list[Flight]:
         return [flight for flight in party.flights if flight.id in self._flights]

@@ -9,8 +9,6 @@ from kvplane.dataplane.frontend.moves.engine_kv import EngineKv
 from kvplane.dataplane.protocol.kv_transfer import Piece, TransferError
 from kvplane.dataplane.protocol.router_link import Fetch, Fetched
 
-_KEPT_S = 30.0  # for a request that never reaches the engine
-
 
 class Transport(Protocol):
     def pieces(self, fetch: Fetch) -> AsyncGenerator[Piece]:
@@ -40,7 +38,7 @@ class Fetches:
         try:
             with self._kv.expecting(fetch.id) as transfer:
                 self._tell(await self._copy(fetch, transfer))
-                await asyncio.sleep(_KEPT_S)
+                await asyncio.Future()  # until the move ends, or the router's link does
         except TransferError as error:
             self._tell(Fetched(fetch.move, fault=str(error)))
         self._tasks.pop(fetch.move, None)

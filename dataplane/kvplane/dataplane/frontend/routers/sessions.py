@@ -19,8 +19,8 @@ from kvplane.dataplane.protocol.cache_events import CacheEvent, for_routers
 from kvplane.dataplane.protocol.messages import Abort, Ended, Ready, Report, Submit
 from kvplane.dataplane.protocol.router_link import (
     PULSE_S,
-    Abandon,
     Assign,
+    EndMove,
     Fetch,
     LinkError,
     Outbox,
@@ -93,7 +93,7 @@ class Sessions(Observer):
                     self._engine.command(message)
             case Fetch():
                 session.fetches.begin(message)
-            case Abandon():
+            case EndMove():
                 session.fetches.cancel(message.move)
             case Pulse() if _SHORTEST_PAUSE_S <= message.on_change_s <= PULSE_S:
                 session.pace = message

@@ -1,0 +1,198 @@
+"""Moves, from the router's decision to the engines' blocks."""
+
+import asyncio
+import random
+from collections import Counter
+from itertools import count, cycle
+
+import pytest
+
+from kvplane.contract.fleet import Role
+from kvplane.dataplane.protocol.messages import Abort
+from kvplane.dataplane.protocol.submission import Outcome
+from kvplane.dataplane.router import departures
+from kvplane.dataplane.text.tokenizer import Tokenizer
+from support.moving import WiredFleet, settle
+from support.transfers import GROUPS
+
+PROMPT = [0, 1, 2, 2, 1, 0, 1, 1, 2, 0, 0, 2]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_model):
+    return Tokenizer(tiny_model)
+
+
+@pytest.fixture
+def run(tokenizer, tmp_path, monkeypatch):
+    """Runs a scene in a new fleet, in which no time passes."""
+    monkeypatch.setattr(departures, "ROUND_S", 10**6)
+    monkeypatch.setattr(departures, "DRAIN_COPY_NS", 10**18)
+    folders = (tmp_path / str(number) for number in count())
+
+    async def in_a_fleet(scene, arguments, options):
+        async with WiredFleet(tokenizer, next(folders), **options) as fleet:
+            return await scene(fleet, *arguments)
+
+    return lambda scene, *arguments, **options: asyncio.run(in_a_fleet(scene, arguments, options))
+
+
+async def begun(fleet, prompt=PROMPT, max_tokens=12):
+    request_id = fleet.submit(prompt, max_tokens)
+    await fleet.step_until(lambda: fleet.tokens[request_id])
+    return request_id
+
+
+async def finish(fleet):
+    await fleet.step_until(lambda: fleet.ends.keys() == fleet.submissions.keys())
+    await fleet.step_until(lambda: all(each.is_empty for each in fleet.machines.values()), most=20)
+    for request_id, end in fleet.ends.items():
+        assert end.outcome is Outcome.LENGTH
+        assert fleet.tokens[request_id] == fleet.expected(request_id)
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize("length", [12, 400])
+def test_a_move_pauses_a_stream_for_three_steps_at_most(run, length, async_scheduling):
+    assert run(longest_pause, length, async_scheduling, piece_blocks=50) <= 3
+
+
+async def longest_pause(fleet, length, async_scheduling):
+    """In steps without a token. The target is busy, and would need many steps for the prompt."""
+    options = {"kv_blocks": 2 * length + 200, "async_scheduling": async_scheduling}
+    source = await fleet.add("a", max_num_batched_tokens=max(64, length), **options)
+    moving = await begun(fleet, random.Random(0).choices(range(3), k=length), 20 + length // 25)
+    target = await fleet.add("b", max_num_batched_tokens=12, **options)
+    source.drain()
+    await fleet.deliver_all()
+    fleet.submit([1], 20 + length // 25)
+    counts = []
+    while moving not in fleet.ends:
+        await fleet.step()
+        counts.append(len(fleet.tokens[moving]))
+    await finish(fleet)
+    assert target.arrivals[moving].brought_tokens > length
+    return max(Counter(counts).values()) - 1
+
+
+def test_a_prefill_node_hands_over_and_the_client_sees_no_cache_hit_for_it(run):
+    async def scene(fleet):
+        prefill = await fleet.add("prefill", role=Role.PREFILL)
+        decode = await fleet.add("decode", role=Role.DECODE)
+        ids = [fleet.submit([index, *PROMPT], 12) for index in range(3)]
+        await finish(fleet)
+        for each in ids:
+            assert prefill.arrivals[each].outcome is Outcome.MOVED
+            assert decode.arrivals[each].brought_tokens > len(PROMPT)
+            assert fleet.ends[each].cached_tokens == 0
+
+    run(scene)
+
+
+def test_a_stream_that_faces_eviction_goes_to_a_node_with_room(run):
+    async def scene(fleet):
+        crowded = await fleet.add("a", kv_blocks=50)
+        ids = [await begun(fleet, [index, *PROMPT * 3], 24) for index in range(2)]
+        roomy = await fleet.add("b")
+        while not roomy.arrivals:
+            assert not fleet.ends
+            await fleet.router.departures.make_a_round()
+            await fleet.step()
+        await finish(fleet)
+        [moved] = roomy.arrivals.values()
+        assert moved.brought_tokens
+        assert [crowded.arrivals[each].preemptions for each in ids] == [0, 0]
+
+    run(scene, piece_blocks=50)
+
+
+def test_a_request_that_is_stuck_goes_to_a_node_with_a_slot(run):
+    async def scene(fleet):
+        await fleet.add("a", max_num_seqs=1)
+        first = await begun(fleet, max_tokens=20)
+        stuck = fleet.submit([1, 1, 1], 3)
+        await fleet.step_until(lambda: stuck in fleet.machines["a"].arrivals)
+        await fleet.add("b")
+        while stuck not in fleet.ends:
+            await fleet.router.departures.make_a_round()
+            await fleet.step()
+        assert first not in fleet.ends
+        await finish(fleet)
+
+    run(scene)
+
+
+@pytest.mark.parametrize("obstacle", ["another layout", "no time left"])
+def test_a_draining_node_is_left_without_kv_if_need_be(run, monkeypatch, obstacle):
+    async def scene(fleet):
+        source = await fleet.add("a")
+        moving = await begun(fleet)
+        target = await fleet.add("b", layout="other" if obstacle == "another layout" else "")
+        source.drain()
+        await fleet.deliver_all()
+        if obstacle == "no time left":
+            assert fleet.owner(moving) == "a"
+            monkeypatch.setattr(departures, "DRAIN_COPY_NS", 0)
+            await fleet.router.departures.make_a_round()
+        assert fleet.owner(moving) == "b"
+        await finish(fleet)
+        assert target.arrivals[moving].brought_tokens == 0
+
+    run(scene)
+
+
+def test_the_last_node_finishes_its_requests_as_it_drains(run):
+    async def scene(fleet):
+        source = await fleet.add("a")
+        await begun(fleet)
+        source.drain()
+        await fleet.deliver_all()
+        await fleet.router.departures.make_a_round()
+        await finish(fleet)
+
+    run(scene)
+
+
+BREAKS = {
+    "the source is cut off": lambda fleet: fleet.cut("a"),
+    "the target is cut off": lambda fleet: fleet.cut("b"),
+    "the transfer breaks": lambda fleet: fleet.break_the_transfer(),
+    "the target drains": lambda fleet: fleet.machines["b"].drain(),
+    "the client leaves": lambda fleet: fleet.router.send(Abort("r0")),
+    "the router dies": lambda fleet: fleet.kill_the_router(),
+}
+
+
+@pytest.mark.parametrize("fault", BREAKS)
+def test_a_move_that_breaks_at_any_message_loses_no_token_and_no_block(run, fault):
+    """Each run has its own order of messages and steps. The first unbroken one ends the test."""
+    kinds = cycle(GROUPS.values())
+    for message in count():
+        print(f"seed and message {message}")
+        if not run(broken_move, fault, message, next(kinds), piece_blocks=14):
+            break
+    assert message >= 8
+
+
+async def broken_move(fleet, fault, at_message, groups):
+    """Return whether the move lasted until that message."""
+    rng = random.Random(at_message)
+    options = {"async_scheduling": rng.random() < 0.5, **groups}
+    await fleet.add("a", role=Role.PREFILL, **options)
+    await fleet.add("b", role=Role.DECODE, **options)
+    moving = fleet.submit(PROMPT * 2, 10)
+    while fleet.messages_of_moves < at_message and not fleet.move_is_over:
+        await fleet.do_one_thing(rng)
+    was_under_way = not fleet.move_is_over
+    BREAKS[fault](fleet)
+    for _ in range(8):
+        await fleet.do_one_thing(rng)
+    fleet.link_the_cut_again()
+    await settle()
+    if fault in ("the client leaves", "the router dies"):
+        await fleet.step_until(lambda: all(m.is_empty for m in fleet.machines.values()), most=20)
+        tokens = fleet.tokens[moving]
+        assert tokens == fleet.expected(moving)[: len(tokens)]
+    else:
+        await finish(fleet)
+    return was_under_way
