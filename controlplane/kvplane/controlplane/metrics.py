@@ -20,7 +20,7 @@ from kvplane.common import listening
 from kvplane.common.descriptors import Room
 from kvplane.common.http import serve_on_a_thread
 from kvplane.contract.settings import PolicySettings
-from kvplane.controlplane.audit.store.tables import PROJECTED, segments
+from kvplane.controlplane.audit.store.tables import DERIVED, segments
 from kvplane.controlplane.policy import VERSION
 
 METRICS_CONNECTIONS = 32
@@ -67,7 +67,7 @@ class Metrics:
         self.replacements = counter("database_replacements", "Times that the SQLite file went.")
 
         by_table = counter("pruned_rows", "Rows that retention has deleted.", "table")
-        self.pruned = {table.name: by_table.labels(table.name) for table in (segments, *PROJECTED)}
+        self.pruned = {table.name: by_table.labels(table.name) for table in (segments, *DERIVED)}
         self.prune_failures = counter("prune_failures", "Rounds of pruning that failed.")
         self.last_prune = gauge("last_prune_timestamp_seconds", "Since 1970; 0 before any.")
 

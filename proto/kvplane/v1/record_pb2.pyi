@@ -41,7 +41,8 @@ class Header(_message.Message):
     COLUMNS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The oldest format whose readers can read the segment. Format 3 only adds fields to format 2,
-    so it states 2, and is told by its `columns`.
+    so it states 2, and is told by its `columns`. A segment states 4 if it may hold a request's
+    later attempt or is a router's, since an earlier reader would make wrong rows of those.
     """
     node: _builtins.str
     epoch: _builtins.str
@@ -417,6 +418,7 @@ class Change(_message.Message):
     COALESCED_FIELD_NUMBER: _builtins.int
     SWAP_FIELD_NUMBER: _builtins.int
     OUTLOOK_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
     request: _builtins.str
     step: _builtins.int
     at_ns: _builtins.int
@@ -433,6 +435,8 @@ class Change(_message.Message):
     swap: _builtins.bool
     """the victim's KV moves to host memory"""
     outlook: _decision_pb2.Outlook.ValueType
+    attempt: _builtins.int
+    """since format 4"""
     def __init__(
         self,
         *,
@@ -448,10 +452,11 @@ class Change(_message.Message):
         coalesced: _builtins.int = ...,
         swap: _builtins.bool = ...,
         outlook: _decision_pb2.Outlook.ValueType = ...,
+        attempt: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_ns", b"at_ns", "available", b"available", "coalesced", b"coalesced", "needed", b"needed", "other", b"other", "outlook", b"outlook", "reason", b"reason", "request", b"request", "step", b"step", "swap", b"swap", "tokens", b"tokens", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_ns", b"at_ns", "attempt", b"attempt", "available", b"available", "coalesced", b"coalesced", "needed", b"needed", "other", b"other", "outlook", b"outlook", "reason", b"reason", "request", b"request", "step", b"step", "swap", b"swap", "tokens", b"tokens", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -507,8 +512,12 @@ class RequestRecord(_message.Message):
     ADMITTED_NS_FIELD_NUMBER: _builtins.int
     SPENT_NS_FIELD_NUMBER: _builtins.int
     NEIGHBOUR_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    RESUMED_NS_FIELD_NUMBER: _builtins.int
+    EARLIER_TOKENS_FIELD_NUMBER: _builtins.int
+    BROUGHT_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """minted by the node"""
+    """minted by the node, or by its router"""
     number: _builtins.int
     """as in snapshots; 0 if refused"""
     alias: _builtins.str
@@ -546,6 +555,17 @@ class RequestRecord(_message.Message):
     """this and the next two at the end only"""
     neighbour: _builtins.str
     """whose prefill delayed it most in one step"""
+    attempt: _builtins.int
+    """Since format 4. A request has a record for each node that a router gave it to. Its arrival,
+    admission, first token and output count from its first attempt.
+    from 0
+    """
+    resumed_ns: _builtins.int
+    """when a later attempt came to this node"""
+    earlier_tokens: _builtins.int
+    """the output that it came with"""
+    brought_tokens: _builtins.int
+    """whose KV it came with"""
     @_builtins.property
     def spent_ns(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """the parts of docs/explain.md; they add up to its life"""
@@ -579,10 +599,14 @@ class RequestRecord(_message.Message):
         admitted_ns: _builtins.int | None = ...,
         spent_ns: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         neighbour: _builtins.str = ...,
+        attempt: _builtins.int = ...,
+        resumed_ns: _builtins.int | None = ...,
+        earlier_tokens: _builtins.int = ...,
+        brought_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_admitted_ns", b"_admitted_ns", "_asked_priority", b"_asked_priority", "_deadline_ns", b"_deadline_ns", "_ended_ns", b"_ended_ns", "_first_token_ns", b"_first_token_ns", "admitted_ns", b"admitted_ns", "asked_priority", b"asked_priority", "deadline_ns", b"deadline_ns", "ended_ns", b"ended_ns", "first_token_ns", b"first_token_ns"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_admitted_ns", b"_admitted_ns", "_asked_priority", b"_asked_priority", "_deadline_ns", b"_deadline_ns", "_ended_ns", b"_ended_ns", "_first_token_ns", b"_first_token_ns", "_resumed_ns", b"_resumed_ns", "admitted_ns", b"admitted_ns", "asked_priority", b"asked_priority", "deadline_ns", b"deadline_ns", "ended_ns", b"ended_ns", "first_token_ns", b"first_token_ns", "resumed_ns", b"resumed_ns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_admitted_ns", b"_admitted_ns", "_asked_priority", b"_asked_priority", "_deadline_ns", b"_deadline_ns", "_ended_ns", b"_ended_ns", "_first_token_ns", b"_first_token_ns", "admitted_ns", b"admitted_ns", "alias", b"alias", "arrived_ns", b"arrived_ns", "asked_priority", b"asked_priority", "cached_tokens", b"cached_tokens", "deadline_ns", b"deadline_ns", "detail", b"detail", "ended_ns", b"ended_ns", "first_token_ns", b"first_token_ns", "id", b"id", "max_tokens", b"max_tokens", "neighbour", b"neighbour", "number", b"number", "outcome", b"outcome", "output_tokens", b"output_tokens", "preemptions", b"preemptions", "prefix_hashes", b"prefix_hashes", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "recomputed_tokens", b"recomputed_tokens", "service_class", b"service_class", "skips_cache", b"skips_cache", "spent_ns", b"spent_ns", "swaps", b"swaps", "tenant", b"tenant", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_admitted_ns", b"_admitted_ns", "_asked_priority", b"_asked_priority", "_deadline_ns", b"_deadline_ns", "_ended_ns", b"_ended_ns", "_first_token_ns", b"_first_token_ns", "_resumed_ns", b"_resumed_ns", "admitted_ns", b"admitted_ns", "alias", b"alias", "arrived_ns", b"arrived_ns", "asked_priority", b"asked_priority", "attempt", b"attempt", "brought_tokens", b"brought_tokens", "cached_tokens", b"cached_tokens", "deadline_ns", b"deadline_ns", "detail", b"detail", "earlier_tokens", b"earlier_tokens", "ended_ns", b"ended_ns", "first_token_ns", b"first_token_ns", "id", b"id", "max_tokens", b"max_tokens", "neighbour", b"neighbour", "number", b"number", "outcome", b"outcome", "output_tokens", b"output_tokens", "preemptions", b"preemptions", "prefix_hashes", b"prefix_hashes", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "recomputed_tokens", b"recomputed_tokens", "resumed_ns", b"resumed_ns", "service_class", b"service_class", "skips_cache", b"skips_cache", "spent_ns", b"spent_ns", "swaps", b"swaps", "tenant", b"tenant", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__admitted_ns: _TypeAlias = _typing.Literal["admitted_ns"]  # noqa: Y015
     _WhichOneofArgType__admitted_ns: _TypeAlias = _typing.Literal["_admitted_ns", b"_admitted_ns"]  # noqa: Y015
@@ -594,6 +618,8 @@ class RequestRecord(_message.Message):
     _WhichOneofArgType__ended_ns: _TypeAlias = _typing.Literal["_ended_ns", b"_ended_ns"]  # noqa: Y015
     _WhichOneofReturnType__first_token_ns: _TypeAlias = _typing.Literal["first_token_ns"]  # noqa: Y015
     _WhichOneofArgType__first_token_ns: _TypeAlias = _typing.Literal["_first_token_ns", b"_first_token_ns"]  # noqa: Y015
+    _WhichOneofReturnType__resumed_ns: _TypeAlias = _typing.Literal["resumed_ns"]  # noqa: Y015
+    _WhichOneofArgType__resumed_ns: _TypeAlias = _typing.Literal["_resumed_ns", b"_resumed_ns"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__admitted_ns) -> _WhichOneofReturnType__admitted_ns | None: ...
     @_typing.overload
@@ -604,5 +630,7 @@ class RequestRecord(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_ns) -> _WhichOneofReturnType__ended_ns | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__first_token_ns) -> _WhichOneofReturnType__first_token_ns | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__resumed_ns) -> _WhichOneofReturnType__resumed_ns | None: ...
 
 Global___RequestRecord: _TypeAlias = RequestRecord  # noqa: Y015

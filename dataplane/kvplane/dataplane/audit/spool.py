@@ -101,6 +101,12 @@ class SpoolWriter:
         self.can_record()
         self._close()
 
+    def require_format(self, least: int) -> None:
+        """From now on, entries need a reader of this format."""
+        if self._header.format < least:
+            self._close()
+            self._header.format = least
+
     def write(self, make: MakeEntry) -> bool:
         """Return False if the entry is lost."""
         try:

@@ -65,4 +65,5 @@ class Flight:
             attempt=self.attempts,
             output=self.output.tobytes(),
             first_token_ns=self.first_token_ns,
+            admitted_ns=self.admitted_ns,
         )

@@ -25,7 +25,10 @@ _STATED_FORMAT = 2
 Nodes write format 3, which only adds to format 2. So a scheduler of format 2 takes their audit.
 """
 
-_NEWEST_FORMAT = 3
+FLEET_FORMAT = 4
+"""Stated only where it is needed, so that a node without a router still suits those schedulers."""
+
+_NEWEST_FORMAT = 4
 PREFIX_HASH_BYTES = 4
 
 _FRAME = struct.Struct("<II")

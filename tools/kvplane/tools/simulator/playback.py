@@ -10,7 +10,7 @@ from kvplane.dataplane.protocol.submission import Outcome, Submission
 from kvplane.dataplane.runner.interface import Batch
 from kvplane.tools.simulator.simulated_model import STOP_TOKENS, TimedModel
 from kvplane.tools.simulator.simulator import COMPLETED
-from kvplane.tools.simulator.traffic import Recorded, Traffic
+from kvplane.tools.simulator.traffic import Recorded, Traffic, name_of
 from kvplane.tools.traces.trace import END, FIRST_PROMPT_TOKEN
 
 # Ids below this come from hashes. Each request has one of its own above it, for all the rest.
@@ -30,16 +30,18 @@ class Playback(TimedModel):
 
     def submission(self, index: int, arrived_ns: int, max_model_len: int) -> Submission:
         record = self._traffic.requests[index].record
-        prompt = np.full(record.prompt_tokens, _own_id(index), np.int32)
-        known = np.repeat(self._scripts[index][0], self._recorded_block)[: len(prompt)]
-        prompt[: len(known)] = known
+        tokens = np.full(record.prompt_tokens + record.earlier_tokens, _own_id(index), np.int32)
+        known = np.repeat(self._scripts[index][0], self._recorded_block)[: len(tokens)]
+        tokens[: len(known)] = known
+        shift_ns = arrived_ns - record.arrived_ns
+        first_token_ns = record.first_token_ns or record.arrived_ns  # only an end has it
         max_tokens = record.max_tokens
         if record.prompt_tokens + max_tokens == self._traffic.node.max_model_len:
             # It asked for all the room there was, as a client does that names no limit.
             max_tokens = max(1, min(max_tokens, max_model_len - record.prompt_tokens))
         return Submission(
-            id=record.id,
-            prompt=prompt.tobytes(),
+            id=name_of(record.id, record.attempt),
+            prompt=tokens[: record.prompt_tokens].tobytes(),
             max_tokens=max_tokens,
             arrived_ns=arrived_ns,
             sampling=SamplingParams(seed=index, prompt_logprobs=0 if record.skips_cache else None),
@@ -47,6 +49,9 @@ class Playback(TimedModel):
             priority=record.priority,
             tenant=record.tenant,
             cache_scope="",  # the hashes have told the scopes apart already
+            attempt=record.attempt,
+            output=tokens[record.prompt_tokens :].tobytes(),
+            first_token_ns=first_token_ns + shift_ns if record.earlier_tokens else None,
         )
 
     def draw(self, batch: Batch) -> list[int]:

@@ -2,7 +2,8 @@
 
 import heapq
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,7 +14,7 @@ from kvplane.dataplane.protocol.submission import Outcome
 from kvplane.tools.simulator.attainment import percentiles
 from kvplane.tools.simulator.playback import Playback
 from kvplane.tools.simulator.simulator import COMPLETED, SimulatedNode, Stepper, new_engine
-from kvplane.tools.simulator.traffic import Traffic
+from kvplane.tools.simulator.traffic import Traffic, came_ns, name_of
 from kvplane.v1.record_pb2 import RequestRecord
 
 # Any other outcome is none of the scheduler's doing, so a replay keeps it and no target judges it.
@@ -32,6 +33,11 @@ class Result(NamedTuple):
     preemptions: int
     cached_tokens: int
     recomputed_tokens: int
+    attempt: int = 0
+
+    @property
+    def name(self) -> str:
+        return name_of(self.id, self.attempt)
 
     @property
     def tpot_ns(self) -> float | None:
@@ -57,12 +63,18 @@ def as_recorded(traffic: Traffic, classes: Sequence[ServiceClass]) -> list[Resul
             ttft_ns=r.first_token_ns - r.arrived_ns if r.HasField("first_token_ns") else None,
             latency_ns=r.ended_ns - r.arrived_ns if r.outcome else None,
             output_tokens=r.output_tokens,
-            preemptions=r.preemptions or traffic.preemptions[r.id],
+            preemptions=r.preemptions or traffic.preemptions[name_of(r.id, r.attempt)],
             cached_tokens=r.cached_tokens,
             recomputed_tokens=r.recomputed_tokens,
+            attempt=r.attempt,
         )
         for r in (each.record for each in traffic.requests)
     ]
+
+
+def last_attempts(results: Iterable[Result]) -> list[Result]:
+    """Each request once. Its earlier attempts only load their nodes."""
+    return list({each.id: each for each in sorted(results, key=attrgetter("attempt"))}.values())
 
 
 def recounted(result: Result, request: Request) -> Result:
@@ -76,15 +88,16 @@ def recounted(result: Result, request: Request) -> Result:
 def simulated(
     traffic: Traffic, node: SimulatedNode, rate_multiple: float, before: list[Result]
 ) -> list[Result]:
-    after = {result.id: result for result in before}
+    after = {result.name: result for result in before}
     for request in _run(traffic, node, rate_multiple):
         assert request.ended_ns is not None
         result = recounted(after[request.id], request)
         arrived_ns = request.submission.arrived_ns
+        first_token_ns = request.submission.first_token_ns or request.first_token_ns
         if result.outcome != "unfinished":
             result = result._replace(
                 outcome=str(request.outcome) if result.judged else result.outcome,
-                ttft_ns=request.first_token_ns and request.first_token_ns - arrived_ns,
+                ttft_ns=first_token_ns and first_token_ns - arrived_ns,
                 latency_ns=request.ended_ns - arrived_ns,
                 output_tokens=request.output_tokens,
             )
@@ -96,9 +109,9 @@ def _run(traffic: Traffic, node: SimulatedNode, rate_multiple: float) -> Iterato
     model = Playback(traffic, node.cost, node.block_size)
     engine = new_engine(node, model)
     stepper = Stepper(engine)
-    start_ns = traffic.requests[0].record.arrived_ns
+    start_ns = came_ns(traffic.requests[0].record)
     coming = deque(
-        (start_ns + round((record.arrived_ns - start_ns) / rate_multiple), index, record)
+        (start_ns + round((came_ns(record) - start_ns) / rate_multiple), index, record)
         for index, record in enumerate(each.record for each in traffic.requests)
         if _reached_the_queue(record)
     )
@@ -107,16 +120,18 @@ def _run(traffic: Traffic, node: SimulatedNode, rate_multiple: float) -> Iterato
         if not engine.requests:
             model.now_ns = max(model.now_ns, coming[0][0])
         while coming and coming[0][0] <= model.now_ns:
-            arrived_ns, index, record = coming.popleft()
-            submission = model.submission(index, arrived_ns, node.max_model_len)
-            shift_ns = arrived_ns - record.arrived_ns
+            at_ns, index, record = coming.popleft()
+            shift_ns = at_ns - came_ns(record)
+            submission = model.submission(index, record.arrived_ns + shift_ns, node.max_model_len)
             if record.HasField("deadline_ns"):
                 submission = msgspec.structs.replace(
                     submission, deadline_ns=record.deadline_ns + shift_ns
                 )
+            if record.brought_tokens:
+                engine.requests.pretend_kv_came(submission, record.brought_tokens)
             engine.requests.submit(submission)
             if record.outcome not in _JUDGED:  # it stays for as long as it did
-                heapq.heappush(leaving, (_left_ns(record, traffic) + shift_ns, record.id))
+                heapq.heappush(leaving, (_left_ns(record, traffic) + shift_ns, submission.id))
         while leaving and leaving[0][0] <= model.now_ns:
             engine.requests.abort(heapq.heappop(leaving)[1])
         for turn in stepper.step():

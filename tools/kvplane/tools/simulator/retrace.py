@@ -26,7 +26,7 @@ from kvplane.dataplane.protocol.submission import Outcome
 from kvplane.dataplane.scheduler_client.decider import Answer, Decider, Pending
 from kvplane.tools.simulator.playback import Playback
 from kvplane.tools.simulator.simulator import COMPLETED, SimulatedNode, new_engine
-from kvplane.tools.simulator.traffic import Traffic, with_equal_outputs
+from kvplane.tools.simulator.traffic import Traffic, name_of, with_equal_outputs
 from kvplane.v1 import record_pb2
 
 Decided = tuple[Snapshot, Plan]
@@ -41,7 +41,7 @@ class DivergedError(Exception):
 def retrace(
     read: Callable[[], Iterable[Segment]], traffic: Traffic, node: SimulatedNode, adjust: Adjust
 ) -> dict[str, Request]:
-    """Return the engine's requests by id, or raise DivergedError."""
+    """Return the engine's requests by `name_of`, or raise DivergedError."""
     try:
         return _retrace(read(), traffic, node, adjust)
     except DivergedError:
@@ -78,7 +78,8 @@ class _Retrace(Decider, Pace):
         self.requests: dict[str, Request] = {}
         self._adjust = adjust
         self._max_model_len = node.max_model_len
-        self._indexes = {each.record.id: index for index, each in enumerate(traffic.requests)}
+        records = (each.record for each in traffic.requests)
+        self._indexes = {name_of(r.id, r.attempt): index for index, r in enumerate(records)}
         self._model = Playback(traffic, node.cost, node.block_size)
         # The record says who was shed and who expired.
         self._engine = new_engine(replace(node, bounds=QueueBounds()), self._model, self)
@@ -166,16 +167,18 @@ class _Retrace(Decider, Pace):
             self._cost = snapshot.cost
             self.settings = self._adjust(plan.policy)
         for arrival in entry.arrivals:
-            index = self._indexes[arrival.id]
+            index = self._indexes[name_of(arrival.id, arrival.attempt)]
             submission = self._model.submission(index, arrival.arrived_ns, self._max_model_len)
-            self.requests[arrival.id] = self._engine.requests.submit(submission)
+            if arrival.brought_tokens:
+                self._engine.requests.pretend_kv_came(submission, arrival.brought_tokens)
+            self.requests[submission.id] = self._engine.requests.submit(submission)
         stepped = entry.HasField("step")
         self._abort(e for e in entry.ends if not stepped or e.ended_ns <= entry.step.started_ns)
 
     def _abort(self, ends: Iterable[record_pb2.RequestRecord]) -> None:
         for end in ends:
             if end.outcome not in COMPLETED:  # the model brings those about
-                self._engine.requests.abort(end.id, Outcome(end.outcome))
+                self._engine.requests.abort(name_of(end.id, end.attempt), Outcome(end.outcome))
 
     def _compare(self, landed: Turn | None) -> None:
         number = self._turn.entry.step.number

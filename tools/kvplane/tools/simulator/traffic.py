@@ -29,11 +29,21 @@ class Recorded:
     hashes: NDArray[np.uint32]  # of its full blocks, output included
 
 
+def name_of(request_id: str, attempt: int) -> str:
+    """A request's id in a replay, where each of its attempts on the node must have its own."""
+    return f"{request_id}#{attempt}" if attempt else request_id
+
+
+def came_ns(record: record_pb2.RequestRecord) -> int:
+    """When it came to the node."""
+    return record.resumed_ns or record.arrived_ns
+
+
 @dataclass
 class Traffic:
     node: SimulatedNode
-    requests: list[Recorded]  # in order of arrival
-    preemptions: Counter[str]  # by victim
+    requests: list[Recorded]  # in the order in which they came
+    preemptions: Counter[str]  # by the victim's `name_of`
     ended_ns: int
     cost_error: float  # the median, as a share of a step's time
 
@@ -56,7 +66,9 @@ class _Reader:
                 self.busy_since_ns = None
             self._take_requests(entry, width // PREFIX_HASH_BYTES)
             self.preemptions.update(
-                c.request for c in entry.changes if c.verdict == int(Verdict.PREEMPTED)
+                name_of(c.request, c.attempt)
+                for c in entry.changes
+                if c.verdict == int(Verdict.PREEMPTED)
             )
             if decided:
                 self.last = decided
@@ -71,10 +83,11 @@ class _Reader:
             hashes = np.frombuffer(record.prefix_hashes, "<u4")[::stride]
             own = record_pb2.RequestRecord()  # a copy, or it would keep its whole entry alive
             own.CopyFrom(record)
-            if arrived := self.requests.get(record.id):
-                self.requests[record.id] = Recorded(own, np.concatenate((arrived.hashes, hashes)))
+            name = name_of(record.id, record.attempt)
+            if arrived := self.requests.get(name):
+                self.requests[name] = Recorded(own, np.concatenate((arrived.hashes, hashes)))
             elif not record.outcome or not record.number:  # else it came before this stretch
-                self.requests[record.id] = Recorded(own, hashes)
+                self.requests[name] = Recorded(own, hashes)
 
     def _take_step(self, entry: record_pb2.Entry, snapshot: Snapshot, plan: Plan) -> None:
         """A step's time runs from the end of the one before, so the engine's own work counts."""
@@ -105,7 +118,7 @@ def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
     if reader.last is None or not reader.samples or not reader.requests:
         return None
     snapshot, plan = reader.last
-    requests = sorted(reader.requests.values(), key=lambda each: each.record.arrived_ns)
+    requests = sorted(reader.requests.values(), key=lambda each: came_ns(each.record))
     limits = snapshot.limits
     footprint = snapshot.footprint
     settings = settings or record_pb2.NodeSettings(  # format 1 leaves them to be inferred
@@ -161,10 +174,11 @@ def with_equal_outputs(traffic: Traffic) -> Traffic | None:
             known = max((twin.hashes for twin in twins), key=len)
             more = max(record.max_tokens for record in unfinished) // block_size + 1
             hashes = np.concatenate((known, random.integers(2**32, size=more, dtype=np.uint32)))
-            guessed |= {record.id: Recorded(record, hashes) for record in unfinished}
+            guessed |= {name_of(r.id, r.attempt): Recorded(r, hashes) for r in unfinished}
     if not guessed:
         return None
-    return replace(traffic, requests=[guessed.get(r.record.id, r) for r in traffic.requests])
+    requests = [guessed.get(name_of(r.record.id, r.record.attempt), r) for r in traffic.requests]
+    return replace(traffic, requests=requests)
 
 
 def _fit(samples: list[Sample], expert_permille: int) -> StepCost:

@@ -13,7 +13,7 @@ from kvplane.tools.timeline.window import Window, to_ms
 BUCKETS = 300
 
 _LATEST_REQUESTS = 32  # about a screen of lanes
-_SERVED = ("stop", "length", "aborted", "unfinished")
+_SERVED = ("stop", "length", "aborted", "moved", "unfinished")
 
 
 def extent(connection: sa.Connection) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def lanes(
     event = events.c
     told = sa.select(event.request_id, event.at, event.verdict, event.reason, event.coalesced)
     told = told.add_columns(event.beneficiary, event.waits_for).where(event.request_id.in_(ids))
-    for change in connection.execute(told.order_by(event.request_id, event.step)):
+    for change in connection.execute(told.order_by(event.request_id, event.attempt, event.step)):
         of_request[change.request_id].append(change)
     cell = requests.c
     query = sa.select(

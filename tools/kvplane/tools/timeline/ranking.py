@@ -13,6 +13,7 @@ RANKS = ("waited", "latency")
 _RUNNING = (
     *("prefill", "decode", "recompute"),
     *("swap", "neighbour_prefill", "scheduler", "between_steps"),
+    "earlier_attempts",
 )
 
 
@@ -45,8 +46,10 @@ def _granted_ns() -> sa.ColumnElement[int]:
     """By the events: from each grant to whatever came next."""
     grant = events.alias("a_grant")
     later = events.alias("later_event")
-    after = (later.c.request_id == grant.c.request_id) & (later.c.step > grant.c.step)
-    next_at = sa.select(later.c.at).where(after).order_by(later.c.step).limit(1).correlate(grant)
+    order = later.c["attempt", "step"]
+    after = later.c.request_id == grant.c.request_id
+    after &= sa.tuple_(*order) > sa.tuple_(*grant.c["attempt", "step"])
+    next_at = sa.select(later.c.at).where(after).order_by(*order).limit(1).correlate(grant)
     until = sa.func.coalesce(next_at.scalar_subquery(), KNOWN_UNTIL)
     total = sa.func.coalesce(sa.func.sum(Microseconds(until) - Microseconds(grant.c.at)), 0)
     own = (grant.c.request_id == requests.c.id) & (grant.c.verdict == "granted")

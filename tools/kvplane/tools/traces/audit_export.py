@@ -44,6 +44,7 @@ class _RequestLine(msgspec.Struct):
 
 class _ArrivalLine(msgspec.Struct):
     id: str
+    epoch: str = ""
     prefix_hashes: str = ""
 
 
@@ -78,16 +79,17 @@ class AuditExport:
         self._outputs = Counter[int]()  # of the requests that have their own length
         self._left_out = 0
         # The keys let exports that overlap be joined.
-        database.execute("CREATE TABLE requests (id PRIMARY KEY, arrived_us, line)")
-        database.execute("CREATE TABLE arrivals (id PRIMARY KEY, hashes)")
+        database.execute("CREATE TABLE requests (id PRIMARY KEY, epoch, arrived_us, line)")
+        # A resumed request arrives on several nodes, each of which has hashes of its own.
+        database.execute("CREATE TABLE arrivals (id, epoch, hashes, PRIMARY KEY (id, epoch))")
         for line, entry in objects:
             match entry.get("type"):
                 case "request":
                     self._add_request(self._checked(line, entry, _RequestLine))
                 case "arrival":
                     arrival = self._checked(line, entry, _ArrivalLine)
-                    row = (arrival.id, arrival.prefix_hashes)
-                    database.execute("REPLACE INTO arrivals VALUES (?, ?)", row)
+                    row = (arrival.id, arrival.epoch, arrival.prefix_hashes)
+                    database.execute("REPLACE INTO arrivals VALUES (?, ?, ?)", row)
                 case "step" if "snapshot" in entry:
                     step = self._checked(line, entry, _StepLine)
                     self._block_sizes[step.epoch] = step.snapshot.limits.block_size
@@ -103,8 +105,8 @@ class AuditExport:
 
     def in_order(self, numbers: range) -> Iterator[Request]:
         query = """
-            SELECT arrived_us, line, (SELECT hashes FROM arrivals WHERE id = requests.id)
-            FROM requests ORDER BY arrived_us, rowid LIMIT ?, ?
+            SELECT arrived_us, line, hashes FROM requests LEFT JOIN arrivals USING (id, epoch)
+            ORDER BY arrived_us, requests.rowid LIMIT ?, ?
         """
         typical = _median(self._outputs)
         cut_short = 0
@@ -149,8 +151,8 @@ class AuditExport:
         if request.has_own_length:
             self._outputs[request.output_tokens or 0] += 1
         arrived_us = (request.arrived_at - _EPOCH) // timedelta(microseconds=1)
-        row = (request.id, arrived_us, msgspec.json.encode(request))
-        self._database.execute("REPLACE INTO requests VALUES (?, ?, ?)", row)
+        row = (request.id, request.epoch, arrived_us, msgspec.json.encode(request))
+        self._database.execute("REPLACE INTO requests VALUES (?, ?, ?, ?)", row)
 
     def _checked(self, line: int, entry: dict[str, Any], shape: type[Shape]) -> Shape:
         try:

@@ -29,6 +29,7 @@ _COUNTS = (
     "replayed",
     "safety_only",
     "requests",
+    "earlier_attempts",
     "events",
     "kept_rows",
 )

@@ -41,9 +41,10 @@ def _facts(story: Story) -> Iterator[str]:
     most = counted(story["max_tokens"], "token")
     victims = story["evicted"]
     more = f" and {len(victims) - _MOST_VICTIMS} more" * (len(victims) > _MOST_VICTIMS)
+    nodes = [attempt["node"] for attempt in (*story["earlier_attempts"], story)]
     facts = {
         "outcome": story["outcome"],
-        "arrived": f"{story['arrived_at']:%Y-%m-%d %H:%M:%S} UTC on {story['node']}",
+        "arrived": f"{story['arrived_at']:%Y-%m-%d %H:%M:%S} UTC on {', then '.join(nodes)}",
         "model": story["model"] + (f" at {story['revision']}" if story["revision"] else ""),
         "caller": f"tenant {story['tenant']}, {priority}{in_class}",
         "its own id": story["alias"],
@@ -58,11 +59,14 @@ def _facts(story: Story) -> Iterator[str]:
 
 def _events(story: Story) -> list[str]:
     rows = []
+    nodes = {event.get("node") for event in story["events"] if "step" in event}
     for event in story["events"]:
         if skipped := event["coalesced"]:
             rows.append(["", "", f"({counted(skipped, 'change')} left out)"])
         after_s = (event["at"] - story["arrived_at"]).total_seconds()
-        rows.append([f"{after_s:.3f} s", f"step {event['step']}", event["text"]])
+        step = f"step {event['step']}" if "step" in event else "router"
+        on = f" on {event.get('node')}" * (len(nodes) > 1 and "step" in event)
+        rows.append([f"{after_s:.3f} s", step + on, event["text"]])
     return aligned(rows, left=(1, 2))
 
 

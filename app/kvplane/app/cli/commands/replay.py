@@ -65,7 +65,7 @@ def run(settings: ReplaySettings) -> int:
                 f"The audit in {database} has no segments of {whose} to replay. "
                 "Check --db, --since and --until; segments stay for --audit-retention."
             )
-    sides = {side: _side(getattr(comparison, side), row) for side in _SIDES}
+    sides = {side: _side(replay.last_attempts(getattr(comparison, side)), row) for side in _SIDES}
     if settings.json:
         print_json({"epochs": comparison.epochs, **sides})
     else:
@@ -109,7 +109,7 @@ def _replay(
     if settings.rate_multiple == 1 and not settings.cost and node.bounds == traffic.node.bounds:
         try:
             run = retrace(segments, traffic, node, lambda it: _runnable(settings.policy.apply(it)))
-            after = [replay.recounted(r, run[r.id]) if r.id in run else r for r in before]
+            after = [replay.recounted(r, run[r.name]) if r.name in run else r for r in before]
         except DivergedError as error:
             differs_at = error.step
     differences = _differences(traffic.node, node, settings.rate_multiple)

@@ -11,6 +11,7 @@ from kvplane.contract.record.segment import Segment
 from kvplane.contract.snapshot import TABLES, Snapshot, Table
 from kvplane.controlplane.audit.query.outcomes import COLUMNS
 from kvplane.controlplane.audit.query.selection import Selection
+from kvplane.controlplane.audit.query.sql import of_all_attempts, of_earlier_attempts
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.audit.store.projection import Row, utc
 from kvplane.controlplane.audit.store.tables import BOOKKEEPING, deliveries, events, requests
@@ -32,15 +33,29 @@ def export(database: Database, selection: Selection, heads_only: bool) -> Iterat
 
 
 def _rows(connection: sa.Connection, selection: Selection) -> Iterator[Row]:
-    for kind, table in (("request", requests), ("event", events), ("delivery", deliveries)):
-        columns: Iterable[sa.ColumnElement[Any]] = COLUMNS if table is requests else table.c
-        query = sa.select(*(column for column in columns if column.name not in BOOKKEEPING))
-        if table is requests:
-            query = query.where(*selection.of_requests()).order_by("arrived_at")
-        elif conditions := selection.of_requests():
-            query = query.where(table.c.request_id.in_(sa.select(requests.c.id).where(*conditions)))
+    for kind, query in _queries(selection):
         for row in connection.execute(query.execution_options(yield_per=1000)).mappings():
             yield {"type": kind, **row}
+
+
+def _queries(selection: Selection) -> Iterator[tuple[str, sa.Select[*tuple[Any, ...]]]]:
+    conditions = selection.of_requests()
+    of_requests = _shown(COLUMNS).where(*conditions).order_by("arrived_at")
+    yield "request", of_requests
+    yield "earlier_attempt", of_earlier_attempts(of_requests)
+    if not conditions:
+        yield "event", _shown(events.c)
+        yield "delivery", _shown(deliveries.c)
+        return
+    for attempts in of_all_attempts(sa.select(*requests.c["id", "attempt"]).where(*conditions)):
+        own = sa.tuple_(events.c.request_id, events.c.attempt).in_(attempts)
+        yield "event", _shown(events.c).where(own)
+    ids = sa.select(requests.c.id).where(*conditions)
+    yield "delivery", _shown(deliveries.c).where(deliveries.c.request_id.in_(ids))
+
+
+def _shown(columns: Iterable[sa.ColumnElement[Any]]) -> sa.Select[*tuple[Any, ...]]:
+    return sa.select(*(column for column in columns if column.name not in BOOKKEEPING))
 
 
 def _record(segment: Segment) -> Iterator[Row]:
@@ -66,12 +81,16 @@ def _record(segment: Segment) -> Iterator[Row]:
 
 
 def _arrival(arrival: record_pb2.RequestRecord, source: Row) -> Row:
-    line = {"type": "arrival", **source, "id": arrival.id, "number": arrival.number}
-    return line | {"prefix_hashes": arrival.prefix_hashes}
+    return {"type": "arrival", **source, **_named(arrival), "prefix_hashes": arrival.prefix_hashes}
 
 
 def _end(end: record_pb2.RequestRecord, source: Row) -> Row:
-    return {"type": "end", **source, "id": end.id, "number": end.number, "outcome": end.outcome}
+    return {"type": "end", **source, **_named(end), "outcome": end.outcome}
+
+
+def _named(record: record_pb2.RequestRecord) -> Row:
+    attempt = {"attempt": record.attempt} if record.attempt else {}
+    return {"id": record.id, **attempt, "number": record.number}
 
 
 def _snapshot(snapshot: Snapshot) -> Row:

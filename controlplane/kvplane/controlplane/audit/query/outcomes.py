@@ -52,9 +52,12 @@ def _ended_epochs() -> sa.Select[str]:
 
 
 _is_lost = (requests.c.outcome == UNFINISHED) & requests.c.epoch.in_(_ended_epochs())
+CAME_AT = sa.func.coalesce(requests.c.resumed_at, requests.c.arrived_at)
+"""When it came to its node."""
+
 _epoch = epochs.alias("its_epoch")
 _last_heard = sa.select(_epoch.c.last_at).where(
-    _epoch.c.epoch == requests.c.epoch, _epoch.c.last_at > requests.c.arrived_at
+    _epoch.c.epoch == requests.c.epoch, _epoch.c.last_at > CAME_AT
 )
 _delivery = deliveries.alias("its_delivery")
 _lag_ns = sa.select(_delivery.c.lag_ns).where(_delivery.c.request_id == requests.c.id)
@@ -62,7 +65,7 @@ _lag_ns = sa.select(_delivery.c.lag_ns).where(_delivery.c.request_id == requests
 OUTCOME = sa.type_coerce(sa.case((_is_lost, LOST), else_=requests.c.outcome), Text)
 
 KNOWN_UNTIL = sa.func.coalesce(
-    requests.c.ended_at, _last_heard.correlate(requests).scalar_subquery(), requests.c.arrived_at
+    requests.c.ended_at, _last_heard.correlate(requests).scalar_subquery(), CAME_AT
 )
 """Its end, or else the last that was heard of its node."""
 

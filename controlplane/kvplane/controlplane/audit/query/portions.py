@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL
 from kvplane.controlplane.audit.query.selection import Conditions, Selection
-from kvplane.controlplane.audit.query.sql import to_microseconds
+from kvplane.controlplane.audit.query.sql import of_all_attempts, to_microseconds
 from kvplane.controlplane.audit.query.usage import FOREVER
 from kvplane.controlplane.audit.store.tables import requests
 
@@ -39,7 +40,8 @@ def portions(connection: sa.Connection, selection: Selection) -> Iterator[Portio
         sa.func.max(cell.sequence).label("last"),
     )
     query = query.where(*selected).group_by(cell.sequence // _SEGMENTS_IN_A_RUN)
-    runs = connection.execute(query.order_by("until")).all()
+    runs = [run for each in of_all_attempts(query) for run in connection.execute(each)]
+    runs.sort(key=attrgetter("until"))
 
     for since, until in pairwise([None, *_cuts(runs, selection.until), None]):
         live = [*selected]

@@ -1,12 +1,17 @@
 """What SQLite and PostgreSQL spell differently, or what an index needs spelled in a certain way."""
 
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.sql.visitors import replacement_traverse
+
+from kvplane.controlplane.audit.store.tables import earlier_attempts, requests
+
+Clause = TypeVar("Clause", bound=sa.ClauseElement)
 
 MICROSECOND = timedelta(microseconds=1)
 _1970 = datetime.fromtimestamp(0, UTC)
@@ -50,3 +55,20 @@ def starts_with(ids: sa.ColumnElement[str], prefix: str) -> sa.ColumnElement[boo
     """For ids of letters, digits and hyphens. Unlike LIKE, a range is found by an index."""
     in_range = ids.between(prefix, prefix + "z" * 8)
     return in_range & (part_of(ids, slice(0, len(prefix))) == prefix)
+
+
+def of_earlier_attempts(clause: Clause) -> Clause:
+    """A query or an expression on `requests`, for the rows that later attempts have displaced."""
+
+    def counterpart(element: Any, **_: Any) -> Any:
+        if isinstance(element, sa.Column) and element.table is requests:
+            return earlier_attempts.c[element.name]
+        return earlier_attempts if element is requests else None
+
+    adapted: Any = replacement_traverse(clause, {}, counterpart)
+    return cast(Clause, adapted)
+
+
+def of_all_attempts(query: Clause) -> tuple[Clause, Clause]:
+    """For what a node held or did, which an attempt that was not the last is part of too."""
+    return of_earlier_attempts(query), query

@@ -11,6 +11,7 @@ from kvplane.common.words import counted
 from kvplane.controlplane.audit.query import wording
 from kvplane.controlplane.audit.query.advice import advice
 from kvplane.controlplane.audit.query.decisions import decisions
+from kvplane.controlplane.audit.query.journey import Event, earlier_attempts, events_of
 from kvplane.controlplane.audit.query.lookup import require
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL, LOST, has_successor
 from kvplane.controlplane.audit.query.sql import MICROSECOND, to_microseconds
@@ -28,7 +29,6 @@ from kvplane.controlplane.audit.store.tables import (
 )
 
 Story = dict[str, Any]
-Event = dict[str, Any]
 
 _NS_PER_S = 10**9
 _SEGMENT_SPAN = timedelta(seconds=2)
@@ -74,7 +74,10 @@ def _story(connection: sa.Connection, row: Story, usage: Usage) -> Story:
     ).scalar_one()
     hidden = (*BOOKKEEPING, "spent_ns", "latency_ns", "ttft_ns")
     story = {name: cell for name, cell in row.items() if name not in hidden}
-    story["events"] = _events(connection, row["id"])
+    story["earlier_attempts"] = earlier_attempts(connection, row["id"])
+    all_events = events_of(connection, row["id"])
+    # Its split, its waits and the advice are of its last node.
+    story["events"] = [e for e in all_events if e["attempt"] == row["attempt"] and "step" in e]
     stretches = _stretches(story, until)
     spent = Counter(read_split(row["spent_ns"]))
     if not spent:
@@ -89,7 +92,9 @@ def _story(connection: sa.Connection, row: Story, usage: Usage) -> Story:
         for part, ns in spent.most_common()
         if ns
     ]
-    victims = sa.select(events.c.request_id).filter_by(beneficiary=row["id"]).order_by("step")
+    victims = (
+        sa.select(events.c.request_id).filter_by(beneficiary=row["id"]).order_by("attempt", "step")
+    )
     story["evicted"] = list(dict.fromkeys(connection.scalars(victims)))
     waits = waits_of(usage, row["id"])
     story["waits"] = waits.causes + _left_out(story, waits)
@@ -99,6 +104,7 @@ def _story(connection: sa.Connection, row: Story, usage: Usage) -> Story:
         story, waits, _evictors(connection, story), is_silent=is_silent
     )
     story["notes"] = [*wording.holders(story, waits), *wording.before_the_queue(story)]
+    story["notes"] += map(wording.earlier_attempt, story["earlier_attempts"])
     story["notes"] += _caveats(connection, row, until)
     if epoch and usage.began_elsewhere:
         story["notes"] += _begun_elsewhere(row, usage, epoch.started_at)
@@ -108,20 +114,15 @@ def _story(connection: sa.Connection, row: Story, usage: Usage) -> Story:
         story["notes"].append("Its segments are pruned, so its steps cannot be replayed.")
     else:
         story["notes"] += _advice(connection, story, stretches, waits)
-    return story
-
-
-def _events(connection: sa.Connection, request_id: str) -> list[Event]:
-    shown = [c for c in events.c if c.name not in (*BOOKKEEPING, "request_id", "epoch")]
-    query = sa.select(*shown).where(events.c.request_id == request_id).order_by(events.c.step)
-    rows = connection.execute(query).mappings()
-    found = [{name: value for name, value in row.items() if value is not None} for row in rows]
-    return [event | {"text": wording.event(event)} for event in found]
+    return story | {"events": all_events}
 
 
 def _stretches(story: Story, until: datetime) -> list[tuple[Event, datetime]]:
     """The arrival and each event, with the time at which the next one came."""
     starts = [{"at": story["arrived_at"], "verdict": "intake"}, *story["events"]]
+    if story["resumed_at"]:
+        starts[0]["verdict"] = "earlier_attempts"
+        starts.insert(1, {"at": story["resumed_at"], "verdict": "intake"})
     return list(zip(starts, [*(event["at"] for event in starts[1:]), until], strict=True))
 
 
@@ -166,8 +167,11 @@ def _advice(
     """By the decision that began its longest wait, or else its longest run."""
     if not story["events"]:
         return []
-    event, _ = max(stretches[1:], key=lambda each: ("reason" in each[0], each[1] - each[0]["at"]))
-    source = sa.select(events.c.sequence).filter_by(request_id=story["id"], step=event["step"])
+    of_events = stretches[-len(story["events"]) :]
+    event, _ = max(of_events, key=lambda each: ("reason" in each[0], each[1] - each[0]["at"]))
+    source = sa.select(events.c.sequence).filter_by(
+        request_id=story["id"], attempt=event["attempt"], step=event["step"]
+    )
     sequence = connection.scalar(source) or 0
     for snapshot, plan in decisions(connection, story["node"], story["epoch"], sequence):
         if snapshot.step >= event["step"]:

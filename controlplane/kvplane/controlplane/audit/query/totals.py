@@ -21,7 +21,13 @@ from kvplane.controlplane.audit.query.outcomes import CELLS, LATENCY_NS
 from kvplane.controlplane.audit.query.portions import Portion, portions
 from kvplane.controlplane.audit.query.selection import Conditions, Selection
 from kvplane.controlplane.audit.query.spans import Spans
-from kvplane.controlplane.audit.query.sql import MICROSECOND, Microseconds, from_microseconds
+from kvplane.controlplane.audit.query.sql import (
+    MICROSECOND,
+    Microseconds,
+    from_microseconds,
+    of_all_attempts,
+    of_earlier_attempts,
+)
 from kvplane.controlplane.audit.query.usage import FOREVER, Usage
 from kvplane.controlplane.audit.store.cells import DamagedError
 from kvplane.controlplane.audit.store.database import Database
@@ -73,8 +79,8 @@ def totals(
     """By time, and within a bucket with the group that caused the most delay first."""
     table = _Table(bucket)
     with database.transaction() as connection:
-        sources = sa.select(*requests.c["node", "epoch"]).where(*wanted).distinct()
-        for node, epoch in connection.execute(sources).all():
+        sources = sa.select(*requests.c["node", "epoch"]).where(*wanted)
+        for node, epoch in connection.execute(sa.union(*of_all_attempts(sources))).all():
             footprint = footprint_of(connection, node, epoch)
             for portion in portions(connection, replace(selection, node=None, epoch=epoch)):
                 if groups := table.count(connection, portion, wanted, by):
@@ -121,7 +127,10 @@ class _Table:
             sa.case((~cell.outcome.in_(("refused", "shed")), cell.prompt_tokens)),
             *cell["cached_tokens", "output_tokens", "preemptions"],
         )
-        groups: dict[str, str | None] = {}
+        # An earlier attempt held room and waited here, but its request is counted where it ended.
+        named = sa.select(cell.id, CELLS[by] if by else sa.null()).where(*portion.live, *wanted)
+        earlier = connection.execute(of_earlier_attempts(named))
+        groups: dict[str, str | None] = {row[0]: row[1] for row in earlier}
         rows = connection.execute(query.where(*portion.live, *wanted))
         for name, ttft_ns, is_new, latency_ns, arrived, group, *counts in rows:
             if arrived is None:

@@ -18,9 +18,9 @@ import sqlalchemy as sa
 from kvplane.contract.footprint import Column, Footprint
 from kvplane.contract.plan import Reason, Verdict
 from kvplane.contract.snapshot import Mask
-from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL
+from kvplane.controlplane.audit.query.outcomes import CAME_AT, KNOWN_UNTIL
 from kvplane.controlplane.audit.query.spans import Spans, overlap
-from kvplane.controlplane.audit.query.sql import Microseconds, from_microseconds
+from kvplane.controlplane.audit.query.sql import Microseconds, from_microseconds, of_all_attempts
 from kvplane.controlplane.audit.store.cells import DamagedError
 from kvplane.controlplane.audit.store.tables import epochs, events, requests, segments
 
@@ -45,6 +45,7 @@ class _Requests(NamedTuple):
     first_token: Column
     ended: Column
     known_until: Column
+    attempt: Column
     neighbour_prefill: Column
 
 
@@ -69,7 +70,10 @@ def read_split(cell: str | None) -> dict[str, int]:
 
 
 class Usage:
-    """A request's number here is its place in `ids`. Times are microseconds since 1970."""
+    """A request's number here is its place in `ids`, which has it once for each attempt.
+
+    `numbers` gives the last of those. Times are microseconds since 1970.
+    """
 
     def __init__(
         self,
@@ -89,7 +93,9 @@ class Usage:
         numbered = {name: number for number, name in enumerate(sorted(set(tenants)))}
         self.tenants = list(numbered)
         self.tenant = np.array([numbered[name] for name in tenants], np.int64)
-        self._events = told = _read_events(connection, wanted, self.numbers)
+        attempts = zip(self.ids, self.requests.attempt.tolist(), strict=True)
+        by_attempt = {attempt: number for number, attempt in enumerate(attempts)}
+        self._events = told = _read_events(connection, wanted, by_attempt)
 
         is_last = np.diff(told.request, append=-1) != 0
         until = _before_gaps(connection, epoch, self.requests, told)
@@ -243,10 +249,11 @@ def _read_requests(
         *cell["priority", "prompt_tokens", "max_tokens"],
         sa.func.coalesce(cell.cached_tokens, 0),
         sa.func.coalesce(cell.output_tokens, 0),
-        Microseconds(cell.arrived_at),
+        Microseconds(CAME_AT),
         sa.func.coalesce(Microseconds(cell.first_token_at), 0),
         sa.func.coalesce(Microseconds(cell.ended_at), 0),
         Microseconds(KNOWN_UNTIL),
+        cell.attempt,
     )
     query = sa.select(cell.id, cell.tenant, cell.spent_ns, *numbers).where(wanted)
     ids: list[str] = []
@@ -261,12 +268,13 @@ def _read_requests(
 
 
 def _read_events(
-    connection: sa.Connection, wanted: sa.ColumnElement[bool], numbers: dict[str, int]
+    connection: sa.Connection, wanted: sa.ColumnElement[bool], numbers: dict[tuple[str, int], int]
 ) -> _Events:
     cell = events.c
     query = sa.select(
         *_unchecked(
             cell.request_id,
+            cell.attempt,
             cell.step,
             Microseconds(cell.at),
             sa.case({each.name.lower(): each.value for each in Verdict}, value=cell.verdict),
@@ -275,10 +283,12 @@ def _read_events(
             sa.func.coalesce(cell.available, 0),
             cell.coalesced,
         )
-    ).where(cell.request_id.in_(sa.select(requests.c.id).where(wanted)))
+    )
+    attempts = sa.select(requests.c.id, requests.c.attempt).where(wanted).subquery()
+    query = query.where(cell.request_id == attempts.c.id, cell.attempt == attempts.c.attempt)
     table = [np.zeros((len(_Events._fields), 0), np.int64)]
-    for names, *cells in _batches(connection, query):
-        table.append(_as_array([numbers[name] for name in names], *cells))
+    for names, tries, *cells in _batches(connection, query):
+        table.append(_as_array([numbers[key] for key in zip(names, tries, strict=True)], *cells))
     told = _Events(*np.concatenate(table, axis=1))
     order = np.lexsort((told.step, told.request))
     return _Events(*(column[order] for column in told))
@@ -293,8 +303,9 @@ def _batches(
     connection: sa.Connection, query: sa.Select[*tuple[Any, ...]]
 ) -> Iterator[list[tuple[Any, ...]]]:
     """The columns of some rows at a time."""
-    for rows in connection.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)).partitions():
-        yield list(zip(*rows, strict=True))
+    for each in of_all_attempts(query.execution_options(yield_per=_ROWS_AT_ONCE)):
+        for rows in connection.execute(each).partitions():
+            yield list(zip(*rows, strict=True))
 
 
 def _as_array(*columns: Sequence[Any]) -> Column:

@@ -17,6 +17,7 @@ from kvplane.controlplane.audit.query.attribution import (
 from kvplane.controlplane.audit.query.decisions import footprint_of
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL
 from kvplane.controlplane.audit.query.spans import Amounts, Spans, overlap
+from kvplane.controlplane.audit.query.sql import of_all_attempts
 from kvplane.controlplane.audit.query.usage import Usage
 from kvplane.controlplane.audit.store.tables import events, requests
 
@@ -52,6 +53,7 @@ def usage_around(connection: sa.Connection, rows: Sequence[sa.RowMapping]) -> Us
     ids = [row["id"] for row in rows]
     until = connection.scalar(sa.select(sa.func.max(KNOWN_UNTIL)).where(cell.id.in_(ids)))
     first = sa.select(sa.func.min(events.c.sequence)).where(events.c.request_id.in_(ids))
+    first = first.where(events.c.epoch + "" == epoch)
     # A row belongs to the segment of its end.
     later = (cell.epoch == epoch) & (cell.sequence >= (connection.scalar(first) or 0) - 1)
     last = sa.select(cell.sequence).where(later).order_by(cell.sequence).offset(_MOST_SEARCHED)
@@ -62,11 +64,13 @@ def usage_around(connection: sa.Connection, rows: Sequence[sa.RowMapping]) -> Us
     ended = sa.select(cell.id).where(later, came, sa.func.coalesce(cell.ended_at, until) >= since)
     # As a sum the epoch is no use to an index, so the narrow one on the end is taken.
     unfinished = sa.select(cell.id).where(cell.ended_at.is_(None), cell.epoch + "" == epoch, came)
-    live = {*ids, *connection.scalars(ended), *connection.scalars(unfinished)}
+    live = set(ids)
+    for query in (*of_all_attempts(ended), *of_all_attempts(unfinished)):
+        live.update(connection.scalars(query))
     # As literals, since there may be more of them than a statement may have parameters.
     listed = sa.bindparam("live", sorted(live), sa.Text, expanding=True, literal_execute=True)
     footprint = footprint_of(connection, rows[0]["node"], epoch)
-    return Usage(connection, epoch, cell.id.in_(listed), footprint)
+    return Usage(connection, epoch, cell.id.in_(listed) & (cell.epoch + "" == epoch), footprint)
 
 
 def waits_of(usage: Usage, request_id: str) -> Waits:

@@ -35,6 +35,7 @@ _PARTS = {
         "waiting for the grammar compiler", "waited {} for the grammar compiler"
     ),
     "grammar": _Part("compiling its grammar", "took {} to compile its grammar"),
+    "earlier_attempts": _Part("on earlier nodes, and between them"),
     "intake": _Part("getting to its first verdict", "spent {} before any verdict"),
     "no_blocks": _deferral("waiting for KV blocks", "waited {} for KV blocks"),
     "no_slot": _deferral("waiting for a slot", "waited {} for a slot"),
@@ -64,6 +65,7 @@ _OUTCOMES = {
     "unfinished": "has not ended",
     "lost": "was lost with its node",
     "error": "failed",
+    "moved": "was moved to a node, which has yet to ship its record",
 }
 _RESOURCES = {
     "slots": "the slots",
@@ -111,6 +113,9 @@ def answer(story: dict[str, Any], waits: Waits, evictors: list[str], *, is_silen
     elif outcome not in ("stop", "length"):
         why = f" ({story['detail'].rstrip('.')})" if story["detail"] else ""
         clauses.append(_OUTCOMES.get(outcome, outcome) + why * (outcome != "expired"))
+    if story["earlier_tokens"]:
+        earlier = counted(story["earlier_tokens"], "token")
+        clauses.append(f"came to {story['node']} after {earlier} elsewhere")
     delays = _delays(story)
     clauses += (_delay(piece, waits) for piece in delays)
     clauses += _chief_holder(story, waits)
@@ -157,6 +162,14 @@ def before_the_queue(story: dict[str, Any]) -> Iterator[str]:
                 f"{_seconds(piece)} went to other {jobs} of tenant {story['tenant']}, which take "
                 "turns on one thread, or to those of two other tenants at once."
             )
+
+
+def earlier_attempt(row: dict[str, Any]) -> str:
+    where = f"Attempt {row['attempt']}, on {row['node']},"
+    if row["output_tokens"] is None:
+        return f"{where} has no end on record: its node died, or has yet to ship it."
+    why = f" ({row['detail'].rstrip('.')})" if row["detail"] else ""
+    return f"{where} ended as {row['outcome']}{why} at {counted(row['output_tokens'], 'token')}."
 
 
 def event(row: dict[str, Any]) -> str:
@@ -254,4 +267,5 @@ def _own_work(piece: dict[str, Any], story: dict[str, Any]) -> str:
         kind = "uncached prompt token" if story["cached_tokens"] else "prompt token"
         whole = "" if story["ttft_s"] is not None else "some of "
         return f"{time} on {whole}{counted(tokens, kind)}"
-    return f"{time} on {counted(story['output_tokens'] or 0, 'output token')}"
+    tokens = (story["output_tokens"] or 0) - (story["earlier_tokens"] or 0)
+    return f"{time} on {counted(tokens, 'output token')}"

@@ -35,7 +35,7 @@ def backfill(connection: sa.Connection) -> None:
 
 def _fill(connection: sa.Connection, table: sa.Table, rows: list[Row]) -> None:
     # By its outcome, a request's arrival is kept from overwriting the cells of its end.
-    columns = (requests.c.id, requests.c.outcome) if table is requests else table.primary_key
+    columns = requests.c["id", "attempt", "outcome"] if table is requests else table.primary_key
     key = {f"key_{column.name}": column for column in columns}
     update = sa.update(table).where(*(column == sa.bindparam(name) for name, column in key.items()))
     cells = [

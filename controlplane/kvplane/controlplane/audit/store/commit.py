@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import cache
+from operator import itemgetter
 
 import msgspec
 import sqlalchemy as sa
@@ -12,14 +13,26 @@ from kvplane.contract.record.segment import Segment
 from kvplane.controlplane.audit.store import epochs
 from kvplane.controlplane.audit.store.database import Database, RowError
 from kvplane.controlplane.audit.store.projection import Projection, Row, checksum
-from kvplane.controlplane.audit.store.tables import PROJECTED, UNFINISHED, requests, segments
+from kvplane.controlplane.audit.store.tables import (
+    ATTEMPTS,
+    PROJECTED,
+    UNFINISHED,
+    earlier_attempts,
+    requests,
+    segments,
+)
 
 _BAD_VALUES = (sa.exc.IntegrityError, sa.exc.DataError, OverflowError)
 # An entry of a PostgreSQL index holds 2,704 bytes, and an escaped character takes up to 10.
 _LONGEST_KEY = 256
-_INDEXED = {
-    column.name for table in PROJECTED for column in table.c if column.index or column.primary_key
-}
+_INDEXED = {column.name for table in PROJECTED for column in table.primary_key}
+_INDEXED |= {"alias", "trace_id"}
+_MOST_IDS = 1000  # in one statement
+_THE_REQUEST = requests.c.id == sa.bindparam("key")
+_DISPLACE = sa.insert(earlier_attempts).from_select(
+    requests.c.keys(), sa.select(requests).where(_THE_REQUEST)
+)
+_REPLACE = sa.update(requests).where(_THE_REQUEST)
 _STORED_HASH = sa.select(segments.c.hash).where(
     *(column == sa.bindparam(column.name) for column in segments.primary_key)
 )
@@ -68,29 +81,62 @@ def _commit(database: Database, projection: Projection) -> bool:
         epochs.extend_back(connection, epoch, row)
         connection.execute(sa.insert(segments), row)
         for table, rows in projection.rows.items():
-            if rows:
-                given = rows if database.is_sqlite else {"rows": _as_json(rows)}
-                connection.execute(_insert(table, database.is_sqlite), given)
+            if table is requests:
+                _store_attempts(connection, rows)
+            else:
+                _insert(connection, table, rows)
     return True
 
 
-def _as_json(rows: object) -> str:
-    return msgspec.json.encode(rows).decode()
+def _store_attempts(connection: sa.Connection, rows: list[Row]) -> None:
+    """`requests` gets each request's last attempt, in whatever order the segments come."""
+    # By id, since two nodes' segments may share requests, and must lock them in one order.
+    rows = sorted(rows, key=itemgetter("id", "attempt"))
+    last = {row["id"]: row for row in rows}
+    earlier = [row for row in rows if row is not last[row["id"]]]
+    if _insert(connection, requests, [*last.values()]) < len(last):
+        # The insert has locked even the rows that it left alone.
+        stored = _stored_attempts(connection, [*last])
+        earlier += [row for name, row in last.items() if row["attempt"] < stored[name]]
+        later = [row for name, row in last.items() if row["attempt"] > stored[name]]
+        if later:
+            keys = [{"key": row["id"]} for row in later]
+            connection.execute(_DISPLACE, keys)
+            connection.execute(_REPLACE, [row | key for row, key in zip(later, keys, strict=True)])
+    _insert(connection, earlier_attempts, earlier)
+
+
+def _stored_attempts(connection: sa.Connection, ids: list[str]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for start in range(0, len(ids), _MOST_IDS):
+        some = requests.c.id.in_(ids[start : start + _MOST_IDS])
+        rows = connection.execute(sa.select(requests.c.id, requests.c.attempt).where(some))
+        found |= {row.id: row.attempt for row in rows}
+    return found
+
+
+def _insert(connection: sa.Connection, table: sa.Table, rows: list[Row]) -> int:
+    """Return how many of the rows the table has taken."""
+    if not rows:
+        return 0
+    is_sqlite = connection.dialect.name == "sqlite"
+    given = rows if is_sqlite else {"rows": msgspec.json.encode(rows).decode()}
+    return connection.execute(_statement(table, is_sqlite), given).rowcount
 
 
 @cache
-def _insert(table: sa.Table, is_sqlite: bool) -> sa.Insert:
+def _statement(table: sa.Table, is_sqlite: bool) -> sa.Insert:
     insert = sqlite.insert(table) if is_sqlite else postgresql.insert(table)
     if not is_sqlite:
         # As one JSON array, since the driver's work on each row would be most of a commit's cost.
         source = sa.text(f"json_populate_recordset(NULL::{table.name}, CAST(:rows AS json))")
         names = table.c.keys()
         insert = insert.from_select(names, sa.select(*map(sa.column, names)).select_from(source))
-    if table is not requests:
+    if table not in ATTEMPTS:
         return insert
     # Segments may come in any order, so an arrival must not overwrite an end.
     return insert.on_conflict_do_update(
-        index_elements=[requests.c.id],
-        set_={column.name: insert.excluded[column.name] for column in requests.c},
-        where=requests.c.outcome == UNFINISHED,
-    )
+        index_elements=list(table.primary_key),
+        set_={column.name: insert.excluded[column.name] for column in table.c},
+        where=(table.c.outcome == UNFINISHED) & (table.c.attempt == insert.excluded.attempt),
+    ).execution_options(preserve_rowcount=True)

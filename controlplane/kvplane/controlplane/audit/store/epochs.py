@@ -43,7 +43,7 @@ def enrol(connection: sa.Connection, seen: Row, previous_hash: bytes = b"") -> R
         raise MalformedError(f"the epoch {seen['epoch']} belongs to the node {known['node']}")
     news = {name: seen[name] for name in _OF_THE_HEAD if seen["segments"] > known["segments"]}
     if seen["segments"] == 1:
-        news["started_at"] = seen["started_at"]
+        news |= {name: seen[name] for name in ("started_at", "format")}
     if news:
         update(connection, seen["epoch"], news)
     return known | news

@@ -48,15 +48,17 @@ def is_final(row: Mapping[str, Any]) -> bool:
 
 
 def checksum(row: Mapping[str, Any]) -> int:
-    """Empty cells do not count, so a later revision may add columns."""
+    """Empty cells do not count, so a later revision may add columns. Nor does a first attempt."""
     cells = {name: cell for name, cell in row.items() if cell is not None and name != "checksum"}
+    if cells.get("attempt") == 0:
+        del cells["attempt"]
     return zlib.crc32(_CANONICAL.encode(cells))
 
 
 def entry_ns(entry: record_pb2.Entry) -> int:
     """The latest time that an entry tells of, or 0."""
     times = [entry.step.started_ns + entry.step.duration_ns]
-    times += (max(record.arrived_ns, record.ended_ns) for record in (*entry.arrivals, *entry.ends))
+    times += (max(r.arrived_ns, r.resumed_ns, r.ended_ns) for r in (*entry.arrivals, *entry.ends))
     return max(times)
 
 
@@ -72,8 +74,8 @@ def _checked(row: Row) -> Row:
 def _rows(segment: Segment) -> dict[sa.Table, list[Row]]:
     header = segment.header
     entries = segment.entries
-    # A request that arrives and ends in one segment has one row, as it last stood.
-    records = {r.id: r for entry in entries for r in (*entry.arrivals, *entry.ends)}
+    # An attempt that arrives and ends in one segment has one row, as it last stood.
+    records = {(r.id, r.attempt): r for entry in entries for r in (*entry.arrivals, *entry.ends)}
     late = [entry.delivery for entry in entries if entry.HasField("delivery")]
     rows = {
         requests: [_request_row(header, record) for record in records.values()],
@@ -135,6 +137,9 @@ def _request_row(header: record_pb2.Header, record: record_pb2.RequestRecord) ->
         "latency_ns": record.ended_ns - record.arrived_ns if record.outcome else None,
         "spent_ns": json.dumps(dict(record.spent_ns), sort_keys=True) if record.spent_ns else None,
         "neighbour": record.neighbour or None,
+        "attempt": record.attempt,
+        "resumed_at": utc(header, record.resumed_ns) if record.HasField("resumed_ns") else None,
+        "earlier_tokens": record.earlier_tokens if record.attempt else None,
     }
 
 
@@ -149,6 +154,7 @@ def _event_row(header: record_pb2.Header, change: record_pb2.Change) -> Row:
     proven = bool(change.needed)
     return {
         "request_id": change.request,
+        "attempt": change.attempt,
         "step": change.step,
         "at": utc(header, change.at_ns),
         "verdict": verdict.name.lower(),

@@ -21,8 +21,10 @@ from kvplane.controlplane.audit.store.database import Database, RowError
 from kvplane.controlplane.audit.store.projection import Row
 from kvplane.controlplane.audit.store.retention import Retention
 from kvplane.controlplane.audit.store.tables import (
+    ATTEMPTS,
     UNFINISHED,
     deliveries,
+    earlier_attempts,
     epochs,
     events,
     requests,
@@ -33,6 +35,9 @@ from kvplane.controlplane.audit.store.tables import (
 _SEGMENTS_PER_BATCH = 200
 _REQUESTS_PER_BATCH = 2000
 _MOST_ROWS = 2**55  # a batch of such counts still adds up within 64 bits
+_DATES: dict[sa.Table, sa.ColumnElement[datetime]] = {
+    table: sa.func.coalesce(*table.c["ended_at", "resumed_at", "arrived_at"]) for table in ATTEMPTS
+}
 
 
 class _Cutoff(NamedTuple):
@@ -80,7 +85,8 @@ def _batches(
 ) -> Iterator[Counter[str]]:
     """Damage is raised last, so that one epoch does not keep the others from being pruned."""
     has_segments = epochs.c.pruned < epochs.c.segments
-    has_rows = (epochs.c.kept_rows != 0) | sa.exists().where(requests.c.epoch == epochs.c.epoch)
+    has_attempts = (sa.exists().where(table.c.epoch == epochs.c.epoch) for table in ATTEMPTS)
+    has_rows = sa.or_(epochs.c.kept_rows != 0, *has_attempts)
     damage: Exception | None = None
     for batch, age, has_some in (
         (_drop_segments, retention.segments, has_segments),
@@ -173,24 +179,45 @@ def _drop_segments(connection: sa.Connection, epoch: Row, cutoff: _Cutoff) -> di
 def _drop_rows(connection: sa.Connection, epoch: Row, cutoff: _Cutoff) -> dict[str, int]:
     """Drop the rows of the first few pruned segments, if none of them tells of a later time."""
     name = epoch["epoch"]
-    end = epoch["pruned"]
-    last_at = sa.func.coalesce(requests.c.ended_at, requests.c.arrived_at)
-    dated = sa.select(requests.c.sequence, last_at).filter_by(epoch=name).order_by("sequence")
-    query = dated.where(requests.c.sequence < end).limit(_REQUESTS_PER_BATCH)
-    first = connection.execute(query).all()
+    end = min(_end_of_the_old(connection, epoch, cutoff, *dated) for dated in _DATES.items())
+
+    def drop(table: sa.Table, *conditions: sa.ColumnElement[bool]) -> int:
+        delete = sa.delete(table).where(table.c.epoch == name, table.c.sequence < end, *conditions)
+        return connection.execute(delete).rowcount
+
+    final = Counter[str]()
+    unfinished = Counter[str]()
+    # A request goes after its earlier attempts, which `verify` would else take for hidden requests.
+    has_no_earlier = ~sa.exists().where(earlier_attempts.c.id == requests.c.id)
+    for table, is_free in ((earlier_attempts, sa.true()), (requests, has_no_earlier)):
+        final[table.name] = drop(table, is_free, table.c.outcome != UNFINISHED)
+        unfinished[table.name] = drop(table, is_free)
+    # An attempt that stays keeps its early events.
+    attempt_stays = (
+        sa.exists().where(table.c.id == events.c.request_id, table.c.attempt == events.c.attempt)
+        for table in ATTEMPTS
+    )
+    final["events"] = drop(events, ~sa.or_(*attempt_stays))
+    request_stays = sa.exists().where(requests.c.id == deliveries.c.request_id)
+    final["deliveries"] = drop(deliveries, ~request_stays)
+    if final.total():
+        kept_rows = _count(epoch["kept_rows"]) - final.total()
+        epoch_rows.update(connection, name, {"kept_rows": kept_rows})
+    return {table: rows + unfinished[table] for table, rows in final.items()}
+
+
+def _end_of_the_old(
+    connection: sa.Connection,
+    epoch: Row,
+    cutoff: _Cutoff,
+    table: sa.Table,
+    date: sa.ColumnElement[datetime],
+) -> int:
+    """The sequence before which a batch of the table's rows may go."""
+    end: int = epoch["pruned"]
+    dated = sa.select(table.c.sequence, date).filter_by(epoch=epoch["epoch"]).order_by("sequence")
+    first = connection.execute(dated.where(table.c.sequence < end).limit(_REQUESTS_PER_BATCH)).all()
     if len(first) == _REQUESTS_PER_BATCH:  # the last segment's rows may not all be here
         end = max(first[-1].sequence, first[0].sequence + 1)
     young = _first_young(connection, epoch, cutoff, dated, first)
-    end = end if young is None else young
-
-    def drop(table: sa.Table, condition: sa.ColumnElement[bool]) -> int:
-        delete = sa.delete(table).where(table.c.epoch == name, table.c.sequence < end, condition)
-        return connection.execute(delete).rowcount
-
-    dropped = {"requests": drop(requests, requests.c.outcome != UNFINISHED)}
-    unfinished = drop(requests, sa.true())
-    for table in (events, deliveries):  # a request that stays keeps its early events
-        dropped[table.name] = drop(table, ~sa.exists().where(requests.c.id == table.c.request_id))
-    if final := sum(dropped.values()):
-        epoch_rows.update(connection, name, {"kept_rows": _count(epoch["kept_rows"]) - final})
-    return dropped | {"requests": dropped["requests"] + unfinished}
+    return end if young is None else young

@@ -7,7 +7,7 @@ from kvplane.controlplane.audit.store.cells import BigInteger, LargeBinary, Text
 
 UNFINISHED = "unfinished"
 BOOKKEEPING = ("sequence", "checksum")
-REVISIONS = ("0001", "0002")
+REVISIONS = ("0001", "0002", "0003")
 
 PEAKS = ("running", "waiting", "used_blocks", "kv_blocks")
 
@@ -68,45 +68,72 @@ segments = sa.Table(
     _partial_index("ix_segments_unfilled", "checksum IS NULL", "node", "epoch", "sequence"),
 )
 
+
+def _attempt() -> Column[int]:
+    """By its default, a scheduler of revision 0002 can go on writing."""
+    return Column("attempt", BigInteger, nullable=False, server_default="0")
+
+
+def _of_a_request(table: str) -> list[sa.schema.SchemaItem]:
+    return [
+        Column("id", Text, nullable=False),
+        Column("alias", Text),
+        Column("node", Text, nullable=False),
+        Column("epoch", Text, nullable=False),
+        Column("model", Text, nullable=False),
+        Column("revision", Text),
+        Column("tenant", Text, nullable=False),
+        Column("priority", BigInteger, nullable=False),
+        Column("prompt_tokens", BigInteger, nullable=False),
+        Column("max_tokens", BigInteger, nullable=False),
+        Column("arrived_at", UtcTime, nullable=False),
+        Column("first_token_at", UtcTime),
+        Column("ended_at", UtcTime),
+        Column("outcome", Text, nullable=False),
+        Column("detail", Text),
+        Column("output_tokens", BigInteger),
+        Column("cached_tokens", BigInteger),
+        Column("recomputed_tokens", BigInteger),
+        Column("preemptions", BigInteger),
+        Column("swaps", BigInteger),
+        Column("trace_id", Text),
+        Column("asked_priority", BigInteger),
+        Column("service_class", Text),
+        Column("admitted_at", UtcTime),
+        Column("ttft_ns", BigInteger),
+        Column("latency_ns", BigInteger),
+        Column("spent_ns", Text),
+        Column("neighbour", Text),
+        *_provenance(table),
+        _attempt(),
+        Column("resumed_at", UtcTime),
+        Column("earlier_tokens", BigInteger),
+        sa.Index(f"ix_{table}_ended_at", "ended_at"),
+    ]
+
+
 requests = sa.Table(
     "requests",
     metadata,
-    Column("id", Text, primary_key=True),
-    Column("alias", Text, index=True),
-    Column("node", Text, nullable=False),
-    Column("epoch", Text, nullable=False),
-    Column("model", Text, nullable=False),
-    Column("revision", Text),
-    Column("tenant", Text, nullable=False),
-    Column("priority", BigInteger, nullable=False),
-    Column("prompt_tokens", BigInteger, nullable=False),
-    Column("max_tokens", BigInteger, nullable=False),
-    Column("arrived_at", UtcTime, nullable=False, index=True),
-    Column("first_token_at", UtcTime),
-    Column("ended_at", UtcTime, index=True),
-    Column("outcome", Text, nullable=False),
-    Column("detail", Text),
-    Column("output_tokens", BigInteger),
-    Column("cached_tokens", BigInteger),
-    Column("recomputed_tokens", BigInteger),
-    Column("preemptions", BigInteger),
-    Column("swaps", BigInteger),
-    Column("trace_id", Text, index=True),
-    Column("asked_priority", BigInteger),
-    Column("service_class", Text),
-    Column("admitted_at", UtcTime),
-    Column("ttft_ns", BigInteger),
-    Column("latency_ns", BigInteger),
-    Column("spent_ns", Text),
-    Column("neighbour", Text),
-    *_provenance("requests"),
+    *_of_a_request("requests"),
+    sa.PrimaryKeyConstraint("id"),
+    *(sa.Index(f"ix_requests_{name}", name) for name in ("alias", "arrived_at", "trace_id")),
 )
+"""Each request once, as its last attempt on record has it."""
+
+earlier_attempts = sa.Table(
+    "earlier_attempts",
+    metadata,
+    *_of_a_request("earlier_attempts"),
+    sa.PrimaryKeyConstraint("id", "attempt"),
+)
+"""The rows that a later attempt has displaced from `requests`, unchanged."""
 
 events = sa.Table(
     "events",
     metadata,
-    Column("request_id", Text, primary_key=True),
-    Column("step", BigInteger, primary_key=True),
+    Column("request_id", Text, nullable=False),
+    Column("step", BigInteger, nullable=False),
     Column("at", UtcTime, nullable=False),
     Column("verdict", Text, nullable=False),
     Column("reason", Text),
@@ -120,6 +147,8 @@ events = sa.Table(
     Column("coalesced", BigInteger, nullable=False),
     Column("epoch", Text),
     *_provenance("events"),
+    _attempt(),
+    sa.PrimaryKeyConstraint("request_id", "attempt", "step"),
     _partial_index("ix_events_beneficiary", "beneficiary IS NOT NULL", "beneficiary"),
 )
 
@@ -133,6 +162,12 @@ deliveries = sa.Table(
 )
 
 PROJECTED = (requests, events, deliveries)
+"""The tables for which a segment has rows."""
+
+DERIVED = (*PROJECTED, earlier_attempts)
+"""The tables in which those rows are kept."""
+
+ATTEMPTS = (earlier_attempts, requests)
 
 # SQLite lets the cell be text or a number, which must read as a damaged segment like any other.
 PAYLOAD = sa.cast(segments.c.payload, sa.LargeBinary).label("payload")

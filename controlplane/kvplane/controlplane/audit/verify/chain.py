@@ -19,7 +19,15 @@ from kvplane.controlplane.audit.query.selection import Selection
 from kvplane.controlplane.audit.store.commit import fitted
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.audit.store.projection import Projection, Row, checksum, is_final
-from kvplane.controlplane.audit.store.tables import PROJECTED, epochs, requests, segments
+from kvplane.controlplane.audit.store.tables import (
+    ATTEMPTS,
+    DERIVED,
+    PROJECTED,
+    earlier_attempts,
+    epochs,
+    requests,
+    segments,
+)
 from kvplane.controlplane.audit.verify import stored_rows as stored
 from kvplane.controlplane.audit.verify.redecide import Kind, Scrutiny, Steps
 
@@ -74,7 +82,7 @@ class _Epoch:
         self._findings = findings
         self._steps = Steps()
         self._previous_hash: bytes | None = None  # None if the segment before is not to be had
-        self._unfinished: dict[str, Row] = {}  # by id; a later segment may replace them
+        self._unfinished: dict[object, Row] = {}  # by key; a later segment may replace them
 
     def faults(self, selection: Selection, on_segment: Callable[[], object]) -> Iterator[str]:
         row = self._row
@@ -91,6 +99,7 @@ class _Epoch:
         if self._previous_hash not in (None, row["head"]):
             yield f"{stored.name(epochs, row)} has a head that is not its last segment's hash"
         yield from self._never_ended()
+        yield from self._not_displaced()
         findings.checked["epochs"] += 1
         findings.decisions += self._steps.decisions
         findings.unknown_columns += self._steps.unknown_columns
@@ -130,7 +139,7 @@ class _Epoch:
         [segment] = stored.read(self._connection, segments, own, segments.c.sequence == first)
         earlier = (
             sa.exists().where(table.c.epoch == epoch["epoch"], table.c.sequence < first)
-            for table in PROJECTED
+            for table in DERIVED
         )
         has_earlier_rows = self._connection.scalar(sa.select(sa.or_(*earlier)))
         if segment["previous_hash"] != epoch["pruned_head"] or has_earlier_rows:
@@ -183,25 +192,30 @@ class _Epoch:
             yield f"{stored.name(epochs, self._row)}: {wrong}"
 
     def _rows(self, table: sa.Table, sequence: int, recorded: list[Row]) -> Iterator[str]:
-        where = table.c.epoch == self._row["epoch"], table.c.sequence == sequence
-        found = {stored.key(table, r): r for r in stored.read(self._connection, table, *where)}
-        self._findings.checked[table.name] += len(found)
+        found = {}
+        for home in _homes(table):
+            where = home.c.epoch == self._row["epoch"], home.c.sequence == sequence
+            for row in stored.read(self._connection, home, *where):
+                found[stored.key(table, row)] = row
+                self._findings.checked[home.name] += 1
         for row in recorded:
-            row = _as_stored(row, found.get(stored.key(table, row)))
-            match = found.pop(stored.key(table, row), None)
+            key = stored.key(table, row)
+            match = found.pop(key, None)
+            row = _as_stored(row, match)
             if table is requests:
-                self._unfinished.pop(row["id"], None)
+                self._unfinished.pop(key, None)
             if match is None and not is_final(row):
-                self._unfinished[row["id"]] = row
+                self._unfinished[key] = row
             else:
                 yield from self._compare(table, match, row)
         for row in found.values():
             yield f"{stored.name(table, row)} is not in the record of segment {sequence}"
 
     def _compare(self, table: sa.Table, row: Row | None, recorded: Row) -> Iterator[str]:
-        if row is None:  # it may only have been moved to another segment
-            own = (column == recorded[column.name] for column in table.primary_key)
-            row = next(stored.read(self._connection, table, *own), None)
+        for home in _homes(table):  # it may only have been moved to another segment
+            if row is None:
+                own = (home.c[name] == recorded[name] for name in stored.key_names(table))
+                row = next(stored.read(self._connection, home, *own), None)
         if row is None:
             yield f"{stored.name(table, recorded)} is missing"
         elif wrong := stored.differences(row, recorded):
@@ -211,11 +225,19 @@ class _Epoch:
         for row in self._unfinished.values():
             yield from self._compare(requests, None, row)
 
+    def _not_displaced(self) -> Iterator[str]:
+        """Among the earlier attempts, a request's last one would be hidden from every total."""
+        cell = earlier_attempts.c
+        has_later = sa.exists().where(requests.c.id == cell.id, requests.c.attempt > cell.attempt)
+        own = cell.epoch == self._row["epoch"]
+        for row in stored.read(self._connection, earlier_attempts, own, ~has_later):
+            yield f"{stored.name(earlier_attempts, row)} has no later attempt in requests"
+
     def _kept_rows(self) -> Iterator[str]:
         """Rows that have outlived their segments answer to their checksums and to a count."""
         epoch = self._row
         final = 0
-        for table in PROJECTED:
+        for table in DERIVED:
             kept = table.c.epoch == epoch["epoch"], table.c.sequence < epoch["pruned"]
             for row in stored.read(self._connection, table, *kept, many=True):
                 final += is_final(row)
@@ -229,6 +251,11 @@ class _Epoch:
             )
 
 
+def _homes(table: sa.Table) -> Sequence[sa.Table]:
+    """Where a segment's rows for this table may be."""
+    return ATTEMPTS if table is requests else [table]
+
+
 def _as_stored(recorded: Row, found: Row | None) -> Row:
     """A row that its database refused was stored in a form that fits."""
     return recorded if found and found["checksum"] == recorded["checksum"] else fitted(recorded)
@@ -236,7 +263,7 @@ def _as_stored(recorded: Row, found: Row | None) -> Row:
 
 def _strays(connection: sa.Connection) -> Iterator[str]:
     """Rows that no epoch's walk has met."""
-    for table in (segments, *PROJECTED):
+    for table in (segments, *DERIVED):
         sequence = table.c.sequence
         first = epochs.c.pruned if table is segments else 0
         placed = [epochs.c.epoch == table.c.epoch, sequence.between(first, epochs.c.segments - 1)]

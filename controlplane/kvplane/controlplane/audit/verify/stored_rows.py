@@ -10,11 +10,13 @@ import sqlalchemy as sa
 
 from kvplane.controlplane.audit.store.cells import UtcTime
 from kvplane.controlplane.audit.store.projection import Row
+from kvplane.controlplane.audit.store.tables import earlier_attempts, requests
 
 _NAMES = {
     "epochs": "epoch {epoch}",
     "segments": "segment {sequence} of epoch {epoch} on {node}",
     "requests": "request {id}",
+    "earlier_attempts": "attempt {attempt} of request {id}",
     "events": "the event of request {request_id} at step {step}",
     "deliveries": "the delivery of request {request_id}",
 }
@@ -58,7 +60,12 @@ def name(table: sa.Table, row: Row) -> str:
 
 
 def key(table: sa.Table, row: Row) -> tuple[Any, ...]:
-    return tuple(row[column.name] for column in table.primary_key)
+    return tuple(row[name] for name in key_names(table))
+
+
+def key_names(table: sa.Table) -> list[str]:
+    """Of the cells that tell one recorded row from another."""
+    return (earlier_attempts if table is requests else table).primary_key.columns.keys()
 
 
 def differences(stored: Row, recorded: Row) -> str:

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from kvplane.contract.record.deltas import Deltas
-from kvplane.contract.record.segment import PREFIX_HASH_BYTES
-from kvplane.contract.settings import class_of
+from kvplane.contract.record.segment import FLEET_FORMAT, PREFIX_HASH_BYTES
+from kvplane.dataplane.audit.request_record import submitted
 from kvplane.dataplane.audit.spool import SpoolWriter
 from kvplane.dataplane.engine.records.journal import Change, Turn
 from kvplane.dataplane.engine.records.latency_split import LatencySplit, Split
@@ -43,6 +43,8 @@ class EntryWriter:
             log.exception("The split of latencies starts again")
             self._latency_split = LatencySplit()
             splits = [Split(spent_ns={}, neighbour="")] * len(turn.ends)
+        if any(request.submission.attempt for request in (*turn.arrivals, *turn.ends)):
+            self._spool.require_format(FLEET_FORMAT)
         return self._spool.write(lambda deltas: self._entry(turn, splits, deltas))
 
     def _entry(self, turn: Turn, splits: list[Split], deltas: Deltas) -> pb.Entry:
@@ -72,34 +74,21 @@ class EntryWriter:
         return entry
 
     def _submitted(self, request: Request) -> dict[str, Any]:
-        submission = request.submission
-        policy = self._requests.policy
-        return {
-            "id": submission.id,
-            "number": request.number,
-            "alias": submission.alias,
-            "trace_id": submission.trace_id,
-            "tenant": submission.tenant,
-            "priority": submission.priority,
-            "asked_priority": submission.asked_priority,
-            "service_class": class_of(submission.priority, policy.classes).name,
-            "skips_cache": submission.sampling.prompt_logprobs is not None,
-            "prompt_tokens": request.prompt_tokens,
-            "max_tokens": submission.max_tokens,
-            "arrived_ns": submission.arrived_ns,
-            "deadline_ns": submission.deadline_ns,
-        }
+        classes = self._requests.policy.classes
+        own = {"number": request.number, "brought_tokens": request.brought_tokens}
+        return submitted(request.submission, classes) | own
 
 
 def _end(request: Request, split: Split) -> dict[str, Any]:
+    submission = request.submission
     return {
         "prefix_hashes": _shortened(request.account.hashes[request.account.prompt_blocks :]),
         "outcome": str(request.outcome),
         "detail": request.detail,
-        "admitted_ns": request.admitted_ns,
-        "first_token_ns": request.first_token_ns,
+        "admitted_ns": submission.admitted_ns or request.admitted_ns,
+        "first_token_ns": submission.first_token_ns or request.first_token_ns,
         "ended_ns": request.ended_ns,
-        "output_tokens": request.output_tokens,
+        "output_tokens": max(request.output_tokens, submission.output_tokens),
         "cached_tokens": request.cached_tokens,
         "recomputed_tokens": request.recomputed_tokens,
         "preemptions": request.preemptions,
@@ -116,4 +105,5 @@ def _shortened(hashes: list[bytes]) -> bytes:
 
 def _change(change: Change) -> dict[str, Any]:
     other = change.other.id if change.other else ""
-    return change._asdict() | {"request": change.request.id, "other": other}
+    attempt = change.request.submission.attempt
+    return change._asdict() | {"request": change.request.id, "attempt": attempt, "other": other}

@@ -80,6 +80,9 @@ class LatencySplit:
         watch = _Watch(request, submission.arrived_ns)
         watch.spent.update(submission.prepared_ns)
         watch.since_ns += watch.spent.total()
+        if submission.resumed_ns and submission.resumed_ns > watch.since_ns:
+            watch.spent["earlier_attempts"] = submission.resumed_ns - watch.since_ns
+            watch.since_ns = submission.resumed_ns
         if self._prefills:  # it may have come during one, and waited for the step to end
             ended_ns, (step, delay_ns, other) = self._prefills[-1]
             overlap_ns = min(ended_ns - watch.since_ns, step.duration_ns)

@@ -67,7 +67,7 @@ def _check_request(one: Submission, vocab_size: int) -> None:
     check_range("attempt", one.attempt, 0, LARGEST_SETTING)
     for name in ("priority", "asked_priority"):
         check_range(name, getattr(one, name), *_PRIORITIES)
-    for name in ("arrived_ns", "deadline_ns", "first_token_ns"):
+    for name in ("arrived_ns", "deadline_ns", "admitted_ns", "first_token_ns"):
         check_range(name, getattr(one, name), 0, _LATEST_NS)
     for name in ("ttft_target_ns", "tpot_target_ns"):
         check_range(name, getattr(one, name), 0, LONGEST_NS)

@@ -195,9 +195,12 @@ class Sessions(Observer):
 
 
 def _on_this_clock(submission: Submission, by_ns: int) -> Submission:
+    now_ns = time.monotonic_ns()
     return replace(
         submission,
-        arrived_ns=min(max(1, submission.arrived_ns + by_ns), time.monotonic_ns()),
+        arrived_ns=min(max(1, submission.arrived_ns + by_ns), now_ns),
+        admitted_ns=moved(submission.admitted_ns, by_ns),
+        resumed_ns=now_ns if submission.attempt else None,
         deadline_ns=moved(submission.deadline_ns, by_ns),
         first_token_ns=moved(submission.first_token_ns, by_ns),
     )
