@@ -44,6 +44,10 @@ class Tracing:
             trace_id, span_id, is_remote=True, trace_flags=TraceFlags(TraceFlags.SAMPLED)
         )
 
+    def placement(self, asked_ns: int, is_notable: bool) -> SpanContext | None:
+        """The same for a router's placement. No node has a step 0."""
+        return self.decision(0, asked_ns, is_notable)
+
     def start_as(self, ids: SpanContext, name: str, **options: Any) -> Span:
         """Start a root span with these ids. No other thread may start one meanwhile."""
         self._ids.preset = ids

@@ -58,6 +58,9 @@ class Metrics:
         self.decisions = counter("decisions", "Plans given.")
         self.decision_seconds = seconds("decision_seconds", "From a snapshot to its plan.")
         self.decision_failures = counter("decision_failures", "Snapshots that got no plan.")
+        self.placements = counter("placements", "Requests that routers asked a node for.")
+        self.placement_seconds = seconds("placement_seconds", "From a Place call to its answer.")
+        self.placement_failures = counter("placement_failures", "Place calls with no answer.")
 
         self.audit_up = gauge("audit_up", "1 while segments can be committed.")
         by_result = counter("segments", "Segments that nodes sent.", "result")

@@ -13,7 +13,7 @@ from kvplane.common.access import Access, interceptors
 from kvplane.common.descriptors import for_clients
 from kvplane.common.errors import MalformedError, UserError
 from kvplane.common.listening import SERVER_OPTIONS, connection_options, listen
-from kvplane.contract import wire
+from kvplane.contract import fleet_wire, wire
 from kvplane.contract.record.segment import NewerFormatError
 from kvplane.contract.settings import PolicySettings
 from kvplane.controlplane.audit.keeper import Keeper
@@ -23,7 +23,7 @@ from kvplane.controlplane.audit.store.retention import Retention
 from kvplane.controlplane.metrics import METRICS_CONNECTIONS, Metrics
 from kvplane.controlplane.plugins.installed import PolicyError
 from kvplane.controlplane.traced import TracedPolicy
-from kvplane.v1 import decision_pb2, scheduler_pb2, scheduler_pb2_grpc
+from kvplane.v1 import decision_pb2, placement_pb2, scheduler_pb2, scheduler_pb2_grpc
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +56,27 @@ class _Scheduler(scheduler_pb2_grpc.SchedulerServicer):
         with self._metrics.nodes.track_inprogress():
             for message in request_iterator:
                 yield self._plan(message, context)
+
+    def Place(
+        self, request: placement_pb2.FleetSnapshot, context: grpc.ServicerContext
+    ) -> placement_pb2.Placement:
+        began = time.perf_counter()
+        try:
+            snapshot = fleet_wire.decode_snapshot(request)
+            fleet_wire.require_size(snapshot)
+            fleet_wire.require_placeable(snapshot)
+            placement = fleet_wire.encode_placement(self._policy.place(snapshot, request.asked_ns))
+        except MalformedError as error:
+            self._metrics.placement_failures.inc()
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except Exception:
+            self._metrics.placement_failures.inc()
+            log.exception("The placement rule failed on a snapshot of %s", context.peer())
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the rule failed on the snapshot")
+        if len(snapshot):  # an empty one is a router's greeting
+            self._metrics.placements.inc(len(snapshot))
+            self._metrics.placement_seconds.observe(time.perf_counter() - began)
+        return placement
 
     def Record(
         self, request: scheduler_pb2.Segment, context: grpc.ServicerContext

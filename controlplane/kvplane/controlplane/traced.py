@@ -1,14 +1,17 @@
-"""`decide`, with a span for the sampled decisions, as a child of the node's span for each."""
+"""`decide` and `place`, with a span for the sampled calls, as a child of the caller's span."""
 
 import time
 
 import numpy as np
-from opentelemetry.trace import NonRecordingSpan, SpanKind, set_span_in_context
+from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, set_span_in_context
 
 from kvplane.common import tracing
+from kvplane.contract.choice import is_notable
+from kvplane.contract.fleet import FleetSnapshot, Placement
 from kvplane.contract.plan import Plan, Verdict
 from kvplane.contract.settings import PolicySettings
 from kvplane.contract.snapshot import Snapshot
+from kvplane.controlplane.placement import place
 from kvplane.controlplane.plugins.deciding import decide
 
 
@@ -33,11 +36,35 @@ class TracedPolicy:
                 "kvplane.free_blocks": snapshot.free_blocks,
                 "kvplane.lease": plan.lease,
             }
-            context = set_span_in_context(NonRecordingSpan(parent))
-            start = self._tracing.tracer.start_span
-            start("decide", context, SpanKind.SERVER, attributes, start_time=began_ns).end()
+            _span(self._tracing, "decide", parent, attributes, began_ns)
         return plan
+
+    def place(self, snapshot: FleetSnapshot, asked_ns: int) -> Placement:
+        began_ns = time.time_ns()
+        placement = place(snapshot, self._settings)
+        # A router makes no span for a placement that changes nothing.
+        if self._tracing is None or (placement.rows.node == snapshot.requests.source).all():
+            return placement
+        if parent := self._tracing.placement(asked_ns, is_notable(snapshot, placement)):
+            attributes: dict[str, str | int] = {
+                "kvplane.placement_version": placement.version,
+                "kvplane.requests": len(snapshot),
+                "kvplane.candidates": len(snapshot.candidates.node),
+            }
+            _span(self._tracing, "place", parent, attributes, began_ns)
+        return placement
 
     def close(self) -> None:
         if self._tracing:
             self._tracing.close()
+
+
+def _span(
+    traces: tracing.Tracing,
+    name: str,
+    parent: SpanContext,
+    attributes: dict[str, str | int],
+    began_ns: int,
+) -> None:
+    context = set_span_in_context(NonRecordingSpan(parent))
+    traces.tracer.start_span(name, context, SpanKind.SERVER, attributes, start_time=began_ns).end()

@@ -107,7 +107,7 @@ def decode_snapshot(message: pb.Snapshot, requests: Table | None = None) -> Snap
 
 
 def encode_plan(plan: Plan) -> pb.Plan:
-    policy = _encode_policy(plan.policy, plan.policy_version)
+    policy = encode_policy(plan.policy, plan.policy_version)
     return pb.Plan(
         step=plan.step, lease=plan.lease, policy=policy, **pack("verdicts", plan.table())
     )
@@ -116,7 +116,7 @@ def encode_plan(plan: Plan) -> pb.Plan:
 def decode_plan(message: pb.Plan, verdicts: Table | None = None) -> Plan:
     """`verdicts` are further columns, which a record stores apart."""
     try:
-        policy = _decode_policy(message.policy.SerializeToString())
+        policy = decode_policy(message.policy)
     except SettingsError as error:
         raise MalformedError(f"the plan's policy is unsound: {error}") from None
     table = unpack("verdicts", message) | (verdicts or {})
@@ -141,8 +141,12 @@ def _encode_limits(limits: Limits, footprint: Footprint) -> pb.Limits:
 
 
 @lru_cache(maxsize=8)
-def _encode_policy(policy: PolicySettings, version: int) -> pb.Policy:
+def encode_policy(policy: PolicySettings, version: int) -> pb.Policy:
     return pb.Policy(version=version, **asdict(policy))
+
+
+def decode_policy(message: pb.Policy) -> PolicySettings:
+    return _decode_policy(message.SerializeToString())
 
 
 @lru_cache(maxsize=8)

@@ -12,7 +12,9 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from kvplane.v1 import decision_pb2 as _decision_pb2
+from kvplane.v1 import placement_pb2 as _placement_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -148,6 +150,7 @@ class Entry(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     DELIVERY_FIELD_NUMBER: _builtins.int
     SEAL_FIELD_NUMBER: _builtins.int
+    PLACING_FIELD_NUMBER: _builtins.int
     lost_before: _builtins.int
     """entries just before this one that the spool could not hold"""
     seal: _builtins.bool
@@ -174,6 +177,10 @@ class Entry(_message.Message):
 
     @_builtins.property
     def delivery(self) -> Global___Delivery: ...
+    @_builtins.property
+    def placing(self) -> Global___Placing:
+        """Since format 4, in a router's segments. Their `ends` are of requests that no engine has ended."""
+
     def __init__(
         self,
         *,
@@ -186,14 +193,109 @@ class Entry(_message.Message):
         load: Global___Load | None = ...,
         delivery: Global___Delivery | None = ...,
         seal: _builtins.bool = ...,
+        placing: Global___Placing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "delivery", b"delivery", "load", b"load", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "delivery", b"delivery", "load", b"load", "placing", b"placing", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrivals", b"arrivals", "changes", b"changes", "decision", b"decision", "delivery", b"delivery", "ends", b"ends", "load", b"load", "lost_before", b"lost_before", "seal", b"seal", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrivals", b"arrivals", "changes", b"changes", "decision", b"decision", "delivery", b"delivery", "ends", b"ends", "load", b"load", "lost_before", b"lost_before", "placing", b"placing", "seal", b"seal", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Entry: _TypeAlias = Entry  # noqa: Y015
+
+@_typing.final
+class Placing(_message.Message):
+    """A placement, and what the router did by it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    PLACEMENT_FIELD_NUMBER: _builtins.int
+    FALLBACK_FIELD_NUMBER: _builtins.int
+    LATENCY_NS_FIELD_NUMBER: _builtins.int
+    ASSIGNMENTS_FIELD_NUMBER: _builtins.int
+    fallback: _builtins.bool
+    """the router decided, because no scheduler gave a sound answer in time"""
+    latency_ns: _builtins.int
+    @_builtins.property
+    def snapshot(self) -> _placement_pb2.FleetSnapshot: ...
+    @_builtins.property
+    def placement(self) -> _placement_pb2.Placement: ...
+    @_builtins.property
+    def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]: ...
+    def __init__(
+        self,
+        *,
+        snapshot: _placement_pb2.FleetSnapshot | None = ...,
+        placement: _placement_pb2.Placement | None = ...,
+        fallback: _builtins.bool = ...,
+        latency_ns: _builtins.int = ...,
+        assignments: _abc.Iterable[Global___Assignment] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement", "snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "fallback", b"fallback", "latency_ns", b"latency_ns", "placement", b"placement", "snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Placing: _TypeAlias = Placing  # noqa: Y015
+
+@_typing.final
+class Assignment(_message.Message):
+    """The router has given a request to the node that the placement chose."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Verdict:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Assignment._Verdict.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        VERDICT_UNSPECIFIED: Assignment._Verdict.ValueType  # 0
+        VERDICT_PLACED: Assignment._Verdict.ValueType  # 1
+        """no node had begun it"""
+        VERDICT_RESUMED: Assignment._Verdict.ValueType  # 2
+        """its node was lost, or gave it up"""
+        VERDICT_MOVED: Assignment._Verdict.ValueType  # 3
+        """the router took it from a live node"""
+
+    class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper): ...
+    VERDICT_UNSPECIFIED: Assignment.Verdict.ValueType  # 0
+    VERDICT_PLACED: Assignment.Verdict.ValueType  # 1
+    """no node had begun it"""
+    VERDICT_RESUMED: Assignment.Verdict.ValueType  # 2
+    """its node was lost, or gave it up"""
+    VERDICT_MOVED: Assignment.Verdict.ValueType  # 3
+    """the router took it from a live node"""
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    ROW_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    AT_NS_FIELD_NUMBER: _builtins.int
+    request: _builtins.str
+    attempt: _builtins.int
+    row: _builtins.int
+    """of the snapshot's requests; the choices of a response share one"""
+    verdict: Global___Assignment.Verdict.ValueType
+    at_ns: _builtins.int
+    def __init__(
+        self,
+        *,
+        request: _builtins.str = ...,
+        attempt: _builtins.int = ...,
+        row: _builtins.int = ...,
+        verdict: Global___Assignment.Verdict.ValueType = ...,
+        at_ns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_ns", b"at_ns", "attempt", b"attempt", "request", b"request", "row", b"row", "verdict", b"verdict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):

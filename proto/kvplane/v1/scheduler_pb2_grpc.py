@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from kvplane.v1 import decision_pb2 as kvplane_dot_v1_dot_decision__pb2
+from kvplane.v1 import placement_pb2 as kvplane_dot_v1_dot_placement__pb2
 from kvplane.v1 import scheduler_pb2 as kvplane_dot_v1_dot_scheduler__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -41,6 +42,11 @@ class SchedulerStub:
                 request_serializer=kvplane_dot_v1_dot_decision__pb2.Snapshot.SerializeToString,
                 response_deserializer=kvplane_dot_v1_dot_decision__pb2.Plan.FromString,
                 _registered_method=True)
+        self.Place = channel.unary_unary(
+                '/kvplane.v1.Scheduler/Place',
+                request_serializer=kvplane_dot_v1_dot_placement__pb2.FleetSnapshot.SerializeToString,
+                response_deserializer=kvplane_dot_v1_dot_placement__pb2.Placement.FromString,
+                _registered_method=True)
         self.Record = channel.unary_unary(
                 '/kvplane.v1.Scheduler/Record',
                 request_serializer=kvplane_dot_v1_dot_scheduler__pb2.Segment.SerializeToString,
@@ -60,6 +66,14 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Place(self, request, context):
+        """Chooses a node for each of a router's requests. A snapshot with none gets an empty answer,
+        which is how a router learns that the replica works.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Record(self, request, context):
         """Commits a segment to the audit database. Sending one again is harmless.
         """
@@ -74,6 +88,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.Decide,
                     request_deserializer=kvplane_dot_v1_dot_decision__pb2.Snapshot.FromString,
                     response_serializer=kvplane_dot_v1_dot_decision__pb2.Plan.SerializeToString,
+            ),
+            'Place': grpc.unary_unary_rpc_method_handler(
+                    servicer.Place,
+                    request_deserializer=kvplane_dot_v1_dot_placement__pb2.FleetSnapshot.FromString,
+                    response_serializer=kvplane_dot_v1_dot_placement__pb2.Placement.SerializeToString,
             ),
             'Record': grpc.unary_unary_rpc_method_handler(
                     servicer.Record,
@@ -109,6 +128,33 @@ class Scheduler:
             '/kvplane.v1.Scheduler/Decide',
             kvplane_dot_v1_dot_decision__pb2.Snapshot.SerializeToString,
             kvplane_dot_v1_dot_decision__pb2.Plan.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Place(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvplane.v1.Scheduler/Place',
+            kvplane_dot_v1_dot_placement__pb2.FleetSnapshot.SerializeToString,
+            kvplane_dot_v1_dot_placement__pb2.Placement.FromString,
             options,
             channel_credentials,
             insecure,

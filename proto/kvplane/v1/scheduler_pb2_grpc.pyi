@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from kvplane.v1 import decision_pb2 as _decision_pb2
+from kvplane.v1 import placement_pb2 as _placement_pb2
 from kvplane.v1 import scheduler_pb2 as _scheduler_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -38,6 +39,10 @@ class SchedulerStub:
     """Answers each snapshot with a plan, in order. A snapshot with no requests gets an empty
     plan, which is how a node learns that the stream works and what the policy is.
     """
+    Place: _grpc.UnaryUnaryMultiCallable[_placement_pb2.FleetSnapshot, _placement_pb2.Placement]
+    """Chooses a node for each of a router's requests. A snapshot with none gets an empty answer,
+    which is how a router learns that the replica works.
+    """
     Record: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.Segment, _scheduler_pb2.Receipt]
     """Commits a segment to the audit database. Sending one again is harmless."""
 
@@ -49,6 +54,10 @@ class SchedulerAsyncStub(SchedulerStub):
     Decide: _aio.StreamStreamMultiCallable[_decision_pb2.Snapshot, _decision_pb2.Plan]  # type: ignore[assignment]
     """Answers each snapshot with a plan, in order. A snapshot with no requests gets an empty
     plan, which is how a node learns that the stream works and what the policy is.
+    """
+    Place: _aio.UnaryUnaryMultiCallable[_placement_pb2.FleetSnapshot, _placement_pb2.Placement]  # type: ignore[assignment]
+    """Chooses a node for each of a router's requests. A snapshot with none gets an empty answer,
+    which is how a router learns that the replica works.
     """
     Record: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.Segment, _scheduler_pb2.Receipt]  # type: ignore[assignment]
     """Commits a segment to the audit database. Sending one again is harmless."""
@@ -64,6 +73,16 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_decision_pb2.Plan], _abc.AsyncIterator[_decision_pb2.Plan]]:
         """Answers each snapshot with a plan, in order. A snapshot with no requests gets an empty
         plan, which is how a node learns that the stream works and what the policy is.
+        """
+
+    @_abc_1.abstractmethod
+    def Place(
+        self,
+        request: _placement_pb2.FleetSnapshot,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placement_pb2.Placement, _abc.Awaitable[_placement_pb2.Placement]]:
+        """Chooses a node for each of a router's requests. A snapshot with none gets an empty answer,
+        which is how a router learns that the replica works.
         """
 
     @_abc_1.abstractmethod

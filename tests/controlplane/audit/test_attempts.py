@@ -6,61 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-from msgspec.structs import replace
 
 from kvplane.contract.record.segment import Segment
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.pruning import prune
 from kvplane.controlplane.audit.store.retention import Retention
-from kvplane.dataplane.protocol.submission import Outcome
-from support import recording
-from support.recording import RecordedWorld
-
-PROMPT = [1, 2, 3, 1, 2]
-
-
-def go_on(world, request, attempt, with_kv=False):
-    """As a router does. The worlds' clocks agree."""
-    output = request.tokens[request.prompt_tokens :]
-    world.now = max(world.now, request.first_token_ns) + 20 * recording.MS
-    if with_kv:
-        submission = replace(request.submission, output=output.tobytes())
-        world.live.pretend_kv_came(submission, len(request.tokens) - 1)
-    return world.submit(
-        PROMPT,
-        12,
-        id="far",
-        attempt=attempt,
-        output=output.tobytes(),
-        arrived_ns=request.submission.arrived_ns,
-        first_token_ns=request.submission.first_token_ns or request.first_token_ns,
-        resumed_ns=world.now,
-    )
+from support import travels
 
 
 @pytest.fixture(scope="module")
 def payloads(tmp_path_factory):
-    """`far` loses node a after 3 tokens, and is twice on b, where `near` waits for its slot."""
-    folder = tmp_path_factory.mktemp("spools")
-    a, b = (
-        RecordedWorld(folder / name, node=name, kv_blocks=12, max_num_seqs=1, turns_per_segment=2)
-        for name in "ab"
-    )
-    first = a.submit(PROMPT, 12, id="far")
-    for _ in range(3):
-        a.step()
-    a.write("close_segment")
-    second = go_on(b, first, 1)
-    b.step()
-    b.submit([3], 1, id="near")
-    for _ in range(3):
-        b.step()
-    b.live.abort("far", Outcome.MOVED)
-    b.drain()
-    assert go_on(b, second, 2, with_kv=True).brought_tokens
-    b.drain()
-    b.write("seal")
-    return recording.payloads(a.folder) + recording.payloads(b.folder)
+    return travels.of_nodes(tmp_path_factory.mktemp("spools"))
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from kvplane.app.settings.model import ModelFiles, ModelSettings
 from kvplane.app.settings.serving import (
     EngineProcessSettings,
+    FrontEndSettings,
     RouterSettings,
     ServerSettings,
     TelemetrySettings,
@@ -144,6 +145,16 @@ def node_name(settings: EngineProcessSettings, host: str, seat: str) -> str:
         return settings.spool.node_name
     if not isinstance(settings, ServerSettings) or not (settings.port or settings.grpc_port):
         return f"{host}:{seat}"
+    return _name_by_port(settings, host)
+
+
+def router_name(settings: RouterSettings, host: str, seat: str) -> str:
+    return (
+        _name_by_port(settings, host) if settings.port or settings.grpc_port else f"{host}:{seat}"
+    )
+
+
+def _name_by_port(settings: FrontEndSettings, host: str) -> str:
     # Nodes that listen on different addresses can have the same port.
     address = "" if settings.host in _USUAL_ADDRESSES else f":{settings.host}"
     return f"{host}{address}:{settings.port or settings.grpc_port}"

@@ -228,6 +228,9 @@ class RouterSettings(FrontEndSettings):
     scheduler: str = flag(
         _addresses(_SCHEDULER_PORT), "where `kvplane scheduler` listens", required=True
     )
+    scheduler_timeout: float = flag(
+        SECONDS, "wait this long for a placement, then decide in process", default=0.1
+    )
     failover: FailoverSettings = group(FailoverSettings, "failover")
     queue: QueueBounds = group(
         QueueBounds,

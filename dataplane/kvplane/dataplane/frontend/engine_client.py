@@ -124,8 +124,8 @@ class EngineClient:
         self.model_names = (model_name, *settings.other_model_names)
         self.preparer = Preparer(settings.queue)
         self.metrics = Metrics(model_name, self.preparer.waiting)
-        self._traces = Traces(tracing, model_name) if tracing else None
-        observers = self.preparer, self.metrics, self._traces, RequestLog()
+        self.traces = Traces(tracing, model_name) if tracing else None
+        observers = self.preparer, self.metrics, self.traces, RequestLog()
         self.observers: list[Observer] = [*filter(None, observers)]
         self.ready: Ready | None = None
         self.draining = False
@@ -331,7 +331,7 @@ class EngineClient:
         self, request: GenerationRequest, submission: Submission, *, index: int, n: int
     ) -> TokenStream:
         """Make the stream of a request that is about to go to the engine."""
-        trace_id = self._traces.begin(submission, request.caller, n) if self._traces else ""
+        trace_id = self.traces.begin(submission, request.caller, n) if self.traces else ""
         submission = replace(submission, trace_id=trace_id or callers_trace_id(request.caller))
         return self._open_stream(request, submission, index)
 

@@ -136,6 +136,7 @@ class Changed(msgspec.Struct, array_like=True):
     tokens: int
     other: str  # the beneficiary, or the request that this one waits for
     swap: bool
+    cached_tokens: int = 0  # of its prompt, once it is admitted
 
 
 class Decided(msgspec.Struct):

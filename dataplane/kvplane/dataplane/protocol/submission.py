@@ -61,6 +61,7 @@ class Submission(msgspec.Struct, frozen=True):
     attempt: int = 0  # how many times it has been resumed or moved
     output: bytes = b""  # what its client has been given, like `prompt`. It counts in `max_tokens`.
     first_token_ns: int | None = None  # of that output
+    cached_tokens: int = 0  # its cache hit on the node that began that output
     admitted_ns: int | None = None  # when an earlier attempt first got KV
     resumed_ns: int | None = None  # when this attempt came to its node, unless it is the first
 

@@ -1,4 +1,4 @@
-"""Let a request have several attempts.
+"""Let a request have several attempts, and add the routers' placements.
 
 Every row that is there is of attempt 0, and keeps its cells and its checksum.
 """
@@ -21,6 +21,7 @@ def upgrade() -> None:
     op.add_column("events", _attempt())
     _key_events_by_attempt()
     _add_earlier_attempts()
+    _add_placements()
 
 
 def _attempt() -> sa.Column[int]:
@@ -56,6 +57,30 @@ def _add_earlier_attempts() -> None:
     op.create_table(name, *_columns_of("requests"), sa.PrimaryKeyConstraint("id", "attempt"))
     op.create_index(f"ix_{name}_segment", name, ["epoch", "sequence"])
     op.create_index(f"ix_{name}_ended_at", name, ["ended_at"])
+
+
+def _add_placements() -> None:
+    op.create_table(
+        "placements",
+        sa.Column("request_id", sa.Text, primary_key=True),
+        sa.Column("attempt", sa.BigInteger, primary_key=True),
+        sa.Column("at", _TIME, nullable=False),
+        sa.Column("verdict", sa.Text, nullable=False),
+        sa.Column("node", sa.Text, nullable=False),
+        sa.Column("why", sa.Text, nullable=False),
+        sa.Column("known_tokens", sa.BigInteger, nullable=False),
+        sa.Column("cached_tokens", sa.BigInteger, nullable=False),
+        sa.Column("expected_ns", sa.BigInteger, nullable=False),
+        sa.Column("runner_up", sa.Text),
+        sa.Column("runner_up_cached_tokens", sa.BigInteger),
+        sa.Column("runner_up_expected_ns", sa.BigInteger),
+        sa.Column("router", sa.Text, nullable=False),
+        sa.Column("fallback", sa.Boolean, nullable=False),
+        sa.Column("epoch", sa.Text, nullable=False),
+        sa.Column("sequence", sa.BigInteger),
+        sa.Column("checksum", sa.BigInteger),
+    )
+    op.create_index("ix_placements_segment", "placements", ["epoch", "sequence"])
 
 
 def _columns_of(table: str) -> list[sa.Column[Any]]:

@@ -13,7 +13,8 @@ import zstandard
 from google.protobuf.message import DecodeError, Message
 
 from kvplane.common.errors import MalformedError
-from kvplane.contract import wire
+from kvplane.contract import fleet_wire, wire
+from kvplane.contract.fleet import FleetSnapshot, Placement
 from kvplane.contract.plan import Plan
 from kvplane.contract.record.deltas import COLUMNS, FORMAT_2_COLUMNS, Deltas, Format1Deltas
 from kvplane.contract.snapshot import Snapshot
@@ -111,3 +112,11 @@ class Segment:
         deltas = Format1Deltas() if self.header.format == 1 else Deltas(self.columns)
         for entry in self.entries:
             yield entry, deltas.decode(entry.decision) if entry.HasField("decision") else None
+
+    def placings(self) -> Iterator[tuple[record_pb2.Placing, FleetSnapshot, Placement]]:
+        """A router's placements, decoded."""
+        for placing in (entry.placing for entry in self.entries if entry.HasField("placing")):
+            snapshot = fleet_wire.decode_snapshot(placing.snapshot)
+            if not all(0 <= each.row < len(snapshot) for each in placing.assignments):
+                raise MalformedError("an assignment names a request that its snapshot lacks")
+            yield placing, snapshot, fleet_wire.decode_placement(placing.placement, snapshot)

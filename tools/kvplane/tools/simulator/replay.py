@@ -81,7 +81,9 @@ def recounted(result: Result, request: Request) -> Result:
     """With an engine's counts. Of an unfinished request, the record has only the evictions."""
     if result.outcome == "unfinished":
         return result._replace(preemptions=request.preemptions)
-    counts = ("preemptions", "cached_tokens", "recomputed_tokens")
+    counts = ["preemptions", "recomputed_tokens"]
+    if not request.submission.output:  # else the hit that counts was on an earlier node
+        counts.append("cached_tokens")
     return result._replace(**{name: getattr(request, name) for name in counts})
 
 

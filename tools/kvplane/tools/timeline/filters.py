@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from kvplane.controlplane.audit.query.lookup import AmbiguousError, find
 from kvplane.controlplane.audit.query.outcomes import OUTCOME
 from kvplane.controlplane.audit.query.selection import on_node
-from kvplane.controlplane.audit.store.tables import epochs, requests
+from kvplane.controlplane.audit.store.tables import earlier_attempts, epochs, requests
 from kvplane.tools.timeline.window import Window
 
 Condition = sa.ColumnElement[bool]
@@ -30,7 +30,8 @@ def conditions(connection: sa.Connection, asked: Mapping[str, str]) -> list[Cond
     """One for each filter that is set. `q` holds what is typed."""
     wanted = [cell == asked[name] for name, cell in _CELLS.items() if asked.get(name)]
     if node := asked.get("node"):
-        wanted.append(of_node(connection, requests, node))
+        passed = sa.select(earlier_attempts.c.id).where(of_node(connection, earlier_attempts, node))
+        wanted.append(of_node(connection, requests, node) | requests.c.id.in_(passed))
     if words := asked.get("q"):
         wanted.append(_by_id(connection, words) | _by_name(words))
     return wanted

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL, OUTCOME
-from kvplane.controlplane.audit.store.tables import epochs, requests
+from kvplane.controlplane.audit.store.tables import epochs, placements, requests
 from kvplane.tools.timeline.filters import Condition
 from kvplane.tools.timeline.window import Window, to_ms
 
@@ -19,7 +19,8 @@ _SERVED = ("stop", "length", "aborted", "moved", "unfinished")
 def extent(connection: sa.Connection) -> dict[str, Any]:
     """From the first request to the last, and the time now. It reads only indexes and `epochs`."""
     cell = requests.c
-    nodes = connection.scalar(sa.select(sa.func.count(epochs.c.node.distinct())))
+    is_router = sa.exists().where(placements.c.epoch == epochs.c.epoch)
+    nodes = connection.scalar(sa.select(sa.func.count(epochs.c.node.distinct())).where(~is_router))
     found = {"now": time.time() * 1000, "nodes": nodes, "start": None}
     first = connection.scalar(sa.select(sa.func.min(cell.arrived_at)))
     if first is None:

@@ -1,8 +1,10 @@
 """A request as a lane of the states that it went through."""
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -10,6 +12,7 @@ import sqlalchemy as sa
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL, OUTCOME
 from kvplane.controlplane.audit.query.usage import read_split
 from kvplane.controlplane.audit.store.tables import UNFINISHED, events, requests
+from kvplane.tools.timeline.hops import Hop, hops
 from kvplane.tools.timeline.ranking import RANKS, measures
 from kvplane.tools.timeline.window import to_ms
 
@@ -36,7 +39,7 @@ def lanes(
     """In order of arrival. Each says whether it `matches` what is wanted."""
     of_request = defaultdict(list)
     event = events.c
-    told = sa.select(event.request_id, event.at, event.verdict, event.reason, event.coalesced)
+    told = sa.select(*event["request_id", "attempt", "at", "verdict", "reason", "coalesced"])
     told = told.add_columns(event.beneficiary, event.waits_for).where(event.request_id.in_(ids))
     for change in connection.execute(told.order_by(event.request_id, event.attempt, event.step)):
         of_request[change.request_id].append(change)
@@ -50,29 +53,53 @@ def lanes(
         *(ns.label(rank) for rank, ns in measures(connection.dialect).items()),
     )
     query = query.where(cell.id.in_(ids)).order_by(cell.arrived_at, cell.id)
-    return [_lane(row, of_request[row["id"]]) for row in connection.execute(query).mappings()]
+    ways = hops(connection, ids)
+    rows = connection.execute(query).mappings()
+    return [_lane(row, of_request[row["id"]], ways.get(row["id"], [])) for row in rows]
 
 
-def _lane(request: sa.RowMapping, changes: Sequence[Any]) -> Lane:
-    stretches = list(_stretches(request, changes))
+def _lane(request: sa.RowMapping, changes: Sequence[Any], way: Sequence[Hop]) -> Lane:
+    stretches = _across_nodes(request, changes, way)
     if first_token_at := request["first_token_at"]:
         stretches = _with_decode(stretches, to_ms(first_token_at))
     end_ms = max(to_ms(request["known_until"]), stretches[-1].start_ms)
     named = {name: request[name] for name in _NAMED}
     measured = {rank: round(max(request[rank] or 0, 0) / 1e6, 3) for rank in RANKS}
     is_silent = request["outcome"] == UNFINISHED and time.time() * 1000 - end_ms > _SILENCE_MS
-    return named | measured | {"stretches": stretches, "end": end_ms, "is_silent": is_silent}
+    drawn = {"stretches": stretches, "hops": [hop._asdict() for hop in way], "end": end_ms}
+    return named | measured | drawn | {"is_silent": is_silent}
 
 
-def _stretches(request: sa.RowMapping, changes: Sequence[Any]) -> Iterator[Stretch]:
+def _across_nodes(
+    request: sa.RowMapping, changes: Sequence[Any], way: Sequence[Hop]
+) -> list[Stretch]:
     # An unfinished request's row does not yet tell of its first token.
     work = "prefill" if request["ended_at"] else "turns"
+    *stretches, first = _before_the_queue(request)
+    second = way[0].attempt if way else math.inf
+    stretches += _on_a_node(first, (each for each in changes if each.attempt < second), work)
+    for hop in way:
+        came = Stretch(hop.came_ms, "waiting")
+        stretches.append(Stretch(hop.left_ms, "waiting", reason="between_nodes"))
+        stretches += _on_a_node(came, (c for c in changes if c.attempt == hop.attempt), work)
+    if not way:
+        return stretches
+    # Two nodes' clocks may differ.
+    starts = accumulate((stretch.start_ms for stretch in stretches), max)
+    return [each._replace(start_ms=ms) for each, ms in zip(stretches, starts, strict=True)]
+
+
+def _before_the_queue(request: sa.RowMapping) -> Iterator[Stretch]:
+    """The last is its wait for a first verdict."""
     queued_ms = to_ms(request["arrived_at"])
     spent_ns = read_split(request["spent_ns"])
     for part in filter(spent_ns.get, _BEFORE_QUEUE):
         yield Stretch(queued_ms, "waiting", reason=part)
         queued_ms = round(queued_ms + spent_ns[part] / 1e6, 3)
-    current = Stretch(queued_ms, "waiting")
+    yield Stretch(queued_ms, "waiting")
+
+
+def _on_a_node(current: Stretch, changes: Iterable[Any], work: str) -> Iterator[Stretch]:
     resident = False
     for change in changes:
         at_ms = to_ms(change.at)

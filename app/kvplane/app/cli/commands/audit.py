@@ -31,6 +31,8 @@ _COUNTS = (
     "requests",
     "earlier_attempts",
     "events",
+    "placements",
+    "placements_replayed",
     "kept_rows",
 )
 _HEADS_CURE = "Give a file from `kvplane audit export --heads`."
@@ -119,6 +121,11 @@ def _in_words(findings: Findings) -> Iterator[str]:
             f"{counted(count, 'decision')} with the column {column}, which this release does not "
             "know: kept, not checked. Upgrade kvplane here to check it."
         )
+    if placements := checked["placements"]:
+        again = checked["placements_replayed"]
+        rest = " The others are of another version of the rule, and checked for safety only."
+        rest *= again < placements
+        yield f"{counted(placements, 'placement')}: {again:,} replayed.{rest}"
     if checked["kept_rows"]:
         yield f"{counted(checked['kept_rows'], 'row')} of pruned segments: checked by checksum."
     nouns = ("epoch", "segment", "request", "event", "decision")

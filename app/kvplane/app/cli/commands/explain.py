@@ -61,7 +61,7 @@ def _events(story: Story) -> list[str]:
     rows = []
     nodes = {event.get("node") for event in story["events"] if "step" in event}
     for event in story["events"]:
-        if skipped := event["coalesced"]:
+        if skipped := event.get("coalesced"):
             rows.append(["", "", f"({counted(skipped, 'change')} left out)"])
         after_s = (event["at"] - story["arrived_at"]).total_seconds()
         step = f"step {event['step']}" if "step" in event else "router"

@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from kvplane.contract import fleet
 from kvplane.contract.plan import Outlook, Plan, Reason, Verdict
 from kvplane.contract.record.segment import Segment
 from kvplane.contract.snapshot import TABLES, Snapshot, Table
@@ -14,7 +15,13 @@ from kvplane.controlplane.audit.query.selection import Selection
 from kvplane.controlplane.audit.query.sql import of_all_attempts, of_earlier_attempts
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.controlplane.audit.store.projection import Row, utc
-from kvplane.controlplane.audit.store.tables import BOOKKEEPING, deliveries, events, requests
+from kvplane.controlplane.audit.store.tables import (
+    BOOKKEEPING,
+    deliveries,
+    events,
+    placements,
+    requests,
+)
 from kvplane.v1 import record_pb2
 
 _CODES = {"verdict": Verdict, "reason": Reason, "outlook": Outlook}
@@ -46,12 +53,14 @@ def _queries(selection: Selection) -> Iterator[tuple[str, sa.Select[*tuple[Any, 
     if not conditions:
         yield "event", _shown(events.c)
         yield "delivery", _shown(deliveries.c)
+        yield "placement", _shown(placements.c)
         return
     for attempts in of_all_attempts(sa.select(*requests.c["id", "attempt"]).where(*conditions)):
         own = sa.tuple_(events.c.request_id, events.c.attempt).in_(attempts)
         yield "event", _shown(events.c).where(own)
     ids = sa.select(requests.c.id).where(*conditions)
     yield "delivery", _shown(deliveries.c).where(deliveries.c.request_id.in_(ids))
+    yield "placement", _shown(placements.c).where(placements.c.request_id.in_(ids))
 
 
 def _shown(columns: Iterable[sa.ColumnElement[Any]]) -> sa.Select[*tuple[Any, ...]]:
@@ -78,6 +87,20 @@ def _record(segment: Segment) -> Iterator[Row]:
                 line |= {"snapshot": _snapshot(snapshot), "plan": _plan(plan)}
             yield line
         yield from (_end(end, source) for end in entry.ends if end.ended_ns >= step.started_ns)
+    for placing, fleet_snapshot, placement in segment.placings():
+        yield {
+            "type": "place",
+            **source,
+            "at": utc(header, placing.snapshot.asked_ns),
+            "latency_ns": placing.latency_ns,
+            "fallback": placing.fallback,
+            "assigned": [
+                {"id": each.request, "attempt": each.attempt, "row": each.row}
+                for each in placing.assignments
+            ],
+            "snapshot": _fleet_snapshot(fleet_snapshot),
+            "placement": {"version": placement.version, **_columns(placement.rows._asdict())},
+        }
 
 
 def _arrival(arrival: record_pb2.RequestRecord, source: Row) -> Row:
@@ -101,6 +124,15 @@ def _snapshot(snapshot: Snapshot) -> Row:
         "free_swap_blocks": snapshot.free_swap_blocks,
         "cost": asdict(snapshot.cost),
         **{name: _columns(snapshot.table(name)) for name in TABLES},
+    }
+
+
+def _fleet_snapshot(snapshot: fleet.FleetSnapshot) -> Row:
+    tables = snapshot.unknown | {name: snapshot.table(name) for name in fleet.TABLES}
+    return {
+        "node_names": snapshot.node_names,
+        "typical_output": snapshot.typical_output,
+        **{name: _columns(table) for name, table in tables.items()},
     }
 
 

@@ -1,5 +1,6 @@
-"""A request's way across nodes: its earlier attempts, and the events of each."""
+"""A request's way across nodes: its earlier attempts, and the placement and events of each."""
 
+from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
@@ -7,7 +8,13 @@ import sqlalchemy as sa
 from kvplane.controlplane.audit.query import wording
 from kvplane.controlplane.audit.query.outcomes import CELLS
 from kvplane.controlplane.audit.query.sql import of_earlier_attempts
-from kvplane.controlplane.audit.store.tables import BOOKKEEPING, epochs, events, requests
+from kvplane.controlplane.audit.store.tables import (
+    BOOKKEEPING,
+    epochs,
+    events,
+    placements,
+    requests,
+)
 
 Event = dict[str, Any]
 
@@ -24,10 +31,19 @@ def earlier_attempts(connection: sa.Connection, request_id: str) -> list[dict[st
 
 
 def events_of(connection: sa.Connection, request_id: str) -> list[Event]:
-    """Without their empty cells. They go by attempt, since two nodes' clocks may differ."""
-    shown = [c for c in events.c if c.name not in (*BOOKKEEPING, "request_id", "epoch")]
-    query = sa.select(*shown, epochs.c.node).where(events.c.request_id == request_id)
-    query = query.outerjoin_from(events, epochs, epochs.c.epoch == events.c.epoch)
-    rows = connection.execute(query.order_by(events.c.attempt, events.c.step)).mappings()
-    found = [{name: value for name, value in row.items() if value is not None} for row in rows]
-    return [event | {"text": wording.event(event)} for event in found]
+    """Each attempt's placement and then its verdicts. Two machines' clocks are not compared."""
+    placed = _shown(placements, request_id)
+    verdicts = _shown(events, request_id).add_columns(epochs.c.node).order_by(events.c.step)
+    verdicts = verdicts.outerjoin_from(events, epochs, epochs.c.epoch == events.c.epoch)
+    found = []
+    for query, tell in ((placed, wording.placement), (verdicts, wording.event)):
+        for row in connection.execute(query).mappings():
+            event = {name: cell for name, cell in row.items() if cell is not None}
+            found.append(event | {"text": tell(event)})
+    return sorted(found, key=itemgetter("attempt"))
+
+
+def _shown(table: sa.Table, request_id: str) -> sa.Select[*tuple[Any, ...]]:
+    hidden = (*BOOKKEEPING, "request_id", "epoch")
+    cells = (column for column in table.c if column.name not in hidden)
+    return sa.select(*cells).where(table.c.request_id == request_id)

@@ -36,6 +36,7 @@ _PARTS = {
     ),
     "grammar": _Part("compiling its grammar", "took {} to compile its grammar"),
     "earlier_attempts": _Part("on earlier nodes, and between them"),
+    "no_node": _Part("in the router, without a node", "spent {} in the router, without a node"),
     "intake": _Part("getting to its first verdict", "spent {} before any verdict"),
     "no_blocks": _deferral("waiting for KV blocks", "waited {} for KV blocks"),
     "no_slot": _deferral("waiting for a slot", "waited {} for a slot"),
@@ -85,6 +86,13 @@ _REASONS = {
     "no_slack": "it makes the step {needed_ms} ms, and {waits_for} allows {available_ms} ms",
     "paced": "no prompt is pressed for time, so the step is kept to {available} tokens",
 }
+_WHYS = {
+    "only_node": "no other node could take it",
+    "least_loaded": "it delays other requests least there",
+    "drain": "its node drains",
+    "hand_over": "its node only prefills",
+    "room": "its node lacks room for it",
+}
 _OUTLOOKS = {
     "at_risk": " (set aside so that others meet their targets)",
     "late": " (late)",
@@ -113,7 +121,7 @@ def answer(story: dict[str, Any], waits: Waits, evictors: list[str], *, is_silen
     elif outcome not in ("stop", "length"):
         why = f" ({story['detail'].rstrip('.')})" if story["detail"] else ""
         clauses.append(_OUTCOMES.get(outcome, outcome) + why * (outcome != "expired"))
-    if story["earlier_tokens"]:
+    if story["earlier_tokens"] and story["events"]:
         earlier = counted(story["earlier_tokens"], "token")
         clauses.append(f"came to {story['node']} after {earlier} elsewhere")
     delays = _delays(story)
@@ -170,6 +178,22 @@ def earlier_attempt(row: dict[str, Any]) -> str:
         return f"{where} has no end on record: its node died, or has yet to ship it."
     why = f" ({row['detail'].rstrip('.')})" if row["detail"] else ""
     return f"{where} ended as {row['outcome']}{why} at {counted(row['output_tokens'], 'token')}."
+
+
+def placement(row: dict[str, Any]) -> str:
+    is_move = row["verdict"] == "moved"
+    other = row.get("runner_up")
+    where = f"from {other} to" if is_move and other else "to" if is_move else "on"
+    clauses = [_WHYS[row["why"]]] if row["why"] in _WHYS else []
+    if row["cached_tokens"]:
+        known = counted(row["known_tokens"], "token")
+        clauses.append(f"{row['cached_tokens']:,} of {known} cached there")
+    token = "first" if row["verdict"] == "placed" else "next"
+    expected = f"{token} token expected in {duration(row['expected_ns'] / 1e9)}"
+    if other and row["why"] not in ("drain", "hand_over"):  # then staying was no choice
+        expected += f", against {duration(row['runner_up_expected_ns'] / 1e9)} on {other}"
+    own = " (the router decided, as no scheduler answered)" * row["fallback"]
+    return f"{row['verdict']} {where} {row['node']}: {'; '.join([*clauses, expected])}{own}"
 
 
 def event(row: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -10,9 +10,17 @@ import msgspec
 import sqlalchemy as sa
 
 from kvplane.common.errors import MalformedError
+from kvplane.contract.choice import Choice
 from kvplane.contract.plan import Outlook, Reason, Verdict
 from kvplane.contract.record.segment import Segment
-from kvplane.controlplane.audit.store.tables import PEAKS, UNFINISHED, deliveries, events, requests
+from kvplane.controlplane.audit.store.tables import (
+    PEAKS,
+    UNFINISHED,
+    deliveries,
+    events,
+    placements,
+    requests,
+)
 from kvplane.v1 import record_pb2
 
 Row = dict[str, Any]
@@ -59,6 +67,7 @@ def entry_ns(entry: record_pb2.Entry) -> int:
     """The latest time that an entry tells of, or 0."""
     times = [entry.step.started_ns + entry.step.duration_ns]
     times += (max(r.arrived_ns, r.resumed_ns, r.ended_ns) for r in (*entry.arrivals, *entry.ends))
+    times += (each.at_ns for each in entry.placing.assignments)
     return max(times)
 
 
@@ -81,6 +90,7 @@ def _rows(segment: Segment) -> dict[sa.Table, list[Row]]:
         requests: [_request_row(header, record) for record in records.values()],
         events: [_event_row(header, change) for entry in entries for change in entry.changes],
         deliveries: [{"request_id": each.request, "lag_ns": each.lag_ns} for each in late],
+        placements: list(_placement_rows(segment)),
     }
     source = {"epoch": header.epoch, "sequence": header.sequence}
     return {table: [_checked(row | source) for row in rows[table]] for table in rows}
@@ -141,6 +151,21 @@ def _request_row(header: record_pb2.Header, record: record_pb2.RequestRecord) ->
         "resumed_at": utc(header, record.resumed_ns) if record.HasField("resumed_ns") else None,
         "earlier_tokens": record.earlier_tokens if record.attempt else None,
     }
+
+
+def _placement_rows(segment: Segment) -> Iterator[Row]:
+    for placing, snapshot, placement in segment.placings():
+        for each in placing.assignments:
+            verdict = record_pb2.Assignment.Verdict.Name(each.verdict)
+            yield {
+                "request_id": each.request,
+                "attempt": each.attempt,
+                "at": utc(segment.header, each.at_ns),
+                "verdict": verdict.removeprefix("VERDICT_").lower(),
+                **Choice.of(snapshot, placement, each.row)._asdict(),
+                "router": segment.header.node,
+                "fallback": placing.fallback,
+            }
 
 
 def _text(given: str) -> str:

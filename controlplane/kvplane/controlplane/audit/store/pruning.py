@@ -27,6 +27,7 @@ from kvplane.controlplane.audit.store.tables import (
     earlier_attempts,
     epochs,
     events,
+    placements,
     requests,
     segments,
 )
@@ -38,6 +39,7 @@ _MOST_ROWS = 2**55  # a batch of such counts still adds up within 64 bits
 _DATES: dict[sa.Table, sa.ColumnElement[datetime]] = {
     table: sa.func.coalesce(*table.c["ended_at", "resumed_at", "arrived_at"]) for table in ATTEMPTS
 }
+_DATES[placements] = placements.c.at
 
 
 class _Cutoff(NamedTuple):
@@ -200,6 +202,7 @@ def _drop_rows(connection: sa.Connection, epoch: Row, cutoff: _Cutoff) -> dict[s
     final["events"] = drop(events, ~sa.or_(*attempt_stays))
     request_stays = sa.exists().where(requests.c.id == deliveries.c.request_id)
     final["deliveries"] = drop(deliveries, ~request_stays)
+    final["placements"] = drop(placements)
     if final.total():
         kept_rows = _count(epoch["kept_rows"]) - final.total()
         epoch_rows.update(connection, name, {"kept_rows": kept_rows})

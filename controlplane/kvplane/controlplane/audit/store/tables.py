@@ -161,7 +161,28 @@ deliveries = sa.Table(
     *_provenance("deliveries"),
 )
 
-PROJECTED = (requests, events, deliveries)
+placements = sa.Table(
+    "placements",
+    metadata,
+    Column("request_id", Text, primary_key=True),
+    Column("attempt", BigInteger, primary_key=True),
+    Column("at", UtcTime, nullable=False),
+    Column("verdict", Text, nullable=False),
+    Column("node", Text, nullable=False),
+    Column("why", Text, nullable=False),
+    Column("known_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+    Column("expected_ns", BigInteger, nullable=False),
+    Column("runner_up", Text),
+    Column("runner_up_cached_tokens", BigInteger),
+    Column("runner_up_expected_ns", BigInteger),
+    Column("router", Text, nullable=False),
+    Column("fallback", sa.Boolean, nullable=False),
+    Column("epoch", Text, nullable=False),
+    *_provenance("placements"),
+)
+
+PROJECTED = (requests, events, deliveries, placements)
 """The tables for which a segment has rows."""
 
 DERIVED = (*PROJECTED, earlier_attempts)

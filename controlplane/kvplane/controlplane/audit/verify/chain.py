@@ -29,6 +29,7 @@ from kvplane.controlplane.audit.store.tables import (
     segments,
 )
 from kvplane.controlplane.audit.verify import stored_rows as stored
+from kvplane.controlplane.audit.verify.placings import placing_faults
 from kvplane.controlplane.audit.verify.redecide import Kind, Scrutiny, Steps
 
 
@@ -173,6 +174,8 @@ class _Epoch:
                 yield f"{name} does not continue the chain: it or the one before was replaced"
             self._previous_hash = segment.hash
             yield from (f"{name}, {fault}" for fault in self._steps.faults(segment))
+            counts = self._findings.checked, self._findings.unknown_columns
+            yield from (f"{name}, {fault}" for fault in placing_faults(segment, *counts))
         except (MalformedError, NewerFormatError) as error:
             yield f"{name}: {error}"
             self._lose_track()
@@ -247,7 +250,7 @@ class _Epoch:
         if final != epoch["kept_rows"]:
             yield (
                 f"{stored.name(epochs, epoch)} should have {epoch['kept_rows']} rows of requests, "
-                f"events and deliveries from its pruned segments, and has {final}"
+                f"events and the like from its pruned segments, and has {final}"
             )
 
 

@@ -19,6 +19,7 @@ _NAMES = {
     "earlier_attempts": "attempt {attempt} of request {id}",
     "events": "the event of request {request_id} at step {step}",
     "deliveries": "the delivery of request {request_id}",
+    "placements": "the placement of attempt {attempt} of request {request_id}",
 }
 
 
@@ -41,6 +42,8 @@ def read(
             if isinstance(row[time], str):
                 with suppress(ValueError):
                     row[time] = datetime.fromisoformat(f"{row[time]}+00:00").astimezone(UTC)
+        if type(row.get("fallback")) is int:  # SQLite has no booleans, and a checksum tells
+            row["fallback"] = {0: False, 1: True}.get(row["fallback"], row["fallback"])
         yield row
 
 

@@ -89,7 +89,7 @@ def _end(request: Request, split: Split) -> dict[str, Any]:
         "first_token_ns": submission.first_token_ns or request.first_token_ns,
         "ended_ns": request.ended_ns,
         "output_tokens": max(request.output_tokens, submission.output_tokens),
-        "cached_tokens": request.cached_tokens,
+        "cached_tokens": submission.cached_tokens if submission.output else request.cached_tokens,
         "recomputed_tokens": request.recomputed_tokens,
         "preemptions": request.preemptions,
         "swaps": request.swaps,

@@ -110,6 +110,7 @@ def _changed(change: Change, decision: Decision | None) -> Changed:
         tokens=change.tokens,
         other=change.other.id if change.other else "",
         swap=change.swap,
+        cached_tokens=change.request.cached_tokens,
     )
 
 

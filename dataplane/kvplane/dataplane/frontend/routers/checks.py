@@ -64,6 +64,7 @@ def _check_request(one: Submission, vocab_size: int) -> None:
     for name in ("prompt", "output"):
         _check_tokens(name, getattr(one, name), vocab_size)
     check_range("max_tokens", one.max_tokens, one.output_tokens + 1, LARGEST_SETTING)
+    check_range("cached_tokens", one.cached_tokens, 0, one.prompt_tokens)
     check_range("attempt", one.attempt, 0, LARGEST_SETTING)
     for name in ("priority", "asked_priority"):
         check_range(name, getattr(one, name), *_PRIORITIES)

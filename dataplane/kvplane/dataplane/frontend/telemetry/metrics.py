@@ -6,7 +6,7 @@ No label takes its value from a client, so the number of series is bounded.
 import collections
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import accumulate
 from math import inf
@@ -26,6 +26,7 @@ from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.frontend.telemetry import edges
 from kvplane.dataplane.protocol.messages import Decided, Ended, Ready, Report
 from kvplane.dataplane.protocol.submission import Outcome, Rejection
+from kvplane.dataplane.scheduler_client.placements import Assigned
 
 _COMPLETED = (Outcome.STOP, Outcome.LENGTH)
 _FINISHED_REASONS = {
@@ -287,6 +288,19 @@ class Metrics(Observer):
         lag.set_function(lambda: shipper.lag.seconds)
         size = self._series.gauge("kvplane:audit_spool_bytes", "Size of the unshipped audit.")
         size.set_function(lambda: shipper.lag.bytes)
+
+    def count_placements(self) -> Callable[[Assigned], None]:
+        """For a router, which reports each to the result."""
+        series = self._series
+        given = series.family(Counter, "kvplane:placements", "Requests given a node.", "verdict")
+        by_verdict = {each: series.of(given, each) for each in ("placed", "resumed", "moved")}
+        own = series.counter("kvplane:fallback_placements", "Those that no scheduler decided.")
+
+        def count(assigned: Assigned) -> None:
+            by_verdict[assigned.verdict].inc()
+            own.inc(assigned.placed.fallback)
+
+        return count
 
     def note_ready(self, ready: Ready) -> None:
         self._kv_blocks = ready.kv_blocks

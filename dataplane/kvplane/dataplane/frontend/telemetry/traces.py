@@ -1,6 +1,7 @@
 """A span for each request, made from the engine's reports, so the engine does no tracing.
 
-Its children are queue, prefill, decode and each preempted stretch. None is made for a token.
+Its children are queue, prefill, decode each preempted stretch, and on a router each placement.
+None is made for a token.
 """
 
 import time
@@ -8,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -15,12 +17,14 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from kvplane.common.tracing import Tracing
+from kvplane.contract.choice import Choice, is_notable
 from kvplane.contract.plan import Reason, Verdict
 from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass, class_of
 from kvplane.dataplane.frontend.auth.caller import Caller
 from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.protocol.messages import Changed, Decided, Ended, Ready, Report
 from kvplane.dataplane.protocol.submission import Outcome, Submission
+from kvplane.dataplane.scheduler_client.placements import Assigned, Placed
 
 MOST_PREEMPTED_SPANS = 64  # of one request; the audit has every eviction
 
@@ -80,6 +84,24 @@ class _RequestSpans:
             }
             span = self._child("preempted", change.at_ns, _given(attributes), links)
             self._wait = _Wait(span=span, since_ns=change.at_ns)
+
+    def note_assigned(self, assigned: Assigned, links: Sequence[Link]) -> None:
+        """For a move, the span covers the copying of its KV too."""
+        placed = assigned.placed
+        choice = Choice.of(placed.snapshot, placed.placement, assigned.row)
+        other_ns = choice.runner_up_expected_ns
+        attributes = {
+            "kvplane.attempt": assigned.attempt,
+            "kvplane.node": choice.node,
+            "kvplane.why": choice.why,
+            "kvplane.cached_tokens": choice.cached_tokens,
+            "kvplane.expected": choice.expected_ns / 1e9,
+            "kvplane.runner_up": choice.runner_up,
+            "kvplane.runner_up.expected": other_ns and other_ns / 1e9,
+            "kvplane.fallback": placed.fallback,
+        }
+        span = self._child(assigned.verdict, placed.asked_ns, _given(attributes), links)
+        span.end(assigned.at_ns + self._utc_offset_ns)
 
     def end(self, end: Ended, stream: TokenStream) -> None:
         # If the engine died, the front end ends the request, and has only its own times.
@@ -151,6 +173,7 @@ class Traces(Observer):
         self._model_name = model_name
         self._classes: tuple[ServiceClass, ...] = DEFAULT_CLASSES
         self._sampled: dict[str, _RequestSpans] = {}
+        self._placements: WeakKeyDictionary[Placed, list[Link]] = WeakKeyDictionary()
 
     def note_ready(self, ready: Ready) -> None:
         self._classes = ready.classes
@@ -192,6 +215,26 @@ class Traces(Observer):
             spans.root.set_attributes(_result(end, stream))
             spans.root.set_attribute("kvplane.class", class_of(end.priority, self._classes).name)
             spans.end(end, stream)
+
+    def note_assigned(self, assigned: Assigned) -> None:
+        placed = assigned.placed
+        if placed not in self._placements:
+            self._placements[placed] = self._placement(placed)
+        if spans := self._sampled.get(assigned.id):
+            spans.note_assigned(assigned, self._placements[placed])
+
+    def _placement(self, placed: Placed) -> list[Link]:
+        """As `_decision`, for a router's call."""
+        notable = is_notable(placed.snapshot, placed.placement)
+        ids = self._tracing.placement(placed.asked_ns, notable)
+        if ids is None:
+            return []
+        attributes = {"kvplane.requests": len(placed.snapshot), "kvplane.fallback": placed.fallback}
+        began_ns = placed.asked_ns + _utc_offset_ns()
+        options = {"attributes": attributes, "start_time": began_ns}
+        span = self._tracing.start_as(ids, "placement", kind=SpanKind.CLIENT, **options)
+        span.end(began_ns + placed.latency_ns)
+        return [Link(span.get_span_context(), {"kvplane.link": "decision"})]
 
     def _decision(self, decided: Decided, changes: Sequence[Changed]) -> list[Link]:
         """Make the span for the call to the scheduler, if it is sampled. Return a link to it."""

@@ -2,7 +2,7 @@
 
 import { svg, text } from "./dom.js";
 import { overlaps } from "./range.js";
-import { describe, duration, isWork, remarkOn, shortId, tone } from "./words.js";
+import { describe, duration, isWork, nodesOf, remarkOn, shortId, tone } from "./words.js";
 
 export const ROW = 20;
 
@@ -67,6 +67,7 @@ function row(lane, y, scale, columns, kind) {
     svg("rect", { class: "row", y: y - ROW / 2, width: "100%", height: ROW }),
     columns.placed.map(cell),
     lane.stretches.map((stretch, index) => bar(stretch, index, y, scale)),
+    lane.hops.map((hop) => hopMark(hop, y, scale)),
     overlaps(scale, lane) ? remark(lane, y, scale) : !lane.matches && elsewhere(lane, y, scale),
   );
 }
@@ -87,6 +88,13 @@ function bar(stretch, index, y, scale) {
     svg("rect", { class: `stretch ${kind}`, "data-index": index, ...box }),
     label && text(x + 8, y, `label ${kind}`, label),
   ];
+}
+
+/** A diamond where it came to another node. */
+function hopMark(hop, y, scale) {
+  if (hop.came_ms < scale.from || hop.came_ms > scale.to) return [];
+  const d = `M${scale.x(hop.came_ms)} ${y - 6}l5 6l-5 6l-5 -6z`;
+  return svg("path", { class: "hop", "data-node": hop.target, d });
 }
 
 /** After the lane if there is room, or else before it. */
@@ -121,15 +129,16 @@ function arrow({ from, to, ids }, x, middle, kind) {
 }
 
 export function tipFor(lane, stretch) {
-  const who = [lane.tenant, lane.service_class, `priority ${lane.priority}`, lane.node].filter(
-    Boolean,
-  );
+  const way = nodesOf(lane).join(" → ");
+  const who = [lane.tenant, lane.service_class, `priority ${lane.priority}`, way].filter(Boolean);
+  const last = stretch && lane.hops.findLast(({ came_ms: came }) => came <= stretch.start);
+  const where = last && `On ${last.target}.`;
   const inAll = lane.outcome === "unfinished" ? "so far" : "in all";
   const whole = `${duration(lane.latency)} ${inAll}, ${duration(lane.waited)} waiting`;
   const here = stretch && `${describe(stretch)}: ${duration(stretch.end - stretch.start)}`;
   const held = stretch?.state === "paused" && "It kept its KV.";
   // The audit has no event when the one ahead changes, so this is true only of the wait's start.
   const ahead = stretch?.reason === "behind" && `At first behind ${shortId(stretch.other)}.`;
-  const lines = [here, held, ahead, lane.id, who.join(", "), `${lane.outcome}; ${whole}`];
+  const lines = [here, where, held, ahead, lane.id, who.join(", "), `${lane.outcome}; ${whole}`];
   return lines.filter(Boolean).join("\n");
 }

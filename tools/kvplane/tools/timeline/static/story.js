@@ -87,6 +87,7 @@ function facts(story, actions) {
   const filter = (name, value) => value && anchor({ [name]: value }, value, actions);
   const asked = story.asked_priority ?? story.priority;
   const priority = `priority ${story.priority}${asked === story.priority ? "" : ` (asked for ${asked})`}`;
+  const attempts = [...story.earlier_attempts, story];
   const tokens = [
     `${story.prompt_tokens} in`,
     story.cached_tokens && `${story.cached_tokens} of them cached`,
@@ -98,7 +99,7 @@ function facts(story, actions) {
     ["Class", [story.service_class && [filter("class", story.service_class), ", "], priority]],
     ["Tokens", tokens.filter(Boolean).join(", ")],
     ["Arrived", `${moment(Date.parse(story.arrived_at))} UTC`],
-    ["Node", filter("node", story.node)],
+    ["Node", attempts.flatMap(({ node }, index) => [index && " → ", filter("node", node)])],
     ["Caller's id", story.alias],
     ["Trace", story.trace_id && html("code", {}, story.trace_id)],
   ];

@@ -10,6 +10,7 @@ export const LEGEND = {
   budget: "No room in the step",
   queue: "Behind others",
   evicted: "Evicted",
+  between: "Between nodes",
 };
 
 export const RANKS = { waited: "Longest waits", latency: "Longest latencies" };
@@ -27,6 +28,7 @@ const REASONS = {
   tokenizing: ["preparing", "tokenizing"],
   grammar_queue: ["queue", "waiting for the grammar compiler"],
   grammar: ["preparing", "compiling its grammar"],
+  between_nodes: ["between", "between nodes"],
 };
 
 const PARTS = {
@@ -37,6 +39,7 @@ const PARTS = {
   recompute: "evicted",
   swap: "evicted",
   neighbour_prefill: "neighbour",
+  earlier_attempts: "between",
 };
 
 export const isWork = (state) => ["prefill", "decode", "turns"].includes(state);
@@ -54,14 +57,21 @@ export function describe({ state, reason, other }) {
   return REASONS[reason]?.[1] ?? (reason || "before its first verdict");
 }
 
+/** A router's own name stands last if it ended the request itself. */
+export const nodesOf = ({ node, hops }) => [...hops.map(({ source }) => source), node];
+
+export const describeHop = ({ verdict, target }) =>
+  ({ moved: `moved to ${target}`, resumed: `resumed on ${target}` })[verdict] ?? `then ${target}`;
+
 /** In a few words: what it does now, how it ended if early, or else its longest wait. */
-export function remarkOn({ outcome, stretches, waited, latency, is_silent: isSilent }) {
+export function remarkOn({ outcome, stretches, hops, waited, latency, is_silent: isSilent }) {
   if (isSilent) return { words: "its node is silent" };
   if (outcome === "unfinished") {
     return { words: isWork(stretches.at(-1).state) ? "still running" : "still waiting" };
   }
   if (outcome === "aborted") return { words: "its client left" };
   if (outcome !== "stop" && outcome !== "length") return { words: outcome, failed: true };
+  if (hops.length) return { words: describeHop(hops.at(-1)) };
   const length = ({ start, end }) => end - start;
   const waits = stretches.filter(({ state }) => !isWork(state));
   const notable = waited > latency / 3 || waits.some(({ state }) => state === "evicted");
