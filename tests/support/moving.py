@@ -12,7 +12,6 @@ from types import SimpleNamespace
 
 from kvplane.contract.fleet import Role
 from kvplane.contract.settings import DEFAULT_CLASSES
-from kvplane.controlplane.placement import place
 from kvplane.dataplane.engine.loop import Loop, Pace
 from kvplane.dataplane.engine.server import EngineServer
 from kvplane.dataplane.frontend.engine_client import EngineClient
@@ -26,6 +25,7 @@ from kvplane.dataplane.protocol.router_link import EndMove, Identity, Update, We
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.router.node import Node
 from kvplane.dataplane.router.router import Patience, Router
+from support.placing import Unrecorded, in_process
 from support.recording import writer
 from support.world import VOCABULARY, World, undisturbed
 
@@ -60,7 +60,7 @@ class Machine:
         self.world = World(**{"kv_blocks": 200, "max_num_batched_tokens": 64} | world)
         self.arrivals = {}  # the engine's latest request of each id
         self._commands, self._notices = [], asyncio.Queue()
-        spool = writer(fleet.folder / name, node=name).spool_writer
+        spool = self.spool = writer(fleet.folder / name, node=name).spool_writer
         link = SimpleNamespace(
             closed=False, wake=None, receive=self._take_commands, send=self._notices.put_nowait
         )
@@ -163,9 +163,12 @@ class Link:
 class WiredFleet:
     """It is the router's front end, and the transport between the nodes."""
 
-    def __init__(self, tokenizer, folder, piece_blocks=8):
+    def __init__(self, tokenizer, folder, piece_blocks=8, recorder=None):
         self.router = Router(
-            IDENTITY, Patience(max_resumes=9, node_wait_s=1000, queue=QueueBounds()), place
+            IDENTITY,
+            Patience(max_resumes=9, node_wait_s=1000, queue=QueueBounds()),
+            in_process,
+            recorder or Unrecorded(),
         )
         self.tokenizer, self.folder, self.piece_blocks = tokenizer, folder, piece_blocks
         self.machines, self.links = {}, {}

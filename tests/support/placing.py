@@ -1,5 +1,6 @@
 """A router's view of made-up nodes, with `place` behind it."""
 
+import time
 from itertools import count
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from kvplane.dataplane.protocol.messages import Ready
 from kvplane.dataplane.protocol.prefix_hashes import landmark_hashes
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.router.view import FleetView
+from kvplane.dataplane.scheduler_client.placements import Placed
 from kvplane.tools.simulator.cost_file import DEFAULT_COST
 
 POOL = 4000
@@ -74,3 +76,23 @@ class Fleet:
 
     def place(self, submission, **how):
         return self.place_all([submission], **how)[0]
+
+
+async def in_process(snapshot, classes):
+    """In the place of a router's client of the scheduler."""
+    return Placed(
+        snapshot=snapshot,
+        placement=place(snapshot, PolicySettings(classes=classes)),
+        fallback=False,
+        asked_ns=time.monotonic_ns(),
+        latency_ns=0,
+    )
+
+
+class Unrecorded:
+    """In the place of a router's recorder."""
+
+    def note(self, *_, **__):
+        pass
+
+    note_end = note_delivery = note

@@ -1,26 +1,37 @@
 """A router's process: the node's front end, with a fleet in place of an engine."""
 
 import asyncio
+import logging
 import math
-from contextlib import closing, nullcontext, suppress
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
 import uvloop
 
 from kvplane.app.processes.api_settings import api_settings_for, chat_template
 from kvplane.app.processes.front_end import Signals, serve_until_stopped
-from kvplane.app.processes.preparing import Prepared
+from kvplane.app.processes.preparing import Prepared, router_name
 from kvplane.app.settings.serving import RouterSettings
 from kvplane.common.access import Access
 from kvplane.common.tracing import from_environment
 from kvplane.controlplane.placement import place
+from kvplane.dataplane.audit.seat import take_seat
+from kvplane.dataplane.audit.shipper import Shipper
+from kvplane.dataplane.audit.spool import SpoolWriter
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLostError
 from kvplane.dataplane.frontend.identity import identity_of
 from kvplane.dataplane.router.discovery import Listings
 from kvplane.dataplane.router.links import Links
+from kvplane.dataplane.router.recorder import Recorder
 from kvplane.dataplane.router.router import Patience, Router
+from kvplane.dataplane.scheduler_client.placements import Placements
+from kvplane.dataplane.scheduler_client.replicas import Replicas
 from kvplane.dataplane.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 def serve(
@@ -44,26 +55,53 @@ async def _serve(
     api = settings.api
     tokenizer = Tokenizer(prepared.tokenizer_folder, chat_template(api))
     failover = settings.failover
-    router = Router(
-        identity_of(prepared.model_folder, tokenizer, prepared.revision),
-        Patience(
-            max_resumes=failover.max_resumes, node_wait_s=failover.node_wait, queue=settings.queue
-        ),
-        place,
+    patience = Patience(
+        max_resumes=failover.max_resumes, node_wait_s=failover.node_wait, queue=settings.queue
     )
-    links = Links(to_nodes, failover.node_timeout, router)
-    tracing = from_environment("kvplane-router")
-    client = EngineClient(
-        link=router,
-        tokenizer=tokenizer,
-        model_name=(api.served_model_name or [settings.model.name])[0],
-        settings=replace(api_settings_for(api, prepared.model_folder), queue=settings.queue),
-        stall_timeout_s=math.inf,
-        tracing=tracing,
-    )
-    with closing(tracing) if tracing else nullcontext():
-        fleet = _Fleet(client, router, links, nodes)
+    identity = identity_of(prepared.model_folder, tokenizer, prepared.revision)
+    with ExitStack() as stack:
+        if tracing := from_environment("kvplane-router"):
+            stack.callback(tracing.close)
+        shipper = Shipper(prepared.spool, prepared.scheduler, prepared.access)
+        stack.callback(shipper.close)
+        recorder = stack.enter_context(_recording(settings, prepared))
+        replicas = Replicas(prepared.scheduler, prepared.access)
+        placements = Placements(place, replicas, settings.scheduler_timeout)
+        stack.callback(placements.close)
+        router = Router(identity, patience, placements.place, recorder)
+        client = EngineClient(
+            link=router,
+            tokenizer=tokenizer,
+            model_name=(api.served_model_name or [settings.model.name])[0],
+            settings=replace(api_settings_for(api, prepared.model_folder), queue=settings.queue),
+            stall_timeout_s=math.inf,
+            tracing=tracing,
+        )
+        client.metrics.watch_audit(shipper)
+        recorder.observers.append(client.metrics.count_placements())
+        if client.traces:
+            recorder.observers.append(client.traces.note_assigned)
+        fleet = _Fleet(client, router, Links(to_nodes, failover.node_timeout, router), nodes)
         await serve_until_stopped(settings, client, fleet, authenticator, signals)
+
+
+@contextmanager
+def _recording(settings: RouterSettings, prepared: Prepared) -> Iterator[Recorder]:
+    host = socket.gethostname()
+    with take_seat(prepared.spool, host) as seat:
+        name = router_name(settings, host, seat)
+        log.info("The audit knows this router as %s", name)
+        spool = SpoolWriter(
+            folder=prepared.spool,
+            max_bytes=settings.spool.max_bytes,
+            node=name,
+            model=settings.model.name,
+            revision=prepared.revision,
+            seat=seat,
+            host=host,
+        )
+        with closing(Recorder(spool)) as recorder:
+            yield recorder
 
 
 class _Fleet:

@@ -35,7 +35,7 @@ class Flight:
     left: set[str] = field(default_factory=set)  # the runs of nodes where it has yet to end
     rests_until_ns: int = 0  # it is not moved before then, unless its node drains
     copy_failed: bool = False  # of its KV, from that node
-    cached_tokens: int | None = None  # on the first node that it was moved from
+    cached_tokens: int = 0  # on the node that gave it its first token
 
     admitted_ns: int | None = None  # the first, on any node
     first_token_ns: int | None = None
@@ -65,5 +65,6 @@ class Flight:
             attempt=self.attempts,
             output=self.output.tobytes(),
             first_token_ns=self.first_token_ns,
+            cached_tokens=self.cached_tokens,
             admitted_ns=self.admitted_ns,
         )

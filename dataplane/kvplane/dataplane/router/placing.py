@@ -1,10 +1,10 @@
 """Which node gets each request."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Awaitable, Callable, Sequence, Set
 from typing import NamedTuple
 
-from kvplane.contract.fleet import NO_ROW, FleetSnapshot, Placement, State
-from kvplane.contract.settings import PolicySettings, ServiceClass
+from kvplane.contract.fleet import NO_ROW, FleetSnapshot, State
+from kvplane.contract.settings import ServiceClass
 from kvplane.dataplane.protocol.classes import in_class
 from kvplane.dataplane.protocol.messages import Submit
 from kvplane.dataplane.protocol.submission import Submission
@@ -12,10 +12,11 @@ from kvplane.dataplane.router.flight import Flight
 from kvplane.dataplane.router.members import Members
 from kvplane.dataplane.router.node import Node
 from kvplane.dataplane.router.view import Ask
+from kvplane.dataplane.scheduler_client.placements import Placed
 
 BATCH = 64  # requests in one snapshot, at most
 
-Place = Callable[[FleetSnapshot, PolicySettings], Placement]
+Place = Callable[[FleetSnapshot, tuple[ServiceClass, ...]], Awaitable[Placed]]
 
 
 class Party(NamedTuple):
@@ -37,6 +38,8 @@ class Choice(NamedTuple):
     ask: Ask
     node: Node | None  # None if there is no node for it, or that node has been lost since
     cached_tokens: int
+    placed: Placed
+    row: int  # its own, in that
 
 
 class Placer:
@@ -63,6 +66,11 @@ class Placer:
 
     async def choose(self, asks: Sequence[Ask]) -> list[Choice]:
         snapshot, runs = self._view.question(asks)
-        rows = self._place(snapshot, PolicySettings(classes=self.classes)).rows
+        placed = await self._place(snapshot, self.classes)
+        rows = placed.placement.rows
         nodes = [None if row == NO_ROW else self._members.nodes.get(runs[row]) for row in rows.node]
-        return list(map(Choice, asks, nodes, rows.cached_tokens.tolist()))
+        cached = rows.cached_tokens.tolist()
+        return [
+            Choice(ask=ask, node=nodes[row], cached_tokens=cached[row], placed=placed, row=row)
+            for row, ask in enumerate(asks)
+        ]

@@ -13,7 +13,7 @@ from functools import partial
 from kvplane.contract import fleet_wire
 from kvplane.contract.record.deltas import Deltas
 from kvplane.contract.record.segment import FLEET_FORMAT
-from kvplane.contract.settings import ServiceClass
+from kvplane.contract.settings import DEFAULT_CLASSES, ServiceClass
 from kvplane.dataplane.audit.request_record import submitted
 from kvplane.dataplane.audit.spool import SEGMENT_NS, MakeEntry, SpoolWriter
 from kvplane.dataplane.protocol.classes import in_class
@@ -53,6 +53,7 @@ class Recorder:
 
     def note_end(self, flight: Flight, end: Ended, classes: Sequence[ServiceClass]) -> None:
         """No engine has this end on record, so it counts as one more attempt."""
+        classes = classes or DEFAULT_CLASSES  # before any node has been heard
         self._entries.append(partial(_end, in_class(flight.next_attempt, classes), end, classes))
 
     def note_delivery(self, delivered: Delivered) -> None:

@@ -20,6 +20,7 @@ from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import (
     Abort,
     Command,
+    Delivered,
     Ended,
     ListCache,
     Notice,
@@ -44,6 +45,7 @@ from kvplane.dataplane.router.members import Members
 from kvplane.dataplane.router.moving import Move, Mover
 from kvplane.dataplane.router.node import Node
 from kvplane.dataplane.router.placing import BATCH, Choice, Party, Place, Placer
+from kvplane.dataplane.router.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +61,13 @@ class Patience:
 
 
 class Router:
-    def __init__(self, identity: Identity, patience: Patience, place: Place) -> None:
+    def __init__(
+        self, identity: Identity, patience: Patience, place: Place, recorder: Recorder
+    ) -> None:
         self.listens = True
         self.members = Members(identity)
         self._patience = patience
+        self._recorder = recorder
         self._view = self.members.view
         self._placer = Placer(self.members, place)
         self._mover = Mover(self._view, self._hand_over)
@@ -103,6 +108,8 @@ class Router:
             case TurnAway(submission, outcome, detail, rejection):
                 flight = self._flights[submission.id] = Flight(submission)
                 self._end(flight, Ended(flight.id, outcome, detail, rejection=rejection))
+            case Delivered():
+                self._recorder.note_delivery(command)
             case ListCache():
                 # A gateway has no use for the blocks: the router places by them itself.
                 self._report(replace(Report.empty(), cache_events=[Cleared()]))
@@ -183,6 +190,8 @@ class Router:
             if change.verdict == Verdict.GRANTED:
                 flight.resident = True
                 flight.admitted_ns = flight.admitted_ns or change.at_ns
+                if not flight.output:
+                    flight.cached_tokens = change.cached_tokens
             elif change.verdict == Verdict.PREEMPTED:
                 flight.resident = False
         for request_id, token in zip(news.yielded, news.tokens, strict=True):
@@ -222,11 +231,12 @@ class Router:
         self._detach(flight)
         del self._flights[flight.id]
         self._parked.pop(flight.id, None)
-        if end.ended_ns is None:  # no engine has settled its class
+        by_an_engine = end.ended_ns is not None  # which has settled its class, and recorded it
+        if not by_an_engine:
             end = replace(end, priority=in_class(flight.submission, self._placer.classes).priority)
         if end.outcome in (Outcome.STOP, Outcome.LENGTH):
             self._view.note_completed(len(flight.output))
-        if flight.cached_tokens is not None:  # KV that it has brought is no cache hit
+        if flight.output:  # KV that it has brought to a later node is no cache hit
             end = replace(end, cached_tokens=flight.cached_tokens)
         end = replace(
             end,
@@ -234,6 +244,8 @@ class Router:
             first_token_ns=flight.first_token_ns,
             ended_ns=time.monotonic_ns(),
         )
+        if not by_an_engine:
+            self._recorder.note_end(flight, end, self._placer.classes)
         report = replace(Report.empty(), ends=[end])
         if flight.admitted_ns:
             report.prompt_tokens = flight.submission.prompt_tokens
@@ -263,13 +275,11 @@ class Router:
         move.source.outbox.send(Abort(flight.id, Outcome.MOVED, f"To {move.target.name}."))
         move.source.leaving[flight.id] = flight
         flight.left.add(move.source.run)
-        self._give(Party.of(flight), move.target, move.choice)
+        self._give(Party.of(flight), move.target, move.choice, moved=True)
 
     def _note_left(self, node: Node, end: Ended) -> None:
         if flight := node.leaving.pop(end.id, None):
             flight.left.remove(node.run)
-            if flight.cached_tokens is None and end.admitted_ns:
-                flight.cached_tokens = end.cached_tokens
 
     def _try_again(self, flight: Flight, *, lost: bool) -> None:
         self._detach(flight)
@@ -323,10 +333,11 @@ class Router:
         else:
             self._give(party, node, choice)
 
-    def _give(self, party: Party, node: Node, choice: Choice) -> None:
+    def _give(self, party: Party, node: Node, choice: Choice, *, moved: bool = False) -> None:
         node.outbox.send(Assign(party.submit))
         self._view.note_sent(node.run, choice.ask, choice.cached_tokens)
         for flight in party.flights:
+            self._recorder.note(choice.placed, choice.row, flight, moved=moved)
             node.flights[flight.id] = flight
             flight.node = node
             flight.attempts += 1
