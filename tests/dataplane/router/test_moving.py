@@ -1,17 +1,24 @@
 """Moves, from the router's decision to the engines' blocks."""
 
 import asyncio
+import json
 import random
 from collections import Counter
+from contextlib import closing
 from itertools import count, cycle
 
 import pytest
 
+from kvplane.app.cli import main
 from kvplane.contract.fleet import Role
+from kvplane.controlplane.audit.store.commit import store
+from kvplane.controlplane.audit.store.database import Database
 from kvplane.dataplane.protocol.messages import Abort
 from kvplane.dataplane.protocol.submission import Outcome
 from kvplane.dataplane.router import departures
+from kvplane.dataplane.router.recorder import Recorder
 from kvplane.dataplane.text.tokenizer import Tokenizer
+from support import recording
 from support.moving import WiredFleet, settle
 from support.transfers import GROUPS
 
@@ -196,3 +203,44 @@ async def broken_move(fleet, fault, at_message, groups):
     else:
         await finish(fleet)
     return was_under_way
+
+
+def test_the_audit_of_moves_and_a_resume_verifies_and_replays_exactly(run, tmp_path, capsys):
+    async def scene(fleet):
+        await fleet.add("prefill", role=Role.PREFILL)
+        decode = await fleet.add("decode", role=Role.DECODE)
+        ids = [fleet.submit(PROMPT, 12) for _ in range(3)]
+        await fleet.step_until(lambda: all(len(fleet.tokens[each]) > 6 for each in ids))
+        assert decode.arrivals.keys() == set(ids)
+        fleet.cut("decode")
+        await fleet.step_until(lambda: len(fleet.ends) == len(ids))
+        for machine in fleet.machines.values():
+            machine.spool.close_segment()
+        return [(each, 2, "length", 12, fleet.ends[each].cached_tokens) for each in ids]
+
+    def command(*words):
+        assert main.run([*words, "--db", url, "--json"]) == 0, capsys.readouterr()
+        return json.loads(capsys.readouterr().out)
+
+    spool = recording.writer(tmp_path / "0/router", node="router").spool_writer
+    with closing(Recorder(spool)) as recorder:
+        as_clients_saw = run(scene, recorder=recorder)
+    url = f"sqlite:///{tmp_path}/audit.db"
+    with closing(Database(url, create=True)) as database:
+        database.upgrade()
+        for folder in (tmp_path / "0").iterdir():
+            for payload in recording.payloads(folder):
+                store(database, payload)
+        with database.transaction() as connection:
+            query = "SELECT id, attempt, outcome, output_tokens, cached_tokens FROM requests"
+            assert sorted(connection.exec_driver_sql(query)) == as_clients_saw
+    assert command("audit", "verify")["checked"]["placements_replayed"] == 9
+    placements = [e for e in command("explain", "r0")["events"] if "why" in e]
+    assert [(each["verdict"], each["node"]) for each in placements] == [
+        ("placed", "prefill"),
+        ("moved", "decode"),
+        ("resumed", "prefill"),
+    ]
+    replayed = command("replay")
+    assert [epoch["retraced"] for epoch in replayed["epochs"]] == [True, True]
+    assert replayed["after"] == replayed["before"]
