@@ -48,6 +48,14 @@ class Tls(msgspec.Struct, frozen=True):
             self._load_key(context, self.certfile)
         return context
 
+    def client_context(self) -> ssl.SSLContext:
+        """Without `ca_certs`, it trusts the system's authorities."""
+        self.context()  # it names the flag of a file that is wrong
+        context = ssl.create_default_context(cafile=self.ca_certs)
+        if self.certfile:
+            self._load_key(context, self.certfile)
+        return context
+
     def pems(self) -> Pems:
         self.context()  # gRPC takes any bytes, and then fails each handshake
         return self._read()

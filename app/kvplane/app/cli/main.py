@@ -45,6 +45,7 @@ _COMMANDS: dict[str, Command | Menu] = {
     "scheduler": Command("Run the control plane alone.", serving.SchedulerSettings),
     "node": Command("Run the data plane alone.", serving.NodeSettings, takes_vllm_flags=True),
     "router": Command("Serve many nodes as one.", serving.RouterSettings),
+    "nodes": Command("List a router's nodes, with their state and load.", serving.NodesSettings),
     "generate": Command(
         "Print completions, by the same path as `serve`, and exit.", serving.GenerateSettings
     ),

@@ -5,6 +5,7 @@ import logging
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from kvplane.common import garbage
 from kvplane.common.words import counted, duration
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLostError
+from kvplane.dataplane.frontend.http.spec import Route
 from kvplane.dataplane.frontend.ports import open_ports
 from kvplane.dataplane.frontend.routers.service import Hosting
 
@@ -70,6 +72,7 @@ async def serve_until_stopped(
     authenticator: Authenticator,
     signals: Signals,
     hosting: Hosting | None = None,
+    routes: Sequence[Route] = (),
 ) -> None:
     """With `hosting`, routers can use it. Raise EngineLostError if the backing fails."""
     ports = await open_ports(
@@ -82,6 +85,7 @@ async def serve_until_stopped(
         tls_on_grpc=settings.security.ssl_grpc,
         cors=settings.cors.to_cors(),
         hosting=hosting,
+        routes=routes,
     )
     loading = asyncio.create_task(backing.load())
     try:

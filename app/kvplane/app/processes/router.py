@@ -22,9 +22,11 @@ from kvplane.dataplane.audit.shipper import Shipper
 from kvplane.dataplane.audit.spool import SpoolWriter
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient, EngineLostError
+from kvplane.dataplane.frontend.http.spec import Route
 from kvplane.dataplane.frontend.identity import identity_of
 from kvplane.dataplane.router.discovery import Listings
 from kvplane.dataplane.router.links import Links
+from kvplane.dataplane.router.listing import Listing
 from kvplane.dataplane.router.recorder import Recorder
 from kvplane.dataplane.router.router import Patience, Router
 from kvplane.dataplane.scheduler_client.placements import Placements
@@ -81,8 +83,12 @@ async def _serve(
         recorder.observers.append(client.metrics.count_placements())
         if client.traces:
             recorder.observers.append(client.traces.note_assigned)
-        fleet = _Fleet(client, router, Links(to_nodes, failover.node_timeout, router), nodes)
-        await serve_until_stopped(settings, client, fleet, authenticator, signals)
+        links = Links(to_nodes, failover.node_timeout, router)
+        listing = Listing(router.members, links, client.model_name)
+        client.metrics.registry.register(listing)
+        routes = [Route("/nodes", listing.list_nodes)]
+        fleet = _Fleet(client, router, links, nodes)
+        await serve_until_stopped(settings, client, fleet, authenticator, signals, routes=routes)
 
 
 @contextmanager

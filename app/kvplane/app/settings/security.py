@@ -220,6 +220,33 @@ class NodeLogin(PeerLogin):
         return PeerLogin.to_access(self, scheduler)
 
 
+@settings
+class RouterTrust:
+    """How `kvplane nodes` and a router know each other."""
+
+    router_ca_certs: str | None = flag(
+        SECRET_FILE, "who signs its certificate (default: the system's authorities)"
+    )
+    router_certfile: str | None = flag(SECRET_FILE, "a client's certificate, for mutual TLS")
+    router_keyfile: str | None = flag(SECRET_FILE, "its private key (default: in the same file)")
+    router_server_name: str | None = flag(
+        text("NAME"), "the name in the router's certificate (default: the host of URL)"
+    )
+
+    def __post_init__(self) -> None:
+        _require(self, "router_certfile", by=("router_keyfile",))
+
+    def to_tls(self) -> "Tls":
+        from kvplane.common.tls import Tls
+
+        return Tls(
+            certfile=self.router_certfile,
+            keyfile=self.router_keyfile,
+            ca_certs=self.router_ca_certs,
+            prefix="--router-",
+        )
+
+
 def _require(group: object, needed: str, by: tuple[str, ...]) -> None:
     for name in by:
         if getattr(group, name) and not getattr(group, needed):

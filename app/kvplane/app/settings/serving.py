@@ -1,4 +1,4 @@
-"""The settings of `serve`, `node`, `router`, `scheduler`, `generate`, `run-batch` and `ui`."""
+"""The settings of the servers, and of `nodes`, `generate` and `run-batch`."""
 
 from dataclasses import field, fields, replace
 from pathlib import Path
@@ -32,6 +32,7 @@ from kvplane.app.settings.security import (
     NodeSecurity,
     PeerLogin,
     PortTls,
+    RouterTrust,
     SchedulerLogin,
     SchedulerSecurity,
 )
@@ -241,6 +242,27 @@ class RouterSettings(FrontEndSettings):
     spool: SpoolLocation = group(SpoolLocation, "audit")
     login: SchedulerLogin = group(SchedulerLogin, "reaching the scheduler")
     node_login: NodeLogin = group(NodeLogin, "reaching the nodes")
+
+
+def _router_url(text: str) -> str:
+    url = http_url(text)
+    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"
+
+
+@settings
+class NodesSettings:
+    url: str = argument(
+        Kind("URL", _router_url, "a URL like http://127.0.0.1:8000"), "of a router's HTTP port"
+    )
+    bearer: str | None = flag(
+        text("KEY"), "an API key to send. KVPLANE_BEARER keeps it out of the process list"
+    )
+    json: bool = switch("print one JSON object for each node")
+    trust: RouterTrust = group(RouterTrust, "TLS")
+
+    def __post_init__(self) -> None:
+        if self.trust != RouterTrust() and not self.url.startswith("https:"):
+            raise UserError("The flags for TLS have no effect on this URL. Begin it with https://.")
 
 
 @settings

@@ -5,6 +5,7 @@ import ipaddress
 import json
 import logging
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import grpc
@@ -23,6 +24,7 @@ from kvplane.dataplane.frontend.grpc.server import create_server
 from kvplane.dataplane.frontend.http.app import OPEN_PATHS, create_app
 from kvplane.dataplane.frontend.http.cors import Cors
 from kvplane.dataplane.frontend.http.openai.replies import error_of
+from kvplane.dataplane.frontend.http.spec import Route
 from kvplane.dataplane.frontend.routers.service import Hosting
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ async def open_ports(
     tls_on_grpc: bool,
     cors: Cors,
     hosting: Hosting | None,
+    routes: Sequence[Route] = (),
 ) -> Ports:
     # Optional even where one is required: a kubelet's probe has none. The routes refuse the rest.
     https = https_context(tls, ssl.CERT_OPTIONAL if tls.cert_reqs else ssl.CERT_NONE)
@@ -65,7 +68,7 @@ async def open_ports(
     grpc_tls = tls if tls_on_grpc else None
     grpc_address = listening.listen(grpc_server, host, grpc_port, "--grpc-port", grpc_tls)
     await grpc_server.start()
-    app = create_app(engine, authenticator, cors)
+    app = create_app(engine, authenticator, cors, routes)
     return Ports(
         http_url=f"{'https' if https else 'http'}://{listening.address(host, port)}",
         grpc_address=grpc_address,

@@ -80,6 +80,10 @@ class Links:
                     if not link.note_listing(endpoint in listed):
                         del self._links[endpoint]
 
+    def faults(self) -> list[tuple[str, str]]:
+        """Each address at which no node is in use, and why."""
+        return [(at.address, link.fault) for at, link in self._links.items() if link.fault]
+
     def _pulse(self) -> Pulse:
         on_change_s = min(self._beat_s, len(self._links) / _LOADS_PER_S)
         return Pulse(on_change_s=max(_FRESHEST_LOAD_S, on_change_s), at_least_s=self._beat_s)
@@ -98,6 +102,7 @@ class _Link:
     task: asyncio.Task[None]
 
     def __init__(self, endpoint: Endpoint, access: Access, listener: Listener) -> None:
+        self.fault: str | None = "it has yet to answer"
         self._address = endpoint.address
         self._host = access.server_name or endpoint.host
         self._access = replace(access, server_name=self._host)
@@ -112,7 +117,7 @@ class _Link:
         logged = ""
         pause_s = _FIRST_RETRY_S
         while True:
-            why = await self._call(pulse())
+            why = self.fault = await self._call(pulse())
             if node := self._node:
                 self._node = None
                 self._listener.lose(node, why)
@@ -186,3 +191,4 @@ class _Link:
                     )
                     self._listener.join(node)
                     self._node = node
+                    self.fault = None

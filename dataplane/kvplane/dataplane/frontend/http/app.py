@@ -1,5 +1,7 @@
 """What every HTTP request passes through. A path is closed to strangers unless it is named here."""
 
+from collections.abc import Sequence
+
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -12,6 +14,7 @@ from kvplane.dataplane.frontend.http.anthropic import errors as anthropic
 from kvplane.dataplane.frontend.http.cors import Cors
 from kvplane.dataplane.frontend.http.openai.replies import error_object, error_of
 from kvplane.dataplane.frontend.http.routes import CALLER, Routes, id_headers, json_response
+from kvplane.dataplane.frontend.http.spec import Route
 from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES
 
 OPEN_PATHS = "/health", "/health/live", "/ping"
@@ -25,8 +28,13 @@ _NO_CORS = Cors()
 
 
 def create_app(
-    engine: EngineClient, authenticator: Authenticator, cors: Cors = _NO_CORS
+    engine: EngineClient,
+    authenticator: Authenticator,
+    cors: Cors = _NO_CORS,
+    routes: Sequence[Route] = (),
 ) -> web.Application:
+    """`routes` are served beside those that every front end has."""
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
@@ -46,7 +54,7 @@ def create_app(
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     if cors.origins:
         app.on_response_prepare.append(cors.add_headers)
-    Routes(engine).add_to(app.router)
+    Routes(engine, routes).add_to(app.router)
     return app
 
 

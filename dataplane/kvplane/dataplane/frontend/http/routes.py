@@ -1,7 +1,7 @@
 """The HTTP routes. A handler is cancelled the moment that its client leaves."""
 
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from importlib.metadata import version
@@ -47,7 +47,7 @@ _Adapted = TypeVar("_Adapted", bound=AdaptedBody)
 class Routes:
     """The OpenAPI document names each operation after its handler, so the names are public."""
 
-    def __init__(self, engine: EngineClient) -> None:
+    def __init__(self, engine: EngineClient, more: Sequence[Route] = ()) -> None:
         self._engine = engine
         self._started = int(time.time())
         style = find_tool_style(engine.tokenizer, engine.settings.tool_call_parser)
@@ -68,6 +68,7 @@ class Routes:
             Route("/v1/messages/count_tokens", self.count_tokens, CountTokensBody),
             Route("/tokenize", self.tokenize, TokenizeBody),
             Route("/detokenize", self.detokenize, DetokenizeBody),
+            *more,
         )
 
     def add_to(self, router: web.UrlDispatcher) -> None:
