@@ -48,6 +48,7 @@ node:
   shutdownTimeoutSeconds: 300
   # In an upgrade, and for the disruption budget.
   maxUnavailable: 10%
+  # The one that clients call. With routers it leads to those.
   service: {type: ClusterIP, annotations: {}}
   resources:
     requests: {cpu: 3, memory: 12Gi}
@@ -63,6 +64,48 @@ node:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  runtimeClassName: ""
+
+# Nodes by role, behind routers: {prefill: {replicas: 2}, decode: {replicas: 6}}. If it names any of
+# prefill, decode and both, only those run. A pool is `node`, with its own values over that:
+# replicas, resources, maxUnavailable, the pod's labels and placement, the `flags` that size and
+# queue, and the numbers of `autoscaling`.
+pools: {}
+
+# Routers place each request on a node, and resume it elsewhere if that node is lost. They take the
+# nodes' place behind the Service and the gateway, with the same keys and certificate, and stop as
+# node.preStopSeconds and node.shutdownTimeoutSeconds say.
+router:
+  enabled: false
+  image: {repository: kvplane-router, tag: "", pullPolicy: IfNotPresent}
+  # Not used under router.autoscaling.
+  replicas: 2
+  # Any other flag of `kvplane router`, such as {node-timeout: 5}. They go over those of node.flags
+  # that a router has too, such as served-model-name. Only max-num-queued-reqs and scheduler-timeout,
+  # which mean something else there, do not pass from nodes to routers.
+  flags: {}
+  # As node.spool.
+  spool: {persistent: true, gibibytes: 2, storageClass: ""}
+  # By CPU use, which needs the metrics server. A router relays its tokens on one core.
+  autoscaling: {enabled: false, minReplicas: 2, maxReplicas: 8, millicoresPerRouter: 600}
+  maxUnavailable: 1
+  resources:
+    requests: {cpu: 1, memory: 2Gi}
+  # These five are the nodes', unless they are set. A router reads the model's config and
+  # tokenizer, and no weights.
+  modelVolume: null
+  env: null
+  volumes: null
+  volumeMounts: null
+  serviceAccountName: null
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  # By default the replicas prefer different machines.
   topologySpreadConstraints: []
   priorityClassName: ""
   runtimeClassName: ""
@@ -114,9 +157,10 @@ database:
 security:
   # Key `keys.json`: the file of --api-key-file.
   apiKeysSecret: ""
-  # Key `token`: what nodes show to schedulers.
+  # Key `token`: what nodes and routers show to schedulers, and routers to nodes.
   schedulerTokenSecret: ""
-  # On the nodes' ports. `mutual` requires of clients a certificate that ca.crt signed.
+  # On the ports of nodes and routers. `mutual` requires of clients a certificate that ca.crt signed.
+  # Routers and nodes then show this one to nodes, so it must be valid for a client too.
   # `serverName` is the name in the certificate, by default that of the nodes' Service.
   nodeTls: {secret: "", mutual: false, serverName: ""}
   # On the schedulers' port. `clientSecret` holds the nodes' certificate, and makes TLS mutual.
@@ -131,7 +175,7 @@ tracing:
   endpoint: ""
   protocol: grpc
 
-# The smg router, in front of the nodes' gRPC ports.
+# smg, in front of the nodes' gRPC ports. With routers, all that is said of nodes here is of them.
 gateway:
   enabled: false
   image: {repository: kvplane-gateway, tag: "", pullPolicy: IfNotPresent}
@@ -159,7 +203,8 @@ gateway:
   priorityClassName: ""
   runtimeClassName: ""
 
-# It limits what comes in. Only nodes reach schedulers, and only `scrapers` their metrics.
+# It limits what comes in. Only nodes and routers reach schedulers, and only `scrapers` their metrics.
+# With routers, `clients` reach those and no node.
 networkPolicy:
   enabled: false
   # NetworkPolicy peers that may send requests. By default, every pod of the namespace.
@@ -176,7 +221,7 @@ dashboard:
   labels: {grafana_dashboard: "1"}
 
 # Scales the nodes through KEDA, on what the ServiceMonitor gathers. The target that asks for the
-# most nodes wins.
+# most nodes wins. Each of `pools` is scaled by itself.
 autoscaling:
   enabled: false
   prometheusUrl: ""

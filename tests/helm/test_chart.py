@@ -17,15 +17,18 @@ from support.smg import start_smg, tracing
 pytestmark = pytest.mark.system
 
 CPU = "-f", CHART / "values-cpu.yaml"
+COMPONENT = "app.kubernetes.io/component"
 KEYS = {"apiKeysSecret": "keys"}
 GATEWAY = {"enabled": True, "podCidrs": ["10.0.0.0/8"], "apiKeySecret": "key"}
 ON = {"enabled": True}
+ROUTERS = {"router": ON}
+POOLS = ROUTERS | {"pools": {"prefill": {}, "decode": {}}}
 AUTOSCALING = ON | {"prometheusUrl": "http://prometheus:9090"}
 # These have values of their own, or would put a secret in a pod's spec.
 NOT_IN_FLAGS = re.compile(
     r"help|config|host|(grpc-)?port|grpc|model|device|kernels|scheduler|db|classes|spool.*"
     r"|shutdown-timeout|api-key.*|hf-token|ssl-(certfile|keyfile|ca-certs|grpc)|no-.*"
-    r"|scheduler-(token-file|ca-certs|certfile|keyfile|server-name)"
+    r"|(scheduler|node)-(token-file|ca-certs|certfile|keyfile|server-name)|nodes|role"
 )
 
 
@@ -36,6 +39,22 @@ def container(workload):
 def parsed(workload):
     words = container(workload)["command"] + container(workload)["args"]
     return flags_of(words[1:])
+
+
+def listed_flags(command):
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    return set(schema["properties"][command]["properties"]["flags"]["propertyNames"]["enum"])
+
+
+def peers(objects, component):
+    rules = objects[f"NetworkPolicy/kvplane-{component}"]["spec"]["ingress"]
+    return {
+        rule["ports"][0]["port"]: [
+            peer["podSelector"].get("matchLabels", {}).get(COMPONENT, "any")
+            for peer in rule["from"]
+        ]
+        for rule in rules
+    }
 
 
 @pytest.mark.parametrize("profile", [(), CPU], ids=["gpu", "cpu"])
@@ -80,13 +99,11 @@ def test_the_scheduler_may_run_another_packages_policy(tmp_path, packages):
     assert parsed(scheduler).scheduling_policy == "shortest-first"
 
 
-@pytest.mark.parametrize("command", ["node", "scheduler"])
+@pytest.mark.parametrize("command", ["node", "router", "scheduler"])
 def test_the_schema_lists_each_flag_of_the_command(command):
     spellings = COMMANDS[command].spellings().items()
     flags = {name[2:] for name, flag in spellings if flag.help and name.startswith("--")}
-    schema = json.loads((CHART / "values.schema.json").read_text())
-    listed = schema["properties"][command]["properties"]["flags"]["propertyNames"]["enum"]
-    assert set(listed) == {flag for flag in flags if not NOT_IN_FLAGS.fullmatch(flag)}
+    assert listed_flags(command) == {flag for flag in flags if not NOT_IN_FLAGS.fullmatch(flag)}
 
 
 @pytest.mark.parametrize(
@@ -116,6 +133,20 @@ def test_the_schema_lists_each_flag_of_the_command(command):
         ({"autoscaling": ON}, "autoscaling.prometheusUrl"),
         ({"autoscaling": AUTOSCALING | {"minReplicas": 9}}, "is above"),
         ({"autoscaling": AUTOSCALING | {"classes": ["gold"]}}, "which is no class"),
+        (ROUTERS | {"security": KEYS}, "security.schedulerTokenSecret"),
+        ({"router": {"flags": {"kv-blocks": 1}}}, "kv-blocks"),
+        ({"router": ON | {"autoscaling": ON | {"minReplicas": 9}}}, "router.autoscaling.min"),
+        (POOLS | {"router": {}}, "Set router.enabled"),
+        (ROUTERS | {"pools": {"prefill": {}}}, "pools has only prefill"),
+        (ROUTERS | {"pools": {"encode": {}}}, "encode"),
+        (ROUTERS | {"pools": {"both": {"flags": {"kv-cache-dtype": "fp8"}}}}, "kv-cache-dtype"),
+        (ROUTERS | {"pools": {"both": {"gpus": 2}}}, "'gpus' not allowed"),
+        (POOLS | {"fullnameOverride": "n" * 45}, "-prefill has more than the 52 characters"),
+        (
+            ROUTERS
+            | {"autoscaling": AUTOSCALING, "pools": {"both": {"autoscaling": {"minReplicas": 9}}}},
+            "for pools.both",
+        ),
     ],
 )
 def test_a_mistake_in_the_values_is_named(tmp_path, values, complaint):
@@ -124,22 +155,64 @@ def test_a_mistake_in_the_values_is_named(tmp_path, values, complaint):
 
 
 def test_only_the_gateway_reaches_the_port_that_trusts_an_address(tmp_path):
-    def peers(objects, component):
-        rules = objects[f"NetworkPolicy/kvplane-{component}"]["spec"]["ingress"]
-        return {
-            rule["ports"][0]["port"]: [
-                peer["podSelector"].get("matchLabels", {}).get("app.kubernetes.io/component", "any")
-                for peer in rule["from"]
-            ]
-            for rule in rules
-        }
-
     objects = render(tmp_path, {"security": KEYS, "gateway": GATEWAY, "networkPolicy": ON})
     assert peers(objects, "node") == {"grpc": ["gateway"], "http": ["test", "any"]}
     assert peers(objects, "scheduler") == {"grpc": ["node"]}
     assert peers(objects, "gateway") == {"http": ["any"]}
     assert [port["name"] for port in objects["Service/kvplane"]["spec"]["ports"]] == ["http"]
     assert peers(render(tmp_path, {"networkPolicy": ON}), "node")["grpc"] == ["gateway", "any"]
+
+
+def test_routers_take_the_nodes_place_before_clients_and_the_gateway(tmp_path):
+    security = KEYS | {"schedulerTokenSecret": "token", "nodeTls": {"secret": "tls"}}
+    values = POOLS | {"security": security, "gateway": GATEWAY, "networkPolicy": ON}
+    objects = render(tmp_path, values)
+    assert objects["Service/kvplane"]["spec"]["selector"][COMPONENT] == "router"
+    assert f"{COMPONENT}=router" in container(objects["Deployment/kvplane-gateway"])["args"]
+    router = parsed(objects["StatefulSet/kvplane-router"])
+    assert (len(router.trusted_grpc_gateways), router.ssl_grpc) == (1, False)
+    assert peers(objects, "router") == {"grpc": ["gateway"], "http": ["test", "any"]}
+    fleet = ["router", "decode", "prefill"]
+    assert peers(objects, "scheduler") == {"grpc": fleet}
+    for pool in "prefill", "decode":
+        node = parsed(objects[f"StatefulSet/kvplane-{pool}"])
+        assert (node.trusted_grpc_gateways, node.ssl_grpc) == ((), True)
+        assert node.node_server_name == router.node_server_name == "kvplane"
+        assert peers(objects, pool) == {"grpc": fleet, "http": ["test"]}
+
+
+def test_routers_answer_as_the_nodes_values_say_unless_they_have_their_own(tmp_path):
+    flags = dict.fromkeys(listed_flags("node"), "node's")
+    node = {"flags": flags, "serviceAccountName": "reader", "env": [{"name": "A", "value": "1"}]}
+    own = {"flags": {"log-level": "own", "share-prefix-cache": False}, "env": []}
+    values = {"node": node, "router": ON | own, "security": {"schedulerTokenSecret": "token"}}
+    router = render(tmp_path, values)["StatefulSet/kvplane-router"]
+    args = container(router)["args"]
+    inherited = {arg[2:].partition("=")[0] for arg in args if arg.endswith("=node's")}
+    shared = listed_flags("node") & listed_flags("router")
+    assert inherited == shared - {"max-num-queued-reqs", "scheduler-timeout", *own["flags"]}
+    assert {"--log-level=own", "--no-share-prefix-cache"} <= set(args)
+    assert router["spec"]["template"]["spec"]["serviceAccountName"] == "reader"
+    assert "A" not in [variable["name"] for variable in container(router)["env"]]
+
+
+def test_turning_routers_on_restarts_no_node_without_tls(tmp_path):
+    name = "StatefulSet/kvplane-node"
+    assert render(tmp_path, ROUTERS | {"pools": {"both": {}}})[name] == render(tmp_path)[name]
+
+
+def test_a_pool_has_its_role_and_its_own_values_over_the_nodes(tmp_path):
+    node = {"replicas": 3, "flags": {"max-num-seqs": 64, "shed-early": True}}
+    pools = {"prefill": {"replicas": 0, "flags": {"shed-early": False}}, "decode": {}}
+    objects = render(tmp_path, ROUTERS | {"node": node, "pools": pools})
+    assert "StatefulSet/kvplane-node" not in objects
+    for role, replicas, sheds in ("prefill", 0, False), ("decode", 3, True):
+        workload = objects[f"StatefulSet/kvplane-{role}"]
+        args = parsed(workload)
+        assert (args.role, args.max_num_seqs, args.shed_early) == (role, 64, sheds)
+        assert workload["spec"]["replicas"] == replicas
+    nodes = parsed(objects["StatefulSet/kvplane-router"]).nodes
+    assert nodes == "kvplane-decode:50051,kvplane-prefill:50051"
 
 
 def test_a_gateway_beside_tls_alone_does_not_shut_other_clients_out(tmp_path):
@@ -220,10 +293,10 @@ def test_an_operators_volumes_and_account_reach_nodes_schedulers_and_the_migrati
 
 
 def test_every_pod_is_read_only_and_gets_no_service_links(tmp_path):
-    objects = render(tmp_path, {"database": {"urlSecret": "db"}, "gateway": ON}).values()
+    objects = render(tmp_path, {"database": {"urlSecret": "db"}, "gateway": ON} | ROUTERS).values()
     specs = [each["spec"].get("template", each)["spec"] for each in objects if "spec" in each]
     pods = [spec for spec in specs if "containers" in spec]
-    assert len(pods) == 5
+    assert len(pods) == 6
     for pod in pods:
         assert pod["enableServiceLinks"] is False
         assert pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
@@ -234,8 +307,9 @@ def test_the_chart_and_the_images_agree_with_the_package(tmp_path):
     project, roots = package["project"], package["tool"]["hatch"]["build"]["targets"]["wheel"]
     context = re.findall(r"^!(.+)$", (needs.REPOSITORY / ".dockerignore").read_text(), re.M)
     assert {*roots["sources"], project["readme"], "constraints.txt"} <= set(context)
-    objects = render(tmp_path, {"gateway": ON})
+    objects = render(tmp_path, ROUTERS | {"gateway": ON})
     for kind, part in (
+        ("StatefulSet", "router"),
         ("StatefulSet", "node"),
         ("Deployment", "scheduler"),
         ("Deployment", "gateway"),

@@ -10,6 +10,7 @@ import httpx
 import pytest
 import trustme
 
+from kvplane.app.cli import main
 from support import cluster as clusters
 from support.cluster import CHART
 from support.kubelet import Kubelet
@@ -176,6 +177,42 @@ def test_a_secured_fleet_installs_changes_its_policy_rolls_and_goes(kubelet, pos
     assert {pod.status for pod in kubelet.of("node") + kubelet.of("scheduler")} == {0}
     shown += "".join(pod.log for pod in kubelet.pods.values())
     assert [name for name, text in hidden.items() if text in shown] == []
+    verified = kvplane("audit", "verify", "--db", db_url)
+    assert verified.returncode == 0, verified.stdout + verified.stderr
+
+
+def test_secured_routers_serve_pools_to_clients_and_to_smg(kubelet, postgres_server, capsys):
+    authority, db_url = trustme.CA(), postgres_server.new_database()
+    values, hidden = create_secrets(kubelet, db_url, authority)
+    values |= {
+        option: {"enabled": True} for option in ("networkPolicy", "serviceMonitor", "alerts")
+    }
+    values["node"] = TINY_NODE | {"flags": {"fake-step-ms": 1, "served-model-name": "tiny"}}
+    values["scheduler"] = {"replicas": 1, "preStopSeconds": 0}
+    values["router"] = {"enabled": True, "autoscaling": {"enabled": True}}
+    values["pools"] = {"prefill": {}, "decode": {}}
+    helm(kubelet, "install", *WAIT, values=values)
+    [router], [gateway] = kubelet.ready("router"), kubelet.ready("gateway")
+
+    def listed():
+        tls = router.folder / "tls"
+        flags = ["--bearer", hidden["key"], "--router-server-name", "kvplane", "--json"]
+        flags += ["--router-ca-certs", tls / "ca.crt", "--router-certfile", tls / "tls.crt"]
+        flags += ["--router-keyfile", tls / "tls.key"]
+        assert main.run(["nodes", f"https://{router.address}:8000", *map(str, flags)]) == 0
+        nodes = map(json.loads, capsys.readouterr().out.splitlines())
+        return {node["role"]: node["address"] for node in nodes if node["state"] == "ready"}
+
+    pools = {role: f"{kubelet.ready(role)[0].address}:50051" for role in values["pools"]}
+    eventually(lambda: listed() == pools)
+    helm(kubelet, "test", "--timeout", "5m")
+    eventually(lambda: chat_through(gateway, authority, hidden["gateway"]).is_success)
+
+    helm(kubelet, "uninstall")
+    eventually(lambda: all(pod.status is not None for pod in kubelet.pods.values()), timeout_s=200)
+    assert {pod.status for part in ("router", *pools) for pod in kubelet.of(part)} == {0}
+    logs = "".join(pod.log for pod in kubelet.pods.values())
+    assert [name for name, text in hidden.items() if text in logs] == []
     verified = kvplane("audit", "verify", "--db", db_url)
     assert verified.returncode == 0, verified.stdout + verified.stderr
 

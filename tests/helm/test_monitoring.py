@@ -17,6 +17,8 @@ pytestmark = pytest.mark.system
 ON = {"enabled": True}
 POD = 'namespace="llm",job="kvplane-node",pod="a"'
 SCHEDULER = 'namespace="llm",job="kvplane-scheduler"'
+ROUTER = 'namespace="llm",job="kvplane-router",pod="r"'
+RESUMED = f'{ROUTER},verdict="resumed"'
 SHED, MISSED = 'class="batch",outcome="shed"', 'class="batch",result="missed"'
 # An hour of each series, a sample a minute, in promtool's notation.
 HEALTHY = {
@@ -46,6 +48,12 @@ HEALTHY = {
     ("kvplane:scheduler_prune_failures_total", ""): "0x45 1x15",
     ("kvplane:scheduler_policy_info", 'pod="a",settings="1"'): "1x60",
     ("kvplane:scheduler_policy_info", 'pod="b",settings="1"'): "1x60",
+    ("up", ROUTER): "1x60",
+    ("kvplane:router_nodes", 'state="ready"'): "2x60",
+    ("kvplane:router_nodes", 'state="unusable"'): "0x48 1x12",
+    ("kvplane:placements_total", f'{ROUTER},verdict="placed"'): "0+1000x60",
+    ("kvplane:placements_total", RESUMED): "0x42 200x18",  # one node has died
+    ("kvplane:fallback_placements_total", ROUTER): "0+1x60",
 }
 STILL = {("vllm:generation_tokens_total", ""): "7x60", ("kvplane:decisions_total", ""): "7x60"}
 STILL[("kvplane:fallback_decisions_total", "")] = "0x60"
@@ -69,21 +77,39 @@ TROUBLES = [
     (["SchedulerDown"], {("up", SCHEDULER): "0x60"}),
     (["PoliciesDiffer"], {("kvplane:scheduler_policy_info", 'pod="c",settings="2"'): "1x60"}),
 ]
+ROUTER_TROUBLES = [
+    ([], {}),
+    ([], {("kvplane:requests_total", SHED): "0+500x60"}),  # which another node has served
+    (["SheddingLoad"], {("kvplane:requests_total", f"{ROUTER},{SHED}"): "0+50x60"}),
+    (["NoRouters", "RouterDown"], {("up", ROUTER): "0x60"}),
+    (["RouterWithoutNodes"], {("kvplane:router_nodes", 'state="ready"'): "2x40 0x20"}),
+    (["NodesUnusable"], {("kvplane:router_nodes", 'state="unusable"'): "1x60"}),
+    (["PlacingInProcess"], {("kvplane:fallback_placements_total", ROUTER): "0+1000x60"}),
+    (["StreamsResuming"], {("kvplane:placements_total", RESUMED): "0+50x60"}),
+    (["RouterAuditLagging"], {("kvplane:audit_lag_seconds", ROUTER): "0+60x60"}),
+    (["RouterSpoolFilling"], {("kvplane:audit_spool_bytes", ROUTER): "1500000000x60"}),
+]
+MONITORED = {"alerts": ON, "dashboard": ON, "serviceMonitor": ON}
+MONITORED["autoscaling"] = ON | {"prometheusUrl": "http://prometheus:9090"}
 
 
 @pytest.fixture(scope="module")
 def objects(tmp_path_factory):
-    values = {"alerts": ON, "dashboard": ON, "serviceMonitor": ON}
-    values["autoscaling"] = ON | {"prometheusUrl": "http://prometheus:9090"}
-    return render(tmp_path_factory.mktemp("monitoring"), values)
+    return render(tmp_path_factory.mktemp("monitoring"), MONITORED)
+
+
+@pytest.fixture(scope="module")
+def routed(tmp_path_factory):
+    pools = {"both": {}, "prefill": {"autoscaling": {"queuedPerNode": 2}}}
+    return render(tmp_path_factory.mktemp("routed"), MONITORED | {"router": ON, "pools": pools})
 
 
 def rules(objects):
     return objects["PrometheusRule/kvplane"]["spec"]["groups"][0]["rules"]
 
 
-def scaling_queries(objects):
-    triggers = objects["ScaledObject/kvplane-node"]["spec"]["triggers"]
+def scaling_queries(objects, pool="node"):
+    triggers = objects[f"ScaledObject/kvplane-{pool}"]["spec"]["triggers"]
     return {trigger["name"]: trigger["metadata"]["query"] for trigger in triggers}
 
 
@@ -95,9 +121,10 @@ def queries(objects):
 
 
 def series(name, labels):
-    if labels == SCHEDULER:
+    if labels.startswith("namespace="):
         return f"{name}{{{labels}}}"
-    return f"{name}{{{SCHEDULER if name.startswith('kvplane:scheduler_') else POD},{labels}}}"
+    source = {"kvplane:scheduler": SCHEDULER, "kvplane:router": ROUTER}.get(name.split("_")[0], POD)
+    return f"{name}{{{source},{labels}}}"
 
 
 def promtool(folder, rule_list, cases):
@@ -123,15 +150,17 @@ def promtool(folder, rule_list, cases):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
-def test_each_alert_fires_for_its_trouble_alone_and_is_explained(objects, tmp_path):
+def test_each_alert_fires_for_its_trouble_alone_and_is_explained(objects, routed, tmp_path):
     firing = 'group by (alertname) (ALERTS{alertstate="firing"})'
-    cases = [
-        (changed, {firing: [{"labels": f'{{alertname="Kvplane{n}"}}', "value": 1} for n in names]})
-        for names, changed in TROUBLES
-    ]
-    promtool(tmp_path, rules(objects), cases)
-    alerts = {rule["alert"] for rule in rules(objects)}
-    assert alerts == {f"Kvplane{name}" for names, _ in TROUBLES for name in names}
+
+    def samples(names):
+        return [{"labels": f'{{alertname="Kvplane{name}"}}', "value": 1} for name in names]
+
+    for release, troubles in (objects, TROUBLES), (routed, ROUTER_TROUBLES):
+        cases = [(changed, {firing: samples(names)}) for names, changed in troubles]
+        promtool(tmp_path, rules(release), cases)
+    alerts = {rule["alert"] for rule in rules(routed)}
+    assert alerts == {f"Kvplane{name}" for names, _ in TROUBLES + ROUTER_TROUBLES for name in names}
     manual = (needs.REPOSITORY / "docs/operations.md").read_text()
     assert alerts == set(re.findall(r"^\| `(Kvplane\w+)`", manual, re.M))
 
@@ -147,8 +176,41 @@ def test_every_query_is_valid_and_scaling_counts_only_the_chosen_classes(objects
     promtool(tmp_path, recorded, [({}, expected)])
 
 
-def test_a_real_node_and_scheduler_have_every_series_that_a_query_names(
-    objects, tiny_model, processes
+def test_a_pool_scales_by_its_own_queue_and_by_what_routers_refuse(routed, tmp_path):
+    scaling = scaling_queries(routed, "prefill")
+    prefill = POD.replace("kvplane-node", "kvplane-prefill")
+    changed = {
+        ("kvplane:queue_depth", f'{prefill},class="standard"'): "7x60",
+        ("kvplane:requests_total", f'{ROUTER},class="standard",outcome="shed"'): "0+120x60",
+    }
+    expected = {
+        scaling["queued-per-node"]: [{"labels": "{}", "value": 7}],
+        scaling["running-per-node"]: [],
+        # With a sample a minute, a rate needs a longer window.
+        scaling["refusals-per-second-per-node"].replace("1m", "5m"): [{"labels": "{}", "value": 2}],
+    }
+    recorded = [{"record": f"q{n}", "expr": query} for n, query in enumerate(queries(routed))]
+    promtool(tmp_path, recorded, [(changed, expected)])
+    for pool, threshold in ("prefill", "2"), ("node", "8"):
+        spec = routed[f"ScaledObject/kvplane-{pool}"]["spec"]
+        assert spec["scaleTargetRef"]["name"] == f"kvplane-{pool}"
+        assert spec["triggers"][0]["metadata"]["threshold"] == threshold
+
+
+def test_prometheus_scrapes_routers_and_each_pool_once(routed):
+    selector = routed["ServiceMonitor/kvplane"]["spec"]["selector"]
+    [among] = selector["matchExpressions"]
+    services = [each["metadata"] for each in routed.values() if each["kind"] == "Service"]
+    assert {
+        each["name"]
+        for each in services
+        if selector["matchLabels"].items() <= each["labels"].items()
+        and each["labels"][among["key"]] in among["values"]
+    } == {"kvplane-node", "kvplane-prefill", "kvplane-router"}
+
+
+def test_real_processes_have_every_series_that_a_query_names(
+    objects, routed, tiny_model, processes
 ):
     services = {name: o for name, o in objects.items() if o["kind"] == "Service"}
     for monitor, job in (("kvplane", "kvplane-node"), ("kvplane-scheduler", "kvplane-scheduler")):
@@ -160,21 +222,24 @@ def test_a_real_node_and_scheduler_have_every_series_that_a_query_names(
             p["name"] for p in services[jobs[0]]["spec"]["ports"]
         ]
 
-    node = processes.serve(tiny_model, "--fake-step-ms", 0, "--scheduler-metrics-port", 0)
+    scheduler = processes.scheduler()
+    node = processes.node(tiny_model, "--fake-step-ms", 0, "--scheduler", scheduler.address)
+    router = processes.router(tiny_model, [node.grpc_address], scheduler.address).ready()
     urls = {
+        "kvplane-router": f"{router.url}/metrics",
         "kvplane-node": f"{node.url}/metrics",
-        "kvplane-scheduler": node.wait_for(r"metrics are at (\S+)")[1],
+        "kvplane-scheduler": scheduler.wait_for(r"metrics are at (\S+)")[1],
     }
     samples = {
         job: [s for f in text_string_to_metric_families(node.http.get(url).text) for s in f.samples]
         for job, url in urls.items()
     }
-    named = re.findall(r"(\w+:\w+)\{([^}]*)\}", " ".join(queries(objects)))
+    named = re.findall(r"(\w+:\w+)\{([^}]*)\}", " ".join(queries(objects) + queries(routed)))
     assert len(named) > 40
     for name, selector in named:
         wanted = dict(re.findall(r'(\w+)="([^"]*)"', selector))
         assert wanted.pop("namespace") == "llm"
-        served = samples[wanted.pop("job")]
+        served = samples[wanted.pop("job", "kvplane-node")]
         assert any(s.name == name and wanted.items() <= s.labels.items() for s in served), name
 
 

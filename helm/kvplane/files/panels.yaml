@@ -3,80 +3,80 @@
   unit: short
   queries:
     prompt: >-
-      sum(rate(vllm:prompt_tokens_total{$SERIES}[$__rate_interval]))
+      sum(rate(vllm:prompt_tokens_total{$FRONT}[$__rate_interval]))
     output: >-
-      sum(rate(vllm:generation_tokens_total{$SERIES}[$__rate_interval]))
+      sum(rate(vllm:generation_tokens_total{$FRONT}[$__rate_interval]))
 - title: Requests by outcome
   unit: reqps
   queries:
     "{{outcome}}": >-
-      sum by (outcome) (rate(kvplane:requests_total{$SERIES}[$__rate_interval]))
+      sum by (outcome) (rate(kvplane:requests_total{$FRONT}[$__rate_interval]))
 - title: Targets met, by class
   unit: percentunit
   queries:
     "{{class}}": >-
-      sum by (class) (rate(kvplane:attainment_total{$SERIES,result="met"}[$__rate_interval]))
-      / sum by (class) (rate(kvplane:attainment_total{$SERIES}[$__rate_interval]))
+      sum by (class) (rate(kvplane:attainment_total{$FRONT,result="met"}[$__rate_interval]))
+      / sum by (class) (rate(kvplane:attainment_total{$FRONT}[$__rate_interval]))
 - title: Time to first token
   unit: s
   queries:
     p50: >-
-      histogram_quantile(0.5, sum by (le) (rate(vllm:time_to_first_token_seconds_bucket{$SERIES}[$__rate_interval])))
+      histogram_quantile(0.5, sum by (le) (rate(vllm:time_to_first_token_seconds_bucket{$FRONT}[$__rate_interval])))
     p99: >-
-      histogram_quantile(0.99, sum by (le) (rate(vllm:time_to_first_token_seconds_bucket{$SERIES}[$__rate_interval])))
+      histogram_quantile(0.99, sum by (le) (rate(vllm:time_to_first_token_seconds_bucket{$FRONT}[$__rate_interval])))
 - title: Time between tokens
   unit: s
   queries:
     p50: >-
-      histogram_quantile(0.5, sum by (le) (rate(vllm:inter_token_latency_seconds_bucket{$SERIES}[$__rate_interval])))
+      histogram_quantile(0.5, sum by (le) (rate(vllm:inter_token_latency_seconds_bucket{$FRONT}[$__rate_interval])))
     p99: >-
-      histogram_quantile(0.99, sum by (le) (rate(vllm:inter_token_latency_seconds_bucket{$SERIES}[$__rate_interval])))
+      histogram_quantile(0.99, sum by (le) (rate(vllm:inter_token_latency_seconds_bucket{$FRONT}[$__rate_interval])))
 - title: Turned away, by class
   unit: reqps
   queries:
     "{{class}}": >-
-      sum by (class) (rate(kvplane:requests_total{$SERIES,outcome="shed"}[$__rate_interval]))
+      sum by (class) (rate(kvplane:requests_total{$FRONT,outcome="shed"}[$__rate_interval]))
 - title: Running and waiting
   unit: short
   queries:
     running: >-
-      sum(vllm:num_requests_running{$SERIES})
+      sum(vllm:num_requests_running{$NODES})
     "waiting: {{class}}": >-
-      sum by (class) (kvplane:queue_depth{$SERIES})
+      sum by (class) (kvplane:queue_depth{$NODES})
 - title: Deferrals and evictions, by reason
   unit: ops
   queries:
     "{{verdict}}: {{reason}}": >-
-      sum by (verdict, reason) (rate(kvplane:verdicts_total{$SERIES,verdict!="granted"}[$__rate_interval]))
+      sum by (verdict, reason) (rate(kvplane:verdicts_total{$NODES,verdict!="granted"}[$__rate_interval]))
 - title: KV pool and prefix cache
   unit: percentunit
   queries:
     mean use: >-
-      avg(vllm:kv_cache_usage_perc{$SERIES})
+      avg(vllm:kv_cache_usage_perc{$NODES})
     fullest node: >-
-      max(vllm:kv_cache_usage_perc{$SERIES})
+      max(vllm:kv_cache_usage_perc{$NODES})
     prefix hits: >-
-      sum(rate(vllm:prefix_cache_hits_total{$SERIES}[$__rate_interval]))
-      / sum(rate(vllm:prefix_cache_queries_total{$SERIES}[$__rate_interval]))
+      sum(rate(vllm:prefix_cache_hits_total{$NODES}[$__rate_interval]))
+      / sum(rate(vllm:prefix_cache_queries_total{$NODES}[$__rate_interval]))
 - title: Decisions
   unit: ops
   queries:
     all: >-
-      sum(rate(kvplane:decisions_total{$SERIES}[$__rate_interval]))
+      sum(rate(kvplane:decisions_total{$NODES}[$__rate_interval]))
     in process: >-
-      sum(rate(kvplane:fallback_decisions_total{$SERIES}[$__rate_interval]))
+      sum(rate(kvplane:fallback_decisions_total{$NODES}[$__rate_interval]))
 - title: Wait for a plan
   unit: s
   queries:
     p50: >-
-      histogram_quantile(0.5, sum by (le) (rate(kvplane:decision_seconds_bucket{$SERIES}[$__rate_interval])))
+      histogram_quantile(0.5, sum by (le) (rate(kvplane:decision_seconds_bucket{$NODES}[$__rate_interval])))
     p99: >-
-      histogram_quantile(0.99, sum by (le) (rate(kvplane:decision_seconds_bucket{$SERIES}[$__rate_interval])))
+      histogram_quantile(0.99, sum by (le) (rate(kvplane:decision_seconds_bucket{$NODES}[$__rate_interval])))
 - title: Audit lag
   unit: s
   queries:
     worst node: >-
-      max(kvplane:audit_lag_seconds{$SERIES})
+      max(kvplane:audit_lag_seconds{$NODES})
 - title: Schedulers, by policy
   unit: short
   queries:

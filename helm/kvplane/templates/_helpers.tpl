@@ -27,10 +27,38 @@ namespace: {{ (first .).Release.Namespace | quote }}
 labels: {{- include "kvplane.labels" . | nindent 2 }}
 {{- end }}
 
-{{/* The hooks run the scheduler's image, and go where a scheduler may. */}}
+{{/* A component's values. The hooks run the scheduler's image, and go where a scheduler may. */}}
 {{- define "kvplane.valuesOf" -}}
 {{- $values := (first .).Values -}}
+{{- if $role := get (include "kvplane.pools" (first .) | fromYaml) (last .) -}}
+{{- $shared := set (deepCopy $values.node) "autoscaling" (deepCopy $values.autoscaling) -}}
+{{- mergeOverwrite $shared (get $values.pools $role | default dict) | toJson -}}
+{{- else if eq (last .) "router" -}}
+{{- include "kvplane.routerValues" $values -}}
+{{- else -}}
 {{- get $values (last .) | default $values.scheduler | toJson -}}
+{{- end -}}
+{{- end }}
+
+{{/* Routers answer in the nodes' place, so they get what says how to, and the files that it names. */}}
+{{- define "kvplane.routerValues" -}}
+{{- $router := deepCopy .router -}}
+{{- range list "modelVolume" "env" "volumes" "volumeMounts" "serviceAccountName" -}}
+{{- if kindIs "invalid" (index $router .) -}}
+{{- $_ := set $router . (get $.node .) -}}
+{{- end -}}
+{{- end -}}
+{{- $inherited := pick .node.flags
+  "allow-credentials" "allowed-headers" "allowed-methods" "allowed-origins" "chat-template"
+  "default-chat-template-kwargs" "download-dir" "enable-log-requests" "generation-config"
+  "log-format" "log-level" "max-logprobs" "otlp-traces-endpoint" "override-generation-config"
+  "queue-timeout" "reasoning-parser" "revision" "served-model-name" "share-prefix-cache"
+  "ssl-cert-reqs" "tokenizer" "tokenizer-revision" "tool-call-parser" "trusted-grpc-gateways"
+-}}
+{{- range $flag, $value := $inherited -}}
+{{- if not (hasKey $router.flags $flag) }}{{ $_ := set $router.flags $flag $value }}{{ end -}}
+{{- end -}}
+{{- toJson $router -}}
 {{- end }}
 
 {{- define "kvplane.podLabels" -}}
@@ -61,7 +89,7 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- if $own.topologySpreadConstraints }}
 topologySpreadConstraints: {{ toJson $own.topologySpreadConstraints }}
-{{- else if has (last .) (list "scheduler" "gateway") }}
+{{- else if has (last .) (list "scheduler" "router" "gateway") }}
 topologySpreadConstraints:
   - maxSkew: 1
     topologyKey: kubernetes.io/hostname
@@ -168,37 +196,38 @@ spec:
     matchLabels: {{- include "kvplane.selector" . | nindent 6 }}
 {{- end }}
 
-{{- define "kvplane.nodeKind" -}}
-{{ ternary "StatefulSet" "Deployment" .Values.node.spool.persistent }}
-{{- end }}
-
-{{/* "true" if nodes ask others for a key or certificate, and admit the gateway by its address. */}}
+{{/* "true" if the front asks others for a key or certificate, and admits the gateway by its address. */}}
 {{- define "kvplane.trustsGateway" -}}
 {{- $security := .Values.security -}}
 {{- if and .Values.gateway.enabled (or $security.apiKeysSecret $security.nodeTls.mutual) }}true{{ end -}}
 {{- end }}
 
-{{/* "true" if, for the gateway's sake, the nodes' gRPC port lacks a guard that HTTP has. */}}
+{{/* "true" if, for the gateway's sake, the front's gRPC port lacks a guard that HTTP has. */}}
 {{- define "kvplane.grpcForGatewayOnly" -}}
 {{- $security := .Values.security -}}
 {{- if and .Values.gateway.enabled (or $security.apiKeysSecret $security.nodeTls.secret) }}true{{ end -}}
 {{- end }}
 
-{{/* The labels that the ServiceMonitor gives to this release's series. */}}
+{{/* The labels that the ServiceMonitors give to the series of one component, or of several. */}}
 {{- define "kvplane.series" -}}
-namespace="{{ .Release.Namespace }}",job="{{ include "kvplane.name" . }}-node"
+{{- $name := include "kvplane.name" (first .) -}}
+namespace="{{ (first .).Release.Namespace }}",
+{{- if eq (len (rest .)) 1 }}job="{{ $name }}-{{ last . }}"
+{{- else }}job=~"{{ $name }}-({{ join "|" (rest .) }})"
+{{- end }}
 {{- end }}
 
 {{/*
-Under autoscaling, the number of nodes that there are. Left out, it would go back to 1, unless helm
+Under autoscaling, the number of pods that there are. Left out, it would go back to 1, unless helm
 applies on the server and has lost the field to the autoscaler. Then it is best left out, since a
-rollback would conflict on it. Both kinds are looked up, as node.spool.persistent may have changed.
+rollback would conflict on it. Both kinds are looked up, as spool.persistent may have changed.
 */}}
 {{- define "kvplane.presentReplicas" -}}
-{{- $name := printf "%s-node" (include "kvplane.name" .) }}
-{{- $kind := include "kvplane.nodeKind" . }}
-{{- $other := ternary "Deployment" "StatefulSet" .Values.node.spool.persistent }}
-{{- with lookup "apps/v1" $kind .Release.Namespace $name | default (lookup "apps/v1" $other .Release.Namespace $name) }}
+{{- $namespace := (first .).Release.Namespace }}
+{{- $name := printf "%s-%s" (include "kvplane.name" (first .)) (last .) }}
+{{- $kind := include "kvplane.workloadKind" . }}
+{{- $other := ternary "Deployment" "StatefulSet" (eq $kind "StatefulSet") }}
+{{- with lookup "apps/v1" $kind $namespace $name | default (lookup "apps/v1" $other $namespace $name) }}
 {{- $lost := false }}
 {{- range .metadata.managedFields }}
 {{- if and (eq .manager "helm") (eq .operation "Apply") }}

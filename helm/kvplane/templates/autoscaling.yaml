@@ -1,22 +1,27 @@
 {{- if .Values.autoscaling.enabled }}
-{{- $autoscaling := .Values.autoscaling }}
-{{- $series := include "kvplane.series" . }}
+{{- $front := include "kvplane.series" (list . (include "kvplane.front" .)) }}
 {{- $patterns := list }}
-{{- range $autoscaling.classes }}{{ $patterns = append $patterns (regexQuoteMeta .) }}{{ end }}
-{{- $chosen := printf "%s,class=~%q" $series (join "|" $patterns) }}
+{{- range .Values.autoscaling.classes }}{{ $patterns = append $patterns (regexQuoteMeta .) }}{{ end }}
+{{- $chosen := printf "class=~%q" (join "|" $patterns) }}
+{{- range $component, $_ := include "kvplane.pools" . | fromYaml }}
+{{- $me := list $ $component }}
+{{- $autoscaling := (include "kvplane.valuesOf" $me | fromJson).autoscaling }}
+{{- $series := include "kvplane.series" $me }}
+{{- /* Refusals are the front's: behind routers, what one node refuses another may serve. */}}
 {{- $queries := dict
-  "queuedPerNode" (printf "sum(avg_over_time(kvplane:queue_depth{%s}[1m]))" $chosen)
-  "refusalsPerSecondPerNode" (printf "sum(rate(kvplane:requests_total{%s,outcome=\"shed\"}[1m]))" $chosen)
+  "queuedPerNode" (printf "sum(avg_over_time(kvplane:queue_depth{%s,%s}[1m]))" $series $chosen)
+  "refusalsPerSecondPerNode" (printf "sum(rate(kvplane:requests_total{%s,%s,outcome=\"shed\"}[1m]))" $front $chosen)
   "runningPerNode" (printf "sum(avg_over_time(vllm:num_requests_running{%s}[1m]))" $series)
--}}
+}}
+---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
-metadata: {{- include "kvplane.metadata" (list . "node") | nindent 2 }}
+metadata: {{- include "kvplane.metadata" $me | nindent 2 }}
 spec:
   scaleTargetRef:
     apiVersion: apps/v1
-    kind: {{ include "kvplane.nodeKind" . }}
-    name: {{ include "kvplane.name" . }}-node
+    kind: {{ include "kvplane.workloadKind" $me }}
+    name: {{ include "kvplane.name" $ }}-{{ $component }}
   minReplicaCount: {{ $autoscaling.minReplicas }}
   maxReplicaCount: {{ $autoscaling.maxReplicas }}
   advanced:
@@ -40,4 +45,5 @@ spec:
         # Or a fault of scraping would read as no load.
         ignoreNullValues: "false"
     {{- end }}
+{{- end }}
 {{- end }}

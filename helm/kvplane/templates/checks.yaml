@@ -14,6 +14,31 @@
 {{- fail "SQLite allows one scheduler. Lower scheduler.replicas, or name PostgreSQL's Secret in database.urlSecret." }}
 {{- end }}
 
+{{- $router := .Values.router }}
+{{- if $router.enabled }}
+{{- $guarded := or $security.apiKeysSecret $security.nodeTls.mutual (get $node.flags "trusted-grpc-gateways") }}
+{{- if and $guarded (not $security.schedulerTokenSecret) }}
+{{- fail "Nodes that authenticate their callers know a router by the fleet's token. Name its Secret in security.schedulerTokenSecret." }}
+{{- end }}
+{{- if and $router.autoscaling.enabled (gt (int $router.autoscaling.minReplicas) (int $router.autoscaling.maxReplicas)) }}
+{{- fail "router.autoscaling.minReplicas is above router.autoscaling.maxReplicas." }}
+{{- end }}
+{{- end }}
+{{- with .Values.pools }}
+{{- if not $router.enabled }}
+{{- fail "Only a router hands a request from one pool to another. Set router.enabled, or leave pools empty." }}
+{{- end }}
+{{- if and (eq (len .) 1) (not (hasKey . "both")) }}
+{{- fail (printf "pools has only %s, and only the pools that it names run. Add another, such as pools.both." (first (keys .))) }}
+{{- end }}
+{{- end }}
+{{- range $component := append (include "kvplane.pools" . | fromYaml | keys) (include "kvplane.front" .) }}
+{{- $name := printf "%s-%s" (include "kvplane.name" $) $component }}
+{{- if gt (len $name) 52 }}
+{{- fail (printf "%s has more than the 52 characters that a StatefulSet's name may. Shorten the release's name, or set fullnameOverride." $name) }}
+{{- end }}
+{{- end }}
+
 {{- if and $security.nodeTls.mutual (not $security.nodeTls.secret) }}
 {{- fail "security.nodeTls.mutual needs security.nodeTls.secret." }}
 {{- end }}
@@ -53,8 +78,12 @@
 {{- if not $autoscaling.prometheusUrl }}
 {{- fail "Autoscaling reads its numbers from Prometheus. Set autoscaling.prometheusUrl." }}
 {{- end }}
-{{- if gt (int $autoscaling.minReplicas) (int $autoscaling.maxReplicas) }}
-{{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas." }}
+{{- range $component, $role := include "kvplane.pools" . | fromYaml }}
+{{- $own := (include "kvplane.valuesOf" (list $ $component) | fromJson).autoscaling }}
+{{- if gt (int $own.minReplicas) (int $own.maxReplicas) }}
+{{- $where := ternary "" (print " for pools." $role) (empty $.Values.pools) }}
+{{- fail (printf "autoscaling.minReplicas is above autoscaling.maxReplicas%s." $where) }}
+{{- end }}
 {{- end }}
 {{- $names := list }}
 {{- range .Values.scheduler.classes }}{{ $names = append $names .name }}{{ end }}

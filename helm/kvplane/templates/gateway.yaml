@@ -46,7 +46,7 @@ spec:
             - --service-discovery-namespace={{ .Release.Namespace }}
             - --service-discovery-port=50051
             - --selector
-            {{- range $label, $value := include "kvplane.selector" (list . "node") | fromYaml }}
+            {{- range $label, $value := include "kvplane.selector" (list . (include "kvplane.front" .)) | fromYaml }}
             - {{ $label }}={{ $value }}
             {{- end }}
             {{- if $gateway.apiKeySecret }}

@@ -6,8 +6,25 @@ namespace: {{ quote $root.Release.Namespace }}
 labels: {{ merge $labels (last .).labels | toJson }}
 {{- end }}
 
-{{- $series := include "kvplane.series" . }}
-{{- $schedulers := printf "namespace=%q,job=\"%s-scheduler\"" .Release.Namespace (include "kvplane.name" .) }}
+{{/* It takes the root context and "alerts" or "panels", and gives them as a YAML list. */}}
+{{- define "kvplane.queries" -}}
+{{- $root := first . }}
+{{- $values := $root.Values }}
+{{- $text := $root.Files.Get (printf "files/%s.yaml" (last .)) }}
+{{- if $values.router.enabled }}
+{{- $text = print $text ($root.Files.Get (printf "files/router-%s.yaml" (last .))) }}
+{{- end }}
+{{- $pools := include "kvplane.pools" $root | fromYaml | keys | sortAlpha }}
+{{- $text
+  | replace "$NODES" (include "kvplane.series" (prepend $pools $root))
+  | replace "$ROUTERS" (include "kvplane.series" (list $root "router"))
+  | replace "$FRONT" (include "kvplane.series" (list $root (include "kvplane.front" $root)))
+  | replace "$SCHEDULERS" (include "kvplane.series" (list $root "scheduler"))
+  | replace "$ROUTER_SPOOL_BYTES" (mul $values.router.spool.gibibytes 1073741824 | toString)
+  | replace "$SPOOL_BYTES" (mul $values.node.spool.gibibytes 1073741824 | toString)
+}}
+{{- end }}
+
 {{- $security := .Values.security }}
 
 {{- if .Values.serviceMonitor.enabled }}
@@ -17,7 +34,14 @@ kind: ServiceMonitor
 metadata: {{- include "kvplane.monitoringMetadata" (list . .Values.serviceMonitor) | nindent 2 }}
 spec:
   selector:
-    matchLabels: {{- include "kvplane.selector" (list . "node") | nindent 6 }}
+    {{- $selector := include "kvplane.selector" (list . "node") | fromYaml }}
+    {{- if .Values.router.enabled }}
+    {{- $key := "app.kubernetes.io/component" }}
+    {{- $components := append (include "kvplane.pools" . | fromYaml | keys | sortAlpha) "router" }}
+    {{- $selector = omit $selector $key }}
+    matchExpressions: [{key: {{ $key }}, operator: In, values: {{ toJson $components }}}]
+    {{- end }}
+    matchLabels: {{ toJson $selector }}
   endpoints:
     - port: http
       path: /metrics
@@ -51,19 +75,20 @@ spec:
 {{- end }}
 
 {{- if .Values.alerts.enabled }}
-{{- $spoolBytes := mul .Values.node.spool.gibibytes 1073741824 | toString }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata: {{- include "kvplane.monitoringMetadata" (list . .Values.alerts) | nindent 2 }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | replace "$SERIES" $series | replace "$SCHEDULERS" $schedulers | replace "$SPOOL_BYTES" $spoolBytes | fromYaml | toYaml | nindent 2 }}
+  groups:
+    - name: kvplane
+      rules: {{- include "kvplane.queries" (list . "alerts") | fromYamlArray | toYaml | nindent 8 }}
 {{- end }}
 
 {{- if .Values.dashboard.enabled }}
 {{- $source := dict "type" "prometheus" "uid" "${datasource}" }}
 {{- $panels := list }}
-{{- range $index, $panel := .Files.Get "files/panels.yaml" | replace "$SERIES" $series | replace "$SCHEDULERS" $schedulers | fromYamlArray }}
+{{- range $index, $panel := include "kvplane.queries" (list . "panels") | fromYamlArray }}
 {{- $targets := list }}
 {{- range $legend, $query := $panel.queries }}
 {{- $targets = append $targets (dict "refId" (printf "%c" (add 65 (len $targets))) "legendFormat" $legend "expr" $query "datasource" $source) }}

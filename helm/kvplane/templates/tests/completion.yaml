@@ -20,6 +20,9 @@ spec:
         - | {{- .Files.Get "files/completion.py" | nindent 10 }}
       env:
         - {name: SERVICE, value: {{ $name }}}
+        {{- if .Values.router.enabled }}
+        - {name: ROUTERS, value: "true"}
+        {{- end }}
         {{- if $security.nodeTls.secret }}
         - {name: SERVER_NAME, value: {{ $security.nodeTls.serverName | default $name | quote }}}
         - {name: AUTHORITIES, value: /secrets/node-ca/ca.crt}
