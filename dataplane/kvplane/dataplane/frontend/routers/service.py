@@ -106,6 +106,8 @@ class _Link:
         hello = await anext(messages, None)
         if not isinstance(hello, Hello):
             raise LinkError("the first message is not a hello")
+        # Or a status that cuts the first write short would send them again, and be lost.
+        await self._context.send_initial_metadata(())
         session = self._sessions.open(hello.link, welcome())
         jobs = self._obey(session, messages), self._beat(session), self._write(session)
         tasks = [asyncio.create_task(job) for job in jobs]
