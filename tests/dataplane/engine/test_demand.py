@@ -10,17 +10,27 @@ from kvplane.dataplane.engine.cost_meter import CostMeter
 from kvplane.dataplane.engine.requests.demand import Estimator
 
 
-@pytest.mark.parametrize(("permille", "step_ms"), [(0, 16), (500, 15), (1000, 16)])
-def test_steps_of_four_tokens_pay_only_for_the_experts_that_they_read(permille, step_ms):
+def demand_of(cost, owed):
+    """Of a prompt of 40 tokens, on a node whose steps take four."""
     meter = CostMeter()
-    meter.cost = StepCost(floor_ps=16 * 10**9, expert_permille=permille)
+    meter.cost = cost
     limits = Limits(kv_blocks=100, max_num_seqs=4, max_num_batched_tokens=4, waiting_window=4)
-    prompt = np.array([40])
-    demand = Estimator(meter, limits, Footprint(16)).demand(
+    return Estimator(meter, limits, Footprint(16)).demand(
         classes=np.array([0]),
-        known=prompt,
-        owed=prompt,
+        known=np.array([40]),
+        owed=np.array([owed]),
         most_output=np.array([1]),
         tpot_ns=np.array([10**9]),
     )
+
+
+@pytest.mark.parametrize(("permille", "step_ms"), [(0, 16), (500, 15), (1000, 16)])
+def test_steps_of_four_tokens_pay_only_for_the_experts_that_they_read(permille, step_ms):
+    demand = demand_of(StepCost(floor_ps=16 * 10**9, expert_permille=permille), owed=40)
     assert demand.prefill_ns == pytest.approx([10 * step_ms * 10**6])
+
+
+def test_a_choice_whose_twin_computes_the_prompt_takes_no_prefill():
+    demand = demand_of(StepCost(floor_ps=16 * 10**9, expert_permille=250), owed=0)
+    assert demand.prefill_ns == 0
+    assert demand.decode_ns > 0

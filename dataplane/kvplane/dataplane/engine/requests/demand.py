@@ -99,7 +99,8 @@ class Estimator:
             steps = np.clip(steps, tokens / limits.max_num_batched_tokens, tokens)
             at_floor_ps = cost.floor_ps * steps + cost.floor_token_ps * tokens
             if cost.expert_permille:
-                unread = (1 - cost.expert_permille / PERMILLE) ** (tokens / steps)
+                per_step = np.divide(tokens, steps, out=np.zeros_like(steps), where=steps > 0)
+                unread = (1 - cost.expert_permille / PERMILLE) ** per_step
                 at_floor_ps -= cost.floor_ps * unread * steps
             products_ps = np.maximum(at_floor_ps, cost.token_ps * tokens)
             total_ps: Floats = cost.base_ps * steps + products_ps + other_ps
