@@ -39,8 +39,9 @@ class CacheMap:
     def of(cls, mixers: Sequence[Mixer], longest_context: int) -> "CacheMap":
         """Layers that are narrower than the widest share a page with their like."""
         attending = {i: mixer for i, mixer in enumerate(mixers) if isinstance(mixer, Attention)}
+        _require_lenders(attending)
         owners = {layer: mixer for layer, mixer in attending.items() if not mixer.borrows}
-        widest = max(map(_whole_width, owners.values()))
+        widest = max(mixer.widest_kv for mixer in owners.values())
         page_windows: list[int] = []
         last_page: dict[tuple[int, int], int] = {}
         seen: Counter[tuple[int, int]] = Counter()
@@ -48,8 +49,8 @@ class CacheMap:
         for layer, mixer in owners.items():
             # A window that spans the whole context hides nothing.
             window = mixer.window if mixer.window < longest_context else FULL_ATTENTION
-            kind = window, _whole_width(mixer)
-            seat = seen[kind] % (widest // _whole_width(mixer))
+            kind = window, mixer.widest_kv
+            seat = seen[kind] % (widest // mixer.widest_kv)
             seen[kind] += 1
             if seat == 0:
                 last_page[kind] = len(page_windows)
@@ -65,8 +66,6 @@ class CacheMap:
                 group, index = groups.places[page]
                 column = seat * mixer.heads.kv * mixer.head_size
                 latest[mixer.window] = Place(group, index, column, page_windows[page], owner=layer)
-            elif mixer.window not in latest:
-                raise ValueError(f"layer {layer} reuses KV, but no earlier layer is of its kind")
             places[layer] = latest[mixer.window]
         pages = (((seats[i][1] + 1) * m.heads.kv, m.head_size) for i, m in owners.items())
         page_heads, page_head_size = max(pages, key=lambda page: page[0] * page[1])
@@ -115,5 +114,9 @@ class CacheMap:
         return self.page_heads * block_size * self.page_head_size * itemsize
 
 
-def _whole_width(mixer: Attention) -> int:
-    return mixer.kv_heads.whole * mixer.head_size
+def _require_lenders(attending: dict[int, Attention]) -> None:
+    windows = set()
+    for layer, mixer in attending.items():
+        if mixer.borrows and mixer.window not in windows:
+            raise ValueError(f"layer {layer} reuses KV, but no earlier layer is of its kind")
+        windows.add(mixer.window)

@@ -43,12 +43,14 @@ def run(settings: CalibrateSettings) -> int:
     with real_node(model.name, [*model_flags, *NODE_FLAGS]) as node:
         timer = _time_with_progress(node, settings.duration, settings.temperature)
     from kvplane.dataplane.models.implementation import config_for
+    from kvplane.dataplane.models.weights.shard import split
 
     config = config_for(fetch(model).folder, model.options)
+    shard = split(config, model.options.tensor_parallel_size)[0]
     file = msgspec.structs.replace(
         timer.cost_file(config.expert_permille),
         about=" ".join([model.name, *model_flags, f"--temperature={settings.temperature:g}"]),
-        layer_windows=config.cache_map.groups.windows,
+        layer_windows=shard.config.cache_map.groups.windows,
     )
     print(_in_words(file.cost, timer.samples))
     print(f"A request spends {duration(file.request_ps / 1e12)} outside steps.")

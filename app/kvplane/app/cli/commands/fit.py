@@ -141,7 +141,7 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
     ]
     if recurrent := len(config.cache_map.first_lines):
         layers.append(counted(recurrent, "recurrent layer"))
-    in_a_block = counted(config.cache_map.groups.layers, "layer")
+    in_a_block = counted(split(config, workers)[0].config.cache_map.groups.layers, "layer")
     blocks = report["kv_blocks"]
     longest = report["max_model_len"]
     lines = [

@@ -58,6 +58,7 @@ class Attention:
     borrows: bool = False  # the KV of the last layer that has its own, with the same window
     sinks: bool = False
     gated: bool = False  # After each query head, q_proj has a gate for that head's output.
+    workers: int = 1  # that divide its heads
 
     def __post_init__(self) -> None:
         query = self.query_heads.whole
@@ -73,6 +74,11 @@ class Attention:
         return Heads(len(self.query_heads), len(self.kv_heads), self.head_size)
 
     @property
+    def widest_kv(self) -> int:
+        """The columns of a token's keys, on the worker that has most. All workers agree on it."""
+        return -(-self.kv_heads.whole // self.workers) * self.head_size
+
+    @property
     def most_workers(self) -> int:
         return self.query_heads.whole
 
@@ -83,7 +89,7 @@ class Attention:
 
     def split(self, workers: int) -> list[Attention]:
         parts = split_heads(self.query_heads, self.kv_heads, workers)
-        return [replace(self, query_heads=query, kv_heads=kv) for query, kv in parts]
+        return [replace(self, query_heads=q, kv_heads=kv, workers=workers) for q, kv in parts]
 
     def miniature(self) -> Attention:
         return replace(self, window=min(self.window, MINIATURE_WINDOW))
