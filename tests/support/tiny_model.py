@@ -39,6 +39,9 @@ MULTIMODAL = {
         "vision_config": _LAYERED_TOWER
         | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 8}
     },
+    "gemma4_unified": {
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 8, "output_proj_dims": 8}
+    },
     "qwen3_5_moe": {
         "vision_config": _TOWER
         | {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "patch_size": 2}

@@ -23,7 +23,7 @@ from support.recorded_logits import (
     world_of,
 )
 from support.thread_workers import ThreadWorker
-from support.tiny_model import FAMILIES
+from support.tiny_model import FAMILIES, build_tiny_model
 
 
 def assert_logits_match(folder, world):
@@ -95,6 +95,15 @@ def test_configs_as_transformers_4_wrote_them(family_model, tmp_path, family, dr
     submit(world, PROMPTS[0], tokens=3)
     world.drain()
     assert_logits_match(folder, world)
+
+
+def test_gemma_4_unified_has_the_same_text_model(tmp_path):
+    heads = {"head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1}
+    build_tiny_model(tmp_path, "gemma4_unified", sliding_window=12, attention_k_eq_v=True, **heads)
+    world = world_of(Recording(tmp_path, kernels="cpu"))
+    submit(world, PROMPTS[0], tokens=3)
+    world.drain()
+    assert_logits_match(tmp_path, world)
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

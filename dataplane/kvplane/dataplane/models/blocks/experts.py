@@ -46,7 +46,8 @@ class Mixture:
                 f"{self.experts} experts cannot form {routing.groups} groups of two or more, "
                 f"of which {routing.chosen_groups} are chosen"
             )
-        if not 0 < routing.chosen <= (offered := per_group * routing.chosen_groups):
+        offered = per_group * routing.chosen_groups
+        if not 0 < routing.chosen <= offered:
             raise ValueError(f"each token is to choose {routing.chosen} of {offered} experts")
 
     @property

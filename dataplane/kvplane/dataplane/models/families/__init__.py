@@ -6,7 +6,7 @@ import msgspec
 
 from kvplane.dataplane.models.families.decoder import Decoder
 from kvplane.dataplane.models.families.fields import Fields, without_nulls
-from kvplane.dataplane.models.families.gemma import Gemma3, Gemma4
+from kvplane.dataplane.models.families.gemma import Gemma3, Gemma4, Gemma4Unified
 from kvplane.dataplane.models.families.glm import Glm4Moe
 from kvplane.dataplane.models.families.gpt_oss import GptOss
 from kvplane.dataplane.models.families.granite import Granite, GraniteHybrid, GraniteMoe
@@ -34,6 +34,8 @@ class Family(NamedTuple):
         fields = without_nulls(given) | {
             name: given[name] for name in _MEANINGFUL_NULLS if name in given
         }
+        for name in self.decoder.ignores:
+            fields.pop(name, None)
         return msgspec.convert(fields, self.decoder)
 
 
@@ -52,6 +54,10 @@ FAMILIES = {
     "gemma3": Family("Gemma3ForConditionalGeneration", Gemma3, multimodal=True),
     "gemma4_text": Family("Gemma4ForCausalLM", Gemma4),
     "gemma4": Family("Gemma4ForConditionalGeneration", Gemma4, multimodal=True),
+    "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", Gemma4Unified),
+    "gemma4_unified": Family(
+        "Gemma4UnifiedForConditionalGeneration", Gemma4Unified, multimodal=True
+    ),
     "granite": Family("GraniteForCausalLM", Granite),
     "granitemoe": Family("GraniteMoeForCausalLM", GraniteMoe),
     "granitemoehybrid": Family("GraniteMoeHybridForCausalLM", GraniteHybrid),

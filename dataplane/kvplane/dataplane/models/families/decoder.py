@@ -45,6 +45,7 @@ class Traits(msgspec.Struct, frozen=True):
 class Decoder(msgspec.Struct, kw_only=True):
     kinds: ClassVar[tuple[str, ...]] = (FULL, SLIDING)  # of its layers
     partial_rope: ClassVar[bool] = False  # whether transformers lets it turn only part of a head
+    ignores: ClassVar[tuple[str, ...]] = ()  # of the fields below, whatever they hold
 
     vocab_size: Size
     hidden_size: Size
@@ -54,7 +55,7 @@ class Decoder(msgspec.Struct, kw_only=True):
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
     max_position_embeddings: Size = 2048
-    original_max_position_embeddings: Size | None = None
+    original_max_position_embeddings: Count | None = None
     layer_types: list[str] | None = None
     sliding_window: Count | None = None
     attention_bias: bool = False
@@ -101,7 +102,7 @@ class Decoder(msgspec.Struct, kw_only=True):
 
     def attention(self, index: int) -> Attention:
         window = self.sliding_window if self.kind(index) == SLIDING else FULL_ATTENTION
-        if window is None:
+        if window is None or window < 0:
             raise ValueError(f"layer {index} slides, but there is no sliding_window")
         return Attention(
             query_heads=Axis.of(self.num_attention_heads),

@@ -1,6 +1,7 @@
 """Gemma 3 and 4: most layers slide, with a RoPE of their own, and each block's output is normed."""
 
 from dataclasses import replace
+from typing import Annotated
 
 import msgspec
 
@@ -43,7 +44,7 @@ class _Gemma(Decoder, kw_only=True):
     hidden_activation: str = "gelu_pytorch_tanh"
     rope_theta: Positive = 1_000_000.0
     rope_local_base_freq: Positive = 10_000.0
-    final_logit_softcapping: Positive | None = None
+    final_logit_softcapping: Annotated[float, msgspec.Meta(ge=0)] = 0.0
     tie_word_embeddings: bool = True
     eos_token_id: int | list[int] = 1
 
@@ -51,7 +52,7 @@ class _Gemma(Decoder, kw_only=True):
         return Traits(
             overflows_float16=True,
             embedding_scale=self.hidden_size**0.5,
-            logit_cap=self.final_logit_softcapping or 0.0,
+            logit_cap=self.final_logit_softcapping,
         )
 
     def layer(self, index: int) -> Layer:
@@ -78,7 +79,7 @@ class Gemma3(_Gemma, kw_only=True):
     sliding_window: Count | None = 4096
     query_pre_attn_scalar: Positive = 256
     attn_logit_softcapping: float = 0.0
-    use_bidirectional_attention: bool = False
+    use_bidirectional_attention: bool | int = False
 
     def traits(self) -> Traits:
         return msgspec.structs.replace(super().traits(), norm_offset=1.0)
@@ -180,3 +181,11 @@ class Gemma4(_Gemma, kw_only=True):
             return _LayerHeads()
         kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
         return _LayerHeads(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)
+
+
+class Gemma4Unified(Gemma4, kw_only=True):
+    """Gemma 4 12B. Its text model is that of the other dense sizes, with other defaults."""
+
+    max_position_embeddings: Size = 262_144
+    sliding_window: Count | None = 1024
+    hidden_size_per_layer_input: Count = 0

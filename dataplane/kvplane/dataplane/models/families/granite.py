@@ -58,7 +58,9 @@ class GraniteHybrid(GraniteMoe, kw_only=True):
     """Granite 4. Its smaller models have only the shared expert, and some have no Mamba."""
 
     kinds = (FULL, RECURRENT)
+    ignores = ()
 
+    layers_block_type: list[str] | None = None  # an older name of layer_types
     num_local_experts: Count = 8
     shared_intermediate_size: Size = 1024
     position_embedding_type: str = "nope"
@@ -70,6 +72,9 @@ class GraniteHybrid(GraniteMoe, kw_only=True):
     mamba_conv_bias: bool = True
     mamba_proj_bias: bool = False
     time_step_limit: Any = None
+
+    def __post_init__(self) -> None:
+        self.layer_types = self.layer_types or self.layers_block_type
 
     def kind(self, index: int) -> str:
         kind = self.layer_types[index] if self.layer_types else RECURRENT

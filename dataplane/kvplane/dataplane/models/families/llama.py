@@ -1,6 +1,7 @@
 """Llama 2 and 3, SmolLM, TinyLlama and others of the same layout."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from kvplane.dataplane.models.blocks.attention import Attention, Positive, Size
 from kvplane.dataplane.models.blocks.experts import Mixture
@@ -10,10 +11,9 @@ from kvplane.dataplane.models.families.fields import FULL, SLIDING
 
 
 class Llama(Decoder, kw_only=True):
-    mlp_bias: bool = False
+    ignores: ClassVar[tuple[str, ...]] = ("layer_types", "sliding_window")
 
-    def kind(self, index: int) -> str:
-        return FULL
+    mlp_bias: bool = False
 
     def mlp(self, index: int) -> Mlp | Mixture:
         return self.mlp_of(self.intermediate_size, bias=self.mlp_bias)
@@ -21,6 +21,8 @@ class Llama(Decoder, kw_only=True):
 
 class SmolLM3(Llama, kw_only=True):
     """Every fourth layer has no RoPE."""
+
+    ignores = ()
 
     num_key_value_heads: Size | None = 4
     max_position_embeddings: Size = 32_768
@@ -30,9 +32,7 @@ class SmolLM3(Llama, kw_only=True):
     no_rope_layers: list[int] | None = None  # despite its name, 1 for a layer with RoPE
     no_rope_layer_interval: Size = 4
 
-    def kind(self, index: int) -> str:
-        if self.layer_types:
-            return self.layer_types[index]
+    def usual_kind(self, index: int) -> str:
         slides = self.use_sliding_window and self.sliding_window and not self._rotates(index)
         return SLIDING if slides else FULL
 

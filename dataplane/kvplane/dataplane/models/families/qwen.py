@@ -5,7 +5,7 @@ from dataclasses import replace
 from kvplane.dataplane.models.blocks.attention import Attention, Size
 from kvplane.dataplane.models.blocks.experts import Mixture
 from kvplane.dataplane.models.blocks.mlp import Mlp
-from kvplane.dataplane.models.families.decoder import Count, Decoder, ExpertCount
+from kvplane.dataplane.models.families.decoder import Decoder, ExpertCount
 from kvplane.dataplane.models.families.fields import FULL, SLIDING
 from kvplane.kernels.operations import Routing
 
@@ -15,8 +15,8 @@ class _Qwen(Decoder, kw_only=True):
 
     num_key_value_heads: Size | None = 32
     max_position_embeddings: Size = 32_768
-    sliding_window: Count | None = 4096
-    use_sliding_window: bool = False
+    sliding_window: int | None = 4096
+    use_sliding_window: bool | int = False
     max_window_layers: int = 28
 
     def usual_kind(self, index: int) -> str:
@@ -25,8 +25,10 @@ class _Qwen(Decoder, kw_only=True):
 
 
 class Qwen2(_Qwen):
+    ignores = ("attention_bias",)
+
     def attention(self, index: int) -> Attention:
-        return replace(super().attention(index), qkv_bias=True, output_bias=False)
+        return replace(super().attention(index), qkv_bias=True)
 
 
 class Qwen3(_Qwen, kw_only=True):
