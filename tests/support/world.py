@@ -140,8 +140,10 @@ class HashModel:
         self.slots |= writes
 
     def sample(self, batch):
-        self.drawn = [NO_TOKEN, *self.best[1:]] if self.fail_next else self.best
-        self.fail_next = False
+        self.drawn = self.best
+        if self.fail_next and self.best:
+            self.drawn = [NO_TOKEN, *self.best[1:]]
+            self.fail_next = False
         self.output = StepOutput.of_draws(batch, self.drawn)
 
     def collect(self):
