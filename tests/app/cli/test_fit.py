@@ -209,3 +209,18 @@ def test_a_model_that_runs_through_transformers_is_sized_from_its_config(fit, tm
     assert report["parameters"] == (50_257 + 1024 + 2) * 768 + 2 * layer
     assert report["kv_bytes_per_token"] == 2 * 2 * 768 * 4
     assert report["max_model_len"] == 1024
+
+
+def test_a_worker_that_copies_the_one_head_of_the_full_layers_counts_it_whole(tmp_path, capsys):
+    gemma_12b = {
+        "model_type": "gemma4_unified_text",
+        "dtype": "bfloat16",
+        "num_hidden_layers": 48,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(gemma_12b))
+    assert run(["fit", str(tmp_path), "--memory", "24GiB", "-tp", "4"]) == 0
+    assert "96.0 KiB in bfloat16, and 16.0 KiB behind the window" in capsys.readouterr().out

@@ -141,7 +141,8 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
     ]
     if recurrent := len(config.cache_map.first_lines):
         layers.append(counted(recurrent, "recurrent layer"))
-    in_a_block = counted(split(config, workers)[0].config.cache_map.groups.layers, "layer")
+    part = split(config, workers)[0].config
+    in_a_block = counted(part.cache_map.groups.layers, "layer")
     blocks = report["kv_blocks"]
     longest = report["max_model_len"]
     lines = [
@@ -157,7 +158,7 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
         f"KV pool        {_size(blocks * report['block_bytes'])}, in {blocks:,} blocks of "
         f"{settings.limits.block_size} tokens and {in_a_block}",
         f"KV per token   {_size(report['kv_bytes_per_token'])} in {report['kv_cache_dtype']}"
-        + (_behind_windows(config, report) if any(kinds) else ""),
+        + (_behind_windows(part, report) if any(kinds) else ""),
         *_state(report),
         f"max_model_len  {longest:,}"
         + (f", of the model's {config.longest_context:,}" * (longest < config.longest_context)),
@@ -183,7 +184,7 @@ def _behind_windows(config: ModelConfig, report: dict[str, Any]) -> str:
     widths = Counter[int]()
     for attention, place in zip(config.attentions, config.cache_map.places.values(), strict=True):
         if not attention.borrows:
-            widths[place.window] += attention.heads.kv * attention.heads.size
+            widths[place.window] += attention.widest_kv
     behind = report["kv_bytes_per_token"] * widths[FULL_ATTENTION] / widths.total()
     return f", and {_size(behind)} behind the window"
 
