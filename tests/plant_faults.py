@@ -127,8 +127,8 @@ FAULTS = [
     Fault(
         "leak on abort while swapped out",
         NODE + "kv/ledger.py",
-        "        self._drop_swapped(account)\n        self._cache.forget",
-        "        self._cache.forget",
+        "        self._release(account)\n        self._drop_swapped(account)\n",
+        "        self._release(account)\n",
     ),
     Fault(
         "state lost across preemption",

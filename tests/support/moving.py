@@ -142,7 +142,9 @@ class Link:
         self.session = machine.sessions.open("link", welcome)
         self.session.outbox = self.up
         self.session.fetches._tell = self.up.send
-        self.node = Node(address=machine.name, host="", welcome=welcome, outbox=self.down)
+        self.node = Node(
+            address="127.0.0.1:1", host=machine.name, welcome=welcome, outbox=self.down
+        )
         router.join(self.node)
 
     def to_node(self):
@@ -231,7 +233,7 @@ class WiredFleet:
         return owners[0] if owners else None
 
     async def pieces(self, fetch):
-        async with aclosing(self.machines[fetch.address].kv.read(fetch.id)) as pieces:
+        async with aclosing(self.machines[fetch.host].kv.read(fetch.id)) as pieces:
             async for piece in pieces:
                 self.in_transit.append(asyncio.Future())
                 await self.in_transit[-1]

@@ -14,6 +14,7 @@ from kvplane.contract.fleet import Role
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
 from kvplane.dataplane.protocol.messages import Abort
+from kvplane.dataplane.protocol.router_link import Fetch, LinkError
 from kvplane.dataplane.protocol.submission import Outcome
 from kvplane.dataplane.router import departures
 from kvplane.dataplane.router.recorder import Recorder
@@ -156,6 +157,17 @@ def test_the_last_node_finishes_its_requests_as_it_drains(run):
         await fleet.deliver_all()
         await fleet.router.departures.make_a_round()
         await finish(fleet)
+
+    run(scene)
+
+
+def test_a_node_fetches_only_from_an_ip_address_and_port(run):
+    async def scene(fleet):
+        await fleet.add("a")
+        link = fleet.links["a"]
+        link.down.send(Fetch(move=1, id="r0", ticket=b"", address="not an address", host="a"))
+        with pytest.raises(LinkError, match="Fetch makes no sense"):
+            link.to_node()
 
     run(scene)
 

@@ -11,6 +11,7 @@ A request's *rest* is the time for which it is not asked about again, unless its
 
 import asyncio
 import heapq
+import random
 import time
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -85,7 +86,7 @@ class Departures:
         crowded = self._members.view.crowded
         if self._members.open.keys() <= set(crowded):
             return
-        for run in crowded:
+        for run in random.sample(crowded, len(crowded)):  # a round may not reach them all
             flights = list(filter(self._may_move, self._members.nodes[run].flights.values()))
             yield from islice((each for each in flights if not each.resident), _OF_A_CROWD)
             streams = (each for each in flights if each.resident and each.output)
@@ -125,14 +126,20 @@ class Departures:
         )
 
     def _follow(self, flight: Flight, choice: Choice) -> None:
-        """Much may have happened while it was being asked about."""
-        target = choice.node
         rest_ns = _REST_AFTER_STAYING_NS
-        is_open = target and self._members.open.get(target.run) is target
-        if target and is_open and target is not flight.node and attempts.may_join(flight, target):
+        if choice.node and self._can_go(flight, choice.node, choice.ask):
             rest_ns = _REST_AFTER_MOVING_NS
-            self._mover.begin(flight, target, choice)
+            self._mover.begin(flight, choice.node, choice)
         flight.rests_until_ns = time.monotonic_ns() + rest_ns
+
+    def _can_go(self, flight: Flight, target: Node, ask: Ask) -> bool:
+        """Much may have happened while it was being asked about."""
+        source = flight.node
+        assert source is not None
+        if target is source or self._members.open.get(target.run) is not target:
+            return False
+        has_been_admitted = ask.state is State.WAITING and flight.resident
+        return attempts.may_join(flight, target) and (source.draining or not has_been_admitted)
 
 
 def _is_out_of_time(source: Node) -> bool:

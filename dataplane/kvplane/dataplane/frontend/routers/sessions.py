@@ -3,6 +3,7 @@
 A router hears only of its own requests, and can abort no others. They end when its link does.
 """
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -35,6 +36,7 @@ from kvplane.dataplane.protocol.submission import Outcome, Submission
 _ROUTER_LEFT = "The link to the request's router ended."
 _ABORTS = Outcome.ABORTED, Outcome.EXPIRED, Outcome.INTERRUPTED, Outcome.MOVED
 _SHORTEST_PAUSE_S = 0.01
+_IP_AND_PORT = re.compile(r"([\d.]+|\[[\da-f:.]+(%\w+)?\]):\d+")  # gRPC would dial much else
 
 
 class Session:
@@ -91,7 +93,7 @@ class Sessions(Observer):
             case Abort() if message.outcome in _ABORTS and message.detail.isprintable():
                 if message.id in session.requests:
                     self._engine.command(message)
-            case Fetch():
+            case Fetch() if _IP_AND_PORT.fullmatch(message.address):
                 session.fetches.begin(message)
             case EndMove():
                 session.fetches.cancel(message.move)
