@@ -15,12 +15,12 @@ from kvplane.app.cli.main import parse
 _CACHE = Path.home() / ".cache/kvplane/capacity-runs"
 
 
-def parse_arguments(parser):
+def parse_arguments(parser, results=HERE / "kvplane.json"):
     """Flags that the parser does not know go to `kvplane simulate`, alike for every workload."""
     add = parser.add_argument
     add("--scheduling-policy", default="slo", help="(default: %(default)s)")
     add("--jobs", type=int, default=1, help="processes side by side (default: %(default)s)")
-    add("--results", type=Path, default=HERE / "kvplane.json", help="(default: %(default)s)")
+    add("--results", type=Path, default=results, help="(default: %(default)s)")
     add("--show", action="store_true", help="print the stored results, and measure nothing")
     args, other_flags = parser.parse_known_args()
     args.flags = [f"--scheduling-policy={args.scheduling_policy}", *other_flags]

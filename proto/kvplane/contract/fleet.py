@@ -15,6 +15,9 @@ from kvplane.contract.snapshot import Table
 
 NO_ROW = -1
 
+HEADROOM_TOKENS = 64
+"""A node is crowded if its streams cannot each grow by so many. A move must fit in that time."""
+
 
 class Role(IntEnum):
     """A preference: a node does any work that no node of the right role is there for."""

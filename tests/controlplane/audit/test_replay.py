@@ -162,3 +162,21 @@ def test_fair_shares_replay_exactly_whatever_came_first_within_a_turn(spool, db_
         world.ship(db_url)
     [replayed] = command("replay", "--json")
     assert [epoch["differs_at_step"] for epoch in replayed["epochs"]] == [None] * 4
+
+
+@on_sqlite
+def test_the_epochs_of_two_nodes_replay_together_on_a_fleet(tmp_path, db_url, command):
+    for name in "ab":
+        world = RecordedWorld(tmp_path / name, node=name, max_num_seqs=1, waiting_window=8)
+        for number in range(4):
+            submission = Submission(f"{name}{number}", bytes(4), 4, arrived_ns=world.now)
+            world.live.submit(submission)
+        world.drain()
+        world.ship(db_url)
+
+    [replayed] = command("replay", "--nodes", 8, "--json")
+    assert replayed["nodes"] == 8
+    assert [epoch["changes"] for epoch in replayed["epochs"]] == [{"nodes": [2, 8]}] * 2
+    assert [replayed[side]["completed"] for side in ("before", "control", "after")] == [8] * 3
+    assert replayed["after"]["ttft_s"]["max"] < replayed["before"]["ttft_s"]["max"]
+    assert "One node sustains" in command("replay", "--find-nodes")

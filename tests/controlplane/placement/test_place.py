@@ -99,7 +99,7 @@ def test_only_as_many_streams_move_as_spare_an_eviction():
     fleet = Fleet()
     streams = [request(output=24) for _ in range(2)]
     assert fleet.place(streams[0], source="a", state=State.RUNNING).why is Why.STAYS
-    fleet.report("a", **FULL)
+    fleet.report("a", **FULL | {"free_blocks": 100})  # where 30 streams want 120
     assert fleet.view.crowded == ["a"]
     answers = fleet.place_all(streams, source="a", state=State.RUNNING)
     assert [(each.node, each.why) for each in answers] == [("b", Why.ROOM), ("a", Why.STAYS)]

@@ -61,9 +61,9 @@ def play(rows, node=NODE):
     simulation = Simulation(coming, node)
     ended = []
     while coming or simulation.live:
-        if coming and not simulation.engine.requests:
-            simulation.idle_until(coming[-1].arrival_ns)
-        while coming and coming[-1].arrival_ns <= simulation.now_ns:
+        if coming and not simulation.site:
+            simulation.site.idle_until(coming[-1].arrival_ns)
+        while coming and coming[-1].arrival_ns <= simulation.site.now_ns:
             simulation.submit(coming.pop())
         ended += simulation.step()
     return [request for _, request in sorted(ended)[len(warm_up) :]]

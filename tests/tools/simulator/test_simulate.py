@@ -225,3 +225,68 @@ def test_the_examples_run_with_no_model_libraries(trace, requests):
     command = [sys.executable, "-c", code, "simulate", EXAMPLES / trace, "--json", "--part=:10"]
     command += ["--scheduling-policy=slo", "--classes", EXAMPLES / "classes.json"]
     assert json.loads(subprocess.check_output(command))["completed"] == requests
+
+
+# Each takes 110 ms for its prompt and 11 ms for its second token, and four come together.
+BURSTS = [(1000 * burst, 100, 2) for burst in range(3) for _ in range(4)]
+BRISK = [{"name": "brisk", "priority": 0, "ttft_s": 0.25, "tpot_s": 1}]
+
+
+def test_a_fleet_of_one_node_runs_as_the_node_alone(simulate):
+    rows = [(7 * n, 10 + n, 1 + n % 5, [n % 3]) for n in range(20)]
+    assert simulate(rows, "--nodes=1") == simulate(rows) | {"nodes": 1}
+
+
+def test_the_fewest_nodes_are_found(simulate):
+    found = simulate(BURSTS, "--find-nodes", classes=BRISK)
+    assert found["sustained"]
+    assert 2 <= found["nodes"] <= 3
+    assert not simulate(BURSTS, f"--nodes={found['nodes'] - 1}", classes=BRISK)["sustained"]
+
+
+def test_no_number_of_nodes_may_be_enough(simulate):
+    assert simulate(BURSTS[:4], "--find-nodes", text=True).startswith("No number of nodes")
+
+
+def test_in_a_fleet_conversations_stay_with_their_prefixes(simulate):
+    rows = [(2000 * turn + 400 * chat, 513, 2, [chat, 9]) for turn in range(3) for chat in range(5)]
+    assert simulate(rows, "--nodes=3")["cached_tokens"] == 2 * 5 * 512
+
+
+def test_a_prefill_node_hands_its_streams_over_with_their_kv(simulate):
+    rows = [(1000 * n, 500, 30) for n in range(3)]
+    result = simulate(rows, "--nodes=2", "--prefill-nodes=1")
+    assert (result["completed"], result["moves"], result["output_tokens"]) == (3, 3, 90)
+    assert result["ttft_s"]["max"] == 0.51
+    assert result["tpot_s"]["max"] < 0.012  # 28 ms if the prompt were computed again
+
+
+def test_a_move_spares_an_eviction(simulate):
+    """Two streams outgrow a node. The other was busy with a long prompt when they came."""
+    rows = [(0, 600, 1), (200, 200, 150), (210, 200, 150)]
+    moving = simulate(rows, "--nodes=2", "--kv-blocks=40")
+    staying = simulate(rows, "--nodes=2", "--kv-blocks=40", "--no-moves")
+    assert moving["moves"] >= 1 > staying["moves"]
+    assert moving["preemptions"] == 0 < staying["preemptions"]
+
+
+def test_a_fleet_saturates_at_about_the_sum_of_its_nodes(simulate, monkeypatch):
+    monkeypatch.setattr(sizing, "_ENOUGH_REQUESTS", 1)
+    rows = [(100 * n, 100, 1) for n in range(8)]
+    flags = "--find-capacity", "--max-num-seqs=2", "--rate=20"
+    alone = simulate(rows, *flags, classes=[LAX])["saturation_rate"]
+    fleet = simulate(rows, *flags, "--nodes=2", classes=[LAX])["saturation_rate"]
+    assert fleet == pytest.approx(2 * alone, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [
+        ("--prefill-nodes=2 --nodes=2", "Give --nodes 3"),
+        ("--prefill-nodes=1 --nodes=2 --no-moves", "Leave out --no-moves"),
+        ("--prefill-nodes=1 --find-nodes", "Leave out --prefill-nodes"),
+        ("--find-capacity --find-nodes", "only one"),
+    ],
+)
+def test_a_fleet_that_makes_no_sense_is_refused(simulate, flags, cure):
+    assert cure in simulate(BURSTS, *flags.split())

@@ -23,6 +23,7 @@ from kvplane.app.settings.kinds import (
 from kvplane.app.settings.model import ModelSettings
 from kvplane.app.settings.policy import CLASS_FILE, policy_settings
 from kvplane.app.settings.traces import TraceFormat
+from kvplane.common.errors import SettingsError
 from kvplane.contract.settings import DEFAULT_CLASSES, PolicySettings, ServiceClass
 from kvplane.dataplane.protocol.limits import QueueBounds
 
@@ -82,6 +83,35 @@ class SimulatedLimits(EngineLimits):
 
 
 @settings
+class SimulatedFleet:
+    nodes: int | None = flag(
+        whole_number(1, 10_000), "run N such nodes behind two routers (default: one, and no router)"
+    )
+    find_nodes: bool = switch(
+        "find the fewest nodes that sustain the traffic; --nodes is then the first guess"
+    )
+    prefill_nodes: int = flag(
+        whole_number(0), "give N of --nodes the prefill role, and the others decode", default=0
+    )
+    moves: bool = switch("move requests off nodes that lack room", default=True)
+
+    def __post_init__(self) -> None:
+        if self.prefill_nodes and self.find_nodes:
+            raise SettingsError("--find-nodes cannot choose roles. Leave out --prefill-nodes.")
+        if self.prefill_nodes and not self.moves:
+            raise SettingsError("A prefill node moves its requests. Leave out --no-moves.")
+        if self.prefill_nodes >= (self.nodes or 1):
+            raise SettingsError(
+                f"--prefill-nodes {self.prefill_nodes} leaves no node to decode. "
+                f"Give --nodes {self.prefill_nodes + 1} or more."
+            )
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.nodes) or self.find_nodes
+
+
+@settings
 class SimulateSettings(_Workload):
     trace: Path = argument(
         Kind("TRACE", Path),
@@ -102,9 +132,17 @@ class SimulateSettings(_Workload):
         f"with a pool of {POOL_TOKENS:,} tokens)",
     )
     plot: Path | None = flag(FILE, "draw the latencies, as .png, .svg or .pdf")
+    fleet: SimulatedFleet = group(SimulatedFleet, "a fleet")
     limits: SimulatedLimits = group(SimulatedLimits, "limits")
     queue: QueueBounds = queue_bounds()
     policy: PolicySettings = policy_settings()
+
+    def __post_init__(self) -> None:
+        if self.find_capacity and self.fleet.find_nodes:
+            raise SettingsError(
+                "--find-capacity finds a rate for --nodes, and --find-nodes the nodes for a rate. "
+                "Give only one of them."
+            )
 
 
 @settings
@@ -117,6 +155,7 @@ class ReplaySettings(SelectionSettings):
         FILE, "from `kvplane calibrate` (default: fitted to the recorded steps)"
     )
     json: bool = switch("print one JSON object")
+    fleet: SimulatedFleet = group(SimulatedFleet, "a fleet, for the traffic of all epochs together")
     limits: Changes[SimulatedLimits] = changes(group(SimulatedLimits, "limits"))
     queue: Changes[QueueBounds] = changes(queue_bounds())
     policy: Changes[PolicySettings] = changes(policy_settings())

@@ -18,7 +18,7 @@ from kvplane.dataplane.protocol.submission import Outcome, Rejection
 from kvplane.dataplane.router.flight import Flight
 from kvplane.dataplane.router.node import Node
 
-_MOST_REJECTIONS = 3
+MOST_REJECTIONS = 3
 
 
 def note_loss(flight: Flight, max_resumes: int) -> Ended | None:
@@ -41,7 +41,7 @@ def is_for_another_node(end: Ended, flight: Flight) -> bool:
     """Whether an end is the node's doing, and not the request's."""
     if end.rejection:
         tries = 1 + len(flight.rejections)
-        return end.rejection is not Rejection.QUEUE_TIMEOUT and tries < _MOST_REJECTIONS
+        return end.rejection is not Rejection.QUEUE_TIMEOUT and tries < MOST_REJECTIONS
     return end.outcome is Outcome.INTERRUPTED
 
 

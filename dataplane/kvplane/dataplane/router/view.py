@@ -20,6 +20,7 @@ from msgspec.structs import astuple
 from kvplane.contract.cost import StepCost, pairs
 from kvplane.contract.fleet import (
     DRAWS,
+    HEADROOM_TOKENS,
     NO_ROW,
     Arrivals,
     Candidates,
@@ -49,7 +50,6 @@ COPY_TOKEN_NS = 10_000
 _FIRST_TYPICAL_OUTPUT = 256
 _TYPICAL_OF = 256  # requests
 _USUAL_BUDGET = 2048
-_NEARLY_FULL_TOKENS = 16  # for each stream to grow by
 
 
 class Ask(NamedTuple):
@@ -231,7 +231,8 @@ class FleetView:
             return
         node = sent.node
         if FULL_ATTENTION not in node.load.footprint.windows:
-            self._remember(node, sent.promised, sent.owed.owed_tokens)
+            tokens = max(sent.owed.owed_tokens, node.load.footprint.block_size)
+            self._remember(node, sent.promised, tokens)
             sent.promised = ()
         for each in list(sent.ids):
             self.note_gone(each)
@@ -329,7 +330,7 @@ def _blocks(ask: Ask, load: Load) -> int:
 
 
 def _is_crowded(load: Load) -> bool:
-    growth = load.streams * _NEARLY_FULL_TOKENS // load.footprint.block_size
+    growth = load.streams * HEADROOM_TOKENS // load.footprint.block_size
     blocks = growth + sum(queue.blocks for queue in load.queues)
     slots = load.running + sum(queue.waiting for queue in load.queues)
     return blocks > load.free_blocks or slots > load.limits.max_num_seqs

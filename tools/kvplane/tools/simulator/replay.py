@@ -1,5 +1,6 @@
 """Recorded traffic on the simulated clock, and how its requests fare before and after."""
 
+import copy
 import heapq
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,10 +12,11 @@ import msgspec
 from kvplane.contract.settings import ServiceClass, class_of
 from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.protocol.submission import Outcome
-from kvplane.tools.simulator.attainment import percentiles
+from kvplane.tools.simulator.attainment import Scoreboard, percentiles
 from kvplane.tools.simulator.playback import Playback
-from kvplane.tools.simulator.simulator import COMPLETED, SimulatedNode, Stepper, new_engine
+from kvplane.tools.simulator.simulator import COMPLETED, NewSite, SimulatedNode, one_node
 from kvplane.tools.simulator.traffic import Traffic, came_ns, name_of
+from kvplane.tools.traces.trace import Row
 from kvplane.v1.record_pb2 import RequestRecord
 
 # Any other outcome is none of the scheduler's doing, so a replay keeps it and no target judges it.
@@ -88,10 +90,14 @@ def recounted(result: Result, request: Request) -> Result:
 
 
 def simulated(
-    traffic: Traffic, node: SimulatedNode, rate_multiple: float, before: list[Result]
+    traffic: Traffic,
+    node: SimulatedNode,
+    rate_multiple: float,
+    before: list[Result],
+    new_site: NewSite = one_node,
 ) -> list[Result]:
     after = {result.name: result for result in before}
-    for request in _run(traffic, node, rate_multiple):
+    for request in _run(traffic, node, rate_multiple, new_site):
         assert request.ended_ns is not None
         result = recounted(after[request.id], request)
         arrived_ns = request.submission.arrived_ns
@@ -107,10 +113,11 @@ def simulated(
     return list(after.values())
 
 
-def _run(traffic: Traffic, node: SimulatedNode, rate_multiple: float) -> Iterator[Request]:
+def _run(
+    traffic: Traffic, node: SimulatedNode, rate_multiple: float, new_site: NewSite
+) -> Iterator[Request]:
     model = Playback(traffic, node.cost, node.block_size)
-    engine = new_engine(node, model)
-    stepper = Stepper(engine)
+    site = new_site(node, lambda: copy.copy(model))
     start_ns = came_ns(traffic.requests[0].record)
     coming = deque(
         (start_ns + round((came_ns(record) - start_ns) / rate_multiple), index, record)
@@ -118,10 +125,10 @@ def _run(traffic: Traffic, node: SimulatedNode, rate_multiple: float) -> Iterato
         if _reached_the_queue(record)
     )
     leaving: list[tuple[int, str]] = []
-    while coming or engine.requests:
-        if not engine.requests:
-            model.now_ns = max(model.now_ns, coming[0][0])
-        while coming and coming[0][0] <= model.now_ns:
+    while coming or site:
+        if not site:
+            site.idle_until(coming[0][0])
+        while coming and coming[0][0] <= site.now_ns:
             at_ns, index, record = coming.popleft()
             shift_ns = at_ns - came_ns(record)
             submission = model.submission(index, record.arrived_ns + shift_ns, node.max_model_len)
@@ -129,15 +136,12 @@ def _run(traffic: Traffic, node: SimulatedNode, rate_multiple: float) -> Iterato
                 submission = msgspec.structs.replace(
                     submission, deadline_ns=record.deadline_ns + shift_ns
                 )
-            if record.brought_tokens:
-                engine.requests.pretend_kv_came(submission, record.brought_tokens)
-            engine.requests.submit(submission)
+            site.submit(submission, record.brought_tokens)
             if record.outcome not in _JUDGED:  # it stays for as long as it did
                 heapq.heappush(leaving, (_left_ns(record, traffic) + shift_ns, submission.id))
-        while leaving and leaving[0][0] <= model.now_ns:
-            engine.requests.abort(heapq.heappop(leaving)[1])
-        for turn in stepper.step():
-            yield from turn.ends
+        while leaving and leaving[0][0] <= site.now_ns:
+            site.abort(heapq.heappop(leaving)[1])
+        yield from site.step()
 
 
 def _reached_the_queue(record: RequestRecord) -> bool:
@@ -150,6 +154,21 @@ def _reached_the_queue(record: RequestRecord) -> bool:
 
 def _left_ns(record: RequestRecord, traffic: Traffic) -> int:
     return record.ended_ns if record.outcome else traffic.ended_ns
+
+
+def is_sustained(results: Sequence[Result], classes: Sequence[ServiceClass]) -> bool:
+    judged = [result for result in results if result.judged]
+    rows = [
+        Row(number, 0, 0, each.output_tokens, pieces=(), priority=each.service_class.priority)
+        for number, each in enumerate(judged)
+    ]
+    scoreboard = Scoreboard(rows, classes)
+    for row, result in zip(rows, judged, strict=True):
+        if result.outcome in COMPLETED:
+            scoreboard.note_completed(row, result.ttft_ns or 0, result.latency_ns or 0)
+        else:
+            scoreboard.note_failed(row)
+    return scoreboard.sustained
 
 
 def totals(results: Sequence[Result]) -> dict[str, Any]:

@@ -10,7 +10,13 @@ from dataclasses import replace
 from math import ceil
 
 from kvplane.dataplane.protocol.limits import QueueBounds
-from kvplane.tools.simulator.simulator import COMPLETED, SimulatedNode, Simulation
+from kvplane.tools.simulator.simulator import (
+    COMPLETED,
+    NewSite,
+    SimulatedNode,
+    Simulation,
+    one_node,
+)
 from kvplane.tools.traces.trace import NS_PER_S, Trace, endless
 
 _FIRST_DEPTH = 8  # requests that are kept waiting
@@ -23,27 +29,31 @@ _LEAST_REQUESTS = 1000  # measured, so that the few that a policy leaves waiting
 
 
 def saturation_rate(
-    trace: Trace, node: SimulatedNode, on_ends: Callable[[int], object] | None = None
+    trace: Trace,
+    node: SimulatedNode,
+    on_ends: Callable[[int], object] | None = None,
+    new_site: NewSite = one_node,
+    nodes: int = 1,
 ) -> float:
     """Requests a second, over whole plays of the trace. Its times are not used, only its order."""
-    simulation = Simulation(trace, replace(node, bounds=QueueBounds()))
-    requests = simulation.engine.requests
+    simulation = Simulation(trace, replace(node, bounds=QueueBounds()), new_site)
+    site = simulation.site
     rows = endless(trace)
     depth = min(_FIRST_DEPTH, node.limits.max_num_seqs)
     turnover = 1
     ends_ns: list[int] = []
     completed: list[bool] = []
     while len(ends_ns) < (_WARM_UP + 1) * turnover + _measured(trace, turnover):
-        for _ in range(depth - len(requests.waiting)):
-            simulation.submit(next(rows)._replace(arrival_ns=simulation.now_ns))
-        turnover = max(turnover, len(requests))
+        for _ in range(nodes * depth - site.waiting):
+            simulation.submit(next(rows)._replace(arrival_ns=site.now_ns))
+        turnover = max(turnover, len(site))
         ends = simulation.step()
-        ends_ns += [simulation.now_ns] * len(ends)
+        ends_ns += [site.now_ns] * len(ends)
         completed += [request.outcome in COMPLETED for _, request in ends]
         if on_ends and ends:
             on_ends(len(ends))
         # Keep the queue just deep enough to fill each step, or a policy might refuse work.
-        if not requests.waiting:
+        if site.waiting < nodes:
             depth = min(2 * depth, node.limits.max_num_seqs)
 
     # Requests of like lengths end in waves. Starting at each end of a turnover evens those out.

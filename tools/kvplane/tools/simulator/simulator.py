@@ -5,8 +5,10 @@ what its work costs, its tokens appear at its end, and deciding takes no time.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
 
 from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import FULL_ATTENTION, Footprint
@@ -63,12 +65,13 @@ class Run:
     recomputed_tokens: int = 0
     preemptions: int = 0
     swaps: int = 0
+    moves: int = 0  # from node to node
 
     def note_end(self, row: Row, request: Request) -> None:
         assert request.outcome is not None
         assert request.ended_ns is not None
         self.outcomes[request.outcome] += 1
-        self.ended_ns = request.ended_ns
+        self.ended_ns = max(self.ended_ns, request.ended_ns)
         self.longest_stay_ns = max(self.longest_stay_ns, request.ended_ns - row.arrival_ns)
         self.output_tokens += request.output_tokens
         self.recomputed_tokens += request.recomputed_tokens
@@ -122,63 +125,135 @@ class Stepper:
                 )
 
 
-class Simulation:
-    """A node on its own clock, which takes rows of a trace and says when they end."""
+class Site(Protocol):
+    """What serves a simulation's requests: one node, or a fleet."""
 
-    def __init__(self, trace: Trace, node: SimulatedNode) -> None:
-        self._model = TimedModel(node.cost, node.block_size, node.windows)
-        self.engine = new_engine(node, self._model)
-        self.live: dict[str, Row] = {}  # by request id
+    moves: int  # of requests from node to node
+
+    @property
+    def now_ns(self) -> int: ...
+
+    @property
+    def waiting(self) -> int: ...
+
+    @property
+    def steps(self) -> int: ...
+
+    def __len__(self) -> int:
+        """The live requests."""
+
+    def idle_until(self, time_ns: int) -> None: ...
+
+    def submit(self, submission: Submission) -> None: ...
+
+    def abort(self, request_id: str) -> None: ...
+
+    def step(self) -> list[Request]:
+        """Go on a little, and give the requests that have ended since the last call."""
+
+    def progress(self) -> Iterator[tuple[str, int | None, int]]:
+        """For each live request: its id, the time of its first token, and a time that has come."""
+
+
+NewSite = Callable[[SimulatedNode, Callable[[], TimedModel]], Site]
+
+
+class OneNode:
+    moves = 0
+
+    def __init__(self, node: SimulatedNode, model: TimedModel) -> None:
+        self.engine = new_engine(node, model)
+        self._model = model
         self._stepper = Stepper(self.engine)
-        self._node = node
-        self._max_tokens = common_max_tokens(trace)
+
+    def __len__(self) -> int:
+        return len(self.engine.requests)
 
     @property
     def now_ns(self) -> int:
         return self._model.now_ns
 
+    @property
+    def waiting(self) -> int:
+        return len(self.engine.requests.waiting)
+
+    @property
+    def steps(self) -> int:
+        return self.engine.next_step - 1
+
     def idle_until(self, time_ns: int) -> None:
         self._model.now_ns = max(self._model.now_ns, time_ns)
+
+    def submit(self, submission: Submission) -> None:
+        self.engine.requests.submit(submission)
+
+    def abort(self, request_id: str) -> None:
+        self.engine.requests.abort(request_id)
+
+    def turns(self) -> list[Turn]:
+        return self._stepper.step()
+
+    def step(self) -> list[Request]:
+        return [request for turn in self.turns() for request in turn.ends]
+
+    def progress(self) -> Iterator[tuple[str, int | None, int]]:
+        return ((each.id, each.first_token_ns, self.now_ns) for each in self.engine.requests)
+
+
+def one_node(node: SimulatedNode, new_model: Callable[[], TimedModel]) -> Site:
+    return OneNode(node, new_model())
+
+
+class Simulation:
+    """A site on its own clock, which takes rows of a trace and says when they end."""
+
+    def __init__(self, trace: Trace, node: SimulatedNode, new_site: NewSite = one_node) -> None:
+        self.site = new_site(node, partial(TimedModel, node.cost, node.block_size, node.windows))
+        self.live: dict[str, Row] = {}  # by request id
+        self._node = node
+        self._max_tokens = common_max_tokens(trace)
 
     def submit(self, row: Row) -> None:
         priority = priority_of(row, self._node.policy.classes)
         submission = _submission(row, priority, self._max_tokens, self._node.max_model_len)
         self.live[submission.id] = row
-        self.engine.requests.submit(submission)
+        self.site.submit(submission)
 
     def step(self) -> list[tuple[Row, Request]]:
-        """Run a step, and give the requests that have ended since the last."""
-        ends = (request for turn in self._stepper.step() for request in turn.ends)
-        return [(self.live.pop(request.id), request) for request in ends]
+        return [(self.live.pop(request.id), request) for request in self.site.step()]
 
 
 def simulate(
     trace: Trace,
     node: SimulatedNode,
     *,
+    new_site: NewSite = one_node,
     stop_when_lost: bool = False,
     on_ends: Callable[[int], object] | None = None,
 ) -> Run:
     """With `stop_when_lost`, give up as soon as the trace is sure not to be sustained."""
-    simulation = Simulation(trace, node)
-    engine = simulation.engine
+    simulation = Simulation(trace, node, new_site)
+    site = simulation.site
     run = Run(Scoreboard(trace, node.policy.classes))
     coming = deque(trace)
-    while (coming or engine.requests) and not (stop_when_lost and run.scoreboard.lost):
-        if not engine.requests:
-            simulation.idle_until(coming[0].arrival_ns + node.request_ns)
-        while coming and coming[0].arrival_ns + node.request_ns <= simulation.now_ns:
+    rounds = 0
+    while (coming or site) and not (stop_when_lost and run.scoreboard.lost):
+        if not site:
+            site.idle_until(coming[0].arrival_ns + node.request_ns)
+        while coming and coming[0].arrival_ns + node.request_ns <= site.now_ns:
             simulation.submit(coming.popleft())
         ends = simulation.step()
         for row, request in ends:
             run.note_end(row, request)
         if on_ends and ends:
             on_ends(len(ends))
-        if stop_when_lost and engine.next_step % _STEPS_BETWEEN_LOOKS == 0:
-            for request in engine.requests:
-                row = simulation.live[request.id]
-                run.scoreboard.note_live(row, request.first_token_ns, simulation.now_ns)
-    run.steps = engine.next_step - 1
+        rounds += 1
+        if stop_when_lost and rounds >= max(_STEPS_BETWEEN_LOOKS, len(site)):
+            rounds = 0
+            for request_id, first_token_ns, now_ns in site.progress():
+                run.scoreboard.note_live(simulation.live[request_id], first_token_ns, now_ns)
+    run.steps = site.steps
+    run.moves = site.moves
     return run
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvplane.common.terminal import aligned
-from kvplane.common.words import duration
+from kvplane.common.words import counted, duration
 from kvplane.dataplane.protocol.submission import Outcome
 from kvplane.tools.simulator.attainment import PERCENTILES, Percentiles, Scoreboard, as_percent
 from kvplane.tools.simulator.simulator import COMPLETED, Run
@@ -20,6 +20,7 @@ def as_json(trace: Trace, run: Run) -> dict[str, Any]:
         "expired": run.outcomes[Outcome.EXPIRED],
         "preemptions": run.preemptions,
         "swaps": run.swaps,
+        "moves": run.moves,
         "steps": run.steps,
         "rate": mean_rate(trace),
         "duration_s": duration_s,
@@ -53,7 +54,9 @@ def in_words(trace: Trace, run: Run) -> str:
         f"{run.steps:,} steps. The cache served {run.cached_tokens:,} of {run.prompt_tokens:,} "
         "prompt tokens.",
         f"{run.preemptions:,} preemptions, {run.swaps:,} swaps, "
-        f"{run.recomputed_tokens:,} tokens recomputed.",
+        f"{run.recomputed_tokens:,} tokens recomputed."
+        + f" {counted(run.moves, 'move')} from node to node."
+        * bool(run.moves),
         f"{run.scoreboard.attained:,} met their targets, a goodput of {facts['goodput']:.4g} a "
         "second over the whole run.",
         *verdict(run.scoreboard),

@@ -46,6 +46,8 @@ class Traffic:
     preemptions: Counter[str]  # by the victim's `name_of`
     ended_ns: int
     cost_error: float  # the median, as a share of a step's time
+    utc_offset_ns: int = 0  # of its clock
+    model: str = ""
 
 
 @dataclass
@@ -112,8 +114,10 @@ def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
     """None if no request both arrives and gets a verdict in these segments."""
     reader = _Reader()
     settings = None
+    header = record_pb2.Header()
     for segment in segments:
         reader.take(segment)
+        header = segment.header
         settings = segment.header.settings if segment.header.HasField("settings") else None
     if reader.last is None or not reader.samples or not reader.requests:
         return None
@@ -152,7 +156,15 @@ def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
     )
     times = ((cost.step_ns(work), ns) for work, ns in reader.samples)
     error = median(abs(fitted - real) / max(1, fitted, real) for fitted, real in times)
-    return Traffic(node, requests, reader.preemptions, reader.ended_ns, error)
+    return Traffic(
+        node=node,
+        requests=requests,
+        preemptions=reader.preemptions,
+        ended_ns=reader.ended_ns,
+        cost_error=error,
+        utc_offset_ns=header.utc_offset_ns,
+        model=header.model,
+    )
 
 
 def with_equal_outputs(traffic: Traffic) -> Traffic | None:

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from tqdm import tqdm
 
+from kvplane.app.cli.commands.simulate import site_of
 from kvplane.app.settings.tools import ReplaySettings, SimulatedLimits
 from kvplane.common.errors import UserError
 from kvplane.common.terminal import aligned, print_json, print_lines
@@ -24,12 +25,14 @@ from kvplane.controlplane.audit.store.database import Database, reading
 from kvplane.controlplane.plugins.deciding import as_installed, obstacle
 from kvplane.controlplane.plugins.installed import PolicyError
 from kvplane.dataplane.engine.requests import classify
-from kvplane.tools.simulator import replay
+from kvplane.tools.simulator import fleet_size, replay
 from kvplane.tools.simulator.attainment import as_percent
 from kvplane.tools.simulator.cost_file import read_cost_file
+from kvplane.tools.simulator.fleet import FleetShape
+from kvplane.tools.simulator.fleet_traffic import merged
 from kvplane.tools.simulator.replay import Result
 from kvplane.tools.simulator.retrace import DivergedError, retrace
-from kvplane.tools.simulator.simulator import SimulatedNode
+from kvplane.tools.simulator.simulator import SimulatedNode, one_node
 from kvplane.tools.simulator.traffic import Traffic, read_traffic
 from kvplane.tools.traces.trace import NS_PER_S
 
@@ -46,19 +49,26 @@ class _Comparison:
     control: list[Result] = field(default_factory=list)  # as `after`, but with nothing changed
     after: list[Result] = field(default_factory=list)
     epochs: list[dict[str, Any]] = field(default_factory=list)
+    nodes: int | None = None  # of the fleet that `after` ran on, if any was enough
 
 
 def run(settings: ReplaySettings) -> int:
     as_installed(settings.policy.apply(PolicySettings()))  # nothing stands in for one that is named
     comparison = _Comparison()
+    together: list[tuple[sa.RowMapping, Traffic]] = []
     with reading(settings.db) as database:
         selection, row = _selection(database, settings)
         followed = row["id"] if row else None
         with database.transaction() as connection:
             for epoch in selection.epochs(connection):
                 segments = partial(_with_progress, selection, connection, epoch)
-                if traffic := read_traffic(segments()):
+                traffic = read_traffic(segments())
+                if traffic and settings.fleet.is_wanted:
+                    together.append((epoch, traffic))
+                elif traffic:
                     _replay(epoch, segments, traffic, settings, comparison)
+        if together:
+            comparison = _replay_on_a_fleet(together, settings)
         if not any(followed in (None, result.id) for result in comparison.before):
             whose = followed or "any request"
             raise UserError(
@@ -67,8 +77,11 @@ def run(settings: ReplaySettings) -> int:
             )
     sides = {side: _side(replay.last_attempts(getattr(comparison, side)), row) for side in _SIDES}
     if settings.json:
-        print_json({"epochs": comparison.epochs, **sides})
+        fleet = {"nodes": comparison.nodes} if together else {}
+        print_json({"epochs": comparison.epochs, **fleet, **sides})
     else:
+        if settings.fleet.find_nodes:
+            print_lines([fleet_size.in_words(comparison.nodes)])
         print_lines(_in_words(comparison.epochs, sides))
     return 0
 
@@ -84,7 +97,8 @@ def _selection(
     row = next((each for each in found if each["id"] == settings.request), found[-1])
     since = settings.since or row["arrived_at"] - _AROUND_A_REQUEST
     until = settings.until or (row["ended_at"] and row["ended_at"] + _AROUND_A_REQUEST)
-    around = Selection(node=settings.node, epoch=row["epoch"], since=since, until=until)
+    epoch = settings.epoch if settings.fleet.is_wanted else row["epoch"]
+    around = Selection(node=settings.node, epoch=epoch, since=since, until=until)
     return around, row
 
 
@@ -113,18 +127,8 @@ def _replay(
         except DivergedError as error:
             differs_at = error.step
     differences = _differences(traffic.node, node, settings.rate_multiple)
-    comparison.epochs.append(
-        {
-            "epoch": epoch["epoch"],
-            "node": epoch["node"],
-            "requests": len(before),
-            "changes": differences,
-            "stand_in": _stand_in(traffic.node.policy),
-            "retraced": after is not None,
-            "differs_at_step": differs_at,
-            "cost_error": None if settings.cost else traffic.cost_error,
-        }
-    )
+    retracing = {"retraced": after is not None, "differs_at_step": differs_at}
+    comparison.epochs.append(_epoch(epoch, traffic, differences, settings) | retracing)
     control = after
     if control is None:
         unchanged = replace(traffic.node, policy=_runnable(traffic.node.policy))
@@ -134,6 +138,64 @@ def _replay(
     comparison.before += before
     comparison.control += control
     comparison.after += after or control
+
+
+def _replay_on_a_fleet(
+    epochs: list[tuple[sa.RowMapping, Traffic]], settings: ReplaySettings
+) -> _Comparison:
+    if len({(traffic.model, traffic.node.block_size) for _, traffic in epochs}) > 1:
+        raise UserError(
+            "These epochs differ in their model or block size, so one fleet cannot replay them. "
+            "Choose among them with --node, --epoch, --since or --until."
+        )
+    traffic = merged([traffic for _, traffic in epochs])
+    node = _changed(traffic.node, settings)
+    before = replay.as_recorded(traffic, node.policy.classes)
+    runs: dict[int, list[Result]] = {}
+
+    def sustains(nodes: int) -> bool:
+        new_site = site_of(settings.fleet, nodes)
+        runs[nodes] = replay.simulated(traffic, node, settings.rate_multiple, before, new_site)
+        return replay.is_sustained(runs[nodes], node.policy.classes)
+
+    recorded = len({epoch["node"] for epoch, _ in epochs})
+    given = settings.fleet.nodes or recorded
+    nodes: int | None = given
+    if settings.fleet.find_nodes:
+        nodes = fleet_size.fewest_nodes(sustains, given, len(before))
+    else:
+        sustains(given)
+    shown = nodes or max(runs)
+
+    unchanged = replace(traffic.node, policy=_runnable(traffic.node.policy))
+    as_it_was = FleetShape(recorded).new_site if recorded > 1 else one_node
+    changes = _differences(traffic.node, node, settings.rate_multiple)
+    if shown != recorded:
+        changes["nodes"] = [recorded, shown]
+    if settings.fleet.prefill_nodes:
+        changes["prefill_nodes"] = [0, settings.fleet.prefill_nodes]
+    return _Comparison(
+        before=before,
+        control=replay.simulated(traffic, unchanged, 1, before, as_it_was),
+        after=runs[shown],
+        epochs=[_epoch(epoch, own, changes, settings) for epoch, own in epochs],
+        nodes=nodes,
+    )
+
+
+def _epoch(
+    epoch: sa.RowMapping, traffic: Traffic, changes: dict[str, Any], settings: ReplaySettings
+) -> dict[str, Any]:
+    return {
+        "epoch": epoch["epoch"],
+        "node": epoch["node"],
+        "requests": len(traffic.requests),
+        "changes": changes,
+        "stand_in": _stand_in(traffic.node.policy),
+        "retraced": False,
+        "differs_at_step": None,
+        "cost_error": None if settings.cost else traffic.cost_error,
+    }
 
 
 @cache

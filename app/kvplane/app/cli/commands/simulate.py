@@ -7,17 +7,18 @@ from typing import Never
 
 from tqdm import tqdm
 
-from kvplane.app.settings.tools import POOL_TOKENS, SWAP_BLOCKS, SimulateSettings
+from kvplane.app.settings.tools import POOL_TOKENS, SWAP_BLOCKS, SimulatedFleet, SimulateSettings
 from kvplane.common.errors import SettingsError
 from kvplane.common.words import counted
 from kvplane.contract.footprint import Footprint
 from kvplane.contract.settings import LARGEST_SETTING
 from kvplane.controlplane.plugins.deciding import as_installed
 from kvplane.dataplane.engine.requests import classify
-from kvplane.tools.simulator import plot, summary
+from kvplane.tools.simulator import fleet_size, plot, summary
 from kvplane.tools.simulator.cost_file import DEFAULT_COST_FILE, read_cost_file
+from kvplane.tools.simulator.fleet import FleetShape
 from kvplane.tools.simulator.saturation import saturation_rate
-from kvplane.tools.simulator.simulator import Run, SimulatedNode, simulate
+from kvplane.tools.simulator.simulator import NewSite, Run, SimulatedNode, one_node, simulate
 from kvplane.tools.simulator.sizing import Capacity, lasting_capacity
 from kvplane.tools.traces.source import Hints
 from kvplane.tools.traces.trace import Trace, at_rate, repeated, scalable_rate
@@ -32,15 +33,22 @@ def run(settings: SimulateSettings) -> int:
         plot.check_plot(settings.plot)
     trace = _trace(settings)
     gc.freeze()  # or each full collection walks the trace
+    fleet = settings.fleet
+    nodes = fleet.nodes
     capacity = None
     if settings.find_capacity:
-        capacity, trace, result = _run_at_capacity(trace, node, settings.rate)
+        capacity, trace, result = _run_at_capacity(trace, node, fleet, settings.rate)
     else:
         trace = at_rate(trace, settings.rate) if settings.rate else trace
-        result = _simulate(trace, node, "Simulating")
+        if fleet.find_nodes:
+            nodes, result = _run_on_fewest_nodes(trace, node, fleet)
+        else:
+            result = _simulate(trace, node, site_of(fleet, nodes), "Simulating")
 
     if settings.json:
         facts = summary.as_json(trace, result)
+        if fleet.is_wanted:
+            facts["nodes"] = nodes
         if capacity is not None:
             facts["capacity"] = capacity.rate
             facts["saturation_rate"] = capacity.saturation_rate
@@ -48,7 +56,9 @@ def run(settings: SimulateSettings) -> int:
         print(json.dumps(facts))
     else:
         if capacity is not None:
-            print(_capacity_in_words(capacity))
+            print(_capacity_in_words(capacity, "fleet" if nodes else "node"))
+        if fleet.find_nodes:
+            print(fleet_size.in_words(nodes))
         print(summary.in_words(trace, result))
     if settings.plot:
         headline = summary.in_words(trace, result).partition("\n")[0]
@@ -90,6 +100,10 @@ def simulated_node(settings: SimulateSettings) -> SimulatedNode:
     )
 
 
+def site_of(fleet: SimulatedFleet, nodes: int | None) -> NewSite:
+    return FleetShape(nodes, fleet.prefill_nodes, fleet.moves).new_site if nodes else one_node
+
+
 def _trace(settings: SimulateSettings) -> Trace:
     trace = read_trace(settings.trace, Hints(**vars(settings.trace_format)), settings.part)
     most_plays = max(1, _MOST_REPEATED_REQUESTS // len(trace))
@@ -105,33 +119,56 @@ def _progress(label: str, requests: int | None = None) -> "tqdm[Never]":
     return tqdm(desc=label, total=requests, unit=" requests", leave=False, disable=None)
 
 
-def _simulate(trace: Trace, node: SimulatedNode, label: str, stop_when_lost: bool = False) -> Run:
+def _simulate(
+    trace: Trace, node: SimulatedNode, new_site: NewSite, label: str, stop_when_lost: bool = False
+) -> Run:
     with _progress(label, len(trace)) as bar:
-        return simulate(trace, node, stop_when_lost=stop_when_lost, on_ends=bar.update)
+        return simulate(
+            trace, node, new_site=new_site, stop_when_lost=stop_when_lost, on_ends=bar.update
+        )
+
+
+def _run_on_fewest_nodes(
+    trace: Trace, node: SimulatedNode, fleet: SimulatedFleet
+) -> tuple[int | None, Run]:
+    """If no number is enough, a run of the most that were tried."""
+    runs: dict[int, Run] = {}
+
+    def sustains(nodes: int) -> bool:
+        label = f"Trying {counted(nodes, 'node')}"
+        runs[nodes] = _simulate(trace, node, site_of(fleet, nodes), label, stop_when_lost=True)
+        return runs[nodes].scoreboard.sustained
+
+    if nodes := fleet_size.fewest_nodes(sustains, fleet.nodes or 1, len(trace)):
+        return nodes, runs[nodes]
+    return None, _simulate(trace, node, site_of(fleet, max(runs)), "Simulating")
 
 
 def _run_at_capacity(
-    trace: Trace, node: SimulatedNode, guess: float | None
+    trace: Trace, node: SimulatedNode, fleet: SimulatedFleet, guess: float | None
 ) -> tuple[Capacity, Trace, Run]:
     """The capacity, with one play at that rate. If there is none, a run that shows why."""
     own_rate = scalable_rate(trace)
+    new_site = site_of(fleet, fleet.nodes)
     with _progress("Saturating") as bar:
-        saturation = saturation_rate(trace, node, bar.update)
+        saturation = saturation_rate(trace, node, bar.update, new_site, fleet.nodes or 1)
 
     @cache
     def play(plays: int, rate: float) -> Run:
         label = f"Trying {counted(plays, 'play')} at {rate:g} a second"
-        return _simulate(at_rate(repeated(trace, plays), rate), node, label, stop_when_lost=True)
+        return _simulate(
+            at_rate(repeated(trace, plays), rate), node, new_site, label, stop_when_lost=True
+        )
 
     capacity = lasting_capacity(trace, saturation, play, guess)
     if capacity.rate:
         return capacity, at_rate(trace, capacity.rate), play(1, capacity.rate)
     failing = at_rate(repeated(trace, capacity.plays), guess or saturation / 2 or own_rate)
-    return capacity, failing, _simulate(failing, node, "Simulating")
+    return capacity, failing, _simulate(failing, node, new_site, "Simulating")
 
 
-def _capacity_in_words(capacity: Capacity) -> str:
-    saturation = f"The node saturates at {capacity.saturation_rate:g} requests a second."
+def _capacity_in_words(capacity: Capacity, site: str) -> str:
+    saturation = f"The {site} saturates at {capacity.saturation_rate:g} requests a second."
     if not capacity.rate:
         return f"Capacity: 0. No rate is sustained. {saturation} This run shows what falls short."
     return (
