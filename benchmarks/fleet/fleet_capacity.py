@@ -30,7 +30,7 @@ from kvplane.tools.traces.trace import NS_PER_S, at_rate, endless  # noqa: E402
 
 NODES = 4
 LASTS_TARGETS = 10
-FIRST_GUESSES = {"agents": 42, "chat-tight": 105, "code": 35, "chat": 125, "long": 11}
+FIRST_GUESSES = {"agents": 42, "chat-tight": 105, "code": 35, "chat": 125, "long": 12}
 SHAPES = {name: FleetShape(NODES, moves=r.moves, new_router=r) for name, r in RULES.items()} | {
     f"roles-{prefill}+{NODES - prefill}": FleetShape(NODES, prefill) for prefill in (2, 1, 3)
 }

@@ -263,9 +263,10 @@ def test_a_prefill_node_hands_its_streams_over_with_their_kv(simulate):
 
 def test_a_move_spares_an_eviction(simulate):
     """Two streams outgrow a node. The other was busy with a long prompt when they came."""
-    rows = [(0, 600, 1), (200, 200, 150), (210, 200, 150)]
-    moving = simulate(rows, "--nodes=2", "--kv-blocks=40")
-    staying = simulate(rows, "--nodes=2", "--kv-blocks=40", "--no-moves")
+    rows = [(0, 600, 1), (200, 200, 150), (205, 1, 1), (210, 200, 150)]  # routers take turns
+    flags = "--nodes=2", "--kv-blocks=40", "--max-num-batched-tokens=64"
+    moving = simulate(rows, *flags)
+    staying = simulate(rows, *flags, "--no-moves")
     assert moving["moves"] >= 1 > staying["moves"]
     assert moving["preemptions"] == 0 < staying["preemptions"]
 
