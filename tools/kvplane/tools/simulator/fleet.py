@@ -5,7 +5,6 @@ copies while the source decodes, and the stream pauses only for the fixed part o
 """
 
 import heapq
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +19,6 @@ from kvplane.contract.settings import PolicySettings
 from kvplane.controlplane.placement import place
 from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.dataplane.engine.requests.request import Phase, Request
-from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.cache_events import CacheEvent, for_routers
 from kvplane.dataplane.protocol.load import Load
 from kvplane.dataplane.protocol.messages import Ready
@@ -163,7 +161,8 @@ class Fleet:
             self.step()
         self._clock_ns = max(self._clock_ns, time_ns)
 
-    def submit(self, submission: Submission) -> None:
+    def submit(self, submission: Submission, kv_tokens: int = 0) -> None:
+        assert not kv_tokens, "a fleet makes its own moves"
         flight = self._flights[submission.id] = _Flight(submission, next(self._next_router))
         self._unsubmitted += 1
         self._at(submission.arrived_ns + self._request_ns, partial(self._place, flight))
@@ -241,9 +240,12 @@ class Fleet:
         flight.node = None
         flight.request = None
 
-    def _submit_at(self, node: _Node, flight: _Flight) -> None:
+    def _submit_at(self, node: _Node, flight: _Flight, kv_tokens: int = 0) -> None:
         self._unsubmitted -= 1
-        flight.request = node.site.engine.requests.submit(flight.submission)
+        requests = node.site.engine.requests
+        if kv_tokens:
+            requests.pretend_kv_came(flight.submission, kv_tokens)
+        flight.request = requests.submit(flight.submission)
 
     def _abort_at(self, node: _Node, request_id: str) -> None:
         if request_id in node.site.engine.requests.unended:
@@ -368,15 +370,8 @@ class Fleet:
         self._detach(flight)
         self._assign(flight, target)
         self._unsubmitted += 1
-        arrive = partial(self._arrive, target, flight, request.tokens[:computed])
+        arrive = partial(self._submit_at, target, flight, computed)
         self._at(self._clock_ns + COPY_NS, partial(self._tell, target, arrive))
-
-    def _arrive(self, node: _Node, flight: _Flight, copied: "array[int]") -> None:
-        requests = node.site.engine.requests
-        if copied and _has_room(node, len(copied)):
-            max_chunk = requests.limits.max_num_batched_tokens
-            _put_in_cache(requests.ledger, copied, flight.submission.scope, max_chunk)
-        self._submit_at(node, flight)
 
 
 def _load(node: _Node) -> Load:
@@ -411,20 +406,10 @@ def _has_room(node: _Node, tokens: int) -> bool:
     return blocks <= requests.ledger.free_blocks
 
 
-def _put_in_cache(ledger: Ledger, tokens: "array[int]", scope: str, max_chunk: int) -> None:
-    """As if a request had computed these tokens, in no time."""
-    account = ledger.open(0, tokens, scope)
-    for start in range(0, len(tokens), max_chunk):
-        chunk = min(max_chunk, len(tokens) - start)
-        ledger.apply([], [(account, chunk)])
-        ledger.checkpoints([account], [chunk])
-        ledger.reserve([account], [chunk])
-    ledger.close(account)
-
-
 def _over_all_nodes(last: Request, earlier: list[Request]) -> Request:
     last.first_token_ns = last.submission.first_token_ns or last.first_token_ns
     for request in reversed(earlier):
+        last.submission = request.submission
         if request.admitted_ns is not None:
             last.cached_tokens = request.cached_tokens
         last.preemptions += request.preemptions

@@ -8,6 +8,7 @@ from kvplane.tools.simulator.traffic import Recorded, Traffic
 from kvplane.v1.record_pb2 import RequestRecord
 
 _TIMES = ("deadline_ns", "admitted_ns", "first_token_ns", "ended_ns")
+_OF_LATER_ATTEMPTS = ("attempt", "resumed_ns", "earlier_tokens", "brought_tokens")
 
 
 def merged(epochs: Sequence[Traffic]) -> Traffic:
@@ -21,7 +22,10 @@ def merged(epochs: Sequence[Traffic]) -> Traffic:
         for each in traffic.requests:
             shifted = Recorded(_shifted(each.record, shift_ns), each.hashes)
             other = requests.get(each.record.id)
-            requests[each.record.id] = _joined(other, shifted) if other else shifted
+            requests[each.record.id] = max(shifted, other or shifted, key=_attempt)
+    for each in requests.values():
+        for name in _OF_LATER_ATTEMPTS:
+            each.record.ClearField(name)  # type: ignore[arg-type]
     return replace(
         busiest,
         requests=sorted(requests.values(), key=lambda each: each.record.arrived_ns),
@@ -40,13 +44,6 @@ def _shifted(record: RequestRecord, by_ns: int) -> RequestRecord:
     return copy
 
 
-def _joined(one: Recorded, other: Recorded) -> Recorded:
-    """The later end counts, and the earlier first token."""
-    earlier, later = sorted(
-        (one, other), key=lambda it: (bool(it.record.outcome), it.record.ended_ns)
-    )
-    if earlier.record.HasField("first_token_ns"):
-        later.record.first_token_ns = earlier.record.first_token_ns
-    later.record.preemptions += earlier.record.preemptions
-    later.record.recomputed_tokens += earlier.record.recomputed_tokens
-    return later
+def _attempt(each: Recorded) -> int:
+    """The last one's record has the arrival, first token and output of the whole request."""
+    return each.record.attempt

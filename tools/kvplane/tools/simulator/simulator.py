@@ -144,7 +144,8 @@ class Site(Protocol):
 
     def idle_until(self, time_ns: int) -> None: ...
 
-    def submit(self, submission: Submission) -> None: ...
+    def submit(self, submission: Submission, kv_tokens: int = 0) -> None:
+        """It comes with the KV of so many tokens, from another node."""
 
     def abort(self, request_id: str) -> None: ...
 
@@ -184,7 +185,9 @@ class OneNode:
     def idle_until(self, time_ns: int) -> None:
         self._model.now_ns = max(self._model.now_ns, time_ns)
 
-    def submit(self, submission: Submission) -> None:
+    def submit(self, submission: Submission, kv_tokens: int = 0) -> None:
+        if kv_tokens:
+            self.engine.requests.pretend_kv_came(submission, kv_tokens)
         self.engine.requests.submit(submission)
 
     def abort(self, request_id: str) -> None:
