@@ -275,6 +275,7 @@ class WiredFleet:
         """Every node takes one, and then the wires are instant."""
         for machine in self.machines.values():
             machine.step()
+        self.router._retry_parked()  # as its timer would, which steps may outrun
         await self.deliver_all()
 
     async def step_until(self, condition, most=2000):
