@@ -101,8 +101,10 @@ class Snapshot:
         """The new blocks that it takes to compute all of a request's known tokens."""
         footprint = self.footprint
         computed = self.requests.computed
-        highest = footprint.blocks(self.requests.known, self.limits.max_num_batched_tokens)
         growth = footprint.growth(computed, self.owed)
+        if not any(footprint.windows):  # only a sliding window gives blocks back on the way
+            return growth
+        highest = footprint.blocks(self.requests.known, self.limits.max_num_batched_tokens)
         needed: Column = np.minimum(growth, highest - footprint.held(computed))
         return needed
 

@@ -176,18 +176,19 @@ def _snapshot_fault(snapshot: Snapshot) -> str | None:
     counts = requests.prompt, requests.known, requests.computed, requests.private_blocks
     cells = np.concatenate((*counts, requests.swapped, runs.blocks, runs.holders))
     # Read without its sign, a negative count is a huge one.
-    if cells.view("<u8").max(initial=0) > LARGEST_SETTING:
+    if np.count_nonzero(cells.view("<u8") > LARGEST_SETTING):
         return "a count of tokens, blocks or holders is out of range"
-    if (requests.number[1:] <= requests.number[:-1]).any():
+    # count_nonzero is much quicker than `any` on short columns, and this runs for every decision.
+    if np.count_nonzero(requests.number[1:] <= requests.number[:-1]):
         return "its requests are not in order of submission"
-    if (requests.computed >= requests.known).any():
+    if np.count_nonzero(requests.computed >= requests.known):
         return "a request is owed no tokens"
-    if ((requests.leaf < NO_RUN) | (requests.leaf >= len(runs.parent))).any():
+    if np.count_nonzero((requests.leaf < NO_RUN) | (requests.leaf >= len(runs.parent))):
         return "a request names a run that is not there"
-    if ((runs.parent < NO_RUN) | (runs.parent >= np.arange(len(runs.parent)))).any():
+    if np.count_nonzero((runs.parent < NO_RUN) | (runs.parent >= np.arange(len(runs.parent)))):
         return "a run comes before its parent"
     costs = _values(snapshot.cost, StepCost).values()
-    if (requests.weight < 1).any() or not _within(costs, _DEAREST_PS):
+    if np.count_nonzero(requests.weight < 1) or not _within(costs, _DEAREST_PS):
         return "a weight or a cost is out of range"
     if snapshot.cost.expert_permille > PERMILLE:
         return "a token reads more than all the experts"

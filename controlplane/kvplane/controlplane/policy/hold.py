@@ -55,8 +55,12 @@ class Holdings:
         def fits() -> bool:
             return occupancy.slots >= 0 and spare() >= 0
 
+        if fits():
+            occupancy.grow(self._growth(row, 0, tokens))
+            return Room(tokens, [])
+
         victims = []
-        for candidate in () if fits() else self.candidates(place):
+        for candidate in self.candidates(place):
             occupancy.leave(candidate)
             victims.append(candidate)
             if fits():
