@@ -23,7 +23,7 @@ PROMPT = [1, 2, 3, 1, 2]
 def go_on(world, request, attempt):
     """As a router does. The worlds' clocks agree."""
     output = request.tokens[request.prompt_tokens :]
-    world.now = max(world.now, request.first_token_ns) + 20 * recording.MS
+    world.now = max(world.now, request.first_token_ns) + 2 * recording.MS
     return world.submit(
         PROMPT,
         12,

@@ -21,9 +21,11 @@ def test_it_has_one_lane_with_a_mark_at_each_change(visit, tmp_path):
             for payload in travels.of_nodes(tmp_path) + travels.of_router(tmp_path / "router"):
                 store(database, payload)
         page = visit(start_ui(processes), "#node=a")
-        assert lanes(page, ".remark") == {"far": "moved to b"}
+        assert lanes(page, ".cell-node") == {"far": "b"}
+        expect(page.locator(".lane .hop-name").last).to_have_text("moved to b")
         expect(page.locator(".lane .hop")).to_have_count(2)
         expect(page.locator(".lane .stretch.between")).to_have_count(2)
         page.locator(".lane .stretch.decode").last.click()
         expect(page.locator("#panel")).to_contain_text("a → b → b")
         expect(page.locator("#panel")).to_contain_text("placed on a: 3,072 of 3,300 tokens cached")
+        page.screenshot(path="/tmp/scratch/fleet-audit/shot.png")

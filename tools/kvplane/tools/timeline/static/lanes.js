@@ -2,7 +2,7 @@
 
 import { svg, text } from "./dom.js";
 import { overlaps } from "./range.js";
-import { describe, duration, isWork, nodesOf, remarkOn, shortId, tone } from "./words.js";
+import { describe, describeHop, duration, isWork, nodesOf, remarkOn, shortId, tone } from "./words.js";
 
 export const ROW = 20;
 
@@ -66,13 +66,13 @@ function row(lane, y, scale, columns, kind) {
     { class: `lane ${kind} ${lane.matches ? "" : "aside"}`, "data-id": lane.id },
     svg("rect", { class: "row", y: y - ROW / 2, width: "100%", height: ROW }),
     columns.placed.map(cell),
-    lane.stretches.map((stretch, index) => bar(stretch, index, y, scale)),
-    lane.hops.map((hop) => hopMark(hop, y, scale)),
+    lane.stretches.map((stretch, index) => bar(stretch, index, y, scale, lane.hops)),
+    lane.hops.map((hop, at) => hopMark(hop, lane.hops[at + 1]?.left_ms ?? lane.end, y, scale)),
     overlaps(scale, lane) ? remark(lane, y, scale) : !lane.matches && elsewhere(lane, y, scale),
   );
 }
 
-function bar(stretch, index, y, scale) {
+function bar(stretch, index, y, scale, hops) {
   if (stretch.end < scale.from || stretch.start > scale.to) return [];
   const x = scale.x(stretch.start);
   const width = Math.max(scale.x(stretch.end) - x, 1);
@@ -80,9 +80,9 @@ function bar(stretch, index, y, scale) {
   const box = { x, y: y - BAR / 2, width, height: BAR };
   const length = duration(stretch.end - stretch.start);
   const brief = describe(stretch).replace(/ (for )?cmpl-.*/, "");
-  const labels = isWork(stretch.state)
-    ? []
-    : [`${describe(stretch)}, ${length}`, `${brief}, ${length}`, length];
+  // Where a diamond stands, the node's name takes the label's place.
+  const isPlain = isWork(stretch.state) || hops.some((hop) => hop.came_ms === stretch.start);
+  const labels = isPlain ? [] : [`${describe(stretch)}, ${length}`, `${brief}, ${length}`, length];
   const label = labels.find((words) => words.length * LETTER + 14 < width);
   return [
     svg("rect", { class: `stretch ${kind}`, "data-index": index, ...box }),
@@ -90,11 +90,16 @@ function bar(stretch, index, y, scale) {
   ];
 }
 
-/** A diamond where it came to another node. */
-function hopMark(hop, y, scale) {
+/** A diamond where it came to another node, and that node's name if there is room. */
+function hopMark(hop, until, y, scale) {
   if (hop.came_ms < scale.from || hop.came_ms > scale.to) return [];
-  const d = `M${scale.x(hop.came_ms)} ${y - 6}l5 6l-5 6l-5 -6z`;
-  return svg("path", { class: "hop", "data-node": hop.target, d });
+  const x = scale.x(hop.came_ms);
+  const words = describeHop(hop);
+  const fits = words.length * LETTER + 14 < scale.x(until) - x;
+  return [
+    svg("path", { class: "hop", d: `M${x} ${y - 6}l5 6l-5 6l-5 -6z` }),
+    fits && text(x + 9, y, "label hop-name", words),
+  ];
 }
 
 /** After the lane if there is room, or else before it. */
