@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 from contextlib import closing, nullcontext
@@ -134,42 +135,56 @@ def contend(node):
 def test_a_scheduler_is_upgraded_and_rolled_back_under_a_node_of_either_release(
     released, tiny_model, processes, node_is_released
 ):
-    releases = {"released": released.installed, "new": nullcontext}
     port = free_port()
     flags = ["--scheduler", f"127.0.0.1:{port}", "--fake-step-ms", 1, "--max-num-seqs", 1]
-    node = None
-    waited = []
-    turns = [("released", "priority"), ("new", "slo"), ("released", "fcfs")]
-    for release, policy in turns:
-        with releases[release]():
-            scheduler = processes.scheduler("--port", port, "--scheduling-policy", policy)
-        with releases["released" if node_is_released else "new"]():
-            node = node or processes.node(tiny_model, *flags)
-        node.wait_for(f"decides, by {policy}")
-        waited.append(contend(node))
-        story(processes.db, waited[-1])  # so this scheduler has stored it
-        assert node.metric("kvplane:fallback_decisions_total") == 0
-        if len(waited) == len(turns):
-            assert node.stop() == 0
-        assert scheduler.stop() == 0
-    assert [path.name for path in processes.spool.iterdir()] == ["policy.json"]
+    backup = processes.folder / "backup.db"
+    restored = "--db", f"sqlite:///{backup}"
+    upgraded = "--db", processes.db
 
-    exports = []
-    for release, installed in releases.items():
-        with installed():
-            verify = kvplane("audit", "verify", "--json", "--db", processes.db)
-            explain = kvplane("explain", waited[1], "--json", "--db", processes.db, check=True)
-            exports.append(kvplane("audit", "export", "--db", processes.db, check=True).stdout)
-        findings = json.loads(verify.stdout)
-        # The release holds every version of `slo` to its own rules, which had one more outlook.
-        outdated = [f for f in findings["faults"] if release == "released" and "marked early" in f]
-        assert (findings["faults"], findings["gaps"], findings["unsealed"]) == (outdated, [], [])
-        assert verify.returncode == bool(outdated)
-        assert findings["checked"]["requests"] == 2 * len(turns)
-        assert findings["checked"]["decisions"] > 2 * len(turns)
-        assert json.loads(explain.stdout)["events"][0]["reason"] == "no_slot"
+    def start_scheduler(policy, *flags):
+        return processes.scheduler("--port", port, "--scheduling-policy", policy, *flags)
+
+    def serve_by(policy):
+        node.wait_for(f"decides, by {policy}")
+        waited = contend(node)
+        eventually(lambda: not processes.unshipped())  # so this scheduler has stored it
+        assert node.metric("kvplane:fallback_decisions_total") == 0
+        return waited
+
+    with released.installed():
+        scheduler = start_scheduler("priority")
+    with released.installed() if node_is_released else nullcontext():
+        node = processes.node(tiny_model, *flags)
+    waited = [serve_by("priority")]
+    with (
+        closing(sqlite3.connect(processes.db.removeprefix("sqlite:///"))) as original,
+        closing(sqlite3.connect(backup)) as copy,
+    ):
+        original.backup(copy)
+    kvplane("db", "upgrade", *upgraded, check=True)
+    waited.append(serve_by("priority"))  # the running release writes to the new schema
+    assert scheduler.stop() == 0
+    scheduler = start_scheduler("slo")
+    waited.append(serve_by("slo"))
+    assert scheduler.stop() == 0
+    findings = json.loads(kvplane("audit", "verify", "--json", *upgraded, check=True).stdout)
+    assert (findings["gaps"], findings["checked"]["requests"]) == ([], 2 * len(waited))
+    assert findings["checked"]["decisions"] > 2 * len(waited)
+    assert {story(processes.db, each)["events"][0]["reason"] for each in waited} == {"no_slot"}
+
+    # A migration cannot be undone, so a rollback takes the backup.
+    with released.installed():
+        assert "does not know" in kvplane("audit", "verify", *upgraded).stderr
+        scheduler = start_scheduler("fcfs", *restored)
+        last = serve_by("fcfs")
+        assert (node.stop(), scheduler.stop()) == (0, 0)
+        explained = kvplane("explain", last, "--json", *restored, check=True)
+        old_export = kvplane("audit", "export", *restored, check=True).stdout
+    assert json.loads(explained.stdout)["events"][0]["reason"] == "no_slot"
+    assert [path.name for path in processes.spool.iterdir()] == ["policy.json"]
+    new_export = kvplane("audit", "export", *restored, check=True).stdout
     # Columns that this release has added are the only difference allowed.
-    for old, new in zip(*map(str.splitlines, exports), strict=True):
+    for old, new in zip(old_export.splitlines(), new_export.splitlines(), strict=True):
         assert is_within(json.loads(old), json.loads(new))
 
 

@@ -10,7 +10,7 @@ import pytest
 from kvplane.app.cli import main
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
-from support import recording
+from support import auditing, recording
 from support.later_release import LaterRelease
 from support.processes import kvplane
 from support.released import Release
@@ -118,9 +118,17 @@ def test_this_release_keeps_the_columns_that_it_does_not_know(url, exported_late
 
 
 @pytest.mark.system
-def test_the_last_release_reads_the_columns_that_it_knows(url, exported_later, tmp_path):
+def test_the_last_release_reads_the_columns_that_it_knows(url, exported_later, processes, tmp_path):
+    """It stores the segments itself, since it cannot open today's schema."""
     old, new = exported_later
-    with Release(tmp_path).installed():
+    spools = Path(url.removeprefix("sqlite:///")).parent
+    url = f"sqlite:///{shutil.copy(FORMAT_2 / 'audit.db', tmp_path / 'format-2.db')}"
+    forever = "--audit-retention", "forever", "--audit-request-retention", "forever"
+    (tmp_path / "release").mkdir()
+    with Release(tmp_path / "release").installed():
+        with auditing.client_of(processes.scheduler("--db", url, *forever)) as scheduler:
+            for node in ("present", "later"):
+                assert set(map(scheduler.record, recording.payloads(spools / node))) == {"OK"}
         export = kvplane("audit", "export", "--db", url, check=True)
         verify = kvplane("audit", "verify", "--json", "--db", url, check=True)
     assert decisions(export.stdout) == (without_extra(old), without_extra(new))

@@ -1,6 +1,7 @@
 """The record of a request that changes its node twice, as the nodes and its router ship it."""
 
 import time
+from unittest import mock
 
 from msgspec.structs import replace
 
@@ -32,16 +33,17 @@ def go_on(world, request, attempt):
         output=output.tobytes(),
         arrived_ns=request.submission.arrived_ns,
         first_token_ns=request.submission.first_token_ns or request.first_token_ns,
+        admitted_ns=request.submission.admitted_ns or request.admitted_ns,
         resumed_ns=world.now,
     )
 
 
 def of_nodes(folder):
     """`far` loses node a after 3 tokens, and is twice on b, where `near` waits for its slot."""
-    a, b = (
-        RecordedWorld(folder / name, node=name, kv_blocks=12, max_num_seqs=1, turns_per_segment=2)
-        for name in "ab"
-    )
+    shape = {"kv_blocks": 12, "max_num_seqs": 1, "turns_per_segment": 2}
+    now_ns = time.time_ns()
+    with mock.patch.object(recording, "time", mock.Mock(time_ns=lambda: now_ns)):
+        a, b = (RecordedWorld(folder / name, node=name, **shape) for name in "ab")
     first = a.submit(PROMPT, 12, id="far")
     for _ in range(3):
         a.step()

@@ -28,4 +28,4 @@ def test_it_has_one_lane_with_a_mark_at_each_change(visit, tmp_path):
         page.locator(".lane .stretch.decode").last.click()
         expect(page.locator("#panel")).to_contain_text("a → b → b")
         expect(page.locator("#panel")).to_contain_text("placed on a: 3,072 of 3,300 tokens cached")
-        page.screenshot(path="/tmp/scratch/fleet-audit/shot.png")
+        expect(page.locator(".lane.selected:not(.aside)")).to_have_count(1)

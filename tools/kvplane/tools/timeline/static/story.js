@@ -106,7 +106,10 @@ function facts(story, actions) {
 }
 
 function happenings({ events, arrived_at: arrived }, linked) {
-  const since = (at) => `+${((Date.parse(at) - Date.parse(arrived)) / 1e3).toFixed(3)} s`;
+  function since(at) {
+    const seconds = (Date.parse(at) - Date.parse(arrived)) / 1e3; // another clock may be behind
+    return `${seconds < 0 ? "" : "+"}${seconds.toFixed(3)} s`;
+  }
   const shown = events.slice(0, MOST_EVENTS).map(({ at, text }) => [since(at), linked(text)]);
   const more = events.length - shown.length;
   return [...shown, ["…", more && `${more} more, which kvplane explain prints`]];
