@@ -36,7 +36,7 @@ def test_health_and_reflection_are_standard(channel):
     reflected = ProtoReflectionDescriptorDatabase(channel)
     assert "kvplane.v1.Scheduler" in reflected.get_services()
     [service] = reflected.FindFileContainingSymbol("kvplane.v1.Scheduler").service
-    assert [method.name for method in service.method] == ["Decide", "Record"]
+    assert [method.name for method in service.method] == ["Decide", "Place", "Record"]
 
 
 def test_a_plan_counts_recurrent_state_and_says_so(channel):
