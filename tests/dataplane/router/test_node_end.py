@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvplane.common.access import Access
+from kvplane.common.tls import Tls
 from kvplane.common.watched import Watched
 from kvplane.dataplane.frontend.auth.credentials import (
     GATEWAY,
@@ -24,6 +25,7 @@ from kvplane.dataplane.protocol.messages import LENGTH, Abort, Submit
 from kvplane.dataplane.protocol.router_link import LINK, Assign, Hello, Outbox, Pulse
 from kvplane.dataplane.protocol.sampling import SamplingParams, ThinkingBudget
 from kvplane.dataplane.protocol.submission import Outcome
+from support.certificates import Authority
 from support.linked import VOCAB_SIZE, in_a_fleet, request, until
 
 KEYS = {
@@ -81,6 +83,24 @@ async def test_a_router_needs_more_than_an_api_key(fleet, caplog, authenticator,
         await until(lambda: "takes a router only with a token" in caplog.text)
         assert not router.router.members.nodes
         await router.kill()
+
+
+@in_a_fleet
+async def test_a_router_may_prove_itself_by_a_gateways_certificate(fleet, caplog, tmp_path):
+    authority = Authority(tmp_path)
+
+    def tls(name, **more):
+        return Tls(*map(str, authority.issue(name)), ca_certs=str(authority.file), **more)
+
+    keyring = Keyring(by_certificate={"router": GATEWAY, "user": Rights()})
+    by_certificate = Authenticator(
+        keyring=Watched([], lambda: keyring), needs_certificate=True, grpc_gateways=()
+    )
+    await fleet.node(by_certificate, tls=tls("localhost", cert_reqs=2))
+    router = await fleet.router(access=Access(tls=tls("router"))).with_nodes(1)
+    await fleet.finish(router, [router.submit()])
+    fleet.router(access=Access(tls=tls("user")))
+    await until(lambda: "takes a router only with a token" in caplog.text)
 
 
 def tokens(*ids):

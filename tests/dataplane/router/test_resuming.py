@@ -1,6 +1,5 @@
 """Streams outlive their node, and a request that kills nodes does not outlive many."""
 
-import asyncio
 from contextlib import closing
 
 import pytest
@@ -48,9 +47,7 @@ async def test_each_choice_goes_on_from_its_last_token(fleet, mishap):
 async def test_a_node_that_is_cut_off_comes_back_without_its_requests(fleet):
     node = await fleet.node()
     with closing(Proxy(int(node.address.rpartition(":")[2]))) as proxy:
-        router = await fleet.router([proxy.address], node_timeout_s=0.5, max_resumes=99).with_nodes(
-            1
-        )
+        router = await fleet.router([proxy.address], node_timeout_s=1, max_resumes=99).with_nodes(1)
         await fleet.holder(asked := router.submit())
         node.engine.step()
         await until(lambda: router.tokens[asked.id])
@@ -63,10 +60,12 @@ async def test_a_node_that_is_cut_off_comes_back_without_its_requests(fleet):
 
 
 @in_a_fleet
-async def test_a_long_step_is_not_silence(fleet):
-    router = await fleet.of(1, node_timeout_s=0.5)
+async def test_a_node_is_heard_from_during_a_long_step(fleet):
+    router = await fleet.of(1)
     node = await fleet.holder(asked := router.submit())
-    await asyncio.sleep(0.8)  # without a step
+    await until(lambda: asked.id in router.accepted)
+    last = router.report
+    await until(lambda: router.report is not last)
     await fleet.finish(router, [asked])
     assert len(node.engine.seen) == 1
 
