@@ -129,7 +129,7 @@ def test_the_private_scheduler_serves_its_own_node_alone(node):
     address = re.search(r"Scheduling by \w+ at (\S+),", node.log)[1]
     for access in (Access(), private_access()):
         with open_channel(address, access, [("grpc.enable_http_proxy", 0)]) as channel:
-            for method in ("Decide", "Record"):
+            for method in ("Decide", "Place", "Record"):
                 code = status(channel, f"/kvplane.v1.Scheduler/{method}")
                 assert code == StatusCode.UNAUTHENTICATED
     assert complete(node, node.tls, ACME).status_code == 200

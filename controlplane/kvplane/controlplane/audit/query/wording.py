@@ -185,7 +185,7 @@ def placement(row: dict[str, Any]) -> str:
     other = row.get("runner_up")
     where = f"from {other} to" if is_move and other else "to" if is_move else "on"
     clauses = [_WHYS[row["why"]]] if row["why"] in _WHYS else []
-    if row["cached_tokens"]:
+    if row["cached_tokens"] and not is_move:  # a move counts the KV that it brings
         known = counted(row["known_tokens"], "token")
         clauses.append(f"{row['cached_tokens']:,} of {known} cached there")
     token = "first" if row["verdict"] == "placed" else "next"
