@@ -54,6 +54,7 @@ class Load:
 
     def __init__(self, routers, expected):
         self.faults = []
+        self._answered = set()  # the threads
         self._stopping = threading.Event()
         self._threads = [
             threading.Thread(target=self._ask, args=(router, body, answer), daemon=True)
@@ -66,12 +67,17 @@ class Load:
         try:
             while not self._stopping.is_set():
                 assert completion(router, body) == expected, body
+                self._answered.add(threading.current_thread())
         except Exception as error:
             self.faults.append(error)
 
     def wait_until(self, probe):
         eventually(lambda: self.faults or probe())
         assert not self.faults
+
+    def await_new_requests(self):
+        self._answered.clear()
+        self.wait_until(lambda: len(self._answered) == len(self._threads))
 
     def close(self):
         self._stopping.set()
@@ -141,6 +147,8 @@ def test_no_request_fails_or_differs_whatever_befalls_a_node(
             nodes["killed"].kill()
             nodes["killed"].http.close()
             await_loss("killed")
+            # One that lost three nodes in quick succession would be taken for their killer.
+            load.await_new_requests()
             for name, mishap in (("frozen", frozen(nodes["frozen"])), ("cut", cut_off(proxy))):
                 await_work(name)
                 with mishap:

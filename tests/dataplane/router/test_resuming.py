@@ -117,8 +117,17 @@ async def test_a_request_that_kills_nodes_spares_its_neighbours_and_the_last_nod
     await until(lambda: all(router.tokens[each.id] for each in neighbours))
     killer = router.submit()
 
+    def victim():
+        """The killer may have to wait until a token has cleared a neighbour of suspicion."""
+        if holders := [node for node in fleet.nodes if killer.id in node.engine.live]:
+            return holders[0]
+        for node in fleet.nodes:
+            if any(each.attempt > 1 for each, _ in node.engine.live.values()):
+                node.engine.step()
+        return None
+
     for _ in range(lost):
-        await lose_engine(await fleet.holder(killer))
+        await lose_engine(await until(victim))
     await fleet.finish(router, neighbours)
     assert sum(each.id == killer.id for n in fleet.nodes for each in n.engine.seen) == lost
     if lost == 3:
