@@ -35,7 +35,8 @@ def tokenizer(tiny_model):
 def run(tokenizer, tmp_path, monkeypatch):
     """Runs a scene in a new fleet, in which no time passes."""
     monkeypatch.setattr(departures, "ROUND_S", 10**6)
-    monkeypatch.setattr(departures, "DRAIN_COPY_NS", 10**18)
+    for span in ("DRAIN_COPY_NS", "_REST_AFTER_STAYING_NS", "_REST_AFTER_MOVING_NS"):
+        monkeypatch.setattr(departures, span, 10**18)
     folders = (tmp_path / str(number) for number in count())
 
     async def in_a_fleet(scene, arguments, options):
@@ -99,7 +100,7 @@ def test_a_prefill_node_hands_over_and_the_client_sees_no_cache_hit_for_it(run):
 
 def test_a_stream_that_faces_eviction_goes_to_a_node_with_room(run):
     async def scene(fleet):
-        crowded = await fleet.add("a", kv_blocks=50)
+        crowded = await fleet.add("a", kv_blocks=58)  # ample for one, too few for two
         ids = [await begun(fleet, [index, *PROMPT * 3], 24) for index in range(2)]
         roomy = await fleet.add("b")
         while not roomy.arrivals:
@@ -157,6 +158,39 @@ def test_the_last_node_finishes_its_requests_as_it_drains(run):
         await fleet.deliver_all()
         await fleet.router.departures.make_a_round()
         await finish(fleet)
+
+    run(scene)
+
+
+def test_a_request_survives_a_move_to_a_node_that_has_just_begun_to_drain(run):
+    async def scene(fleet):
+        source = await fleet.add("a")
+        moving = await begun(fleet)
+        target = await fleet.add("b", layout="other")
+        source.drain()
+        drain = asyncio.create_task(target.client.drain(timeout_s=1000))
+        await settle()
+        while fleet.links["a"].up:
+            fleet.links["a"].to_router()
+        await settle()
+        assert fleet.owner(moving) == "b"
+        assert not drain.done(), "the target would have exited"
+        await finish(fleet)
+        assert drain.done()
+
+    run(scene)
+
+
+@pytest.mark.parametrize("router", ["answers", "dies"])
+def test_an_idle_node_drains_as_soon_as_its_router_has_heard_or_gone(run, router):
+    async def scene(fleet):
+        node = await fleet.add("a")
+        drain = asyncio.create_task(node.client.drain(timeout_s=1000))
+        await settle()
+        if router == "dies":
+            fleet.kill_the_router()
+        await fleet.deliver_all()
+        assert drain.done()
 
     run(scene)
 

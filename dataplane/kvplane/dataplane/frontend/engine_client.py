@@ -136,7 +136,8 @@ class EngineClient:
         self._in_flight: dict[str, TokenStream] = {}
         self._wakeups = Wakeups()
         self._intakes = 0
-        self._fewer = asyncio.Event()  # set whenever `in_flight` may have fallen
+        self._awaited: set[str] = set()  # the routers that have yet to hear of the drain
+        self._fewer = asyncio.Event()  # set whenever a drain may have less to wait for
         self._last_heard = time.monotonic()
 
     @property
@@ -244,7 +245,9 @@ class EngineClient:
 
     def adopt(self, submit: Submit, choices: Sequence[Submission]) -> str | None:
         """Send a router's requests, whose news reach it through an observer. Or say why not."""
-        if self._closed_because:
+        # Its last node has let it go, and may have exited. There may be no other.
+        was_on_its_way = choices[0].attempt and self._awaited and self._link.listens
+        if self._closed_because and not was_on_its_way:
             return self._closed_because
         if any(choice.id in self._in_flight for choice in choices):
             return "An earlier attempt of this request has yet to end on this node."
@@ -259,6 +262,14 @@ class EngineClient:
         """Pass on what a router asks of a request that has been adopted."""
         self._link.send(command)
 
+    def wait_for(self, router: str) -> None:
+        """Keep the drain from ending, since that router may be handing a request over."""
+        self._awaited.add(router)
+
+    def stop_waiting_for(self, router: str) -> None:
+        self._awaited.discard(router)
+        self._fewer.set()
+
     def list_cache(self) -> None:
         """Have the reports carry the prefix cache: all of it now, and then each change."""
         self._link.send(ListCache())
@@ -268,7 +279,7 @@ class EngineClient:
         self._close()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while self.in_flight:
+                while self.in_flight or self._awaited:
                     self._fewer.clear()
                     await self._fewer.wait()
 

@@ -48,6 +48,10 @@ class Assign(msgspec.Struct, tag=True):
     sent_ns: int = msgspec.field(default_factory=time.monotonic_ns)
 
 
+class DrainHeard(msgspec.Struct, tag=True):
+    """No `Assign` follows. Until then a draining node stays, for requests that are on their way."""
+
+
 class Fetch(msgspec.Struct, tag=True, kw_only=True):
     """The node is to fetch the KV of a request that another node has. It answers with `Fetched`."""
 
@@ -102,7 +106,7 @@ class Update(msgspec.Struct, tag=True):
     sent_ns: int = msgspec.field(default_factory=time.monotonic_ns)
 
 
-ToNode = Hello | Pulse | Assign | Abort | Fetch | EndMove
+ToNode = Hello | Pulse | Assign | Abort | DrainHeard | Fetch | EndMove
 ToRouter = Welcome | Update | Fetched
 
 to_node: msgspec.msgpack.Decoder[ToNode] = msgspec.msgpack.Decoder(ToNode)

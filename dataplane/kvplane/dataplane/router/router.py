@@ -30,6 +30,7 @@ from kvplane.dataplane.protocol.messages import (
 )
 from kvplane.dataplane.protocol.router_link import (
     Assign,
+    DrainHeard,
     Fetched,
     Identity,
     LinkError,
@@ -150,6 +151,7 @@ class Router:
             node.draining = True
             node.draining_since_ns = time.monotonic_ns()
             self.members.review(node)
+            node.outbox.send(DrainHeard())
             self.departures.note_drain(node)
         self.members.note_load(node, message.report)
         if message.report.load:

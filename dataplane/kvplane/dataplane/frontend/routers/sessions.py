@@ -21,6 +21,7 @@ from kvplane.dataplane.protocol.messages import Abort, Ended, Ready, Report, Sub
 from kvplane.dataplane.protocol.router_link import (
     PULSE_S,
     Assign,
+    DrainHeard,
     EndMove,
     Fetch,
     LinkError,
@@ -82,6 +83,7 @@ class Sessions(Observer):
             del self._owners[request_id]
             self._engine.command(Abort(request_id, Outcome.INTERRUPTED, _ROUTER_LEFT))
         session.requests.clear()
+        self._engine.stop_waiting_for(session.name)
 
     def obey(self, session: Session, message: ToNode) -> None:
         """Raise LinkError for a message that no router would send."""
@@ -93,6 +95,8 @@ class Sessions(Observer):
             case Abort() if message.outcome in _ABORTS and message.detail.isprintable():
                 if message.id in session.requests:
                     self._engine.command(message)
+            case DrainHeard():
+                self._engine.stop_waiting_for(session.name)
             case Fetch() if _IP_AND_PORT.fullmatch(message.address):
                 session.fetches.begin(message)
             case EndMove():
@@ -131,6 +135,7 @@ class Sessions(Observer):
 
     def note_drain(self) -> None:
         for session in self._by_name.values():
+            self._engine.wait_for(session.name)
             self._tell(session, self._load.without_news())
 
     def note_stop(self) -> None:
