@@ -1,4 +1,4 @@
-"""What the benchmarks of kvplane's capacity share: the node, and runs that go side by side and resume."""
+"""What the benchmarks of capacity share: the node, and runs that go side by side and resume."""
 
 import hashlib
 import shlex

@@ -1,6 +1,7 @@
 """The start-up check of a model with experts: sound kernels pass it, and faulty ones do not."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -13,7 +14,7 @@ from kvplane.dataplane.runner.self_check import check_cpu
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.formats import Q5_K
 from kvplane.kernels.interface import KernelError
-from kvplane.kernels.operations import Activation, Experts, Routing, Scale
+from kvplane.kernels.operations import Activation, Experts, Routing
 from support.tiny_model import FAMILIES, build_tiny_model
 
 
@@ -80,14 +81,11 @@ def test_dropping_the_weakest_of_many_choices_is_caught(glm):
         check_routing(Altered(lambda op: rerouted(op, chosen=9)), config, torch.float16, "")
 
 
-def test_a_near_tie_fails_no_sound_back_end(glm, monkeypatch):
-    """Scaled logits move against the bias. That and the nudge are large, so that ties are many."""
-    kernels = Altered(lambda op: [Scale(op.logits, 1.03), op])
-    monkeypatch.setattr(routing_check, "NUDGE", 0.05)
-    check_routing(kernels, glm, torch.bfloat16, "")
-    monkeypatch.setattr(routing_check, "NUDGE", 0)
-    with pytest.raises(KernelError, match="mixtures of 3 of 12 experts differ"):
-        check_routing(kernels, glm, torch.bfloat16, "")
+def test_tokens_near_a_tie_are_left_out():
+    experts = SimpleNamespace(routing=Routing(chosen=2), choice_bias=None, scales=None)
+    clear, tied, both_chosen = [3, 2, 1, 0], [3, 1 + 1e-6, 1, 0], [2, 2, 1, 0]
+    logits = torch.tensor([clear, tied, both_chosen, tied[::-1]])
+    assert routing_check._far_from_ties(experts, logits) == [0, 2]
 
 
 def test_narrow_layers_that_magnify_rounding_pass(tmp_path):

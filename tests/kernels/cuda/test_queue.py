@@ -36,6 +36,7 @@ def runner_on(tmp_path_factory):
         runner.allocate(BLOCKS)
         runner.allocate_swap(0.001)
         runner.warm_up(16, 2, BLOCKS * BLOCK_SIZE)
+        runner._worker._cache.zero_()  # Its memory may still hold the last runner's KV.
         device.queue.synchronize()
         return runner
 

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.contract.footprint import Footprint
+from kvplane.dataplane.models.blocks.cuts import Axis
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner import backend, collectives, profiling, worker
@@ -274,7 +275,7 @@ def test_fp8_products_are_used_only_if_they_pass_their_check(checked, sound, mon
 def test_the_start_up_check_names_a_vocabulary_that_is_too_large(checked):
     config, *rest = checked
     with pytest.raises(KernelError, match="vocabulary of up to 524288, and the model's is 524289"):
-        check_cuda(Emulator(), replace(config, vocab_size=2**19 + 1), *rest)
+        check_cuda(Emulator(), replace(config, vocabulary=Axis.of(2**19 + 1)), *rest)
 
 
 def test_a_host_that_pins_nothing_passes_the_start_up_check(checked, monkeypatch):
