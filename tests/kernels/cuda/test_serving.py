@@ -232,8 +232,8 @@ def quantised(config, name):
 
 @pytest.mark.system
 @pytest.mark.usefixtures("_formats_built_together")
-def test_the_start_up_check_runs_every_kernel_for_quantised_weights(checked):
-    config = replace(quantised(checked[0], "NVFP4"), intermediate_size=1024)  # enough to split
+def test_the_start_up_check_runs_every_kernel_for_quantised_weights(folder):
+    config = quantised(read_config(folder, {"intermediate_size": 1024}), "NVFP4")  # enough to split
     device = Emulator()
     check_cuda(device, config, HALF.dtype, BLOCK_SIZE, graphs=False)
     assert device.launches.keys() >= TILE_KERNELS.keys()
