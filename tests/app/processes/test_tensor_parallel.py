@@ -109,4 +109,4 @@ def test_a_worker_does_not_outlive_a_killed_engine(processes, tiny_model):
 def test_too_many_workers_are_refused_before_any_starts(tiny_model):
     result = kvplane("generate", tiny_model, "Hello", "-tp", 5)
     assert result.returncode == 2
-    assert "4 query heads. Choose from 1 to 4." in result.stderr
+    assert "a whole head of every layer. Choose from 1 to 4." in result.stderr
