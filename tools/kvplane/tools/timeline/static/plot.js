@@ -18,11 +18,13 @@ export class Plot {
   #columns = null;
   #wanted = null; // where to scroll when the next window comes: "selected", or so many pixels
   #isAtEnd = true; // as it was last scrolled, whatever has been resized since
+  #lastTop = 0;
 
   constructor(actions) {
     const key = ([kind, name]) => html("li", {}, html("span", { class: `swatch ${kind}` }), name);
     byId("legend").append(...Object.entries(LEGEND).map(key));
-    scroller.onscroll = () => this.#onScroll();
+    // The event of our own scrolling comes later, when the lanes may have less room.
+    scroller.onscroll = () => scroller.scrollTop === this.#lastTop || this.#onScroll();
     new ResizeObserver(() => this.#layOut()).observe(scroller);
     this.#wireCharts(actions);
     this.#wireLanes(actions);
@@ -59,6 +61,7 @@ export class Plot {
   }
 
   #onScroll() {
+    this.#lastTop = scroller.scrollTop;
     this.#isAtEnd = scroller.scrollTop + scroller.clientHeight > scroller.scrollHeight - ROW;
     this.#drawLanes();
   }
