@@ -1,7 +1,6 @@
 """The engine's work must not grow with the queue. It is counted in lines of Python, not timed."""
 
 import gc
-import hashlib
 import random
 import sys
 from array import array
@@ -69,13 +68,10 @@ def test_shedding_and_expiring_cost_the_same_for_any_queue(bound, tenants, setti
     assert cost(1500) < 1.2 * cost(50)
 
 
-def test_choices_hash_their_prompt_once(monkeypatch):
-    hashed = []
-    blake2b = hashlib.blake2b
-    monkeypatch.setattr(hashlib, "blake2b", lambda *a, **k: hashed.append(a) or blake2b(*a, **k))
+def test_choices_hash_their_prompt_once():
     world = World(kv_blocks=600, max_num_batched_tokens=1000)
     choices = world.submit_choices(8, [1, 2, 0] * 300, 1)
-    assert 450 < len(hashed) < 500
+    assert len({id(digest) for choice in choices for digest in choice.account.hashes}) == 450
     world.drain()
     world.check_outputs()
     assert choices[-1].cached_tokens == 898
