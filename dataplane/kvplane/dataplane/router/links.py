@@ -118,6 +118,8 @@ class _Link:
         pause_s = _FIRST_RETRY_S
         while True:
             why = self.fault = await self._call(pulse())
+            if self.task.cancelling():  # gRPC hides that behind the error of a call that has failed
+                raise asyncio.CancelledError
             if node := self._node:
                 self._node = None
                 self._listener.lose(node, why)
