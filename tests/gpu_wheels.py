@@ -48,9 +48,9 @@ def with_dependencies(requirements):
 
 
 def node_requirements():
-    return list(
-        map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["node"])
-    )
+    extras = PROJECT["optional-dependencies"]
+    listed = map(Requirement, PROJECT["dependencies"] + extras["router"] + extras["node"])
+    return [requirement for requirement in listed if requirement.name != PROJECT["name"]]
 
 
 def carried():
