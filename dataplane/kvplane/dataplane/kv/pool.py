@@ -1,11 +1,20 @@
 """The blocks that nobody holds: the unused, and those that a cache keeps until they are wanted."""
 
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from kvplane.dataplane.kv.free_list import FreeList
 
 Idleness = tuple[bool, int]
 """Whether a waiting request wants an idle block, and when it was last used. Lowest goes first."""
+
+
+def idlest_of(queues: Sequence[Mapping[Any, int]]) -> Idleness | None:
+    """The queues give each entry's last use: first of those that nobody wants, then of the rest."""
+    for wanted, queue in enumerate(queues):
+        for used in queue.values():
+            return bool(wanted), used
+    return None
 
 
 class Reclaimable(Protocol):

@@ -14,7 +14,7 @@ from collections import OrderedDict
 from itertools import count
 
 from kvplane.dataplane.kv.account import Account, Run
-from kvplane.dataplane.kv.pool import Idleness
+from kvplane.dataplane.kv.pool import Idleness, idlest_of
 from kvplane.dataplane.protocol.cache_events import CacheEvent, Cleared, Removed, Stored
 from kvplane.dataplane.protocol.prefix_hashes import short_hash
 
@@ -38,10 +38,7 @@ class PrefixCache:
 
     @property
     def idlest(self) -> Idleness | None:
-        for wanted, queue in enumerate(self._idle):
-            for used in queue.values():
-                return bool(wanted), used
-        return None
+        return idlest_of(self._idle)
 
     def announce(self) -> None:
         """Begin `events` anew, with all that is cached."""

@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from kvplane.contract.footprint import Footprint
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.group_cache import Gap, LookUp
-from kvplane.dataplane.kv.pool import Idleness, Pool
+from kvplane.dataplane.kv.pool import Idleness, Pool, idlest_of
 from kvplane.dataplane.kv.prefix_cache import PrefixCache
 
 TEMPLATE_TAIL = 8
@@ -60,10 +60,7 @@ class StateCache:
 
     @property
     def idlest(self) -> Idleness | None:
-        for wanted, queue in enumerate(self._idle):
-            for used in queue.values():
-                return bool(wanted), used
-        return None
+        return idlest_of(self._idle)
 
     def reclaim(self, wanted: int) -> list[int]:
         return self._remove(next(iter(self._idle[0] or self._idle[1])))
