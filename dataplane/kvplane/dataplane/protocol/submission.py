@@ -4,6 +4,7 @@ from enum import StrEnum
 
 import msgspec
 
+from kvplane.dataplane.protocol.images import ImageSpan
 from kvplane.dataplane.protocol.sampling import SamplingParams
 
 DEFAULT_TENANT = "default"
@@ -56,6 +57,7 @@ class Submission(msgspec.Struct, frozen=True):
     cache_scope: str | None = None  # only equal scopes share blocks; by default the tenant
     trace_id: str = ""  # 32 hex digits
     prepared_ns: dict[str, int] = {}  # its time before the queue, by part of docs/explain.md
+    images: tuple[ImageSpan, ...] = ()  # in the prompt's order
 
     # A request that another node has begun goes on with the tokens that it would have had there.
     attempt: int = 0  # how many times it has been resumed or moved

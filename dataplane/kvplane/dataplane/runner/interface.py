@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from kvplane.contract.cost import Work
+from kvplane.dataplane.protocol.images import ImageSpan
 from kvplane.dataplane.protocol.sampling import Logprobs, SamplingParams
 
 NO_TOKEN = -1
@@ -56,6 +57,15 @@ class PromptStretch(NamedTuple):
     alternatives: int
 
 
+ImageKey = tuple[str, bytes]
+"""Names an encoder's output: the request's cache scope, and the span's digest."""
+
+
+class RowImage(NamedTuple):
+    key: ImageKey
+    span: ImageSpan
+
+
 @dataclass(slots=True)
 class Batch:
     """A chunk of consecutive tokens for each of some requests. A decode is a chunk of one.
@@ -71,6 +81,12 @@ class Batch:
 
     A token id of `-1 - r` stands for the r-th token that the step before drew. So a step can be
     queued while that token is still on the device.
+
+    A decode with a draft is a chunk of its last token and the draft. The row yields the draws at
+    those positions, up to and including the first that differs from the draft.
+
+    Before the pass, the runner drops the encoder's outputs in `forgets` and makes those in
+    `encodes`. It then has one for every span that a row's chunk reaches into.
     """
 
     token_ids: list[int] = field(default_factory=list)  # every row's chunk, end to end
@@ -85,6 +101,10 @@ class Batch:
     work: Work = field(default=Work(0, 0, 0, 0))
     states: dict[int, SamplerState] = field(default_factory=dict)  # by row
     prompt_stretches: dict[int, PromptStretch] = field(default_factory=dict)  # by row
+    drafts: dict[int, int] = field(default_factory=dict)  # by row: the length of its draft
+    images: dict[int, Sequence[RowImage]] = field(default_factory=dict)  # by row: all its prompt's
+    encodes: list[RowImage] = field(default_factory=list)
+    forgets: list[ImageKey] = field(default_factory=list)
     scored: list[int] | None = None  # stands in for what `wanted` would say
 
     def add(
@@ -108,15 +128,19 @@ class Batch:
         if self.scored is not None:
             return self.scored
         ends = zip(accumulate(self.lengths), self.sampling, strict=True)
-        return [end - 1 for end, how in ends if how is not None]
+        if not self.drafts:
+            return [end - 1 for end, how in ends if how is not None]
+        return [
+            index
+            for row, (end, how) in enumerate(ends)
+            if how is not None
+            for index in range(end - 1 - self.drafts.get(row, 0), end)
+        ]
 
 
 @dataclass(slots=True)
 class StepOutput:
-    """What a step gave. A row may have any number of tokens.
-
-    The engine works ahead on the assumption of one, so more need async scheduling to be off.
-    """
+    """What a step gave: a token for a row that samples, and more if its draft was accepted."""
 
     tokens: list[int]  # every row's, end to end
     counts: list[int]  # of tokens, for each row of the batch
@@ -145,6 +169,36 @@ class StepOutput:
                 output.logprobs[len(output.tokens)] = logprobs[draw]
             output.tokens.append(token)
         return output
+
+
+class DraftAsk(NamedTuple):
+    """A decode that may have a draft. Its blocks have room for one."""
+
+    number: int  # of the request
+    tokens: "array[int]"  # the request's own: read them, and never change them
+    most: int
+    read: int  # how many of its tokens the drafter has been through since it got these blocks
+    block_table: Sequence[int]
+    sampling: SamplingParams
+    state: SamplerState | None
+
+
+class Drafter(Protocol):
+    """Guesses how requests go on, each from its own tokens. A wrong guess costs only time."""
+
+    @property
+    def most_tokens(self) -> int:
+        """`num_speculative_tokens`."""
+
+    @property
+    def keeps_kv(self) -> bool:
+        """If so, it pays for each token that it has yet to read."""
+
+    def propose(self, asks: Sequence[DraftAsk]) -> list[list[int]]:
+        """A draft for each, which may be short or empty. The step before has landed."""
+
+    def forget(self, number: int) -> None:
+        """The request has ended."""
 
 
 Copies = list[tuple[int, int]]
