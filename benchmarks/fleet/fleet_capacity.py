@@ -24,7 +24,7 @@ from workloads import WORKLOADS, class_figures, load, store  # noqa: E402
 
 from kvplane.common.terminal import aligned  # noqa: E402
 from kvplane.tools.simulator.capacity import RUNG, find_capacity  # noqa: E402
-from kvplane.tools.simulator.fleet import FleetShape  # noqa: E402
+from kvplane.tools.simulator.fleet.site import FleetShape  # noqa: E402
 from kvplane.tools.simulator.simulator import simulate  # noqa: E402
 from kvplane.tools.traces.trace import NS_PER_S, at_rate, endless  # noqa: E402
 

@@ -25,11 +25,12 @@ from kvplane.controlplane.audit.store.database import Database, reading
 from kvplane.controlplane.plugins.deciding import as_installed, obstacle
 from kvplane.controlplane.plugins.installed import PolicyError
 from kvplane.dataplane.engine.requests import classify
-from kvplane.tools.simulator import fleet_size, replay
+from kvplane.tools.simulator import replay
 from kvplane.tools.simulator.attainment import as_percent
 from kvplane.tools.simulator.cost_file import read_cost_file
-from kvplane.tools.simulator.fleet import FleetShape
-from kvplane.tools.simulator.fleet_traffic import merged
+from kvplane.tools.simulator.fleet import size as fleet_size
+from kvplane.tools.simulator.fleet.epochs import merged
+from kvplane.tools.simulator.fleet.site import FleetShape
 from kvplane.tools.simulator.replay import Result
 from kvplane.tools.simulator.retrace import DivergedError, retrace
 from kvplane.tools.simulator.simulator import SimulatedNode, one_node

@@ -14,9 +14,10 @@ from kvplane.contract.footprint import Footprint
 from kvplane.contract.settings import LARGEST_SETTING
 from kvplane.controlplane.plugins.deciding import as_installed
 from kvplane.dataplane.engine.requests import classify
-from kvplane.tools.simulator import fleet_size, plot, summary
+from kvplane.tools.simulator import plot, summary
 from kvplane.tools.simulator.cost_file import DEFAULT_COST_FILE, read_cost_file
-from kvplane.tools.simulator.fleet import FleetShape
+from kvplane.tools.simulator.fleet import size as fleet_size
+from kvplane.tools.simulator.fleet.site import FleetShape
 from kvplane.tools.simulator.saturation import saturation_rate
 from kvplane.tools.simulator.simulator import NewSite, Run, SimulatedNode, one_node, simulate
 from kvplane.tools.simulator.sizing import Capacity, lasting_capacity

@@ -1,0 +1,1 @@
+"""Several simulated nodes behind routers."""
