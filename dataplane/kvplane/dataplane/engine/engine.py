@@ -18,7 +18,7 @@ from kvplane.dataplane.engine.requests.request import Phase
 from kvplane.dataplane.engine.step import Applied, Step
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.limits import QueueBounds
-from kvplane.dataplane.runner.interface import Runner
+from kvplane.dataplane.runner.interface import Drafter, Runner
 from kvplane.dataplane.scheduler_client.decider import Decider
 
 _UNBOUNDED = QueueBounds()
@@ -35,6 +35,7 @@ class Engine:
         max_model_len: int,
         bounds: QueueBounds = _UNBOUNDED,
         expert_permille: int = DENSE,
+        drafter: Drafter | None = None,
         stop_watcher: StopWatcher | None = None,
         clock: Callable[[], int] = time.monotonic_ns,
     ) -> None:
@@ -53,6 +54,7 @@ class Engine:
         )
         self._pipeline = Pipeline(self.requests, decider, self.meter, clock)
         self._runner = runner
+        self._drafter = drafter
         self._clock = clock
         self._launched: Step | None = None  # and not yet started
         self._landed_ns = 0

@@ -64,6 +64,23 @@ class Change(NamedTuple):
     coalesced: int = 0
 
 
+class Drafted(NamedTuple):
+    """A draft that a step was allowed. The drafter may have proposed less, or nothing."""
+
+    request: Request
+    allowed: int
+    drafted: int
+    accepted: int  # tokens of the draft that the request kept; one more follows them
+
+
+class Encoded(NamedTuple):
+    """An image span that a step has run the encoder on."""
+
+    request: Request
+    start: int
+    length: int
+
+
 @dataclass(slots=True)
 class Turn:
     arrivals: list[Request] = field(default_factory=list)
@@ -74,6 +91,8 @@ class Turn:
     step: StepTimes | None = None
     yielded: list[Request] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # one for each of `yielded`
+    drafts: list[Drafted] = field(default_factory=list)
+    encodes: list[Encoded] = field(default_factory=list)
     logprobs: dict[str, list[Logprobs]] = field(default_factory=dict)  # by id, for each token
     prompt_logprobs: dict[str, list[Logprobs]] = field(default_factory=dict)
     ends: list[Request] = field(default_factory=list)

@@ -63,6 +63,9 @@ class Request:
     recomputed_tokens: int = 0
     preemptions: int = 0
     swaps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    encoded_tokens: int = 0  # of image spans, each time that one was encoded for it
 
     outcome: Outcome | None = None
     rejection: Rejection | None = None
