@@ -46,7 +46,7 @@ def answers(database):
 
 
 @pytest.mark.parametrize("engine", ["sqlite", pytest.param("postgres", marks=pytest.mark.system)])
-@pytest.mark.parametrize("folder", ["format-1", "format-2", "format-3"])
+@pytest.mark.parametrize("folder", ["format-1", "format-2", "format-3", "format-4"])
 def test_an_upgrade_keeps_the_record_and_what_users_built_on_it(engine, folder, tmp_path, request):
     file = shutil.copy(HERE / folder / "audit.db", tmp_path)
     url = f"sqlite:///{file}"
@@ -62,7 +62,8 @@ def test_an_upgrade_keeps_the_record_and_what_users_built_on_it(engine, folder, 
             )
         before = answers(database)
         database.upgrade()
-        assert all(before)
+        assert all(before[:2])
+        assert before[2] or folder == "format-4"  # which has no eviction
         assert answers(database) == before
         findings = verify(database, Selection())
         assert findings.faults == []

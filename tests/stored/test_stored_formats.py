@@ -105,6 +105,32 @@ def test_format_3_opens_whole(stored_as, path, command):
     assert replayed["after"]["preemptions"] == 2
 
 
+@in_every_form
+def test_format_4_opens_whole(stored_as, path, command):
+    """A real router and three nodes wrote it. `far` left b, which drained, and a, which died."""
+    restore("format-4", stored_as, path)
+    far = command("explain", "far", "--json")
+    names = ("attempt", "earlier_tokens", "output_tokens", "latency_s")
+    assert [far[name] for name in names] == [2, 91, 160, 4.066047048]
+    assert [(event["verdict"], event["node"]) for event in far["events"]] == [
+        *(("placed", "b"), ("granted", "b")),
+        *(("moved", "a"), ("granted", "a")),
+        *(("resumed", "c"), ("granted", "c")),
+    ]
+    assert [each["output_tokens"] for each in far["earlier_attempts"]] == [15, None]
+    assert command("explain", "again").count("placed on b: 64 of 70 tokens cached there") == 2
+    findings = command("audit", "verify", "--json")
+    names = ("segments", "decisions", "requests", "earlier_attempts", "placements")
+    assert [findings["checked"][name] for name in names] == [16, 8, 4, 2, 6]
+    assert [each["node"] for each in findings["unsealed"]] == ["a"]
+    lines = map(json.loads, command("audit", "export").splitlines())
+    assert sum(len(line.get("assigned", ())) for line in lines) == 6
+    replayed = command("replay", "--json")
+    assert [epoch["retraced"] for epoch in replayed["epochs"]] == [True] * 3
+    assert replayed["after"] == replayed["before"]
+    assert replayed["after"]["output_tokens"] == 172
+
+
 @pytest.mark.parametrize("folder", ["format-1", "format-2", "format-3"])
 def test_the_waits_of_every_format_are_attributed(folder, path, command):
     restore(folder, "database as it is", path)
