@@ -20,7 +20,7 @@ from kvplane.app.cli import sources
 from kvplane.app.cli.sources import Setting
 from kvplane.app.settings import vllm
 from kvplane.app.settings.flags import Flag, Group, group_of
-from kvplane.app.settings.kinds import JSON_OBJECT, SWITCH, text
+from kvplane.app.settings.kinds import SWITCH, text
 from kvplane.common.errors import UserError
 
 # By name, so that a new flag is covered, and so is one given to the wrong command.
@@ -170,7 +170,7 @@ class _Reader:
         """The settings, and the words that belong to none."""
         end = self._argv.index("--") if "--" in self._argv else len(self._argv)
         words = []
-        takes_json = {name for name, flag in self._flags.items() if flag.kind is JSON_OBJECT}
+        takes_json = {name for name, flag in self._flags.items() if flag.kind.metavar == "JSON"}
         for word in map(vllm.respell, vllm.join_dotted(self._argv[:end], takes_json)):
             name, equals, value = word.partition("=")
             spelling = sources.as_flag(name) if name.startswith("--") else name

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kvplane.app.settings.engine import BatchLimits
 from kvplane.app.settings.flags import argument, flag, group, settings, switch
+from kvplane.app.settings.images import image_options
 from kvplane.app.settings.kinds import (
     COUNT,
     JSON_OBJECT,
@@ -55,6 +56,7 @@ _SIZING = {
     "gpu_memory_utilization": flag(
         _FRACTION, "of a GPU's memory, for weights, activations and KV together"
     ),
+    "images": image_options(),
 }
 
 

@@ -7,6 +7,7 @@ from kvplane.app.settings.api import ApiOptions
 from kvplane.app.settings.audit import DatabaseSettings, retention
 from kvplane.app.settings.engine import EngineSettings, SpoolLocation, SpoolSettings, queue_bounds
 from kvplane.app.settings.flags import Flag, argument, flag, group, group_of, settings, switch
+from kvplane.app.settings.images import image_options
 from kvplane.app.settings.kinds import (
     COUNT,
     FILE,
@@ -39,6 +40,7 @@ from kvplane.app.settings.security import (
 from kvplane.common.errors import UserError
 from kvplane.contract.settings import PolicySettings
 from kvplane.controlplane.audit.store.retention import Retention
+from kvplane.dataplane.images.options import ImageOptions
 from kvplane.dataplane.protocol.limits import QueueBounds
 
 _SCHEDULER_PORT = 50050
@@ -178,6 +180,7 @@ class ServeSettings(ServerSettings, DatabaseSettings):
         return RouterSettings(
             **{each.name: getattr(self, each.name) for each in fields(FrontEndSettings)},
             model=self.model,
+            images=self.model.options.images,
             queue=self.queue,
             spool=self.spool,
             scheduler=scheduler,
@@ -232,6 +235,7 @@ class RouterSettings(FrontEndSettings):
     scheduler_timeout: float = flag(
         SECONDS, "wait this long for a placement, then decide in process", default=0.1
     )
+    images: ImageOptions = image_options()
     failover: FailoverSettings = group(FailoverSettings, "failover")
     queue: QueueBounds = group(
         QueueBounds,

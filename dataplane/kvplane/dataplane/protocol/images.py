@@ -1,12 +1,45 @@
 """The images of a prompt, as the front end hands them to the engine."""
 
+from typing import Any
+
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+CHANNELS = 3
+
+
+class Levels(msgspec.Struct, frozen=True):
+    """How bytes stand for a processor's float32 values, exactly, in a quarter of the room or less.
+
+    The bytes come in runs of one channel: red, green, blue, red, and so on.
+    """
+
+    values: bytes  # float32: what each of the 256 bytes stands for, in each channel
+    run: int
+    copies: int = 1  # of each run, for a processor that makes a picture into equal frames
 
 
 class Array(msgspec.Struct, frozen=True):
     dtype: str  # as NumPy names it
     shape: tuple[int, ...]
     data: bytes
+    levels: Levels | None = None
+
+    @staticmethod
+    def of(array: NDArray[Any]) -> "Array":
+        return Array(dtype=array.dtype.name, shape=array.shape, data=array.tobytes())
+
+    def numpy(self) -> NDArray[Any]:
+        """A new array, as the processor gave it."""
+        if self.levels is None:
+            return np.frombuffer(self.data, self.dtype).reshape(self.shape).copy()
+        values = np.frombuffer(self.levels.values, self.dtype).reshape(CHANNELS, -1)
+        runs = np.frombuffer(self.data, np.uint8).reshape(-1, CHANNELS, 1, self.levels.run)
+        whole = np.empty((len(runs), CHANNELS, self.levels.copies, self.levels.run), self.dtype)
+        for channel in range(CHANNELS):
+            whole[:, channel] = values[channel].take(runs[:, channel])
+        return whole.reshape(self.shape)
 
 
 class ImageSpan(msgspec.Struct, frozen=True):

@@ -99,6 +99,7 @@ class Ready(msgspec.Struct, tag=True):
     node_name: str = ""  # this and the next as the audit has them
     revision: str = ""
     kv_layout: str = ""  # a digest; nodes of one revision and layout can exchange KV
+    most_span_tokens: int = 0  # the longest ImageSpan that it can encode; 0 if it takes no images
 
 
 class Failed(msgspec.Struct, tag=True):

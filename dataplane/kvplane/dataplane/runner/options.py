@@ -1,9 +1,10 @@
 """How to run a model. The names are those of the flags."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kvplane.common.errors import SettingsError
+from kvplane.dataplane.images.options import ImageOptions
 
 if TYPE_CHECKING:
     from kvplane.dataplane.models.config import ModelConfig
@@ -29,6 +30,7 @@ class ModelOptions:
     kv_cache_memory_bytes: int | None = None
     nodes_on_host: int = 1  # they share its memory
     hf_overrides: dict[str, Any] | None = None
+    images: ImageOptions = field(default_factory=ImageOptions)
 
 
 def settle_dtype(asked: str, config: "ModelConfig") -> str:

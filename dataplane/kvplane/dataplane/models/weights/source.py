@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvplane.common.errors import Problems, UserError
+from kvplane.dataplane.images.options import PROCESSOR_FILES
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.gguf.location import GgufFiles, find_gguf
 from kvplane.dataplane.models.implementation import ThroughTransformers, choose_implementation
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from kvplane.dataplane.models.gguf.folder import GgufFolder
 
 _SAFETENSORS = SINGLE_FILE, INDEX_FILE
-CONFIG_FILES = ["config.json", "generation_config.json", *SIDE_FILES]
+CONFIG_FILES = ["config.json", "generation_config.json", *PROCESSOR_FILES, *SIDE_FILES]
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def find_config(model: str, revision: str | None, hub: Hub) -> Path:
         folder = _folder_for(files)
         folder.write_model()
         return folder.path
-    return hub.find(model, revision, ["config.json", *SIDE_FILES])
+    return hub.find(model, revision, ["config.json", *PROCESSOR_FILES, *SIDE_FILES])
 
 
 def find_tokenizer(name: str, revision: str | None, hub: Hub) -> Path:

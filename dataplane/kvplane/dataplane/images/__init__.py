@@ -1,0 +1,1 @@
+"""From the bytes of a picture to what the encoder of a model is given. Nothing here needs torch."""
