@@ -32,7 +32,7 @@ SERVICE = scheduler_pb2.DESCRIPTOR.services_by_name["Scheduler"].full_name
 # would lose its plans too.
 AUDIT = "kvplane.audit"
 
-# A node keeps one call open for its plans and makes one at a time for its audit.
+# A node or router keeps one call open for its decisions, and makes one at a time for its audit.
 MAX_CALLS = 1024
 _OPTIONS = (
     *SERVER_OPTIONS,
@@ -58,25 +58,10 @@ class _Scheduler(scheduler_pb2_grpc.SchedulerServicer):
                 yield self._plan(message, context)
 
     def Place(
-        self, request: placement_pb2.FleetSnapshot, context: grpc.ServicerContext
-    ) -> placement_pb2.Placement:
-        began = time.perf_counter()
-        try:
-            snapshot = fleet_wire.decode_snapshot(request)
-            fleet_wire.require_size(snapshot)
-            fleet_wire.require_placeable(snapshot)
-            placement = fleet_wire.encode_placement(self._policy.place(snapshot, request.asked_ns))
-        except MalformedError as error:
-            self._metrics.placement_failures.inc()
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except Exception:
-            self._metrics.placement_failures.inc()
-            log.exception("The placement rule failed on a snapshot of %s", context.peer())
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the rule failed on the snapshot")
-        if len(snapshot):  # an empty one is a router's greeting
-            self._metrics.placements.inc(len(snapshot))
-            self._metrics.placement_seconds.observe(time.perf_counter() - began)
-        return placement
+        self, request_iterator: Iterator[placement_pb2.FleetSnapshot], context: grpc.ServicerContext
+    ) -> Iterator[placement_pb2.Placement]:
+        for message in request_iterator:
+            yield self._placement(message, context)
 
     def Record(
         self, request: scheduler_pb2.Segment, context: grpc.ServicerContext
@@ -117,6 +102,27 @@ class _Scheduler(scheduler_pb2_grpc.SchedulerServicer):
             self._metrics.decisions.inc()
             self._metrics.decision_seconds.observe(time.perf_counter() - began)
         return plan
+
+    def _placement(
+        self, message: placement_pb2.FleetSnapshot, context: grpc.ServicerContext
+    ) -> placement_pb2.Placement:
+        began = time.perf_counter()
+        try:
+            snapshot = fleet_wire.decode_snapshot(message)
+            fleet_wire.require_size(snapshot)
+            fleet_wire.require_placeable(snapshot)
+            placement = fleet_wire.encode_placement(self._policy.place(snapshot, message.asked_ns))
+        except MalformedError as error:
+            self._metrics.placement_failures.inc()
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except Exception:
+            self._metrics.placement_failures.inc()
+            log.exception("The placement rule failed on a snapshot of %s", context.peer())
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the rule failed on the snapshot")
+        if len(snapshot):  # an empty one is a router's greeting
+            self._metrics.placements.inc(len(snapshot))
+            self._metrics.placement_seconds.observe(time.perf_counter() - began)
+        return placement
 
 
 class SchedulerServer:

@@ -26,7 +26,7 @@ from kvplane.v1 import decision_pb2 as kvplane_dot_v1_dot_decision__pb2
 from kvplane.v1 import placement_pb2 as kvplane_dot_v1_dot_placement__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvplane/v1/scheduler.proto\x12\nkvplane.v1\x1a\x19kvplane/v1/decision.proto\x1a\x1akvplane/v1/placement.proto\"\x1a\n\x07Segment\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\",\n\x07Receipt\x12\x11\n\tduplicate\x18\x01 \x01(\x08\x12\x0e\n\x06now_ns\x18\x02 \x01(\x03\x32\xb0\x01\n\tScheduler\x12\x34\n\x06\x44\x65\x63ide\x12\x14.kvplane.v1.Snapshot\x1a\x10.kvplane.v1.Plan(\x01\x30\x01\x12\x39\n\x05Place\x12\x19.kvplane.v1.FleetSnapshot\x1a\x15.kvplane.v1.Placement\x12\x32\n\x06Record\x12\x13.kvplane.v1.Segment\x1a\x13.kvplane.v1.Receiptb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvplane/v1/scheduler.proto\x12\nkvplane.v1\x1a\x19kvplane/v1/decision.proto\x1a\x1akvplane/v1/placement.proto\"\x1a\n\x07Segment\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\",\n\x07Receipt\x12\x11\n\tduplicate\x18\x01 \x01(\x08\x12\x0e\n\x06now_ns\x18\x02 \x01(\x03\x32\xb4\x01\n\tScheduler\x12\x34\n\x06\x44\x65\x63ide\x12\x14.kvplane.v1.Snapshot\x1a\x10.kvplane.v1.Plan(\x01\x30\x01\x12=\n\x05Place\x12\x19.kvplane.v1.FleetSnapshot\x1a\x15.kvplane.v1.Placement(\x01\x30\x01\x12\x32\n\x06Record\x12\x13.kvplane.v1.Segment\x1a\x13.kvplane.v1.Receiptb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,5 +38,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECEIPT']._serialized_start=125
   _globals['_RECEIPT']._serialized_end=169
   _globals['_SCHEDULER']._serialized_start=172
-  _globals['_SCHEDULER']._serialized_end=348
+  _globals['_SCHEDULER']._serialized_end=352
 # @@protoc_insertion_point(module_scope)

@@ -42,7 +42,7 @@ class SchedulerStub:
                 request_serializer=kvplane_dot_v1_dot_decision__pb2.Snapshot.SerializeToString,
                 response_deserializer=kvplane_dot_v1_dot_decision__pb2.Plan.FromString,
                 _registered_method=True)
-        self.Place = channel.unary_unary(
+        self.Place = channel.stream_stream(
                 '/kvplane.v1.Scheduler/Place',
                 request_serializer=kvplane_dot_v1_dot_placement__pb2.FleetSnapshot.SerializeToString,
                 response_deserializer=kvplane_dot_v1_dot_placement__pb2.Placement.FromString,
@@ -66,9 +66,9 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Place(self, request, context):
-        """Chooses a node for each of a router's requests. A snapshot with none gets an empty answer,
-        which is how a router learns that the replica works.
+    def Place(self, request_iterator, context):
+        """Answers each of a router's snapshots, in order, with a node for each request. A snapshot with
+        none gets an empty answer, which is how a router learns that the stream works.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -89,7 +89,7 @@ def add_SchedulerServicer_to_server(servicer, server):
                     request_deserializer=kvplane_dot_v1_dot_decision__pb2.Snapshot.FromString,
                     response_serializer=kvplane_dot_v1_dot_decision__pb2.Plan.SerializeToString,
             ),
-            'Place': grpc.unary_unary_rpc_method_handler(
+            'Place': grpc.stream_stream_rpc_method_handler(
                     servicer.Place,
                     request_deserializer=kvplane_dot_v1_dot_placement__pb2.FleetSnapshot.FromString,
                     response_serializer=kvplane_dot_v1_dot_placement__pb2.Placement.SerializeToString,
@@ -139,7 +139,7 @@ class Scheduler:
             _registered_method=True)
 
     @staticmethod
-    def Place(request,
+    def Place(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -149,8 +149,8 @@ class Scheduler:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/kvplane.v1.Scheduler/Place',
             kvplane_dot_v1_dot_placement__pb2.FleetSnapshot.SerializeToString,

@@ -39,9 +39,9 @@ class SchedulerStub:
     """Answers each snapshot with a plan, in order. A snapshot with no requests gets an empty
     plan, which is how a node learns that the stream works and what the policy is.
     """
-    Place: _grpc.UnaryUnaryMultiCallable[_placement_pb2.FleetSnapshot, _placement_pb2.Placement]
-    """Chooses a node for each of a router's requests. A snapshot with none gets an empty answer,
-    which is how a router learns that the replica works.
+    Place: _grpc.StreamStreamMultiCallable[_placement_pb2.FleetSnapshot, _placement_pb2.Placement]
+    """Answers each of a router's snapshots, in order, with a node for each request. A snapshot with
+    none gets an empty answer, which is how a router learns that the stream works.
     """
     Record: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.Segment, _scheduler_pb2.Receipt]
     """Commits a segment to the audit database. Sending one again is harmless."""
@@ -55,9 +55,9 @@ class SchedulerAsyncStub(SchedulerStub):
     """Answers each snapshot with a plan, in order. A snapshot with no requests gets an empty
     plan, which is how a node learns that the stream works and what the policy is.
     """
-    Place: _aio.UnaryUnaryMultiCallable[_placement_pb2.FleetSnapshot, _placement_pb2.Placement]  # type: ignore[assignment]
-    """Chooses a node for each of a router's requests. A snapshot with none gets an empty answer,
-    which is how a router learns that the replica works.
+    Place: _aio.StreamStreamMultiCallable[_placement_pb2.FleetSnapshot, _placement_pb2.Placement]  # type: ignore[assignment]
+    """Answers each of a router's snapshots, in order, with a node for each request. A snapshot with
+    none gets an empty answer, which is how a router learns that the stream works.
     """
     Record: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.Segment, _scheduler_pb2.Receipt]  # type: ignore[assignment]
     """Commits a segment to the audit database. Sending one again is harmless."""
@@ -78,11 +78,11 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Place(
         self,
-        request: _placement_pb2.FleetSnapshot,
+        request_iterator: _MaybeAsyncIterator[_placement_pb2.FleetSnapshot],
         context: _ServicerContext,
-    ) -> _typing.Union[_placement_pb2.Placement, _abc.Awaitable[_placement_pb2.Placement]]:
-        """Chooses a node for each of a router's requests. A snapshot with none gets an empty answer,
-        which is how a router learns that the replica works.
+    ) -> _typing.Union[_abc.Iterator[_placement_pb2.Placement], _abc.AsyncIterator[_placement_pb2.Placement]]:
+        """Answers each of a router's snapshots, in order, with a node for each request. A snapshot with
+        none gets an empty answer, which is how a router learns that the stream works.
         """
 
     @_abc_1.abstractmethod

@@ -78,7 +78,7 @@ def test_a_scheduler_places_as_the_router_would(scheduler, snapshot):
 
 def test_an_older_scheduler_is_a_lost_one(snapshot, caplog):
     with serving() as address, client(address) as placements:
-        eventually(lambda: "places no requests. Upgrade it" in caplog.text)
+        eventually(lambda: "has no Place. Upgrade it" in caplog.text)
         assert placed_on_b(placements, snapshot).fallback
 
 
@@ -87,7 +87,7 @@ def test_a_bad_answer_is_replaced_and_another_replica_takes_over(fault, snapshot
     over = threading.Event()
     bad = []
 
-    def answer(self, message, context):
+    def answer(self, message):
         given = rightly(message)
         if message.node_names and bad in ([], [self]):  # the first to be asked
             bad[:] = [self]
@@ -97,8 +97,11 @@ def test_a_bad_answer_is_replaced_and_another_replica_takes_over(fault, snapshot
             given.choices.columns["node"] = column(*nodes)
         return given
 
+    def answers(self, messages, context):
+        return (answer(self, message) for message in messages)
+
     with ExitStack() as stack:
-        names = ",".join(stack.enter_context(serving(Place=answer)) for _ in range(2))
+        names = ",".join(stack.enter_context(serving(Place=answers)) for _ in range(2))
         stack.callback(over.set)
         placements = stack.enter_context(client(names, 0.2 if fault == "hangs" else 60))
         eventually(lambda: placed_on_b(placements, snapshot).fallback and bad)
@@ -136,6 +139,6 @@ def test_an_unsound_snapshot_is_refused(table, name, cells, fault, scheduler, sn
     message = fleet_wire.encode_snapshot(snapshot)
     message.tables[table].columns[name] = cells
     with scheduler_channel(scheduler.address) as channel, pytest.raises(grpc.RpcError) as refusal:
-        scheduler_pb2_grpc.SchedulerStub(channel).Place(message, 60)
+        next(scheduler_pb2_grpc.SchedulerStub(channel).Place(iter([message]), 60))
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert fault in refusal.value.details()
