@@ -24,7 +24,7 @@ class LaterRelease:
         copy = shutil.copytree(contract, folder / "kvplane/contract")
         # As the second field, so that the columns after it move.
         table = r"(?s)(class \w+\(NamedTuple\):.*?: Column\n)"
-        for name, tables in (("snapshot.py", 3), ("plan.py", 1)):
+        for name, tables in (("snapshot.py", 4), ("plan.py", 1)):
             source, count = re.subn(table, r"\1    extra: Column\n", (copy / name).read_text())
             assert count == tables
             (copy / name).write_text(source)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import Footprint
 from kvplane.contract.settings import Limits
-from kvplane.contract.snapshot import NO_RUN, Backlog, Requests, Runs, Snapshot, columns
+from kvplane.contract.snapshot import NO_RUN, Backlog, Images, Requests, Runs, Snapshot, columns
 
 
 class Row(NamedTuple):
@@ -19,6 +19,11 @@ class Row(NamedTuple):
     first_token_ns: int = 0
     tenant: int = 0
     served: int = 0
+    draft_room: int = 0
+    acceptance: int = 0
+    draft_misses: int = 0
+    draft_lag: int = 0
+    spans: tuple = ()  # each (start, length, image, encoded)
 
 
 def decoding(known, **fields):
@@ -41,6 +46,7 @@ def snapshot(
     swap=0,
     cost=None,
     state_blocks=0,
+    **limits,
 ):
     """Blocks hold 4 tokens. Rows are numbered from 1, and `runs` are (parent, blocks)."""
     footprint, holders, table = Footprint(4, windows, state_blocks), [0] * len(runs), []
@@ -65,14 +71,19 @@ def snapshot(
                 row.first_token_ns,
                 row.served,
                 1,
+                row.draft_room,
+                row.acceptance,
+                row.draft_misses,
+                row.draft_lag,
             )
         )
     held = sum(row[8] for row in table if row[6])
     held += sum(blocks for (_, blocks), count in zip(runs, holders, strict=True) if count)
+    spans = [(number, *span) for number, row in enumerate(rows, 1) for span in row.spans]
     return Snapshot(
         step=step,
         now_ns=now_ns,
-        limits=Limits(kv_blocks, slots, budget, slots),
+        limits=Limits(kv_blocks, slots, budget, slots, **limits),
         footprint=footprint,
         free_blocks=kv_blocks - held,
         requests=Requests(*columns(table, len(Requests._fields))),
@@ -80,4 +91,5 @@ def snapshot(
         backlog=Backlog(*columns([], 4)),
         free_swap_blocks=swap,
         cost=cost or StepCost(),
+        images=Images(*columns(spans, len(Images._fields))),
     )

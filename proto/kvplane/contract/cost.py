@@ -29,12 +29,18 @@ def read_ppm(expert_permille: int, tokens: int) -> int:
 
 
 class Work(NamedTuple):
-    """The size of a step. A chunk of one token counts as a decode."""
+    """The size of a step. A chunk of one token counts as a decode.
+
+    Each token of a draft adds a token, a sample and its pairs to those of its decode.
+    """
 
     tokens: int
     samples: int  # rows that yield a token
     context: int  # tokens that the decodes attend to, their own included
     pairs: int  # of the longer chunks
+    draft_passes: int = 0  # the longest draft that the drafter is asked for
+    draft_tokens: int = 0  # that it is asked for, and that it must read first
+    encoded: int = 0  # embedding tokens that the encoder makes
 
     @classmethod
     def of(cls, starts: list[int], lengths: list[int], samples: int) -> "Work":
@@ -68,6 +74,10 @@ class StepCost:
     swap_ps: int = 0  # for one token's KV in all layer groups, one way
     floor_token_ps: int = 0
     expert_permille: int = DENSE  # of a layer's experts, the thousandths that one token reads
+    drafting_ps: int = 0  # once for a step that asks for drafts, with the overlap that it loses
+    draft_pass_ps: int = 0
+    draft_token_ps: int = 0
+    encode_ps: int = 0  # for each embedding token
 
     def products_ps(self, tokens: int) -> int:
         """The matrix products of a step."""
@@ -77,7 +87,15 @@ class StepCost:
     def step_ns(self, work: Work) -> int:
         products = self.products_ps(work.tokens) + self.sample_ps * work.samples
         attention = self.context_ps * work.context + self.pair_ps * work.pairs
-        return (self.base_ps + products + attention) // PS_PER_NS
+        besides = self.drafter_ps(work) + self.encode_ps * work.encoded
+        return (self.base_ps + products + attention + besides) // PS_PER_NS
+
+    def drafter_ps(self, work: Work) -> int:
+        """Making a step's drafts. Verifying them is the model's work."""
+        if not work.draft_passes:
+            return 0
+        passes = self.draft_pass_ps * work.draft_passes
+        return self.drafting_ps + passes + self.draft_token_ps * work.draft_tokens
 
     def prefill_ns(self, computed: Column, tokens: Column) -> Column:
         """The time that these tokens add to steps that are past their floor."""

@@ -42,6 +42,7 @@ class Reason(_Code):
     BEYOND_WINDOW = 6  # given by the node, to requests that the snapshot only counts
     NO_SLACK = 7
     PACED = 8
+    NO_ENCODER_BUDGET = 9
 
 
 class Outlook(_Code):
@@ -65,6 +66,8 @@ class Verdicts(NamedTuple):
     swap: Column
     outlook: Column
     rank: Column
+    draft: Column
+    encodes: Column
 
     @classmethod
     def blank(cls, rows: int) -> "Verdicts":

@@ -132,7 +132,13 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     waiting_window: int
+    num_speculative_tokens: int = 0  # 0 without a drafter
+    encoder_budget: int = 0  # embedding tokens that a step may encode; 0 without an encoder
+    encoder_cache: int = 0  # embedding tokens that the encoder's cache holds
+    whole_spans: bool = False  # whether no chunk may end inside an image's span
 
     def __post_init__(self) -> None:
         for name in ("kv_blocks", "max_num_seqs", "max_num_batched_tokens", "waiting_window"):
             require_range(name, getattr(self, name), 1)
+        for name in ("num_speculative_tokens", "encoder_budget", "encoder_cache"):
+            require_range(name, getattr(self, name), 0)

@@ -17,7 +17,7 @@ Mask = NDArray[np.bool_]
 Table = dict[str, Column]  # columns by name
 
 NO_RUN = -1
-TABLES = ("requests", "runs", "backlog")
+TABLES = ("requests", "runs", "backlog", "images")
 
 
 class Requests(NamedTuple):
@@ -35,6 +35,10 @@ class Requests(NamedTuple):
     first_token_ns: Column
     served: Column
     weight: Column
+    draft_room: Column
+    acceptance: Column
+    draft_misses: Column
+    draft_lag: Column
 
 
 class Runs(NamedTuple):
@@ -50,9 +54,33 @@ class Backlog(NamedTuple):
     first: Column
 
 
+class Images(NamedTuple):
+    number: Column
+    start: Column
+    length: Column
+    image: Column
+    encoded: Column
+
+
+class Span(NamedTuple):
+    """A row of `Images`."""
+
+    start: int
+    length: int
+    image: int
+    encoded: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
 def columns(rows: Sequence[Sequence[int]], width: int) -> list[Column]:
     values = np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * width)
     return list(np.ascontiguousarray(values.reshape(-1, width).T))
+
+
+NO_IMAGES = Images(*columns([], len(Images._fields)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,13 +95,14 @@ class Snapshot:
     backlog: Backlog
     free_swap_blocks: int
     cost: StepCost
+    images: Images = NO_IMAGES
     unknown: dict[str, Table] = field(default_factory=dict)  # a later release's columns, by table
 
     def __len__(self) -> int:
         return len(self.requests.number)
 
     def table(self, name: str) -> Table:
-        """All columns of `requests`, `runs` or `backlog`."""
+        """All columns of one of TABLES."""
         known: Table = getattr(self, name)._asdict()
         return known | self.unknown.get(name, {})
 
@@ -107,6 +136,20 @@ class Snapshot:
         highest = footprint.blocks(self.requests.known, self.limits.max_num_batched_tokens)
         needed: Column = np.minimum(growth, highest - footprint.held(computed))
         return needed
+
+    @property
+    def has_images(self) -> bool:
+        return len(self.images.number) > 0
+
+    def spans(self, row: int, tokens: int) -> list[Span]:
+        """The spans that a request's next `tokens` reach into, in order."""
+        images = self.images
+        number = self.requests.number[row]
+        first, last = images.number.searchsorted((number, number + 1))
+        end = self.requests.computed[row] + tokens
+        last = first + images.start[first:last].searchsorted(end) if tokens else first
+        cells = (getattr(images, name)[first:last].tolist() for name in Span._fields)
+        return list(map(Span, *cells))
 
     def row_of(self, number: int) -> int | None:
         row = int(np.searchsorted(self.requests.number, number))

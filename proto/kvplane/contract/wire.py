@@ -20,7 +20,17 @@ from kvplane.contract.settings import (
     TenantWeight,
     require_range,
 )
-from kvplane.contract.snapshot import NO_RUN, TABLES, Backlog, Requests, Runs, Snapshot, Table
+from kvplane.contract.snapshot import (
+    NO_IMAGES,
+    NO_RUN,
+    TABLES,
+    Backlog,
+    Images,
+    Requests,
+    Runs,
+    Snapshot,
+    Table,
+)
 from kvplane.v1 import decision_pb2 as pb
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -31,19 +41,25 @@ MAX_ROWS = 1 << 16
 _MOST_LAYER_GROUPS = 1024
 _DEAREST_PS = 1 << 56  # 20 hours, and sums of it fit an int64
 _CELL = np.dtype("<i8")
-_TableMessage = pb.Requests | pb.Runs | pb.Backlog | pb.Plan
+_TableMessage = pb.Requests | pb.Runs | pb.Backlog | pb.Images | pb.Plan
+_TEXT_TABLES = tuple(name for name in TABLES if name != "images")
 
 
 def pack(table: str, columns: Table) -> dict[str, Any]:
-    """The fields of the table's message."""
-    added = {name: cells.astype(_CELL, copy=False).tobytes() for name, cells in columns.items()}
-    fields = {name: added.pop(name) for name in schema.FROZEN[table] if name in added}
+    """The fields of the table's message. An added column that is all 0 is left out."""
+    frozen = schema.FROZEN.get(table, ())
+    added = {
+        name: cells.astype(_CELL, copy=False).tobytes()
+        for name, cells in columns.items()
+        if name in frozen or np.count_nonzero(cells)
+    }
+    fields = {name: added.pop(name) for name in frozen if name in added}
     return {**fields, "added": added} if added else fields
 
 
 def unpack(table: str, message: _TableMessage) -> Table:
     """The columns that the message holds."""
-    packed = {name: getattr(message, name) for name in schema.FROZEN[table]}
+    packed = {name: getattr(message, name) for name in schema.FROZEN.get(table, ())}
     if message.added:
         packed = dict(message.added) | packed
     try:
@@ -53,7 +69,8 @@ def unpack(table: str, message: _TableMessage) -> Table:
 
 
 def encode_snapshot(snapshot: Snapshot) -> pb.Snapshot:
-    tables: dict[str, Any] = {name: pack(name, snapshot.table(name)) for name in TABLES}
+    names = TABLES if snapshot.has_images else _TEXT_TABLES
+    tables: dict[str, Any] = {name: pack(name, snapshot.table(name)) for name in names}
     return pb.Snapshot(
         step=snapshot.step,
         now_ns=snapshot.now_ns,
@@ -85,7 +102,11 @@ def decode_snapshot(message: pb.Snapshot, requests: Table | None = None) -> Snap
         require_range("state_blocks", stated.state_blocks, 0)
     except SettingsError as error:
         raise MalformedError(f"the snapshot's limits are unsound: {error}") from None
-    tables = {name: unpack(name, getattr(message, name)) for name in TABLES}
+    names = TABLES if message.HasField("images") else _TEXT_TABLES
+    tables = {name: unpack(name, getattr(message, name)) for name in names}
+    images = NO_IMAGES
+    if "images" in tables:
+        images = Images(*schema.select("images", tables["images"], Images._fields))
     if requests is not None:
         tables["requests"] = requests
     snapshot = Snapshot(
@@ -99,9 +120,10 @@ def decode_snapshot(message: pb.Snapshot, requests: Table | None = None) -> Snap
         backlog=Backlog(*schema.select("backlog", tables["backlog"], Backlog._fields)),
         free_swap_blocks=message.free_swap_blocks,
         cost=StepCost(**_values(message.cost, StepCost)),
+        images=images,
         unknown={name: schema.unknown(name, table) for name, table in tables.items()},
     )
-    if fault := _snapshot_fault(snapshot):
+    if fault := _snapshot_fault(snapshot) or _draft_fault(snapshot) or _image_fault(snapshot):
         raise MalformedError(f"the snapshot is unsound: {fault}")
     return snapshot
 
@@ -197,6 +219,41 @@ def _snapshot_fault(snapshot: Snapshot) -> str | None:
         return "its held and free blocks do not add up to the pool"
     if np.count_nonzero(requests.resident) > snapshot.limits.max_num_seqs:
         return "it has more residents than slots"
+    return None
+
+
+def _draft_fault(snapshot: Snapshot) -> str | None:
+    ceiling = snapshot.limits.num_speculative_tokens
+    if not ceiling:  # nothing reads the columns
+        return None
+    requests = snapshot.requests
+    bounds = (
+        (requests.draft_room, ceiling),
+        (requests.acceptance, PERMILLE),
+        (requests.draft_misses, PERMILLE),
+        (requests.draft_lag, LARGEST_SETTING),
+    )
+    if any(np.count_nonzero(cells.view("<u8") > most) for cells, most in bounds):
+        return "a request's room for a draft, its chances or its lag are out of range"
+    return None
+
+
+def _image_fault(snapshot: Snapshot) -> str | None:
+    if not snapshot.has_images:
+        return None
+    images = snapshot.images
+    requests = snapshot.requests
+    if not np.isin(images.number, requests.number).all():
+        return "a span names a request that is not there"
+    if (np.append(images.start, images.length).view("<u8") > LARGEST_SETTING).any():
+        return "a span's start or length is out of range"
+    rows = requests.number.searchsorted(images.number)
+    ends = images.start + images.length
+    if ((ends <= requests.computed[rows]) | (ends > requests.known[rows])).any():
+        return "a span does not end among the tokens that its request is owed"
+    overlaps = (rows[1:] == rows[:-1]) & (images.start[1:] < ends[:-1])
+    if (rows[1:] < rows[:-1]).any() or overlaps.any() or not images.length.all():
+        return "its spans are empty, overlap or are out of order"
     return None
 
 

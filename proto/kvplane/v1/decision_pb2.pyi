@@ -60,6 +60,7 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     REASON_BEYOND_WINDOW: _Reason.ValueType  # 6
     REASON_NO_SLACK: _Reason.ValueType  # 7
     REASON_PACED: _Reason.ValueType  # 8
+    REASON_NO_ENCODER_BUDGET: _Reason.ValueType  # 9
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
 
@@ -72,6 +73,7 @@ REASON_PREFILL_INTERVAL: Reason.ValueType  # 5
 REASON_BEYOND_WINDOW: Reason.ValueType  # 6
 REASON_NO_SLACK: Reason.ValueType  # 7
 REASON_PACED: Reason.ValueType  # 8
+REASON_NO_ENCODER_BUDGET: Reason.ValueType  # 9
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 class _Outlook:
@@ -113,6 +115,7 @@ class Snapshot(_message.Message):
     BACKLOG_FIELD_NUMBER: _builtins.int
     FREE_SWAP_BLOCKS_FIELD_NUMBER: _builtins.int
     COST_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """counts from 1"""
     now_ns: _builtins.int
@@ -131,6 +134,8 @@ class Snapshot(_message.Message):
     def backlog(self) -> Global___Backlog: ...
     @_builtins.property
     def cost(self) -> Global___StepCost: ...
+    @_builtins.property
+    def images(self) -> Global___Images: ...
     def __init__(
         self,
         *,
@@ -143,10 +148,11 @@ class Snapshot(_message.Message):
         backlog: Global___Backlog | None = ...,
         free_swap_blocks: _builtins.int = ...,
         cost: Global___StepCost | None = ...,
+        images: Global___Images | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "cost", b"cost", "limits", b"limits", "requests", b"requests", "runs", b"runs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "cost", b"cost", "images", b"images", "limits", b"limits", "requests", b"requests", "runs", b"runs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "cost", b"cost", "free_blocks", b"free_blocks", "free_swap_blocks", b"free_swap_blocks", "limits", b"limits", "now_ns", b"now_ns", "requests", b"requests", "runs", b"runs", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "cost", b"cost", "free_blocks", b"free_blocks", "free_swap_blocks", b"free_swap_blocks", "images", b"images", "limits", b"limits", "now_ns", b"now_ns", "requests", b"requests", "runs", b"runs", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -158,7 +164,10 @@ class StepCost(_message.Message):
     base + max(floor * read + floor_token * tokens, token * tokens) + sample * rows that yield a token
          + context * tokens that decodes attend to + pair * query-key pairs of prefills.
     Without experts, read is 1. With them it is 1 - (1 - expert_permille / 1000) ^ tokens, rounded up
-    to millionths.
+    to millionths. Each token of a draft counts as a token, a sample and its pairs.
+    A step that asks for drafts takes this more:
+    drafting + draft_pass * the longest draft asked for + draft_token * (tokens asked for + their lag).
+    One that encodes images takes encode * embedding tokens more.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -172,6 +181,10 @@ class StepCost(_message.Message):
     SWAP_PS_FIELD_NUMBER: _builtins.int
     FLOOR_TOKEN_PS_FIELD_NUMBER: _builtins.int
     EXPERT_PERMILLE_FIELD_NUMBER: _builtins.int
+    DRAFTING_PS_FIELD_NUMBER: _builtins.int
+    DRAFT_PASS_PS_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKEN_PS_FIELD_NUMBER: _builtins.int
+    ENCODE_PS_FIELD_NUMBER: _builtins.int
     base_ps: _builtins.int
     floor_ps: _builtins.int
     token_ps: _builtins.int
@@ -183,6 +196,11 @@ class StepCost(_message.Message):
     floor_token_ps: _builtins.int
     expert_permille: _builtins.int
     """of a layer's experts, the thousandths that one token reads"""
+    drafting_ps: _builtins.int
+    """includes the overlap with the step before, which is lost"""
+    draft_pass_ps: _builtins.int
+    draft_token_ps: _builtins.int
+    encode_ps: _builtins.int
     def __init__(
         self,
         *,
@@ -195,10 +213,14 @@ class StepCost(_message.Message):
         swap_ps: _builtins.int = ...,
         floor_token_ps: _builtins.int = ...,
         expert_permille: _builtins.int = ...,
+        drafting_ps: _builtins.int = ...,
+        draft_pass_ps: _builtins.int = ...,
+        draft_token_ps: _builtins.int = ...,
+        encode_ps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_ps", b"base_ps", "context_ps", b"context_ps", "expert_permille", b"expert_permille", "floor_ps", b"floor_ps", "floor_token_ps", b"floor_token_ps", "pair_ps", b"pair_ps", "sample_ps", b"sample_ps", "swap_ps", b"swap_ps", "token_ps", b"token_ps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_ps", b"base_ps", "context_ps", b"context_ps", "draft_pass_ps", b"draft_pass_ps", "draft_token_ps", b"draft_token_ps", "drafting_ps", b"drafting_ps", "encode_ps", b"encode_ps", "expert_permille", b"expert_permille", "floor_ps", b"floor_ps", "floor_token_ps", b"floor_token_ps", "pair_ps", b"pair_ps", "sample_ps", b"sample_ps", "swap_ps", b"swap_ps", "token_ps", b"token_ps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -215,6 +237,10 @@ class Limits(_message.Message):
     WAITING_WINDOW_FIELD_NUMBER: _builtins.int
     LAYER_WINDOWS_FIELD_NUMBER: _builtins.int
     STATE_BLOCKS_FIELD_NUMBER: _builtins.int
+    NUM_SPECULATIVE_TOKENS_FIELD_NUMBER: _builtins.int
+    ENCODER_BUDGET_FIELD_NUMBER: _builtins.int
+    ENCODER_CACHE_FIELD_NUMBER: _builtins.int
+    WHOLE_SPANS_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     kv_blocks: _builtins.int
     max_num_seqs: _builtins.int
@@ -222,6 +248,16 @@ class Limits(_message.Message):
     waiting_window: _builtins.int
     state_blocks: _builtins.int
     """What a request holds for its recurrent state, once it has computed a token. They are private."""
+    num_speculative_tokens: _builtins.int
+    """the longest draft; 0 without a drafter"""
+    encoder_budget: _builtins.int
+    """embedding tokens that one step may encode"""
+    encoder_cache: _builtins.int
+    """Embedding tokens that the encoder's cache holds. The images that one step reads must fit it
+    together. No other is pinned: the node drops what it must to make room.
+    """
+    whole_spans: _builtins.bool
+    """no chunk may end inside a span, whose tokens attend to each other"""
     @_builtins.property
     def layer_windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One entry per layer group: its sliding window in tokens, or 0 for full attention."""
@@ -236,10 +272,14 @@ class Limits(_message.Message):
         waiting_window: _builtins.int = ...,
         layer_windows: _abc.Iterable[_builtins.int] | None = ...,
         state_blocks: _builtins.int = ...,
+        num_speculative_tokens: _builtins.int = ...,
+        encoder_budget: _builtins.int = ...,
+        encoder_cache: _builtins.int = ...,
+        whole_spans: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "kv_blocks", b"kv_blocks", "layer_windows", b"layer_windows", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "state_blocks", b"state_blocks", "waiting_window", b"waiting_window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "encoder_budget", b"encoder_budget", "encoder_cache", b"encoder_cache", "kv_blocks", b"kv_blocks", "layer_windows", b"layer_windows", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_speculative_tokens", b"num_speculative_tokens", "state_blocks", b"state_blocks", "waiting_window", b"waiting_window", "whole_spans", b"whole_spans"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -317,7 +357,13 @@ class Requests(_message.Message):
     weight: _builtins.bytes
     """with fair shares: its tenant's weight"""
     @_builtins.property
-    def added(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
+    def added(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """draft_room: the longest draft that a decode can take now. 0 if none.
+        acceptance: in thousandths, the chance that a drafted token is accepted if those before it are.
+        draft_misses: in thousandths, the chance that the drafter is asked and proposes nothing.
+        draft_lag: tokens before the last that a drafter with KV must read before it can draft.
+        """
+
     def __init__(
         self,
         *,
@@ -455,6 +501,56 @@ class Backlog(_message.Message):
 Global___Backlog: _TypeAlias = Backlog  # noqa: Y015
 
 @_typing.final
+class Images(_message.Message):
+    """The spans that the requests have yet to compute past, by request and then by start. A span is a
+    stretch of a prompt whose embeddings the encoder gives.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AddedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ADDED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def added(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """number: of the request.
+        start, length: in tokens.
+        image: equal for spans that share one output of the encoder. It names no picture.
+        encoded: 1 if that output is in the encoder's cache.
+        """
+
+    def __init__(
+        self,
+        *,
+        added: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Images: _TypeAlias = Images  # noqa: Y015
+
+@_typing.final
 class Plan(_message.Message):
     """One verdict for each row of the snapshot's requests."""
 
@@ -523,7 +619,13 @@ class Plan(_message.Message):
     @_builtins.property
     def policy(self) -> Global___Policy: ...
     @_builtins.property
-    def added(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
+    def added(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """draft: the most draft tokens that a granted decode takes besides `tokens`, in each step of the
+          lease. Budget and blocks are counted as if all were accepted.
+        encodes: the spans that the chunk reaches into and that are not encoded. The step encodes them
+          first, and equal images once.
+        """
+
     def __init__(
         self,
         *,

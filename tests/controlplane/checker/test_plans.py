@@ -22,7 +22,7 @@ def evict(beneficiary):
 
 
 def case(fault, state, *rows, lease=1, **settings):
-    table = Verdicts(*np.array([(*row, 0, 0, 0)[:9] for row in rows], np.int64).T)
+    table = Verdicts(*np.array([(*row, *[0] * 5)[:11] for row in rows], np.int64).T)
     plan = Plan(1, lease, PolicySettings(**settings), 1, table)
     return pytest.param(state, plan, fault, id=fault)
 

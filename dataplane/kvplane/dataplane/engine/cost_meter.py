@@ -31,7 +31,7 @@ def fit_step_cost(samples: Sequence[Sample], expert_permille: int = DENSE) -> St
 
     Relative, so that short steps count, and so that one stall cannot pull the fit far.
     """
-    work = np.array([(size.tokens, 1, *size) for size, _ in samples], np.float64)
+    work = np.array([(size.tokens, 1, *size[:4]) for size, _ in samples], np.float64)
     durations = np.array([max(1, duration) for _, duration in samples], np.float64)
     read = np.array([read_ppm(expert_permille, size.tokens) / MILLION for size, _ in samples])
     low = 1.0

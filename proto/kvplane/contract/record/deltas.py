@@ -131,6 +131,9 @@ class Deltas:
         if len(snapshot.backlog.first):
             backlog = wire.pack("backlog", snapshot.table("backlog"))
             stated.backlog.MergeFrom(decision_pb2.Backlog(**backlog))
+        if snapshot.has_images:
+            images = wire.pack("images", snapshot.table("images"))
+            stated.images.MergeFrom(decision_pb2.Images(**images))
         answered = into.plan
         answered.step = plan.step
         answered.lease = plan.lease

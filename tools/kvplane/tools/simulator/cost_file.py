@@ -38,6 +38,10 @@ class CostFile(msgspec.Struct, frozen=True, omit_defaults=True):
     pair_ps: Picoseconds = 0
     swap_ps: Picoseconds = 0
     expert_permille: Annotated[int, msgspec.Meta(ge=0, le=PERMILLE)] = DENSE
+    drafting_ps: Picoseconds = 0
+    draft_pass_ps: Picoseconds = 0
+    draft_token_ps: Picoseconds = 0
+    encode_ps: Picoseconds = 0
     request_ps: Picoseconds = 0  # what a request's first token takes besides steps
     pool_tokens: Positive | None = None
     max_model_len: Positive | None = None

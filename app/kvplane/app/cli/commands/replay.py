@@ -226,7 +226,10 @@ def _changed(node: SimulatedNode, settings: ReplaySettings) -> SimulatedNode:
         block_size=node.block_size,
         swap_blocks=node.swap_blocks,
         enable_prefix_caching=node.prefix_caching,
-        **asdict(node.limits),
+        kv_blocks=node.limits.kv_blocks,
+        max_num_seqs=node.limits.max_num_seqs,
+        max_num_batched_tokens=node.limits.max_num_batched_tokens,
+        waiting_window=node.limits.waiting_window,
     )
     if recorded.waiting_window == recorded.max_num_seqs:  # it was left to its default
         recorded = replace(recorded, waiting_window=None)

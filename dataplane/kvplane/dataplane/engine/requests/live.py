@@ -324,6 +324,7 @@ class LiveRequests:
         indexes, cells = self._table.gather(but=left_out)
         backlog = self.waiting.backlog() + [self._as_backlog(group) for group in left_out]
         leaves, runs = self._shared_runs(cells.shared_run)
+        zeros = np.zeros_like(cells.number)
         requests = Requests(
             number=cells.number,
             priority=cells.priority,
@@ -339,6 +340,10 @@ class LiveRequests:
             first_token_ns=cells.first_token_ns,
             served=self._shares.served[cells.share],
             weight=self._shares.weights[cells.share],
+            draft_room=zeros,
+            acceptance=zeros,
+            draft_misses=zeros,
+            draft_lag=zeros,
         )
         snapshot = Snapshot(
             step=step,
