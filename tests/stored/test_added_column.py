@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvplane.app.cli import main
+from kvplane.contract import schema
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.database import Database
 from support import auditing, recording
@@ -81,6 +82,12 @@ def without_extra(decisions):
     return only(lambda column, _: column != "extra", decisions)
 
 
+def in_format_2(decisions):
+    later = {name for table in schema.FROZEN for name in schema.KNOWN[table]} | {"extra"}
+    later -= {name for names in schema.FROZEN.values() for name in names}
+    return only(lambda column, _: column not in later, decisions)
+
+
 def test_the_later_release_reads_old_and_new_together(later, url, exported_later):
     old, new = exported_later
     for tables in old:
@@ -131,5 +138,5 @@ def test_the_last_release_reads_the_columns_that_it_knows(url, exported_later, p
                 assert set(map(scheduler.record, recording.payloads(spools / node))) == {"OK"}
         export = kvplane("audit", "export", "--db", url, check=True)
         verify = kvplane("audit", "verify", "--json", "--db", url, check=True)
-    assert decisions(export.stdout) == (without_extra(old), without_extra(new))
+    assert decisions(export.stdout) == (in_format_2(old), in_format_2(new))
     assert json.loads(verify.stdout)["checked"]["decisions"] == len(old + new)
