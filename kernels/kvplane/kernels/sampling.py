@@ -26,6 +26,9 @@ FLOAT32 = torch.finfo(torch.float32)
 LOWEST_EXPONENT = -80.0
 """Weights below e to this count as zero. Computing them would go through slow subnormals."""
 
+OUTPUT_COUNT = 2
+"""What a token of the output adds to its count."""
+
 GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -83,7 +86,7 @@ def _count(counts: Tensor, penalty: Penalty) -> tuple[Tensor, Tensor]:
     if penalty.prompt_tokens:
         counts.zero_().index_fill_(0, new[: penalty.prompt_tokens], 1)
     output = new[penalty.prompt_tokens :]
-    counts.index_add_(0, output, counts.new_full(output.shape, 2))
+    counts.index_add_(0, output, counts.new_full(output.shape, OUTPUT_COUNT))
     if counts.is_cpu:  # numpy's search is vectorised, and torch's is not.
         tokens = torch.from_numpy(np.flatnonzero(counts.numpy() != 0))
     else:

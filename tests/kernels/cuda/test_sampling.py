@@ -88,6 +88,21 @@ def test_drawing_does_not_wait_for_the_device(device):
     assert len(draws.wait().counts) == ROWS
 
 
+def test_a_draft_is_penalised_token_by_token_and_leaves_no_counts(device):
+    how = SamplingParams(temperature=0, frequency_penalty=1.0, logit_bias=((5, 2.5),), logprobs=0)
+    state = state_of(how, [7, 8])
+    batch = Batch(states={0: state}, drafts={0: 5})
+    batch.add([8, *[5] * 5], 1, [0], how)
+    logits = torch.zeros(6, VOCABULARY)
+    logits[:, 6] = 0.1
+    sampler = Sampler(CudaKernels(device, VARIANT), VOCABULARY)
+    for _ in range(2):
+        moved = logits.to(device.where, copy=True)
+        with never_waiting(device):
+            draws = sampler.draw(moved, batch)
+        assert draws.wait().tokens == [5, 5, 5, 6]
+
+
 def by_definition(logits, state):
     how = state.sampling
     logits = logits.tolist()

@@ -34,6 +34,9 @@ class Grammar(Protocol):
 
     def take(self, token: int) -> None: ...
 
+    def ahead(self) -> "Grammar":
+        """A copy to take over a draft. It has a fault once it cannot tell what is allowed."""
+
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class SamplerState:
@@ -83,7 +86,8 @@ class Batch:
     queued while that token is still on the device.
 
     A decode with a draft is a chunk of its last token and the draft. The row yields the draws at
-    those positions, up to and including the first that differs from the draft.
+    those positions, up to and including the first that differs from the draft. It may yield fewer,
+    but one at least.
 
     Before the pass, the runner drops the encoder's outputs in `forgets` and makes those in
     `encodes`. It then has one for every span that a row's chunk reaches into.
@@ -137,6 +141,14 @@ class Batch:
             for index in range(end - 1 - self.drafts.get(row, 0), end)
         ]
 
+    def drafted(self) -> dict[int, list[int]]:
+        """The tokens of each draft, by row."""
+        ends = list(accumulate(self.lengths)) if self.drafts else []
+        return {
+            row: self.token_ids[ends[row] - length : ends[row]]
+            for row, length in self.drafts.items()
+        }
+
 
 @dataclass(slots=True)
 class StepOutput:
@@ -150,25 +162,47 @@ class StepOutput:
 
     @classmethod
     def of_draws(
-        cls, batch: Batch, drawn: list[int], logprobs: Mapping[int, Logprobs] | None = None
+        cls,
+        batch: Batch,
+        drawn: list[int],
+        logprobs: Mapping[int, Logprobs] | None = None,
+        checked: Mapping[int, int] | None = None,
     ) -> "StepOutput":
-        """From a draw for each row that samples. `logprobs` go by index in `drawn`."""
-        counts = [1] * len(drawn)
-        if len(drawn) < len(batch.sampling):
-            counts = [int(how is not None) for how in batch.sampling]
-        if NO_TOKEN not in drawn:
+        """From a draw for each token that the batch wants. `logprobs` go by index in `drawn`.
+
+        For some rows, `checked` says that only so many tokens of the draft can be accepted.
+        """
+        if not batch.drafts and NO_TOKEN not in drawn:
+            counts = [1] * len(drawn)
+            if len(drawn) < len(batch.sampling):
+                counts = [int(how is not None) for how in batch.sampling]
             return cls(tokens=drawn, counts=counts, logprobs=dict(logprobs or {}))
-        output = cls(tokens=[], counts=counts)
-        rows = [row for row, count in enumerate(counts) if count]
-        for draw, (row, token) in enumerate(zip(rows, drawn, strict=True)):
-            if token == NO_TOKEN:
-                counts[row] = 0
-                output.failed.append(row)
+        output = cls(tokens=[], counts=[0] * len(batch.sampling))
+        drafts = batch.drafted()
+        first = 0
+        for row, how in enumerate(batch.sampling):
+            if how is None:
                 continue
-            if logprobs and draw in logprobs:
-                output.logprobs[len(output.tokens)] = logprobs[draw]
-            output.tokens.append(token)
+            draft = drafts.get(row, [])
+            sound = checked.get(row, len(draft)) if checked else len(draft)
+            kept = _verified(drawn[first : first + sound + 1], draft)
+            if not kept:
+                output.failed.append(row)
+            output.counts[row] = len(kept)
+            for draw, token in enumerate(kept, first):
+                if logprobs and draw in logprobs:
+                    output.logprobs[len(output.tokens)] = logprobs[draw]
+                output.tokens.append(token)
+            first += len(draft) + 1
         return output
+
+
+def _verified(draws: list[int], draft: list[int]) -> list[int]:
+    """A failed draw after the first is left out, for the next step to meet as a plain one would."""
+    last = 0
+    while last + 1 < len(draws) and draws[last] == draft[last]:
+        last += 1
+    return draws[: last if draws[last] == NO_TOKEN else last + 1]
 
 
 class DraftAsk(NamedTuple):
@@ -181,6 +215,7 @@ class DraftAsk(NamedTuple):
     block_table: Sequence[int]
     sampling: SamplingParams
     state: SamplerState | None
+    scope: str = ""  # of its prefix cache: work is shared only within one
 
 
 class Drafter(Protocol):

@@ -28,6 +28,9 @@ class _AnyText:
     def take(self, token: int) -> None:
         pass
 
+    def ahead(self) -> "_AnyText":
+        return self
+
 
 def largest_step(footprint: Footprint, vocab_size: int, tokens: int, rows: int) -> Batch:
     """Every row samples. All write to block 0, so the result means nothing."""

@@ -41,6 +41,8 @@ def split_off_prompts(batch: Batch) -> tuple[list[PromptPass], Batch]:
             _copy(batch, row, left[:count], start, into=current.batch, samples=False)
             start += count
             left = left[count:]
+        if row in batch.drafts:
+            rest.drafts[len(rest.lengths)] = batch.drafts[row]
         if left:
             _copy(batch, row, left, start, into=rest, samples=True)
     return passes, rest

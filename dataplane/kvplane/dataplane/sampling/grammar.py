@@ -39,6 +39,10 @@ class Matcher:
     def copy(self) -> "Matcher":
         return Matcher(self._matcher.deep_copy())
 
+    def ahead(self) -> "Matcher":
+        """Not every grammar can be rolled back, and none can once it has a fault."""
+        return self.copy()
+
 
 class Grammars:
     def __init__(self, tokens: Tokens) -> None:

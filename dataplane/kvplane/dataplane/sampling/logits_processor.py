@@ -6,8 +6,9 @@ with the request's length, since the counts behind its penalties stay on the dev
 
 import math
 import weakref
+from array import array
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,9 +18,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvplane.dataplane.runner.interface import SamplerState
+from kvplane.dataplane.sampling.lookahead import Prospect
 from kvplane.dataplane.sampling.token_filter import TokenFilter
 from kvplane.kernels.interface import Kernels
-from kvplane.kernels.sampling import Penalty
+from kvplane.kernels.sampling import OUTPUT_COUNT, Penalty
 
 
 class _Addition(NamedTuple):
@@ -40,8 +42,9 @@ class TokenCounts:
     has lost its row is counted again from its tokens.
     """
 
-    def __init__(self, device: torch.device, vocab_size: int) -> None:
-        self.table = torch.empty(0, vocab_size, dtype=torch.int32, device=device)
+    def __init__(self, kernels: Kernels, vocab_size: int) -> None:
+        self._kernels = kernels
+        self.table = torch.empty(0, vocab_size, dtype=torch.int32, device=kernels.device)
         self._by_last_use: OrderedDict[weakref.ref[SamplerState], _Counted] = OrderedDict()
 
     def reserve(self, rows: int) -> None:
@@ -49,31 +52,32 @@ class TokenCounts:
             self.table = self.table.new_empty(rows, self.table.shape[1])
             self._by_last_use.clear()
 
-    def penalties(
-        self, states: Mapping[int, SamplerState], positions: Sequence[int]
-    ) -> list[Penalty]:
-        """`states` goes by row of the logits. The tokens handed out here count as counted."""
-        self.reserve(len(states))
-        keys = [weakref.ref(state) for state in states.values()]
+    def penalise(self, logits: Tensor, prospects: Mapping[int, Prospect]) -> None:
+        """`prospects` go by row of the logits. Those of one request follow one line of guesses."""
+        by_state: dict[SamplerState, list[int]] = {}
+        for row, prospect in prospects.items():
+            by_state.setdefault(prospect.state, []).append(row)
+        self.reserve(len(by_state))
+        keys = [weakref.ref(state) for state in by_state]
         for key in keys:  # first, or a newcomer could take the row of one that is in this step
             if key in self._by_last_use:
                 self._by_last_use.move_to_end(key)
-        penalties = []
-        for key, (row, state) in zip(keys, states.items(), strict=True):
+        # A request's counts serve one row of the logits at a time.
+        rounds: dict[int, list[Penalty]] = {}
+        guesses: list[int] = []  # as places in the table
+        for key, rows in zip(keys, by_state.values(), strict=True):
             counted = self._by_last_use.get(key) or self._take_row(key)
-            new_tokens = state.tokens[counted.tokens : positions[row]]
-            penalty = Penalty(
-                row=row,
-                counts_row=counted.row,
-                new_tokens=new_tokens,
-                prompt_tokens=0 if counted.tokens else min(state.prompt_tokens, len(new_tokens)),
-                repetition=state.sampling.repetition_penalty,
-                presence=state.sampling.presence_penalty,
-                frequency=state.sampling.frequency_penalty,
-            )
-            penalties.append(penalty)
-            counted.tokens += len(new_tokens)
-        return penalties
+            for turn, row in enumerate(rows):
+                rounds.setdefault(turn, []).append(_count_up_to(prospects[row], row, counted))
+            last = prospects[rows[-1]]
+            guesses += (counted.row * self.table.shape[1] + token for token in last.guessed)
+            counted.tokens -= len(last.guessed)
+        for penalties in rounds.values():
+            self._kernels.penalise(logits, self.table, penalties)
+        if guesses:
+            places = self._kernels.upload(guesses, np.int64)
+            undone = self.table.new_full(places.shape, -OUTPUT_COUNT)
+            self.table.view(-1).index_add_(0, places, undone)
 
     def _take_row(self, key: weakref.ref[SamplerState]) -> _Counted:
         row = len(self._by_last_use)
@@ -83,48 +87,67 @@ class TokenCounts:
         return self._by_last_use[key]
 
 
+def _count_up_to(prospect: Prospect, row: int, counted: _Counted) -> Penalty:
+    state = prospect.state
+    new_tokens = state.tokens[counted.tokens : prospect.known]
+    if prospect.guessed:
+        new_tokens += array("i", prospect.guessed[max(0, counted.tokens - prospect.known) :])
+    prompt_tokens = 0 if counted.tokens else min(state.prompt_tokens, len(new_tokens))
+    counted.tokens += len(new_tokens)
+    return Penalty(
+        row=row,
+        counts_row=counted.row,
+        new_tokens=new_tokens,
+        prompt_tokens=prompt_tokens,
+        repetition=state.sampling.repetition_penalty,
+        presence=state.sampling.presence_penalty,
+        frequency=state.sampling.frequency_penalty,
+    )
+
+
 class LogitsProcessor:
     def __init__(self, kernels: Kernels, vocab_size: int) -> None:
         self._kernels = kernels
         self._vocab_size = vocab_size
         self._biases = weakref.WeakKeyDictionary[SamplerState, _Addition]()
         self._filters = weakref.WeakKeyDictionary[SamplerState, TokenFilter]()
-        self.counts = TokenCounts(kernels.device, vocab_size)
+        self.counts = TokenCounts(kernels, vocab_size)
 
-    def apply(
-        self, logits: Tensor, states: Mapping[int, SamplerState], positions: Sequence[int]
-    ) -> None:
-        """`positions` has, for each row of the logits, the one that its new token takes."""
+    def apply(self, logits: Tensor, prospects: Mapping[int, Prospect]) -> None:
+        """`prospects` go by row of the logits."""
         biases: dict[int, _Addition] = {}
-        penalised: dict[int, SamplerState] = {}
+        penalised: dict[int, Prospect] = {}
         masks: dict[int, bytes] = {}
         bans: dict[int, _Addition] = {}
-        for row, state in states.items():
+        for row, prospect in prospects.items():
+            state = prospect.state
             how = state.sampling
             if how.logit_bias:
                 biases[row] = self._bias(state)
             if how.repetition_penalty != 1 or how.presence_penalty or how.frequency_penalty:
-                penalised[row] = state
-            if mask := self._mask(state, positions[row]):
+                penalised[row] = prospect
+            if mask := self._mask(prospect):
                 masks[row] = mask
-            too_short = positions[row] - state.prompt_tokens < how.min_tokens
+            too_short = prospect.position - state.prompt_tokens < how.min_tokens
             if too_short and _can_go_on(state, masks.get(row)):
                 bans[row] = self._ban_on_stopping(state)
         self._add(logits, biases)
-        penalties = self.counts.penalties(penalised, positions)
-        self._kernels.penalise(logits, self.counts.table, penalties)
+        self.counts.penalise(logits, penalised)
         self._add(logits, bans)
         self._keep_only(logits, masks)
 
-    def _mask(self, state: SamplerState, position: int) -> bytes:
+    def _mask(self, prospect: Prospect) -> bytes:
         """An empty one allows every token."""
-        mask = state.grammar.allowed() if state.grammar else b""
+        state = prospect.state
         how = state.sampling
         if not (how.allowed_token_ids or how.bad_words):
-            return mask
+            return prospect.mask
         if state not in self._filters:
             self._filters[state] = TokenFilter(how, self._vocab_size)
-        return self._filters[state].mask(state.tokens, range(state.prompt_tokens, position), mask)
+        words = self._filters[state]
+        first = max(state.prompt_tokens, prospect.known - words.memory)
+        latest = [*state.tokens[first : prospect.known], *prospect.guessed]
+        return words.mask(latest, prospect.mask)
 
     def _bias(self, state: SamplerState) -> _Addition:
         if state not in self._biases:

@@ -1,19 +1,22 @@
 """From a step's logits to its tokens and logprobs. Only `Draws.wait` waits for the device.
 
 Results are copied to the host as part of their step, so reading them never waits for a later one.
+
+A draft is verified by exact match. Each of its positions gets the draw that a plain step would make
+there if the draft were right so far, so the output does not depend on what was drafted.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from kvplane.dataplane.protocol.sampling import Logprobs
-from kvplane.dataplane.runner.interface import Batch, SamplerState, StepOutput
+from kvplane.dataplane.protocol.sampling import Logprobs, SamplingParams
+from kvplane.dataplane.runner.interface import Batch, StepOutput
 from kvplane.dataplane.sampling.logits_processor import LogitsProcessor
+from kvplane.dataplane.sampling.lookahead import Prospect, along
 from kvplane.kernels.interface import Kernels
 
 SCORED_AT_ONCE = 128
@@ -39,9 +42,10 @@ class Scores(NamedTuple):
 @dataclass
 class Draws:
     batch: Batch
-    tokens: Tensor  # on the device, for each row that samples
+    tokens: Tensor  # on the device, for each token that the batch wants
     tokens_on_host: Tensor
     asking: list[int]  # the draws that want logprobs
+    checked: dict[int, int]  # as in `StepOutput.of_draws`
     scores: Scores | None
     fence: Callable[[], None]
 
@@ -50,7 +54,7 @@ class Draws:
         self.fence()
         logprobs = self.scores.on_host() if self.scores else []
         by_draw = dict(zip(self.asking, logprobs, strict=True))
-        return StepOutput.of_draws(self.batch, self.tokens_on_host.tolist(), by_draw)
+        return StepOutput.of_draws(self.batch, self.tokens_on_host.tolist(), by_draw, self.checked)
 
 
 class Sampler:
@@ -63,17 +67,15 @@ class Sampler:
         self._processor.counts.reserve(requests)
 
     def draw(self, logits: Tensor, batch: Batch) -> Draws:
-        """`logits` has a row for each row of the batch that samples, and is changed."""
-        rows = zip(batch.sampling, batch.starts, batch.lengths, strict=True)
-        positions = [start + length for how, start, length in rows if how is not None]
-        settings = [how for how in batch.sampling if how is not None]
-        states = _states_by_draw(batch)
-        wanted = {draw: state.sampling.logprobs for draw, state in states.items()}
+        """`logits` has a row for each token that the batch wants, and is changed."""
+        settings, positions = _settings_and_positions(batch)
+        prospects, checked = _prospects(batch)
+        wanted = {draw: each.state.sampling.logprobs for draw, each in prospects.items()}
         asking = {draw: count for draw, count in wanted.items() if count is not None}
         if asking:
             index = self._kernels.upload(list(asking), np.int64)
             logprobs = logits.index_select(0, index).log_softmax(1)
-        self._processor.apply(logits, states, positions)
+        self._processor.apply(logits, prospects)
         tokens = self._kernels.draw(logits, settings, positions)
         scores = self._scores(logprobs, tokens[index], list(asking.values())) if asking else None
         tokens_on_host = self._kernels.download(tokens)
@@ -82,6 +84,7 @@ class Sampler:
             tokens=tokens,
             tokens_on_host=tokens_on_host,
             asking=list(asking),
+            checked=checked,
             scores=scores,
             fence=self._kernels.fence(),
         )
@@ -102,9 +105,37 @@ class Sampler:
         )
 
 
-def _states_by_draw(batch: Batch) -> dict[int, SamplerState]:
+def _settings_and_positions(batch: Batch) -> tuple[list[SamplingParams], list[int]]:
+    """For each draw."""
+    rows = zip(batch.sampling, batch.starts, batch.lengths, strict=True)
+    if not batch.drafts:
+        positions = [start + length for how, start, length in rows if how is not None]
+        return [how for how in batch.sampling if how is not None], positions
+    settings = []
+    positions = []
+    for row, (how, start, length) in enumerate(rows):
+        if how is not None:
+            draft = batch.drafts.get(row, 0)
+            settings += [how] * (draft + 1)
+            positions += range(start + length - draft, start + length + 1)
+    return settings, positions
+
+
+def _prospects(batch: Batch) -> tuple[dict[int, Prospect], dict[int, int]]:
+    """By draw, for the rows that have a state. And by row, how much of its draft they cover."""
+    prospects: dict[int, Prospect] = {}
+    checked: dict[int, int] = {}
     if not batch.states:
-        return {}
-    samples = [how is not None for how in batch.sampling]
-    draws = list(accumulate(samples))
-    return {draws[row] - 1: state for row, state in batch.states.items() if samples[row]}
+        return prospects, checked
+    drafts = batch.drafted()
+    first = 0
+    for row, how in enumerate(batch.sampling):
+        if how is None:
+            continue
+        draft = drafts.get(row, [])
+        if state := batch.states.get(row):
+            own = along(state, batch.starts[row] + batch.lengths[row] - len(draft), draft)
+            prospects.update(enumerate(own, first))
+            checked[row] = len(own) - 1
+        first += len(draft) + 1
+    return prospects, checked

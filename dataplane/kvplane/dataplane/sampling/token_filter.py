@@ -17,14 +17,14 @@ class TokenFilter:
             self._endings.setdefault(tuple(start), []).append(last)
         self._always_banned = _bits(self._endings.pop((), []))
         self._lengths = {len(start) for start in self._endings}
+        self.memory = max(self._lengths, default=0)  # how many of the latest tokens matter
 
-    def mask(self, tokens: Sequence[int], output: range, grammar_mask: bytes) -> bytes:
-        """`output` is its place in `tokens`. A rule that would leave no token is passed over."""
+    def mask(self, latest: Sequence[int], grammar_mask: bytes) -> bytes:
+        """`latest` is the output's end. A rule that would leave no token is passed over."""
         banned = self._always_banned
         for length in self._lengths:
-            if length <= len(output):
-                latest = tuple(tokens[output.stop - length : output.stop])
-                banned |= _bits(self._endings.get(latest, ()))
+            if length <= len(latest):
+                banned |= _bits(self._endings.get(tuple(latest[-length:]), ()))
         left = int.from_bytes(grammar_mask, "little") & self._every or self._every
         for kept in (self._allowed, ~banned):
             left = left & kept or left
