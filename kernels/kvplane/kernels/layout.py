@@ -8,6 +8,8 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from kvplane.kernels.images import AXES, Images, Piece, Span
+
 Indices = NDArray[np.int32]
 
 NO_CHECKPOINT = -1
@@ -36,6 +38,7 @@ class Layout:
     sampled: Indices  # the tokens whose logits are wanted
     state_tables: Indices  # [tables, blocks of a state]
     checkpoints: Indices  # by token: the table that gets the state after it, or NO_CHECKPOINT
+    images: Images | None = None
 
     @classmethod
     def of(
@@ -49,10 +52,13 @@ class Layout:
         windows: Sequence[int] = (0,),
         states: Sequence[Sequence[int]] = (),
         checkpoints: Mapping[int, Sequence[int]] | None = None,
+        spans: Mapping[int, Sequence[Span]] | None = None,
+        image_token_id: int = 0,
     ) -> "Layout":
         """`windows` has each group's window, or 0. Entries wholly behind a window are not read.
 
-        `states` has each row's blocks, and `checkpoints` go by index in `token_ids`.
+        `states` has each row's blocks, and `checkpoints` go by index in `token_ids`. `spans` has,
+        by row, all the images of its prompt. Their tokens' ids become `image_token_id`.
         """
         assert min(lengths) > 0
         assert min(starts) >= 0
@@ -83,8 +89,14 @@ class Layout:
             state_tables = np.array([*states, *checkpoints.values()], np.int32)
             by_token = np.full(len(positions), NO_CHECKPOINT, np.int32)
             by_token[list(checkpoints)] = range(len(states), len(state_tables))
+        ids = _indices(token_ids)
+        images = None
+        if spans:
+            images = Images.of(spans, positions, row_offsets)
+            for piece in images.pieces:
+                ids[piece.tokens] = image_token_id
         return cls(
-            token_ids=_indices(token_ids),
+            token_ids=ids,
             positions=positions,
             entries=entries,
             row_offsets=row_offsets,
@@ -94,7 +106,24 @@ class Layout:
             sampled=_indices(sampled),
             state_tables=state_tables,
             checkpoints=by_token,
+            images=images,
         )
+
+    @property
+    def image_pieces(self) -> tuple[Piece, ...]:
+        return self.images.pieces if self.images else ()
+
+    @property
+    def last_seen(self) -> Indices:
+        """By token: the last position that it sees where attention is bidirectional."""
+        return self.images.last_seen if self.images else self.positions
+
+    @property
+    def rotary_positions(self) -> Indices:
+        """[tokens, AXES], for `Rotations` that have axes."""
+        if self.images:
+            return self.images.rotary_positions
+        return self.positions[:, None].repeat(AXES, axis=1)
 
     @property
     def drawn_rows(self) -> int:

@@ -153,12 +153,27 @@ class Embed:
 
 
 @dataclass(frozen=True, eq=False)
+class EmbedImages:
+    """The rows of out that belong to images' tokens = scale * the embeddings in the layout.
+
+    It comes before the workers sum `out`, so all but one of them give no embeddings.
+    """
+
+    out: Buffer
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
 class Rotations:
-    """out = scale * (cosines, then sines) of each token's position times the frequencies."""
+    """out = scale * (cosines, then sines) of each token's position times the frequencies.
+
+    With `axes`, each frequency takes the token's rotary position on an axis of its own (M-RoPE).
+    """
 
     frequencies: Tensor
     scale: float
     out: Buffer
+    axes: tuple[int, ...] = ()  # by frequency: 0 for time, 1 for the row, 2 for the column
 
 
 @dataclass(frozen=True, eq=False)
@@ -298,6 +313,7 @@ class Attend:
     borrows: bool = False  # `qkv` has only queries, since an earlier layer has cached the rest
     page_column: int = 0  # Its part of a page begins at item `page_column * block size`.
     score_cap: float = 0.0  # Scores become cap * tanh(score / cap). Only the reference has this.
+    bidirectional: bool = False  # An image's token also sees the rest of it, whatever the window.
 
     def pages(self, cache: Tensor) -> Tensor:
         """A view of the layer's part: [keys and values, blocks, KV heads, block size, size]."""
@@ -331,6 +347,7 @@ class AllReduce:
 
 Operation = (
     Embed
+    | EmbedImages
     | Rotations
     | Project
     | Add

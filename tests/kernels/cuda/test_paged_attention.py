@@ -10,6 +10,7 @@ from kvplane.kernels.cuda import plan
 from kvplane.kernels.cuda.attention import ATTENTION_VARIANTS, AttentionVariant
 from kvplane.kernels.cuda.backend import CudaKernels
 from kvplane.kernels.cuda.launch import Variant
+from kvplane.kernels.images import Span
 from kvplane.kernels.interface import KernelError
 from kvplane.kernels.operations import Buffer, Heads
 from kvplane.kernels.reference.backend import ReferenceKernels
@@ -42,10 +43,12 @@ MIXED = [(0, 70), (0, 1), (530, 1), (130, 37), (15, 1), (16, 1), (63, 2)]
 
 
 class Case:
-    def __init__(self, chunks, variant=MAIN, query=8, kv=2, block_size=16, window=0, **how):
+    def __init__(
+        self, chunks, variant=MAIN, query=8, kv=2, block_size=16, window=0, spans=None, **how
+    ):
         self.variant, self.heads = variant, Heads(query, kv, variant.head_size)
         self.pool = Pool([sum(chunk) for chunk in chunks], block_size, (window,))
-        self.layout, self._how = self.pool.layout(chunks), {"window": window, **how}
+        self.layout, self._how = self.pool.layout(chunks, spans=spans), {"window": window, **how}
         starts = [start for start, _ in chunks]
         self.cache = self.pool.cache(self.heads, variant.cache_dtype, starts)
         if variant.fp8_kv:
@@ -83,6 +86,13 @@ class Case:
 @pytest.mark.parametrize("window", [0, 40])
 def test_a_mixed_batch_matches_the_reference(device, variant, window):
     Case(MIXED, variant, query=4, kv=2, window=window, head_norms=bool(window)).check(device)
+
+
+@pytest.mark.parametrize("window", [0, 40])
+def test_bidirectional_images_in_chunks_that_are_split_or_begin_inside_one(device, window):
+    spans = {0: [Span(2, 66)], 1: [Span(520, 20), Span(541, 4)]}
+    how = {"window": window, "spans": spans, "bidirectional": True}
+    Case([(0, 70), (530, 17)], EXTRAS, query=3, kv=1, **how).check(device)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from kvplane.kernels.layout import Layout
 from kvplane.kernels.operations import Add, AllReduce, Embed, Heads
 from kvplane.kernels.reference.backend import ReferenceKernels
 from support.cuda.emulator import Emulator
+from support.cuda.images import IMAGE_STEPS, spans_for, taking_images
 from support.cuda.steps import LLAMA_3_8B, Decoder, Pool, never_waiting, row_error
 from support.formats import FORMATS
 
@@ -43,7 +44,15 @@ class Run:
 
 
 def check(
-    device, model, dtype=HALF.dtype, steps=STEPS, starts=(), every_token=False, graphs=True, **how
+    device,
+    model,
+    dtype=HALF.dtype,
+    steps=STEPS,
+    starts=(),
+    every_token=False,
+    graphs=True,
+    spans=None,
+    **how,
 ):
     ends = [max(sum(chunk) for chunk in row if chunk) for row in zip(*steps, strict=True)]
     pool = Pool(ends, windows=model.windows, vocabulary=model.vocabulary)
@@ -51,7 +60,7 @@ def check(
     back_ends = cuda, ReferenceKernels(device.where)
     ours, reference = (Run(kernels, model, dtype, pool, starts, **how) for kernels in back_ends)
     for chunks in steps:
-        layout = pool.layout(chunks, every_token=every_token)
+        layout = pool.layout(chunks, every_token=every_token, spans=spans)
         logits = ours(layout)
         assert logits.dtype == torch.float32
         assert row_error(logits, reference(layout)) < TOLERANCE[dtype], chunks
@@ -76,6 +85,14 @@ def test_a_model_of_several_formats_matches_the_reference(device):
     model = replace(PLAIN, layers=1, formats=formats)
     check(device, model, steps=STEPS[:3])
     check(device, replace(model, extras=True), steps=STEPS[:3], edit=as_second_worker)
+
+
+def test_steps_with_images_run_eagerly_and_those_after_them_replay_graphs(device):
+    model = replace(PLAIN, layers=1, windows=(20, 0))
+    spans = spans_for(model.hidden, device.where)
+    how = {"steps": IMAGE_STEPS, "every_token": True, "spans": spans, "edit": taking_images}
+    program = check(device, model, **how)
+    assert [bucket.mixed for bucket in program.graphs] == [False, True]
 
 
 def test_logits_of_every_token_in_bfloat16(device):

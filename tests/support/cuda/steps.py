@@ -52,10 +52,10 @@ class Pool:
         self.tables = tables[: len(lengths)]
         self.states = tables[len(lengths) :]
 
-    def layout(self, chunks, token_ids=None, every_token=False, checkpoints=None):
+    def layout(self, chunks, token_ids=None, every_token=False, checkpoints=None, spans=None):
         """`chunks` has a (start, length) for each request, or None where it sits the step out.
 
-        `checkpoints` gives a state's number by the index of a token.
+        `checkpoints` gives a state's number by the index of a token. `spans` go by request.
         """
         rows = [row for row, chunk in enumerate(chunks) if chunk]
         starts, lengths = zip(*(chunks[row] for row in rows), strict=True)
@@ -66,7 +66,8 @@ class Pool:
         states = [self.states[row] for row in rows if self.states]
         copies = {token: self.states[state] for token, state in (checkpoints or {}).items()}
         how = self.block_size, self.windows, states, copies
-        return Layout.of(token_ids, starts, lengths, tables, sampled, *how)
+        spans = {rows.index(row): own for row, own in (spans or {}).items() if row in rows}
+        return Layout.of(token_ids, starts, lengths, tables, sampled, *how, spans=spans)
 
     def cache(self, heads, dtype, starts=(), layers=1):
         """Random where a token at each request's start may look, and NaN everywhere else."""
@@ -131,6 +132,7 @@ def attention_alone(
     rotated=None,
     value_norm=False,
     sink_level=None,
+    bidirectional=False,
 ):
     """A token's queries, keys and values are its row of a random table.
 
@@ -159,6 +161,7 @@ def attention_alone(
             cache_scales=scales,
             value_norm=weights.norm(heads.size) if value_norm else None,
             sinks=None if sink_level is None else sink_level + weights.noise(heads.query),
+            bidirectional=bidirectional,
         ),
         Project(attended, identity, Buffer(attended.width)),  # A result is float32.
     ]

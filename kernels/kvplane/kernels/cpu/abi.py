@@ -80,6 +80,7 @@ class Rotations(Structure):
     _fields_ = (
         *_fields(POINTER(Buffer), "out"),
         *_fields(c_void_p, "frequencies"),
+        *_fields(POINTER(c_int32), "axes"),
         *_fields(c_float, "scale"),
     )
 
@@ -140,7 +141,7 @@ class Attend(Structure):
         *_fields(c_void_p, "sinks"),
         *_fields(c_float, "scale"),
         *_fields(c_float * 2, "cache_scales"),
-        *_fields(c_int32, "layer group window borrows page_column"),
+        *_fields(c_int32, "layer group window borrows page_column bidirectional"),
     )
 
 
@@ -181,7 +182,9 @@ class Operation(Structure):
 class Step(Structure):
     _fields_ = (
         *_fields(c_void_p, "token_ids positions entries row_offsets table_offsets"),
-        *_fields(c_void_p, "block_tables sampled state_tables checkpoints"),
+        *_fields(
+            c_void_p, "block_tables sampled state_tables checkpoints last_seen rotary_positions"
+        ),
         *_fields(c_int32, "tokens rows groups samples state_blocks"),
         *_fields(c_void_p, "cache"),
         *_fields(c_size_t, "page_bytes"),

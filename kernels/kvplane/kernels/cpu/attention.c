@@ -1,5 +1,5 @@
-/* Causal attention over the paged cache: shares a step's queries out as tasks, and reads the cache
- * for them. decode.c and prefill.c do the arithmetic.
+/* Attention over the paged cache: shares a step's queries out as tasks, and reads the cache for
+ * them. decode.c and prefill.c do the arithmetic.
  */
 #include "attention.h"
 
@@ -79,11 +79,13 @@ static void attend_some(const void *argument, int index, int thread) {
     int per_task = queries_per_task(operation, step, row), parts = divide_up(queries, per_task);
     /* Later queries see more keys. They go first, so that the last tasks are short. */
     int first_query = (parts - 1 - within_row % parts) * per_task;
+    const int bidirectional = operation->bidirectional && step->last_seen;
     struct task task = {
         .operation = operation,
         .step = step,
         .space = (struct workspace *)step->workspaces + thread,
         .block_table = step->block_tables + step->table_offsets[row] + operation->group,
+        .last_seen = bidirectional ? step->last_seen : step->positions,
         .first_token = step->row_offsets[row],
         .kv_head = within_row / parts,
         .group = group,

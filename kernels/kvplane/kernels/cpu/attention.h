@@ -18,7 +18,7 @@ struct band {
     vec queries[MAX_HEAD_SIZE][BAND_VECTORS], sums[MAX_HEAD_SIZE][BAND_VECTORS];
     vec peak[BAND_VECTORS], total[BAND_VECTORS];
     vec query_units[BAND_VECTORS]; /* in fixed point, what 1 stands for */
-    ivec positions[BAND_VECTORS];
+    ivec positions[BAND_VECTORS], last_seen[BAND_VECTORS];
 };
 
 /* A decode has too few queries for that, and spreads each head over the lanes. */
@@ -42,7 +42,7 @@ struct task {
     const struct attend *operation;
     const struct step *step;
     struct workspace *space;
-    const int32_t *block_table;
+    const int32_t *block_table, *last_seen;
     int first_token, kv_head, group, size;
     int first_query, queries, window;
     float scale, value_scale;
@@ -56,6 +56,11 @@ struct chunk {
 
 INLINE int position_of(const struct task *task, int query) {
     return task->step->positions[task->first_token + query / task->group];
+}
+
+/* It never falls from one query to the next. */
+INLINE int last_seen_by(const struct task *task, int query) {
+    return task->last_seen[task->first_token + query / task->group];
 }
 
 INLINE int first_seen(const struct task *task, int position) {

@@ -14,7 +14,15 @@ from kvplane.kernels.cpu.packing import Packer
 from kvplane.kernels.host import usable_threads
 from kvplane.kernels.interface import AttentionLayers, Kernels, Program
 from kvplane.kernels.layout import NO_CHECKPOINT, Layout, all_below
-from kvplane.kernels.operations import AllReduce, Attend, Buffer, Matrix, Operation, Recur
+from kvplane.kernels.operations import (
+    AllReduce,
+    Attend,
+    Buffer,
+    EmbedImages,
+    Matrix,
+    Operation,
+    Recur,
+)
 from kvplane.kernels.weights import Weight
 
 
@@ -58,7 +66,7 @@ class _Program(Program):
         self._build = abi.Build.in_dll(library, "build")
         self._operations = tuple(operations)
         self._describer = Describer(self._build, operations)
-        self._stretches = list(self._split_at_sums(operations))
+        self._stretches = list(self._split_into_calls(operations))
 
         attends = [op for op in operations if isinstance(op, Attend)]
         self._layers = max((op.layer + 1 for op in attends), default=0)
@@ -78,10 +86,13 @@ class _Program(Program):
     def __call__(self, layout: Layout, cache: Tensor, drawn: Tensor | None = None) -> Tensor:
         self._begin(layout, cache, drawn)
         step = self._step
-        for described, closing_sum in self._stretches:
+        for described, closing in self._stretches:
             self._library.run_step(described, len(described), ctypes.byref(step))
-            if closing_sum is not None:
-                closing_sum.all_reduce(self._padded_rows(closing_sum.out))
+            if isinstance(closing, AllReduce):
+                closing.all_reduce(self._padded_rows(closing.out))
+            elif isinstance(closing, EmbedImages):
+                for piece in layout.image_pieces:
+                    piece.embed(self._memory[closing.out][:, : closing.out.width], closing.scale)
         out = self._operations[-1].out
         # numpy slices in a fraction of torch's time, which counts when a step takes 5 ms.
         return torch.from_numpy(self._result[: step.samples if out.sampled_only else step.tokens])
@@ -111,6 +122,9 @@ class _Program(Program):
         step.state_tables = layout.state_tables.ctypes.data
         step.state_blocks = layout.state_tables.shape[1]
         step.checkpoints = layout.checkpoints.ctypes.data
+        images = layout.images
+        step.last_seen = images and images.last_seen.ctypes.data
+        step.rotary_positions = images and images.rotary_positions.ctypes.data
         step.cache = cache.data_ptr()
         step.cache_dtype = abi.DTYPES[cache.dtype]
         step.cache_layers, _, step.cache_blocks, _, step.block_size, _ = cache.shape
@@ -169,13 +183,13 @@ class _Program(Program):
         self._experts_workspace = torch.empty(max(needs, default=0), dtype=torch.uint8)
         self._step.experts_workspace = self._experts_workspace.data_ptr()
 
-    def _split_at_sums(
+    def _split_into_calls(
         self, operations: Sequence[Operation]
-    ) -> Iterator[tuple["ctypes.Array[abi.Operation]", AllReduce | None]]:
-        """The library runs all that lies between two sums in one call."""
+    ) -> Iterator[tuple["ctypes.Array[abi.Operation]", AllReduce | EmbedImages | None]]:
+        """The library runs in one call all that lies between two operations that torch runs."""
         stretch: list[abi.Operation] = []
         for operation in (*operations, None):
-            if operation is None or isinstance(operation, AllReduce):
+            if operation is None or isinstance(operation, AllReduce | EmbedImages):
                 yield (abi.Operation * len(stretch))(*stretch), operation
                 stretch = []
             else:

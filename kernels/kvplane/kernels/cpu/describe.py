@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvplane.kernels.cpu import abi
 from kvplane.kernels.cpu.packing import Panels
+from kvplane.kernels.images import AXES
 from kvplane.kernels.interface import KernelError
 from kvplane.kernels.operations import (
     Activation,
@@ -19,6 +20,7 @@ from kvplane.kernels.operations import (
     Attend,
     Buffer,
     Embed,
+    EmbedImages,
     ExpertMatrices,
     Experts,
     Gate,
@@ -59,7 +61,7 @@ class Describer:
         return [fields for fields in self._described if isinstance(fields, kind)]
 
     def _fields(self, operation: Operation) -> ctypes.Structure:
-        assert not isinstance(operation, AllReduce), "the library runs only what lies between sums"
+        assert not isinstance(operation, AllReduce | EmbedImages), "torch runs these"
         out = self._pointer(operation.out)
         width = operation.out.width
 
@@ -75,9 +77,14 @@ class Describer:
             case Embed(table, _, scale, first_id):
                 assert table.inputs == width
                 return abi.Embed(out=out, table=_matrix(table), scale=scale, first_id=first_id)
-            case Rotations(frequencies, scale):
+            case Rotations(frequencies, scale, _, axes):
+                assert len(axes) in (0, width // 2)
+                assert set(axes) <= set(range(AXES))
                 return abi.Rotations(
-                    out=out, frequencies=_floats(frequencies, width // 2), scale=scale
+                    out=out,
+                    frequencies=_floats(frequencies, width // 2),
+                    axes=(ctypes.c_int32 * len(axes))(*axes) if axes else None,
+                    scale=scale,
                 )
             case Project(x, matrix, _, norm, accumulate, activation, first_column):
                 assert 0 <= first_column <= width - matrix.outputs
@@ -162,6 +169,7 @@ class Describer:
             window=attend.window,
             borrows=attend.borrows,
             page_column=attend.page_column,
+            bidirectional=attend.bidirectional,
         )
 
     def _recur(self, recur: Recur) -> abi.Recur:

@@ -15,6 +15,7 @@ struct embed {
 struct rotations {
     const struct buffer *out;
     const float *frequencies;
+    const int32_t *axes; /* or NULL */
     float scale;
 };
 
@@ -74,7 +75,7 @@ struct attend {
     struct norm query_norm, key_norm, value_norm;
     const float *sinks; /* or NULL */
     float scale, cache_scales[2];
-    int32_t layer, group, window, borrows, page_column;
+    int32_t layer, group, window, borrows, page_column, bidirectional;
 };
 
 enum rule { DELTA, MAMBA };

@@ -120,12 +120,12 @@ INLINE void score(const struct workspace *space, struct band *band, lanes *score
     }
 }
 
-/* Hides from each query the keys after it, and those behind its window. */
+/* Hides from each query the keys after the last that it sees, and those behind its window. */
 static void mask(const struct band *band, lanes *scores, int first_key, int keys, int window) {
     const vec hidden = splat(-INFINITY);
-    for (int k = max_int(0, band->positions[0][0] + 1 - first_key); k < keys; k++)
+    for (int k = max_int(0, band->last_seen[0][0] + 1 - first_key); k < keys; k++)
         UNROLL for (int v = 0; v < BAND_VECTORS; v++)
-            scores[k][v] = choose(band->positions[v] < first_key + k, hidden, scores[k][v]);
+            scores[k][v] = choose(band->last_seen[v] < first_key + k, hidden, scores[k][v]);
     int last_hidden = band->positions[BAND_VECTORS - 1][LANES - 1] - window;
     for (int k = 0; k < keys && first_key + k <= last_hidden; k++)
         UNROLL for (int v = 0; v < BAND_VECTORS; v++) {
@@ -199,6 +199,7 @@ static void start_band(const struct task *task, struct band *band, int first, in
         prefetch(heads[lane], task->size * sizeof(float));
         prefetch(head_of(task, task->operation->out, query), task->size * sizeof(float));
         band->positions[lane / LANES][lane % LANES] = position_of(task, query);
+        band->last_seen[lane / LANES][lane % LANES] = last_seen_by(task, query);
         band->peak[lane / LANES][lane % LANES] = sink_of(task, query);
     }
     for (int v = 0; v < BAND_VECTORS; v++) {
@@ -243,7 +244,7 @@ INLINE int end_of_chunk(int first, int context) {
 void prefill(const struct task *task) {
     struct band *bands = task->space->bands;
     const int first_query = task->first_query, queries = task->queries;
-    const int context = position_of(task, first_query + queries - 1) + 1;
+    const int context = last_seen_by(task, first_query + queries - 1) + 1;
     for (int q = 0; q < queries; q += BAND)
         start_band(task, &bands[q / BAND], first_query + q, min_int(BAND, queries - q));
     const int start = first_seen(task, position_of(task, first_query));
@@ -258,7 +259,7 @@ void prefill(const struct task *task) {
         locate(task, end, end_of_chunk(end, context), &ahead.chunk);
         ahead.fetched = 0;
         for (struct band *band = bands; band < bands + divide_up(queries, BAND); band++) {
-            int seen = min_int(end, band->positions[BAND_VECTORS - 1][LANES - 1] + 1);
+            int seen = min_int(end, band->last_seen[BAND_VECTORS - 1][LANES - 1] + 1);
             if (seen <= first || end <= first_seen(task, band->positions[0][0])) continue;
             if (in_fixed_point(task)) update_band(task, band, first, seen - first, &ahead, 1);
             else update_band(task, band, first, seen - first, &ahead, 0);

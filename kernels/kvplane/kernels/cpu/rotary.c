@@ -7,10 +7,13 @@
 static void rotations_of_token(const void *argument, int token, int thread) {
     const struct job *job = argument;
     const struct rotations *operation = job->operation;
+    const struct step *step = job->step;
+    const int32_t *axes = step->rotary_positions ? operation->axes : NULL;
     int pairs = operation->out->width / 2;
     float *out = row_of(operation->out, token);
     for (int i = 0; i < pairs; i++) {
-        float angle = (float)job->step->positions[token] * operation->frequencies[i];
+        int position = axes ? step->rotary_positions[token][axes[i]] : step->positions[token];
+        float angle = (float)position * operation->frequencies[i];
         out[i] = cosf(angle) * operation->scale;
         out[pairs + i] = sinf(angle) * operation->scale;
     }

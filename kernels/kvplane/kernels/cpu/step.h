@@ -14,6 +14,7 @@
 #define INPUT_CHUNK 16 /* a packed matrix pads its inputs to a multiple of this */
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
 #define MAX_HEAD_SIZE 512
+#define AXES 3 /* of a rotary position */
 
 struct buffer {
     float *data;
@@ -57,6 +58,7 @@ struct norm {
 struct step {
     const int32_t *token_ids, *positions, *entries, *row_offsets, *table_offsets;
     const int32_t *block_tables, *sampled, *state_tables, *checkpoints;
+    const int32_t *last_seen, (*rotary_positions)[AXES]; /* NULL in a step without images */
     int32_t tokens, rows, groups, samples, state_blocks;
     void *cache; /* pages: [layer of a group][keys, values][block] */
     size_t page_bytes;

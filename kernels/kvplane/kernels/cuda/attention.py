@@ -50,7 +50,7 @@ _ATTENTION = Struct(
         HALVES: "queries out",
         BYTES: "keys values",
         FLOATS: "partials levels sinks",
-        INTS: "work tables",
+        INTS: "work tables last_seen",
         INT: "query_stride table_stride kv_heads group block_size page_cells window",
         FLOAT: "scale value_scale",
     },
@@ -80,13 +80,13 @@ class AttentionVariant(Module):
     files = ("tiles.cuh", "decode.cu", "prefill.cu", "rotate.cu")
     head_size: int
     fp8_kv: bool = False
-    extras: bool = False  # sinks, a norm of values, and RoPE on only some columns or none
+    extras: bool = False  # sinks, a norm of values, bidirectional spans, and partial RoPE or none
 
     @classmethod
     def of(cls, op: Attend, dtype: torch.dtype, fp8_kv: bool) -> "AttentionVariant":
         rotates_all = op.rotations is not None and op.rotations.width == op.heads.size
         extras = op.sinks is not None or op.value_norm is not None or not rotates_all
-        return cls(dtype, op.heads.size, fp8_kv, extras)
+        return cls(dtype, op.heads.size, fp8_kv, extras or op.bidirectional)
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -172,9 +172,9 @@ def check_attend(op: Attend) -> None:
 def attention_shapes(
     device: Device, dtype: torch.dtype, operations: Sequence[Operation]
 ) -> tuple[Shape, ...]:
-    """Layers with the same heads and window share one, and so a step's work lists."""
+    """Layers with the same heads and mask share one, and so a step's work lists."""
 
-    def shape_of(heads: Heads, window: int) -> Shape:
+    def shape_of(heads: Heads, window: int, bidirectional: bool) -> Shape:
         variant = AttentionVariant(dtype, heads.size)
 
         def wave(kernel: str, most_blocks: int = 32) -> int:
@@ -188,10 +188,15 @@ def attention_shapes(
             prefill_keys=variant.constants["PREFILL_KEYS"],
             decode_wave=wave("decode_attention"),
             prefill_wave=wave("prefill_attention", most_blocks=2),  # for its registers
+            bidirectional=bidirectional,
         )
 
-    kinds = dict.fromkeys((op.heads, op.window) for op in operations if isinstance(op, Attend))
+    kinds = dict.fromkeys(_kind_of(op) for op in operations if isinstance(op, Attend))
     return tuple(starmap(shape_of, kinds))
+
+
+def _kind_of(layers: Attend | Shape) -> tuple[Heads, int, bool]:
+    return layers.heads, layers.window, layers.bidirectional
 
 
 class AttentionLowering:
@@ -235,8 +240,7 @@ class AttentionLowering:
 
     def _attend(self, op: Attend, variant: AttentionVariant) -> None:
         key_scale, value_scale = op.cache_scales
-        kinds = [(shape.heads, shape.window) for shape in self._memory.planner.shapes]
-        kind = kinds.index((op.heads, op.window))
+        kind = list(map(_kind_of, self._memory.planner.shapes)).index(_kind_of(op))
 
         def launch(kernel: str, heads: int, work: str) -> None:
             self._calls.launch(
@@ -250,6 +254,7 @@ class AttentionLowering:
                 partials=self._memory.partials,
                 levels=self._memory.levels,
                 sinks=op.sinks,
+                last_seen=self._memory.listed("last_seen") if op.bidirectional else None,
                 table_stride=self._groups,
                 kv_heads=op.heads.kv,
                 group=op.heads.query // op.heads.kv,

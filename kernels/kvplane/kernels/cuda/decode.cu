@@ -118,7 +118,7 @@ KERNEL(DECODE_WARPS * WARP, 1) decode_attention(const Attention p) {
         next = place_of(key + DECODE_STAGES * STRIDE);
         softmax.score(queries, tile);
         if (key + DECODE_KEYS > work.end_key)
-            softmax.mask([&](int) { return work.end_key - 1 - key; }, DECODE_KEYS);
+            softmax.mask([&](int) { return Seen{work.end_key - 1 - key, DECODE_KEYS}; });
         softmax.add_values(tile + VALUES, p.scale);
         stage = stage == AHEAD ? 0 : stage + 1;
     }

@@ -13,9 +13,11 @@ from kvplane.kernels.cuda.elementwise import lower_elementwise
 from kvplane.kernels.cuda.experts import ExpertsLowering, suits_router_kernel
 from kvplane.kernels.cuda.launch import NORM_THREADS, VECTOR, WARP
 from kvplane.kernels.cuda.memory import Memory
+from kvplane.kernels.cuda.plan import Sizes
 from kvplane.kernels.cuda.products import Products
 from kvplane.kernels.cuda.recurrence import lower_recur
 from kvplane.kernels.cuda.tiling import TiledMatrix
+from kvplane.kernels.images import AXES
 from kvplane.kernels.operations import (
     Activation,
     Add,
@@ -23,6 +25,7 @@ from kvplane.kernels.operations import (
     Attend,
     Buffer,
     Embed,
+    EmbedImages,
     Experts,
     Gate,
     KeepSampled,
@@ -84,6 +87,8 @@ class Lowering:
         match op:
             case Embed():
                 self._embed(op)
+            case EmbedImages():
+                self._embed_images(op)
             case Rotations():
                 self._rotations(op)
             case Project():
@@ -132,6 +137,14 @@ class Lowering:
         else:
             launch("embed", table=table.data)
 
+    def _embed_images(self, op: EmbedImages) -> None:
+        def embed(sizes: Sizes) -> None:
+            for piece in sizes.images:
+                piece.embed(out, op.scale)
+
+        out = self._memory[op.out]
+        self._calls.listed.append(embed)
+
     def _rotations(self, op: Rotations) -> None:
         def compute(positions: Tensor, cosines: Tensor, sines: Tensor, both: Tensor) -> None:
             torch.mul(positions, op.frequencies, out=sines)
@@ -141,8 +154,19 @@ class Lowering:
                 both.mul_(op.scale)
 
         out = self._memory[op.out]
-        positions = self._memory.listed("positions")
-        self._calls.torch(op.out, compute, positions[:, None], *out.chunk(2, dim=1), out)
+        self._calls.torch(op.out, compute, self._positions_for(op), *out.chunk(2, dim=1), out)
+
+    def _positions_for(self, op: Rotations) -> Tensor:
+        """A column, or with axes one for each frequency."""
+        if not op.axes:
+            return self._memory.listed("positions")[:, None]
+        by_axis = self._memory.listed("rotary_positions").view(-1, AXES)
+        axes = torch.tensor(op.axes, device=by_axis.device)
+        chosen = self._memory.scratch("positions", op.out, len(axes), torch.int32)
+        self._calls.torch(
+            op.out, lambda x, y: torch.index_select(x, 1, axes, out=y), by_axis, chosen
+        )
+        return chosen
 
     def _project(self, op: Project) -> None:
         x = self._input(op)

@@ -40,7 +40,12 @@ class Memory:
         capacity: Capacity,
     ) -> None:
         self.capacity = capacity
-        self.planner = Planner(shapes, capacity, any(isinstance(op, Recur) for op in operations))
+        self.planner = Planner(
+            shapes,
+            capacity,
+            recurs=any(isinstance(op, Recur) for op in operations),
+            axes=any(isinstance(op, Rotations) and op.axes for op in operations),
+        )
         self._where = device.where
         self._half = variant.dtype
         self._wide = _wide_buffers(operations)

@@ -17,6 +17,7 @@ import numpy as np
 
 from kvplane.kernels.cuda.lists import longest_first, spread
 from kvplane.kernels.cuda.state_plan import STATE_WORDS, StateWork, state_lists
+from kvplane.kernels.images import AXES, Piece
 from kvplane.kernels.layout import Indices, Layout
 from kvplane.kernels.operations import Heads
 
@@ -46,6 +47,7 @@ class Sizes(NamedTuple):
     samples: int
     work: tuple[Work, ...]  # by shape
     recurrent: StateWork = StateWork()
+    images: tuple[Piece, ...] = ()  # A graph has none.
 
 
 class Bucket(NamedTuple):
@@ -86,6 +88,7 @@ class Shape:
     prefill_keys: int  # in a tile
     decode_wave: int
     prefill_wave: int
+    bidirectional: bool = False
 
     @property
     def group(self) -> int:
@@ -117,12 +120,19 @@ class _Chunks(NamedTuple):
 
 
 class Planner:
-    def __init__(self, shapes: Sequence[Shape], capacity: Capacity, recurs: bool = False) -> None:
+    def __init__(
+        self, shapes: Sequence[Shape], capacity: Capacity, recurs: bool = False, axes: bool = False
+    ) -> None:
+        """`axes` says whether any rotations have them."""
         self.shapes = shapes
         self._recurs = recurs
         self._capacity = capacity
         lengths = dict.fromkeys(("token_ids", "positions", "entries"), capacity.tokens)
         lengths["sampled"] = capacity.samples
+        if axes:
+            lengths["rotary_positions"] = capacity.tokens * AXES
+        if any(shape.bidirectional for shape in shapes):
+            lengths["last_seen"] = capacity.tokens
         for kind, shape in enumerate(shapes):
             most = shape.most_work(capacity.tokens, capacity.rows)._replace(merges=shape.partials)
             for name, count in most._asdict().items():
@@ -155,7 +165,9 @@ class Planner:
             place[: values.size] = values.reshape(-1)
             place[values.size : length] = padding
 
-        sizes = padded or Sizes(len(layout.token_ids), len(layout.sampled), work=())
+        sizes = padded or Sizes(
+            len(layout.token_ids), len(layout.sampled), work=(), images=layout.image_pieces
+        )
         put("tables", layout.block_tables)
         if self._recurs:
             *lists, entries = state_lists(layout, first_entry=len(layout.block_tables))
@@ -168,6 +180,10 @@ class Planner:
         put("positions", layout.positions, sizes.tokens)
         put("entries", layout.entries, sizes.tokens, padding=-1)
         put("sampled", layout.sampled, sizes.samples)
+        if "rotary_positions" in self.places:
+            put("rotary_positions", layout.rotary_positions, sizes.tokens * AXES)
+        if "last_seen" in self.places:
+            put("last_seen", layout.last_seen)
 
         firsts = layout.row_offsets[:-1]
         lengths = layout.row_offsets[1:] - firsts
@@ -177,7 +193,8 @@ class Planner:
         work = []
         for kind, shape in enumerate(self.shapes):
             decodes, decode_merges = _decode_work(single, shape)
-            prefills, prefill_merges = _prefill_work(several, shape)
+            last_seen = layout.last_seen if shape.bidirectional else layout.positions
+            prefills, prefill_merges = _prefill_work(several, last_seen, shape)
             merges = _chained(np.concatenate((decode_merges, prefill_merges)), shape.decode_wave)
             needed = Work(len(decodes), min(len(merges), shape.decode_wave), len(prefills))
             work.append(padded.work[kind] if padded else needed)
@@ -209,7 +226,7 @@ def _decode_work(chunks: _Chunks, shape: Shape) -> tuple[Indices, Indices]:
     return longest_first(decodes, end - first), merges
 
 
-def _prefill_work(chunks: _Chunks, shape: Shape) -> tuple[Indices, Indices]:
+def _prefill_work(chunks: _Chunks, last_seen: Indices, shape: Shape) -> tuple[Indices, Indices]:
     """Cut the chunks into runs of query rows, and the contexts of too few runs into pieces."""
     if not len(chunks.tokens):
         return chunks.tokens, _NO_MERGES
@@ -220,7 +237,7 @@ def _prefill_work(chunks: _Chunks, shape: Shape) -> tuple[Indices, Indices]:
     first_positions = chunks.positions[chunk] + first_rows // shape.group
     window = shape.window
     first_keys = np.maximum(0, first_positions + 1 - window) if window else 0 * first_positions
-    end_keys = chunks.positions[chunk] + (end_rows - 1) // shape.group + 1
+    end_keys = last_seen[chunks.tokens[chunk] + (end_rows - 1) // shape.group] + 1
 
     # A token's heads may lie in two runs, so all runs of a chunk have equally many pieces.
     keys = end_keys - first_keys

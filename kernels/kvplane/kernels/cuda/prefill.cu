@@ -1,4 +1,4 @@
-// Causal attention for chunks of several tokens, which costs its products on the tensor cores.
+// Attention for chunks of several tokens, which costs its products on the tensor cores.
 //
 // A block takes one KV head and PREFILL_ROWS query rows, some for each warp, over a piece of their
 // context. The warps copy the next tile of keys and values while they compute with this one.
@@ -28,7 +28,13 @@ INLINE int position_of(const Attention &p, const PrefillWork &work, unsigned row
 INLINE void mask_unseen(const Attention &p, int key, PrefillSoftmax &softmax) {
     const PrefillWork work = p.work.own<PrefillWork>();
     const int first_row = work.first_row + own_part() * WARP_ROWS;
-    softmax.mask([&](int row) { return position_of(p, work, first_row + row) - key; }, p.window);
+    softmax.mask([&](int row) {
+        const int position = position_of(p, work, first_row + row);
+        int last = position;
+        if (EXTRAS && p.last_seen.given() && first_row + row < work.end_row)
+            last = p.last_seen.load(work.token + position - work.position);
+        return Seen{last - key, unsigned(p.window + last - position)};
+    });
 }
 
 // Each row has then seen one score, which weighs 1.

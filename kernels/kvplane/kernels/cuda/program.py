@@ -94,7 +94,8 @@ class CudaProgram(Program):
         assert all_below(layout.block_tables, cache.shape[2]), "a block outside the pool"
         assert all_below(layout.state_tables, cache.shape[2]), "a state outside the pool"
         assert all_below(layout.sampled, tokens), "a sample outside the step"
-        bucket = self._bucket(tokens, mixed=tokens > rows)
+        # No graph can point at an image's embeddings, which lie wherever the encoder left them.
+        bucket = None if layout.image_pieces else self._bucket(tokens, mixed=tokens > rows)
         # Room for all the checkpoints that the engine may ask for, or they would cost the graphs.
         tables = 2 * self._least.rows + self._least.tokens // cache.shape[-2]
         needed = Capacity(

@@ -130,6 +130,12 @@ INLINE void copy_queries(const Attention &p, int token, int first_row, int end_r
     }
 }
 
+// Consecutive keys. The last is counted from a tile's first.
+struct Seen {
+    int last;
+    unsigned count;
+};
+
 // One warp's attention for M fragments of rows, taking KEYS keys at a time.
 template <int M, int KEYS> struct Softmax {
     // Weights are 2^(score - level). Any level near the best score gives the same result, so it
@@ -169,11 +175,15 @@ template <int M, int KEYS> struct Softmax {
         }
     }
 
-    // A row sees the `window` keys that end at `last_key(row)`, both counted within the tile.
-    template <class LastKey> INLINE void mask(LastKey last_key, unsigned window) {
-        each_score([&](float &score, int m, int half, int column) {
-            const int last = last_key(m * FRAGMENT + fragment_row(half)) - lane_id() % 4 * 2;
-            if (unsigned(last - column) >= window) score = minus_infinity();
+    // Hides from each row all but the keys `seen_by(row)`.
+    template <class SeenBy> INLINE void mask(SeenBy seen_by) {
+        each_row([&](int m, int half) {
+            const Seen seen = seen_by(m * FRAGMENT + fragment_row(half));
+            const int last = seen.last - lane_id() % 4 * 2;
+#pragma unroll
+            for (int i = 0; i < KEYS / 4; i++)
+                if (unsigned(last - (i / 2 * 8 + i % 2)) >= seen.count)
+                    scores[m][i / 2][half * 2 + i % 2] = minus_infinity();
         });
     }
 

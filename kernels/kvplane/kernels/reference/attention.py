@@ -35,6 +35,7 @@ class PagedAttention:
         self._attended = attended
         self._block_size = cache.shape[-2]
         self._positions = torch.from_numpy(layout.positions).to(cache.device, torch.int64)
+        self._last_seen = torch.from_numpy(layout.last_seen).to(cache.device, torch.int64)
         self._entries = torch.from_numpy(layout.entries).to(cache.device, torch.int64)
         self._tables = torch.from_numpy(layout.block_tables).to(cache.device, torch.int64)
         self._offsets = self._positions % self._block_size
@@ -72,7 +73,7 @@ class PagedAttention:
             for start in range(first, end, QUERIES_AT_ONCE):
                 stop = min(start + QUERIES_AT_ONCE, end)
                 low = first_seen(int(positions[start]), window)
-                high = int(positions[stop - 1]) + 1
+                high = int(layout.last_seen[stop - 1]) + 1
                 seen = slice(low - earliest, high - earliest)
                 yield _Queries(slice(start, stop), *(column[seen] for column in slots))
 
@@ -82,7 +83,8 @@ class PagedAttention:
             for pages in operation.pages(self._attended)
         )
         positions = self._positions[queries.tokens, None]
-        mask = queries.seen <= positions
+        last_seen = self._last_seen[queries.tokens, None] if operation.bidirectional else positions
+        mask = queries.seen <= last_seen
         if operation.window:
             mask &= queries.seen > positions - operation.window
         scale = operation.scale * operation.cache_scales[0]

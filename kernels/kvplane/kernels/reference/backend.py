@@ -15,6 +15,7 @@ from kvplane.kernels.operations import (
     Attend,
     Buffer,
     Embed,
+    EmbedImages,
     Experts,
     Gate,
     KeepSampled,
@@ -122,8 +123,12 @@ class _Step:
                 nearest = rows.clamp(0, table.outputs - 1)
                 embedded = as_tensor(table.data[nearest]).float() * scale
                 return embedded.where((rows == nearest)[:, None], 0)
+            case EmbedImages(out, scale):
+                for piece in self._layout.image_pieces:
+                    piece.embed(self.buffers[out], scale)
+                return self.buffers[out]
             case Rotations():
-                angles = self._positions[:, None].float() * operation.frequencies
+                angles = self._positions_for(operation).float() * operation.frequencies
                 return torch.cat((angles.cos(), angles.sin()), dim=-1) * operation.scale
             case Project():
                 return self._project(operation)
@@ -153,6 +158,12 @@ class _Step:
                 return self.buffers[out]
             case _:
                 assert_never(operation)
+
+    def _positions_for(self, operation: Rotations) -> Tensor:
+        if not operation.axes:
+            return self._positions[:, None]
+        by_frequency = self._layout.rotary_positions[:, operation.axes]
+        return torch.from_numpy(by_frequency).to(self._cache.device)
 
     def _project(self, operation: Project) -> Tensor:
         x = normalise(self.buffers[operation.x], operation.norm)
