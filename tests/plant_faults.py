@@ -230,7 +230,7 @@ FAULTS = [
     ),
     Fault(
         "one request kills the engine",
-        NODE + "engine/requests/live.py",
+        NODE + "engine/landing.py",
         "        for row in output.failed:",
         "        assert not output.failed\n        for row in output.failed:",
     ),
@@ -242,7 +242,7 @@ FAULTS = [
     ),
     Fault(
         "metrics that lie: a hit counted again on resume",
-        NODE + "engine/requests/live.py",
+        NODE + "engine/launching.py",
         "        for request in first_time:\n",
         "        for request in admitted:\n"
         "            request.cached_tokens = request.account.computed\n"

@@ -129,7 +129,7 @@ class Machine:
     def is_empty(self):
         live, ledger = self.world.live, self.world.ledger
         held = ledger.kv_blocks - ledger.free_blocks + ledger.parcels.idle_blocks
-        return not (held or live.unended or live.expected or self.client.in_flight)
+        return not (held or live.unended or ledger.parcels.expected or self.client.in_flight)
 
 
 class Link:

@@ -96,7 +96,7 @@ def test_one_that_keeps_three_in_flight_gets_as_much_as_each_that_sends_one(poli
     busy = sent.pop("busy")
     least = 0.6 if renamed else 0.9  # a name that is used once never pays for its request
     assert least * min(sent.values()) <= busy <= 1.5 * max(sent.values())
-    remembered = world.live._shares._classes[0].idle
+    remembered = world.live.shares._classes[0].idle
     assert len(remembered) < 30
 
 

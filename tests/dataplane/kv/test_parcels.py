@@ -55,7 +55,7 @@ def test_a_replay_can_stand_in_for_a_transfer():
     transfer = Transfer(running(source), source, target).complete()
     moved = transfer.switch()
     again = node(**GROUPS["hybrid"])
-    again.live.pretend_kv_came(moved.submission, moved.brought_tokens)
+    again.ledger.parcels.pretend(moved.submission, moved.brought_tokens)
     assert again.live.submit(moved.submission).account.brought == transfer.seal.tokens
 
 

@@ -38,7 +38,7 @@ def test_twins_computed_side_by_side_end_up_sharing_their_blocks():
     world.step()
     assert first.account.table[:3] == second.account.table[:3]
     assert world.ledger.free_blocks == 8 - 5
-    snapshot, _ = world.live.snapshot(0, world.engine.meter.cost, 0)
+    snapshot, _ = world.engine.snapshots.take(0, world.engine.meter.cost, 0)
     assert [column.tolist() for column in snapshot.runs] == [[-1], [3], [2]]
     assert snapshot.requests.private_blocks.tolist() == [1, 1]
 

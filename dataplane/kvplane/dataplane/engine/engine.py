@@ -11,13 +11,18 @@ from collections.abc import Callable
 from kvplane.contract.cost import DENSE
 from kvplane.contract.settings import Limits
 from kvplane.dataplane.engine.cost_meter import CostMeter
+from kvplane.dataplane.engine.landing import Lander
+from kvplane.dataplane.engine.launching import Launcher
 from kvplane.dataplane.engine.pipeline import AskedAhead, Bridging, Leased, NeedsPlan, Pipeline
 from kvplane.dataplane.engine.records.journal import Decision, Journal, StepTimes, Turn
 from kvplane.dataplane.engine.requests.live import LiveRequests, StopWatcher
+from kvplane.dataplane.engine.requests.load import load_of
 from kvplane.dataplane.engine.requests.request import Phase
+from kvplane.dataplane.engine.snapshots import Snapshots
 from kvplane.dataplane.engine.step import Applied, Step
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.limits import QueueBounds
+from kvplane.dataplane.protocol.load import Load
 from kvplane.dataplane.runner.interface import Drafter, Runner
 from kvplane.dataplane.scheduler_client.decider import Decider
 
@@ -52,7 +57,17 @@ class Engine:
             stop_watcher=stop_watcher,
             clock=clock,
         )
-        self._pipeline = Pipeline(self.requests, decider, self.meter, clock)
+        self.snapshots = Snapshots(self.requests, clock)
+        self._launcher = Launcher(self.requests, self.journal)
+        self._lander = Lander(self.requests)
+        self._pipeline = Pipeline(
+            requests=self.requests,
+            snapshots=self.snapshots,
+            launcher=self._launcher,
+            decider=decider,
+            meter=self.meter,
+            clock=clock,
+        )
         self._runner = runner
         self._drafter = drafter
         self._clock = clock
@@ -75,6 +90,9 @@ class Engine:
     def next_step_is_settled(self) -> bool:
         """If so, an arrival could not join it."""
         return bool(self._launched) or isinstance(self._pipeline.catch_up(), AskedAhead | Bridging)
+
+    def load(self, serial: int) -> Load:
+        return load_of(self.requests, serial, self.meter.settled_cost)
 
     def skip_to(self, number: int) -> None:
         """Number the next step so. The prefill interval goes by that number."""
@@ -101,7 +119,7 @@ class Engine:
         step.expected_ns = self.meter.cost.step_ns(step.batch.work)
         self._runner.sample(step.batch)
         step.turn = self.take_turn()
-        self.requests.note_start(step)
+        self._launcher.note_start(step)
         return step
 
     def take_turn(self) -> Turn:
@@ -113,6 +131,10 @@ class Engine:
             turn.decision = self._decision(self._launched, self._launched.applied)
         self._launched = None
         return turn
+
+    def project(self, running: Step) -> None:
+        """Bring the state to where the running step is expected to leave it."""
+        self._launcher.project(running)
 
     def build_bridge(self, running: Step, length: int) -> None:
         """Prepare up to `length` more steps of the running step's lease, and end it there."""
@@ -149,7 +171,7 @@ class Engine:
             overlapped=step.overlapped,
         )
         unended = len(self.requests.unended)
-        self.requests.accept(step, output)
+        self._lander.accept(step, output)
         step.turn.running -= unended - len(self.requests.unended)
         # On a bridge the cache stays as it is, since a plan has been asked for on it.
         if self._launched and not self._launched.on_bridge:
@@ -173,7 +195,7 @@ class Engine:
             self._runner.duplicate(moves.within)
         self._runner.forward(step.batch)
         if not step.on_bridge:  # Only now, since it may change block tables that the batch reads.
-            self.requests.reserve(step)
+            self._launcher.reserve(step)
         return step
 
     def _measure(self, step: Step) -> None:

@@ -74,8 +74,8 @@ class KvCopier:
         if self._transfers.get(command.id) != command.transfer:
             self._forget(command.id)
             self._transfers[command.id] = command.transfer
-            self._requests.expected[command.id] = self._parcels.open()
-        parcel = self._requests.expected.get(command.id)
+            self._parcels.expected[command.id] = self._parcels.open()
+        parcel = self._parcels.expected.get(command.id)
         if parcel is None:
             raise TransferError("the request has come before its KV")
         self._check(piece)
@@ -92,5 +92,5 @@ class KvCopier:
 
     def _forget(self, request_id: str) -> None:
         self._transfers.pop(request_id, None)
-        if parcel := self._requests.expected.pop(request_id, None):
+        if parcel := self._parcels.expected.pop(request_id, None):
             self._parcels.drop(parcel)

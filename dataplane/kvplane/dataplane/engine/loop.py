@@ -94,7 +94,7 @@ class Loop:
         self._unpublished.append(step.turn)
         self._pace.note_start(step)
         if not step.on_bridge and self._pace.looks_ahead(step):
-            engine.requests.project(step)
+            engine.project(step)
             self._take_commands(wait=False)
             bridge = self._pace.bridge(step, engine.leased_steps)
             if bridge is not None:

@@ -30,8 +30,10 @@ import numpy as np
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Verdict
 from kvplane.dataplane.engine.cost_meter import CostMeter
+from kvplane.dataplane.engine.launching import Launcher
 from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import Phase
+from kvplane.dataplane.engine.snapshots import Snapshots
 from kvplane.dataplane.engine.step import Applied, Grants, PendingPlan, Step, Version
 from kvplane.dataplane.kv.ledger import Moves
 from kvplane.dataplane.scheduler_client.decider import Decider
@@ -65,10 +67,19 @@ State = NeedsPlan | Leased | AskedAhead | Bridging
 
 class Pipeline:
     def __init__(
-        self, requests: LiveRequests, decider: Decider, meter: CostMeter, clock: Callable[[], int]
+        self,
+        *,
+        requests: LiveRequests,
+        snapshots: Snapshots,
+        launcher: Launcher,
+        decider: Decider,
+        meter: CostMeter,
+        clock: Callable[[], int],
     ) -> None:
         self.next_number = 1
         self._requests = requests
+        self._snapshots = snapshots
+        self._launcher = launcher
         self._decider = decider
         self._meter = meter
         self._clock = clock
@@ -106,7 +117,7 @@ class Pipeline:
                 return True
             case AskedAhead(pending) if pending.answer:
                 plan = pending.answer.plan
-                return not (_evicts(plan.rows.verdict) or self._requests.swaps_in(pending, plan))
+                return not (_evicts(plan.rows.verdict) or self._launcher.swaps_in(pending, plan))
         return False
 
     def take_step(self) -> Step | None:
@@ -118,12 +129,12 @@ class Pipeline:
                 if not steps:
                     self._state = then
                 step.drop_ended()
-                step.batch.token_ids = self._requests.last_tokens(step.indexes)
+                step.batch.token_ids = self._launcher.last_tokens(step.indexes)
                 return step
             case Leased(grants, steps_left, version):
                 if grants.prefills:
-                    grants = self._requests.decodes(grants.indexes)
-                step = self._prepare(grants, self._requests.grow(grants))
+                    grants = self._launcher.decodes(grants.indexes)
+                step = self._prepare(grants, self._launcher.grow(grants))
                 self._lease(step, grants, steps_left - 1, version)
                 return step
             case AskedAhead(pending):
@@ -148,7 +159,7 @@ class Pipeline:
 
     def _ask(self, for_ns: int | None = None) -> PendingPlan:
         """`for_ns` is when the plan's step is expected to start, if it is asked ahead."""
-        snapshot, indexes = self._requests.snapshot(self.next_number, self._meter.cost, for_ns or 0)
+        snapshot, indexes = self._snapshots.take(self.next_number, self._meter.cost, for_ns or 0)
         asked_ns = snapshot.now_ns if for_ns is None else self._clock()
         wait = self._decider.ask(snapshot)
         return PendingPlan(
@@ -169,21 +180,21 @@ class Pipeline:
         if version == pending.version or pending.answer is None:
             return True
         rows = pending.answer.plan.rows
-        runs = np.count_nonzero(rows.tokens * self._requests.still_live(pending))
+        runs = np.count_nonzero(rows.tokens * pending.still_live(self._requests.table))
         return bool(runs) and not _evicts(rows.verdict)
 
     def _apply(self, pending: PendingPlan) -> Step:
         answer = pending.answer or pending.wait()
         assert answer is not None
-        hidden = self._requests.take_newly_hidden()
-        grants, moves, admitted = self._requests.apply(pending, answer.plan)
+        hidden = self._snapshots.take_newly_hidden()
+        grants, moves, admitted = self._launcher.apply(pending, answer.plan)
         step = self._prepare(grants, moves)
         step.applied = Applied(pending=pending, answer=answer, admitted=admitted, hidden=hidden)
         self._lease(step, grants, answer.plan.lease - 1, pending.version)
         return step
 
     def _prepare(self, grants: Grants, moves: Moves) -> Step:
-        step = self._requests.prepare(self.next_number, grants, moves)
+        step = self._launcher.prepare(self.next_number, grants, moves)
         self.next_number += 1
         return step
 
@@ -201,11 +212,11 @@ class Pipeline:
             indexes = last.indexes[[request.phase is Phase.RUNNING for request in last.requests]]
             if not len(indexes):
                 break
-            grants = self._requests.decodes(indexes)
-            last = self._prepare(grants, self._requests.grow(grants))
+            grants = self._launcher.decodes(indexes)
+            last = self._prepare(grants, self._launcher.grow(grants))
             last.on_bridge = True
-            self._requests.reserve(last)
-            self._requests.retire_finishing(last)
+            self._launcher.reserve(last)
+            self._launcher.retire_finishing(last)
             steps.append(last)
         return steps
 

@@ -42,6 +42,11 @@ class PendingPlan:
     wait: Pending
     answer: Answer | None = None
 
+    def still_live(self, table: RequestTable) -> Mask:
+        """For each row of the snapshot."""
+        same: Mask = table.columns.number[self.indexes] == self.snapshot.requests.number
+        return same
+
 
 class Applied(NamedTuple):
     """What the journal is yet to be told of a plan that has been applied."""

@@ -9,6 +9,7 @@ import hashlib
 import sys
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kvplane.contract.footprint import Footprint
@@ -16,6 +17,7 @@ from kvplane.dataplane.kv.account import NO_BLOCK, Account
 from kvplane.dataplane.kv.pool import Idleness, Pool
 from kvplane.dataplane.kv.prefix_cache import PrefixCache
 from kvplane.dataplane.protocol.kv_transfer import Seal, TransferError
+from kvplane.dataplane.protocol.submission import Submission
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +50,7 @@ def places_held(footprint: Footprint, tokens: int, first: int = 0) -> Iterator[i
 class Parcels:
     def __init__(self, footprint: Footprint, tree: PrefixCache, pool: Pool) -> None:
         self.idle_blocks = 0
+        self.expected: dict[str, Parcel] = {}  # by the id of a request that has yet to come
         self._footprint = footprint
         self._tree = tree
         self._pool = pool
@@ -91,6 +94,14 @@ class Parcels:
         self._pool.give_back(passed)
         self.idle_blocks -= len(passed)
         parcel.seal = seal
+
+    def pretend(self, submission: Submission, tokens: int) -> None:
+        """For a model without KV, before the request comes: it brings that of so many tokens."""
+        parcel = self.expected[submission.id] = self.open()
+        known = array("i", submission.prompt + submission.output)
+        with suppress(TransferError):
+            self.extend(parcel, list(places_held(self._footprint, tokens)))
+            self.seal(parcel, seal_of(submission.scope, known, tokens))
 
     def drop(self, parcel: Parcel) -> None:
         if parcel in self._kept:

@@ -170,7 +170,7 @@ class _Retrace(Decider, Pace):
             index = self._indexes[name_of(arrival.id, arrival.attempt)]
             submission = self._model.submission(index, arrival.arrived_ns, self._max_model_len)
             if arrival.brought_tokens:
-                self._engine.requests.pretend_kv_came(submission, arrival.brought_tokens)
+                self._engine.requests.ledger.parcels.pretend(submission, arrival.brought_tokens)
             self.requests[submission.id] = self._engine.requests.submit(submission)
         stepped = entry.HasField("step")
         self._abort(e for e in entry.ends if not stepped or e.ended_ns <= entry.step.started_ns)

@@ -187,7 +187,7 @@ class OneNode:
 
     def submit(self, submission: Submission, kv_tokens: int = 0) -> None:
         if kv_tokens:
-            self.engine.requests.pretend_kv_came(submission, kv_tokens)
+            self.engine.requests.ledger.parcels.pretend(submission, kv_tokens)
         self.engine.requests.submit(submission)
 
     def abort(self, request_id: str) -> None:

@@ -17,6 +17,7 @@ _LONGEST_RETRY_HINT_S = 60
 
 class Reporter:
     def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._requests = engine.requests
         self._meter = engine.meter
         self._classes: object = None
@@ -25,7 +26,7 @@ class Reporter:
 
     def measure_load(self) -> None:
         """From the first call on, reports carry the load."""
-        self._load = self._requests.load(next(self._serials), self._meter.settled_cost)
+        self._load = self._engine.load(next(self._serials))
 
     def report(self, turn: Turn, recorded: bool) -> Report:
         requests = self._requests

@@ -2,14 +2,38 @@
 
 import numpy as np
 
-from kvplane.contract.cost import pairs
+from kvplane.contract.cost import StepCost, pairs
 from kvplane.contract.footprint import Column, Footprint
 from kvplane.contract.settings import ServiceClass, by_priority, class_indexes
+from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.table import Columns
-from kvplane.dataplane.protocol.load import Owed
+from kvplane.dataplane.protocol.load import Load, Owed
 
 
-def streams_and_queues(
+def load_of(requests: LiveRequests, serial: int, cost: StepCost) -> Load:
+    ledger = requests.ledger
+    limits = requests.limits
+    contexts, queues = _streams_and_queues(
+        requests.table.columns,
+        ledger.footprint,
+        requests.policy.classes,
+        limits.max_num_batched_tokens,
+    )
+    return Load(
+        serial=serial,
+        limits=limits,
+        footprint=ledger.footprint,
+        prefix_caching=ledger.prefix_caching,
+        cost=cost,
+        free_blocks=ledger.free_blocks,
+        running=len(requests) - len(requests.waiting),
+        streams=len(contexts),
+        context_tokens=int(contexts.sum()),
+        queues=queues,
+    )
+
+
+def _streams_and_queues(
     table: Columns, footprint: Footprint, classes: tuple[ServiceClass, ...], max_chunk: int
 ) -> tuple[Column, tuple[Owed, ...]]:
     """The context of each stream, and by class what the other live requests are owed."""

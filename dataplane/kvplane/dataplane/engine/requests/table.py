@@ -1,7 +1,4 @@
-"""The request table: the live requests as columns, kept current so a snapshot is one gather.
-
-Only `LiveRequests` writes it.
-"""
+"""The request table: the live requests as columns, kept current so a snapshot is one gather."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

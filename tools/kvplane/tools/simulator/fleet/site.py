@@ -244,7 +244,7 @@ class Fleet:
         self._unsubmitted -= 1
         requests = node.site.engine.requests
         if kv_tokens:
-            requests.pretend_kv_came(flight.submission, kv_tokens)
+            requests.ledger.parcels.pretend(flight.submission, kv_tokens)
         flight.request = requests.submit(flight.submission)
 
     def _abort_at(self, node: _Node, request_id: str) -> None:
@@ -376,7 +376,7 @@ class Fleet:
 
 def _load(node: _Node) -> Load:
     engine = node.site.engine
-    return engine.requests.load(next(node.serials), engine.meter.settled_cost)
+    return engine.load(next(node.serials))
 
 
 def _ask_to_move(flight: _Flight) -> Ask:
