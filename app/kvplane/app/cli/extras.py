@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from kvplane.common.errors import UserError
 
-_ROUTER_MODULES = ("transformers", "pydantic", "uvloop")
+_ROUTER_MODULES = ("transformers", "pydantic", "uvloop", "PIL")
 _NODE_MODULES = ("torch", *_ROUTER_MODULES)
 
 

@@ -1,12 +1,13 @@
 """From a hub name or a path to checked files on disk. No code of the model's is fetched."""
 
 import glob
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvplane.common.errors import Problems, UserError
-from kvplane.dataplane.images.options import PROCESSOR_FILES
+from kvplane.dataplane.images.processors import PROCESSOR_FILES, family_of
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.gguf.location import GgufFiles, find_gguf
 from kvplane.dataplane.models.implementation import ThroughTransformers, choose_implementation
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from kvplane.dataplane.models.gguf.folder import GgufFolder
 
 _SAFETENSORS = SINGLE_FILE, INDEX_FILE
-CONFIG_FILES = ["config.json", "generation_config.json", *PROCESSOR_FILES, *SIDE_FILES]
+CONFIG_FILES = ["config.json", "generation_config.json", *SIDE_FILES]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def find_config(model: str, revision: str | None, hub: Hub) -> Path:
         folder = _folder_for(files)
         folder.write_model()
         return folder.path
-    return hub.find(model, revision, ["config.json", *PROCESSOR_FILES, *SIDE_FILES])
+    return _find(model, revision, hub, ["config.json", *SIDE_FILES])
 
 
 def find_tokenizer(name: str, revision: str | None, hub: Hub) -> Path:
@@ -72,7 +73,7 @@ def find_without_weights(
         commit = files.commit or fingerprint_of(files.paths)
         return ModelSource(made.path, commit, tokenizer_folder or made.path)
     small_files = [*CONFIG_FILES, *([] if tokenizer_folder else TOKENIZER_FILES)]
-    folder = hub.find(model, revision, small_files)
+    folder = _find(model, revision, hub, small_files)
     if is_folder(model):
         commit = fingerprint(folder) if any(folder.glob("*.safetensors")) else ""
     else:
@@ -99,7 +100,7 @@ def fetch_model(
     if files := find_gguf(model, revision, hub, preferred=() if only_gguf else _SAFETENSORS):
         return _fetch_gguf(files, options, tokenizer_folder, max_model_len, weights)
     small_files = [*CONFIG_FILES, INDEX_FILE, *([] if tokenizer_folder else TOKENIZER_FILES)]
-    folder = hub.find(model, revision, small_files)
+    folder = _find(model, revision, hub, small_files)
     if only_gguf:
         raise UserError(f"--load-format is gguf, but {model} has no GGUF file. Leave the flag out.")
     tokenizer_folder = tokenizer_folder or folder
@@ -130,6 +131,16 @@ def fetch_model(
         hub.find(model, commit, [glob.escape(name) for name in missing])
         locate_tensors(folder)
     return ModelSource(folder, "dummy" if dummy else commit, tokenizer_folder)
+
+
+def _find(model: str, revision: str | None, hub: Hub, files: list[str]) -> Path:
+    """With its image processor, if it has one. Offline, a model without that still serves text."""
+    folder = hub.find(model, revision, files)
+    if not is_folder(model):
+        with suppress(UserError):
+            if family_of(folder):
+                hub.find(model, folder.name, PROCESSOR_FILES)
+    return folder
 
 
 def _fetch_gguf(
