@@ -71,7 +71,7 @@ def story(db_url, request_id):
             [found] = stories(database, request_id)
         except UserError:
             return None
-        return found if found["outcome"] != "unfinished" else None
+        return found if found["outcome"] not in ("unfinished", "moved") else None
 
     database = Database(db_url, create=False)
     try:

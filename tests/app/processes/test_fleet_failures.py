@@ -1,5 +1,6 @@
 """A real model on three nodes behind two routers, with PostgreSQL, while nodes fail under load."""
 
+import json
 import re
 import threading
 from contextlib import closing, contextmanager
@@ -10,13 +11,19 @@ import psutil
 import pytest
 
 from kvplane.app.cli import main
+from support.needs import REAL_MODEL
 from support.processes import NodeProcess, events, eventually, free_port
 from support.proxy import Proxy
 from support.smg import in_front_of
 
-pytestmark = pytest.mark.system
-
 LONG = {"max_tokens": 200, "min_tokens": 200}
+TOOL_FLAGS = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
+CODE = {
+    "type": "object",
+    "properties": {"code": {"type": "string", "pattern": "^([a-m][0-9]){60}$"}},
+    "required": ["code"],
+    "additionalProperties": False,
+}
 BODIES = [
     LONG | {"temperature": 0},
     LONG | {"seed": 1, "top_p": 0.9, "n": 3},
@@ -29,11 +36,21 @@ BODIES = [
         "structured_outputs": {"regex": "[ab]{150}xyzc+"},
         "stop": "bxy",
     },
+    {
+        "seed": 6,
+        "max_tokens": 400,
+        "messages": [{"role": "user", "content": "Open the safe."}],
+        "tools": [{"type": "function", "function": {"name": "open", "parameters": CODE}}],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    },
 ]
 
 
 def completion(server, body):
     """For each choice, all that a client sees but the last digits of logprobs."""
+    if "tools" in body:
+        return tool_call(server, body)
     asked = {"prompt": f"Case {body.get('seed')}", "stream": True, "return_token_ids": True} | body
     choices = {}
     with server.http.stream("POST", "/v1/completions", json=asked) as response:
@@ -47,6 +64,15 @@ def completion(server, body):
                 seen["scored"] += (part["logprobs"] or {}).get("tokens", [])
                 seen["finish_reason"] = part["finish_reason"]
     return choices
+
+
+def tool_call(server, body):
+    with server.http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}) as reply:
+        assert reply.status_code == 200, reply.read()
+        deltas = [choice["delta"] for event in events(reply) for choice in event["choices"]]
+    parts = [call["function"] for delta in deltas for call in delta.get("tool_calls") or []]
+    assert [part["name"] for part in parts if part.get("name")] == ["open"]
+    return json.loads("".join(part.get("arguments", "") for part in parts))
 
 
 class Load:
@@ -111,59 +137,91 @@ def uses(router, name):
     return re.findall(f"(Using|Lost) the node {name}\\b", router.log)[-1:] == ["Using"]
 
 
+class Fleet:
+    """Node `killed` only prefills, so nearly all that it has is being moved at any time."""
+
+    def __init__(self, processes, model, postgres_server):
+        processes.db = postgres_server.new_database()
+        assert main.run(["db", "upgrade", "--db", processes.db]) == 0
+        self._processes = processes
+        self._model = model
+        self._scheduler = processes.scheduler()
+        self._ports = {name: free_port() for name in ("killed", "frozen", "cut")}
+        self.nodes = {name: self.start(name) for name in self._ports}
+        self.proxy = Proxy(self._ports["cut"])
+        direct = [f"127.0.0.1:{self._ports[name]}" for name in ("killed", "frozen")]
+        # An overloaded machine can make a healthy node look lost.
+        flags = self._scheduler.address, "--max-resumes", 99, "--node-wait", 100, *TOOL_FLAGS
+        addresses = [*direct, self.proxy.address]
+        self.routers = [processes.router(model, addresses, *flags) for _ in range(2)]
+        for process in (*self.nodes.values(), *self.routers):
+            process.ready()
+        self._expected = [completion(self.nodes["killed"], body) for body in BODIES]
+
+    def start(self, name):
+        flags = ["--node-name", name, "--port", 0, "--grpc-port", self._ports[name]]
+        flags += ["--spool", self._processes.spool, "--scheduler", self._scheduler.address]
+        flags += ["--kv-blocks", 600, "--dtype", "float32", *TOOL_FLAGS]
+        flags += ["--role", "prefill" if name == "killed" else "both"]
+        return self._processes.start(NodeProcess, "node", self._model, *flags)
+
+    @contextmanager
+    def under_load(self):
+        with closing(Load(self.routers, self._expected)) as self.load:
+            yield
+        assert not self.load.faults
+
+    def await_work(self, name):
+        self.load.wait_until(lambda: all(uses(router, name) for router in self.routers))
+        self.load.wait_until(lambda: self.nodes[name].metric("vllm:num_requests_running"))
+
+    def await_loss(self, name):
+        self.load.wait_until(lambda: not any(uses(router, name) for router in self.routers))
+
+    def kill_freeze_and_cut_off(self):
+        self.await_work("killed")
+        self.nodes["killed"].kill()
+        self.nodes["killed"].http.close()
+        self.await_loss("killed")
+        # One that lost three nodes in quick succession would be taken for their killer.
+        self.load.await_new_requests()
+        for name, mishap in (
+            ("frozen", frozen(self.nodes["frozen"])),
+            ("cut", cut_off(self.proxy)),
+        ):
+            self.await_work(name)
+            with mishap:
+                self.await_loss(name)
+            self.await_work(name)
+
+    def stop_and_check(self, routers):
+        assert re.search(r"Lost the node \w+, with [1-9]", "".join(r.log for r in self.routers))
+        for node in self.nodes.values():
+            eventually(node.is_idle)  # so no block is held
+            assert node.stop() == 0
+        assert [router.stop() for router in routers] == [0] * len(routers)
+        assert main.run(["audit", "verify", "--db", self._processes.db]) == 0
+        assert all("Traceback" not in process.log for process in self._processes.started)
+
+    def close(self):
+        self.proxy.close()
+
+
+@pytest.mark.system
 def test_no_request_fails_or_differs_whatever_befalls_a_node(
     processes, tiny_model, postgres_server
 ):
-    processes.db = postgres_server.new_database()
-    assert main.run(["db", "upgrade", "--db", processes.db]) == 0
-    scheduler = processes.scheduler()
-    ports = {name: free_port() for name in ("killed", "frozen", "cut")}
-
-    def start(name):
-        flags = ["--node-name", name, "--port", 0, "--grpc-port", ports[name], "--kv-blocks", 600]
-        flags += ["--spool", processes.spool, "--scheduler", scheduler.address]
-        return processes.start(NodeProcess, "node", tiny_model, *flags, "--dtype", "float32")
-
-    nodes = {name: start(name) for name in ports}
-    proxy = Proxy(ports["cut"])
-    addresses = [f"127.0.0.1:{ports['killed']}", f"127.0.0.1:{ports['frozen']}", proxy.address]
-    # An overloaded machine can make a healthy node look lost.
-    flags = scheduler.address, "--max-resumes", 99, "--node-wait", 100
-    routers = [processes.router(tiny_model, addresses, *flags) for _ in range(2)]
-    for process in (*nodes.values(), *routers):
-        process.ready()
-    expected = [completion(nodes["killed"], body) for body in BODIES]
-
-    def await_work(name):
-        load.wait_until(lambda: all(uses(router, name) for router in routers))
-        load.wait_until(lambda: nodes[name].metric("vllm:num_requests_running"))
-
-    def await_loss(name):
-        load.wait_until(lambda: not any(uses(router, name) for router in routers))
-
-    with closing(proxy):
-        with closing(Load(routers, expected)) as load:
-            await_work("killed")
-            nodes["killed"].kill()
-            nodes["killed"].http.close()
-            await_loss("killed")
-            # One that lost three nodes in quick succession would be taken for their killer.
-            load.await_new_requests()
-            for name, mishap in (("frozen", frozen(nodes["frozen"])), ("cut", cut_off(proxy))):
-                await_work(name)
-                with mishap:
-                    await_loss(name)
-                await_work(name)
-        assert not load.faults
-        nodes["killed"] = start("killed").ready()  # under load this would take minutes
-        with closing(Load(routers, expected)) as load:
-            await_work("killed")
-            await_work("frozen")
+    with closing(Fleet(processes, tiny_model, postgres_server)) as fleet:
+        nodes = fleet.nodes
+        with fleet.under_load():
+            fleet.kill_freeze_and_cut_off()
+        nodes["killed"] = fleet.start("killed").ready()  # under load this would take minutes
+        with fleet.under_load():
+            fleet.await_work("killed")
+            fleet.await_work("frozen")
             assert nodes.pop("frozen").stop() == 0
-        assert not load.faults
-        assert re.search(r"Lost the node \w+, with [1-9]", routers[0].log + routers[1].log)
 
-        doomed, spared = routers
+        doomed, spared = fleet.routers
         with (
             closing(doomed.stream(max_tokens=9000)) as cut_short,
             closing(spared.stream(max_tokens=9000)) as going_on,
@@ -173,18 +231,30 @@ def test_no_request_fails_or_differs_whatever_befalls_a_node(
                 cut_short.read()
             eventually(lambda: sum(map(requests_on, nodes.values())) <= 1)
             assert all(event["choices"] for event in islice(events(going_on), 500))
-        for node in nodes.values():
-            eventually(node.is_idle)  # so no block is held
-            assert node.stop() == 0
-    assert spared.stop() == 0
-    assert main.run(["audit", "verify", "--db", processes.db]) == 0
-    assert all("Traceback" not in process.log for process in processes.started)
+        fleet.stop_and_check([spared])
+
+
+@pytest.mark.large
+def test_a_trained_model_outlives_them_too_and_then_each_node_s_restart(processes, postgres_server):
+    with closing(Fleet(processes, REAL_MODEL, postgres_server)) as fleet:
+        with fleet.under_load():
+            fleet.kill_freeze_and_cut_off()
+            for name in fleet.nodes:
+                if name != "killed":
+                    fleet.await_work(name)
+                    assert fleet.nodes[name].stop() == 0
+                    fleet.await_loss(name)
+                fleet.nodes[name] = fleet.start(name).ready()
+                fleet.await_work(name)
+            fleet.load.await_new_requests()
+        fleet.stop_and_check(fleet.routers)
 
 
 def requests_on(node):
     return node.http.get("/load").json()["server_load"]
 
 
+@pytest.mark.system
 def test_one_command_runs_a_fleet_that_smg_can_use_as_one_node(processes, tiny_model):
     flags = "--data-parallel-size", 2, "--fake-step-ms", 5, "--node-name", "box"
     router = processes.serve(tiny_model, *flags, "--served-model-name", "tiny")

@@ -46,6 +46,25 @@ async def test_the_front_end_sees_one_big_node(fleet):
 
 
 @in_a_fleet
+async def test_a_request_is_not_resumed_on_a_node_whose_context_is_too_short(fleet):
+    first = await fleet.node(max_model_len=500)
+    router = fleet.router()
+    await until(lambda: router.ready)
+    long = router.submit(request(max_tokens=400))
+    await fleet.holder(long)
+    short = await fleet.node(max_model_len=200)
+    router.addresses.append(short.address)
+    await until(lambda: router.ready.max_model_len == 200)
+    await first.kill()
+    await until(lambda: len(router.router.members.nodes) == 1)
+    assert await fleet.holder(router.submit(request(max_tokens=100))) is short
+    roomy = await fleet.node(max_model_len=500)
+    router.addresses.append(roomy.address)
+    await until(lambda: long.id in roomy.engine.live)
+    assert long.id not in [each.id for each in short.engine.seen]
+
+
+@in_a_fleet
 async def test_an_abort_ends_a_request_at_its_node_or_before_it(fleet):
     router = await fleet.of(1)
     early, late = router.submit(), router.submit()

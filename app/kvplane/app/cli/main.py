@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from kvplane.app.cli import extras
 from kvplane.app.cli.parser import Command, Invocation, Menu, UnsupportedError, read
-from kvplane.app.settings import audit, model, policy, serving, tools
+from kvplane.app.settings import audit, model, policy, serving, tools, vllm
 from kvplane.app.settings.flags import group_of
 from kvplane.common import descriptors
 from kvplane.common.errors import UserError
@@ -44,7 +44,9 @@ _COMMANDS: dict[str, Command | Menu] = {
     ),
     "scheduler": Command("Run the control plane alone.", serving.SchedulerSettings),
     "node": Command("Run the data plane alone.", serving.NodeSettings, takes_vllm_flags=True),
-    "router": Command("Serve many nodes as one.", serving.RouterSettings),
+    "router": Command(
+        "Serve many nodes as one.", serving.RouterSettings, passes_over=(vllm.AUTO_TOOL_CHOICE,)
+    ),
     "nodes": Command("List a router's nodes, with their state and load.", serving.NodesSettings),
     "generate": Command(
         "Print completions, by the same path as `serve`, and exit.", serving.GenerateSettings

@@ -109,9 +109,10 @@ NO_EFFECT_AT = {
 }
 
 TITLE = "for vLLM's command lines (docs/migrating-from-vllm.md lists more, which have no effect)"
+AUTO_TOOL_CHOICE = Flag(SWITCH, "always on", "--enable-auto-tool-choice", default=False)
 FLAGS = (
     Flag(SWITCH, "serve gRPC on --port, and HTTP on a free port", "--grpc", default=False),
-    Flag(SWITCH, "always on", "--enable-auto-tool-choice", default=False),
+    AUTO_TOOL_CHOICE,
     Flag(
         one_of("auto", "string", "openai"),
         "no effect: a message's text goes to the template in the form that it reads",

@@ -51,9 +51,12 @@ def is_a_loss(end: Ended, flight: Flight, node: Node) -> bool:
 
 
 def barred(flight: Flight, nodes: Collection[Node]) -> Iterable[str]:
-    """The runs of those that it may not have now. Only a suspect costs a look at each."""
+    """The runs of those that it may not have now. A first attempt costs no look at each."""
     yield from flight.refusals
     yield from flight.left  # news of its old attempt would pass for the new one's
+    if flight.attempts:  # a node with a shorter context may have joined since it came
+        longest = flight.submission.prompt_tokens + flight.submission.max_tokens
+        yield from (node.run for node in nodes if node.welcome.ready.max_model_len < longest)
     if flight.suspect:
         spare_the_last = len(nodes) == 1 and not flight.output
         yield from (node.run for node in nodes if spare_the_last or not may_join(flight, node))
