@@ -171,7 +171,7 @@ FAULTS = [
     Fault(
         "race: a plan made ahead evicts for a request that has ended",
         NODE + "engine/pipeline.py",
-        "return bool(runs) and not _evicts(rows.verdict)",
+        "return bool(runs) and not evicts(pending.answer.plan)",
         "return bool(runs)",
     ),
     Fault(

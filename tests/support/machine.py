@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from kvplane.contract.settings import TenantWeight
 from kvplane.dataplane.protocol.limits import QueueBounds
-from support.world import CLASSES, MS, VOCABULARY, World
+from support.world import CLASSES, MS, VOCABULARY, Guesser, World
 
 
 def one_of(*values):
@@ -35,6 +35,15 @@ SETTINGS = st.fixed_dictionaries(
 )
 TOKENS = st.lists(st.integers(0, VOCABULARY - 1), min_size=1, max_size=12)
 BRIDGES = one_of(None, None, 0, 1, 3, 8)  # with None, the engine does not ask ahead
+DRAFTING = st.none() | st.fixed_dictionaries(
+    {
+        "faults": one_of("+1-0+2", "+", "1", "--+"),
+        "most_tokens": one_of(3, 1, 7),
+        "keeps_kv": st.booleans(),
+        "eager": one_of(True, False),
+        "more_blocks": one_of(6, 0, 20),
+    }
+)
 
 
 LAYER_GROUPS = [(0,), (0, 3), (0, 0, 2, 5), (4,)]
@@ -46,11 +55,17 @@ def machine_for(policy, windows=(0,), state_blocks=0):
         totals: ClassVar = Counter()
         world = None
 
-        @initialize(settings=SETTINGS, bridge=BRIDGES, states=one_of(2, 1, 4, 12))
-        def start(self, settings, bridge, states):
+        @initialize(
+            settings=SETTINGS, bridge=BRIDGES, states=one_of(2, 1, 4, 12), drafting=DRAFTING
+        )
+        def start(self, settings, bridge, states, drafting):
             self.bridge, self.commands = bridge, []
             shares = {"classes": CLASSES, "tenant_weights": (TenantWeight("a", 3),)}
             settings["kv_blocks"] += 2 * (len(windows) - 1) + states * state_blocks
+            if drafting and not state_blocks:
+                settings["kv_blocks"] += drafting.pop("more_blocks")
+                settings["eager"] = drafting.pop("eager")
+                settings["drafter"] = Guesser(**drafting)
             self.world = World(
                 scheduling_policy=policy,
                 windows=windows,

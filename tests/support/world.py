@@ -9,11 +9,13 @@ import pickle
 import zlib
 from array import array
 from collections import Counter
-from itertools import count, product
+from dataclasses import replace
+from itertools import count, cycle, pairwise, product
 
 from kvplane.contract import wire
 from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import Footprint
+from kvplane.contract.safety import safety_fault
 from kvplane.contract.settings import Limits, PolicySettings, ServiceClass
 from kvplane.controlplane.checker import plans
 from kvplane.controlplane.policy import decide
@@ -52,6 +54,41 @@ def undisturbed(prompt, tokens):
         output.append(digest % VOCABULARY)
         digest = _chain(digest, output[-1])
     return output
+
+
+class Guesser:
+    """A drafter that knows how each request goes on. It spoils drafts as `faults` says.
+
+    That is a string to cycle through, with a character for each ask: a digit for the index of the
+    first wrong token, `+` for a right draft, and `-` for none.
+    """
+
+    def __init__(self, faults="+", most_tokens=4, keeps_kv=False):
+        self.most_tokens, self.keeps_kv = most_tokens, keeps_kv
+        self.faults = cycle(faults)
+        self.asks, self.known = [], set()
+        self.world = None
+
+    def propose(self, asks):
+        return [self._guess(ask, next(self.faults)) for ask in asks]
+
+    def _guess(self, ask, fault):
+        assert 0 < ask.most <= self.most_tokens
+        assert ask.read < len(ask.tokens)
+        account = self.world.live.by_number[ask.number].account
+        assert account.computed == len(ask.tokens) - 1, "the last token is yet to land"
+        if self.keeps_kv:
+            needed = self.world.ledger.footprint.table_length(len(ask.tokens) + ask.most)
+            assert len(ask.block_table) == needed
+        self.asks.append(ask._replace(tokens=ask.tokens[:]))
+        self.known.add(ask.number)
+        draft = undisturbed(ask.tokens, ask.most) if fault != "-" else []
+        if fault.isdigit() and int(fault) < len(draft):
+            draft[int(fault)] = (draft[int(fault)] + 1) % VOCABULARY
+        return draft
+
+    def forget(self, number):
+        self.known.discard(number)
 
 
 class HashModel:
@@ -127,13 +164,13 @@ class HashModel:
             token if token >= 0 else self.drawn[-1 - token] % 256 for token in batch.token_ids
         )
         writes, reads, self.best = {}, set(), []
-        rows = zip(batch.starts, batch.lengths, batch.block_tables, batch.sampling, strict=True)
+        rows = zip(batch.starts, batch.lengths, batch.block_tables, strict=True)
         self.held = [sum(block != NO_BLOCK for block in table) for table in batch.block_tables]
         self.spans = list(zip(batch.starts, batch.lengths, strict=True))
         states = batch.state_tables or [()] * len(batch.starts)
-        indexes = count()
+        indexes, wanted = count(), set(batch.wanted())
         self.checkpoints += len(batch.checkpoints)
-        for (start, length, table, sampling), state in zip(rows, states, strict=True):
+        for (start, length, table), state in zip(rows, states, strict=True):
             digest = self._read(table, start, reads)
             if start:
                 expected = self._state(state, start, digest).items()
@@ -144,11 +181,11 @@ class HashModel:
                     slot = self._slot(table, position, group)
                     assert slot not in writes, "two rows write one slot"
                     writes[slot] = (group, position), before, digest
-                if checkpoint := batch.checkpoints.get(next(indexes)):
+                if (index := next(indexes)) in wanted:
+                    self.best.append(digest % VOCABULARY)
+                if checkpoint := batch.checkpoints.get(index):
                     self._write_state(checkpoint, position + 1, digest, writes)
             self._write_state(state, start + length, digest, writes)
-            if sampling is not None:
-                self.best.append(digest % VOCABULARY)
         assert not reads & writes.keys(), "a row overwrites KV that another reads"
         self.slots |= writes
 
@@ -188,7 +225,10 @@ class SetPace(Pace):
 
 
 class World(Decider):
-    """It is the scheduler and the clients of the engine's real loop."""
+    """It is the scheduler and the clients of the engine's real loop.
+
+    With `eager`, its plans allow all the drafts that are safe, whether or not they would pay.
+    """
 
     def __init__(
         self,
@@ -205,6 +245,8 @@ class World(Decider):
         swap_blocks=0,
         bounds=None,
         model=None,
+        drafter=None,
+        eager=False,
         cost=COST,
         **policy,
     ):
@@ -221,8 +263,12 @@ class World(Decider):
             decider=self,
             max_model_len=classify.fit_max_model_len(footprint, limits, longest, None),
             bounds=self.bounds,
+            drafter=drafter,
             clock=lambda: self.now,
         )
+        self.drafter, self.eager = drafter, eager
+        if isinstance(drafter, Guesser):
+            drafter.world = self
         self.engine.meter.cost = cost
         self.engine.meter.note_step = lambda *_: None  # so that it stays
         self.live, self.ledger = self.engine.requests, self.engine.requests.ledger
@@ -254,7 +300,7 @@ class World(Decider):
         received = wire.decode_snapshot(wire.encode_snapshot(snapshot))
         plan = wire.decode_plan(wire.encode_plan(decide(received, self.settings)))
         assert plans.faults(snapshot, plan) == []
-        return Answer(plan)
+        return Answer(_with_all_drafts(snapshot, plan) if self.eager else plan)
 
     def check_bounds(self):
         queued = [request for request in self.live if request.phase is Phase.WAITING]
@@ -278,6 +324,7 @@ class World(Decider):
             turn.arrivals[:0], turn.changes[:0] = earlier.arrivals, earlier.changes
             turn.ends[:0] = earlier.ends
         self.turns.append(turn)
+        assert not self.ledger.lent_blocks
         self.check_blocks()
         return turn
 
@@ -304,6 +351,7 @@ class World(Decider):
                 break
         assert not self.live.unended, "a request never ends"
         assert self.ledger.free_blocks == self.ledger.kv_blocks
+        assert not getattr(self.drafter, "known", None), "the drafter is not told of an end"
 
     def check_blocks(self):
         live, ledger = self.live, self.ledger
@@ -334,16 +382,32 @@ class World(Decider):
                 assert len(output) == submission.max_tokens
 
     def totals(self):
-        names = ("preemptions", "swaps", "cached_tokens")
+        names = ("preemptions", "swaps", "cached_tokens", "drafted_tokens", "accepted_tokens")
         totals = Counter({name: sum(getattr(r, name) for r in self.requests) for name in names})
         totals["asked_ahead"] = sum(t.decision.asked_ahead for t in self.turns if t.decision)
         totals["bridges"] = sum(turn.step.bridge > 0 for turn in self.turns if turn.step)
         totals["overlapped"] = sum(turn.step.overlapped for turn in self.turns if turn.step)
+        totals["rejected"] = totals["drafted_tokens"] - totals["accepted_tokens"]
+        totals["asked_behind_drafts"] = sum(
+            any(each.accepted for each in before.drafts) and after.decision.asked_ahead
+            for before, after in pairwise(self.turns)
+            if after.decision
+        )
         totals["checkpoints"] = getattr(self.model, "checkpoints", 0)
         return totals + Counter(steps=self.engine.next_step - 1, requests=len(self.requests))
 
     def changes(self, request):
         return [c for turn in self.turns for c in turn.changes if c.request is request]
+
+
+def _with_all_drafts(snapshot, plan):
+    draft = plan.rows.draft.copy()
+    plan = replace(plan, rows=plan.rows._replace(draft=draft))
+    for row in (snapshot.decodes * plan.rows.tokens).nonzero()[0]:
+        while safety_fault(snapshot, plan) is None:
+            draft[row] += 1
+        draft[row] -= 1
+    return plan
 
 
 def answer_after(world, snapshot, round_trip_ns):

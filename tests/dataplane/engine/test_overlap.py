@@ -4,7 +4,6 @@ import pytest
 
 from kvplane.contract.cost import StepCost, Work
 from kvplane.dataplane.engine.requests.request import Phase
-from kvplane.dataplane.runner.interface import StepOutput
 from support.world import MS, HashModel, World, answer_after, output_of, undisturbed
 
 
@@ -206,28 +205,3 @@ def test_a_stall_of_the_host_does_not_make_steps_look_short():
         world.stall_ns = 0
         world.run(2)
         assert world.estimate_ms > 4.9
-
-
-class Leaping(HashModel):
-    """It knows each row's next three tokens at once."""
-
-    def sample(self, batch):
-        super().sample(batch)
-        ends = [start + length for start, length in zip(batch.starts, batch.lengths, strict=True)]
-        rows = [undisturbed(PROMPT, end + 3)[end - len(PROMPT) :][:3] for end in ends]
-        self.output = StepOutput([token for row in rows for token in row], [3] * len(rows))
-
-
-PROMPT = [0, 1, 1]
-
-
-def test_a_row_may_yield_several_tokens_and_is_cut_at_the_one_that_ends_it():
-    expected = undisturbed(PROMPT, 8)
-    stop = next(token for token in expected if token != expected[0])
-    world = World(model=Leaping(2), kv_blocks=20, max_num_batched_tokens=16)
-    by_length = world.submit(PROMPT, 8)
-    by_token = world.submit(PROMPT, 8, stop_token_ids=frozenset({stop}))
-    world.drain()
-    assert (by_length.outcome, output_of(by_length)) == ("length", expected)
-    assert (by_token.outcome, output_of(by_token)) == ("stop", expected[: expected.index(stop) + 1])
-    assert [turn.yielded.count(by_length) for turn in world.turns] == [3, 3, 2]

@@ -11,6 +11,8 @@ from kvplane.contract.settings import POLICIES
 from support import small_cases
 from support.machine import HYBRIDS, LAYER_GROUPS, machine_for
 
+DRAFTS = ["accepted_tokens", "rejected"]
+
 
 def run_until_all_has_happened(*machines, also=()):
     """Hypothesis draws on the constants of every imported module, so no one seed is sure to."""
@@ -26,11 +28,11 @@ def run_until_all_has_happened(*machines, also=()):
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_random_traffic_on_tiny_pools(policy):
-    run_until_all_has_happened(machine_for(policy), also=["bridges"])
+    run_until_all_has_happened(machine_for(policy), also=["bridges", *DRAFTS])
 
 
 def test_random_traffic_with_sliding_windows():
-    run_until_all_has_happened(*map(machine_for, POLICIES, LAYER_GROUPS[1:]))
+    run_until_all_has_happened(*map(machine_for, POLICIES, LAYER_GROUPS[1:]), also=DRAFTS)
 
 
 def test_random_traffic_with_recurrent_state():

@@ -7,10 +7,11 @@ begin to hold. It *lands* when its tokens reach the host. loop.py calls these in
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
-from kvplane.contract.cost import DENSE
+from kvplane.contract.cost import DENSE, PS_PER_NS
 from kvplane.contract.settings import Limits
-from kvplane.dataplane.engine.cost_meter import CostMeter
+from kvplane.dataplane.engine.cost_meter import CostMeter, Drafting
 from kvplane.dataplane.engine.landing import Lander
 from kvplane.dataplane.engine.launching import Launcher
 from kvplane.dataplane.engine.pipeline import AskedAhead, Bridging, Leased, NeedsPlan, Pipeline
@@ -19,6 +20,7 @@ from kvplane.dataplane.engine.requests.live import LiveRequests, StopWatcher
 from kvplane.dataplane.engine.requests.load import load_of
 from kvplane.dataplane.engine.requests.request import Phase
 from kvplane.dataplane.engine.snapshots import Snapshots
+from kvplane.dataplane.engine.speculation import Speculation
 from kvplane.dataplane.engine.step import Applied, Step
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.limits import QueueBounds
@@ -45,15 +47,17 @@ class Engine:
         clock: Callable[[], int] = time.monotonic_ns,
     ) -> None:
         self.journal = Journal()
-        self.meter = CostMeter(expert_permille)
+        self.meter = CostMeter(expert_permille, drafts=drafter is not None)
+        assert not (drafter and ledger.footprint.state_blocks), "a state cannot go back"
         self.requests = LiveRequests(
             ledger=ledger,
-            limits=limits,
+            limits=replace(limits, num_speculative_tokens=drafter.most_tokens if drafter else 0),
             max_model_len=max_model_len,
             bounds=bounds,
             decider=decider,
             meter=self.meter,
             journal=self.journal,
+            drafter=drafter,
             stop_watcher=stop_watcher,
             clock=clock,
         )
@@ -69,11 +73,12 @@ class Engine:
             clock=clock,
         )
         self._runner = runner
-        self._drafter = drafter
+        self._speculation = Speculation(self.requests, drafter) if drafter else None
         self._clock = clock
         self._launched: Step | None = None  # and not yet started
         self._landed_ns = 0
         self._overrun_ns = 0  # how long after its due time the last step landed
+        self._held_back = False  # whether the next step was to overlap the last one, and could not
 
     @property
     def next_step(self) -> int:
@@ -116,7 +121,10 @@ class Engine:
                 for row, state in step.batch.states.items()
                 if step.requests[row].phase is not Phase.ENDED
             }
-        step.expected_ns = self.meter.cost.step_ns(step.batch.work)
+        cost = self.meter.cost
+        step.expected_ns = (
+            cost.step_ns(step.batch.work) - cost.drafter_ps(step.batch.work) // PS_PER_NS
+        )
         self._runner.sample(step.batch)
         step.turn = self.take_turn()
         self._launcher.note_start(step)
@@ -144,12 +152,13 @@ class Engine:
         """Ask for the plan that follows the bridge, as if no request met a stop token."""
         self._pipeline.ask_ahead(running)
 
-    def overlap(self, until_ns: int) -> None:
+    def overlap(self, running: Step, until_ns: int) -> None:
         """Launch the next step behind the running one, if its plan comes by then and allows it."""
         if self._launched:
             return
         self._pipeline.await_plan(until_ns)
-        if not self._pipeline.can_overlap():
+        self._held_back = not self._pipeline.can_overlap(running)
+        if self._held_back:
             return
         began_ns = self._clock()
         step = self._launch()
@@ -166,12 +175,14 @@ class Engine:
             number=step.number,
             started_ns=step.started_ns,
             duration_ns=step.landed_ns - step.started_ns,
-            swap_ns=step.computing_ns - step.started_ns,
+            swap_ns=step.computing_ns - step.started_ns - step.draft_ns,
             bridge=step.bridge,
             overlapped=step.overlapped,
         )
         unended = len(self.requests.unended)
         self._lander.accept(step, output)
+        if self._speculation and step.asked and not self._speculation.settle(step):
+            self._pipeline.end_lease()
         step.turn.running -= unended - len(self.requests.unended)
         # On a bridge the cache stays as it is, since a plan has been asked for on it.
         if self._launched and not self._launched.on_bridge:
@@ -193,6 +204,12 @@ class Engine:
             self.meter.note_swap(tokens, step.computing_ns - step.started_ns)
         if moves.within:
             self._runner.duplicate(moves.within)
+        if self._speculation and step.grants.allowance:
+            self._speculation.draft(step)
+            step.draft_ns = self._clock() - step.computing_ns
+            step.computing_ns += step.draft_ns
+            step.stalled_ns = step.started_ns - self._landed_ns if self._held_back else 0
+        self._held_back = False
         self._runner.forward(step.batch)
         if not step.on_bridge:  # Only now, since it may change block tables that the batch reads.
             self._launcher.reserve(step)
@@ -203,8 +220,15 @@ class Engine:
         head_start = step.overlapped and self._overrun_ns > step.expected_ns // 8
         self._overrun_ns = step.landed_ns - step.due_ns
         if not (head_start and step.landed_ns < step.due_ns):
-            waited_ns = step.started_ns - step.began_ns  # for the plan; a deadline counts that too
-            self.meter.note_step(step.batch.work, waited_ns + step.landed_ns - step.computing_ns)
+            # A deadline counts the wait for the plan too. A stall includes it.
+            waited_ns = 0 if step.stalled_ns else step.started_ns - step.began_ns
+            self.meter.note_step(
+                step.batch.work,
+                waited_ns + step.landed_ns - step.computing_ns,
+                Drafting(sum(step.batch.drafts.values()), step.draft_ns + step.stalled_ns)
+                if step.asked
+                else None,
+            )
 
     def _decision(self, step: Step, applied: Applied) -> Decision:
         pending = applied.pending

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.dataplane.engine.requests.live import LiveRequests
-from kvplane.dataplane.engine.requests.request import ANY_TOKEN, BAD_GRAMMAR, Phase, Request
+from kvplane.dataplane.engine.requests.request import BAD_GRAMMAR, Phase, Request
 from kvplane.dataplane.engine.step import Step
 from kvplane.dataplane.protocol.sampling import Logprobs
 from kvplane.dataplane.protocol.submission import Outcome
@@ -33,7 +33,6 @@ class Lander:
         if output.counts.count(1) < len(owners):
             owners = list(chain.from_iterable(map(repeat, owners, output.counts)))
             indexes = indexes.repeat(output.counts)
-            self._count_extra_tokens(step, output.counts)
         unwanted = []
         for at, request, token in zip(count(), owners, output.tokens):
             if token not in request.notable:
@@ -51,16 +50,6 @@ class Lander:
             indexes = np.delete(indexes, unwanted)
         self._table.columns.last_token[indexes] = turn.tokens
 
-    def _count_extra_tokens(self, step: Step, counts: list[int]) -> None:
-        """`reserve` counted one token for a row. Any more have no KV yet, as in a prompt."""
-        for request, tokens in zip(step.requests, counts, strict=True):
-            if tokens > 1 and request.phase is Phase.RUNNING:
-                known = self._table.columns.known
-                assert known[request.index] == len(request.tokens) + 1, "a later step is prepared"
-                known[request.index] += tokens - 1
-                request.notable = ANY_TOKEN
-                self._requests.upset()
-
     def _fail(self, request: Request, turn: Turn) -> None:
         if request.phase is not Phase.ENDED:
             why = "The model's logits were not numbers. Try --dtype float32 or bfloat16."
@@ -76,6 +65,7 @@ class Lander:
             self._note_first_token(request, step)
         if outcome := request.take(token):
             detail = BAD_GRAMMAR if outcome is Outcome.REFUSED else ""
+            self._ledger.settle(request.account)  # so that the cache has all of its output
             self._requests.end(request, outcome, detail, step.turn)
 
     def _note_first_token(self, request: Request, step: Step) -> None:

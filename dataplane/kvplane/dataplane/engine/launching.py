@@ -1,17 +1,24 @@
 """From a plan to a running step: what each stage of engine.py does to the live requests."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Outlook, Plan, Verdict
+from kvplane.contract.safety import safety_fault
 from kvplane.dataplane.engine.records.journal import BEYOND_WINDOW, Journal, verdict_codes
+from kvplane.dataplane.engine.requests.acceptance import Estimates
 from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import ANY_TOKEN, Phase, Request
-from kvplane.dataplane.engine.step import Grants, PendingPlan, Step
+from kvplane.dataplane.engine.step import Allowance, Grants, PendingPlan, Step
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.ledger import Moves
+
+
+def evicts(plan: Plan) -> bool:
+    return bool(np.count_nonzero(plan.rows.verdict == Verdict.PREEMPTED.value))
 
 
 class Launcher:
@@ -28,12 +35,30 @@ class Launcher:
         )
         return any(r.account.swapped for r in self._table.requests(pending.indexes[admits]))
 
+    def outgrown(self, pending: PendingPlan, plan: Plan) -> bool:
+        """Whether drafts that were accepted after the snapshot have made its plan unsafe."""
+        snapshot = pending.snapshot
+        seen = snapshot.requests
+        gained = self._table.columns.known[pending.indexes] - seen.known
+        gained *= pending.still_live(self._table)
+        if not gained.any():
+            return False
+        held = snapshot.footprint.held
+        taken = int((held(seen.computed + gained) - held(seen.computed)).sum())
+        grown = seen._replace(known=seen.known + gained, computed=seen.computed + gained)
+        now = replace(snapshot, requests=grown, free_blocks=snapshot.free_blocks - taken)
+        return evicts(plan) or safety_fault(now, plan) is not None
+
     def apply(self, pending: PendingPlan, plan: Plan) -> tuple[Grants, Moves, list[Request]]:
         """Admit and evict as a plan says. The list has those that get KV for the first time."""
         live = pending.still_live(self._table)
         rows = (plan.rows.tokens * live).nonzero()[0]
         decodes = pending.snapshot.decodes[rows]
         grants = Grants(self._table, pending.indexes[rows], plan.rows.tokens[rows], decodes)
+        if np.count_nonzero(drafts := plan.rows.draft[rows]):
+            seen = pending.snapshot.requests
+            estimates = Estimates(acceptance=seen.acceptance[rows], misses=seen.draft_misses[rows])
+            grants.allowance = Allowance(tokens=drafts, estimates=estimates)
         admitted = [grants.requests[row] for row in grants.prefills if grants.requests[row].waits]
         first_time = [request for request in admitted if request.phase is Phase.WAITING]
         for request in admitted:
@@ -82,8 +107,7 @@ class Launcher:
         self._ledger.reserve(grants.accounts, grants.lengths)
         table.computed[grants.indexes] += grants.chunks
         table.known[step.sampled] += 1
-        if self._requests.policy.fair_shares:
-            self._requests.shares.charge(table.share[grants.indexes], grants.chunks)
+        self._requests.charge(grants.indexes, grants.chunks)
         is_last = (table.known - table.prompt == table.max_tokens)[step.sampled]
         step.finishing = self._table.requests(step.sampled[is_last])
         for request in step.finishing:

@@ -39,7 +39,7 @@ class Pace:
 
     def bridge(self, step: Step, leased_steps: int) -> int | None:
         """How many steps to run before the next plan, or None if it is too early to ask for it."""
-        steps = self._bridge_length(step.expected_ns)
+        steps = 0 if step.grants.allowance else self._bridge_length(step.expected_ns)
         if leased_steps > steps:
             return None
         self._asked_during = step
@@ -119,7 +119,7 @@ class Loop:
     def _overlap(self, step: Step, until_ns: int = 0) -> None:
         """Tried before each other job, so that none of them keeps the device waiting."""
         if self._pace.overlaps(step):
-            self._engine.overlap(until_ns)
+            self._engine.overlap(step, until_ns)
 
     def _take_commands(self, wait: bool) -> None:
         self._clients.take_commands(wait)

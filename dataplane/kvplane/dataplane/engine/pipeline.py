@@ -13,12 +13,18 @@
     NeedsPlan            `ask_ahead`, while a step runs                 AskedAhead
     Bridging             `ask_ahead`, while a step runs                 Bridging, then AskedAhead
     Leased               a request arrives or leaves                    NeedsPlan
+    Leased               `end_lease`, as drafts fare unlike planned     NeedsPlan
     AskedAhead           a request fails, or arrives                    NeedsPlan
     AskedAhead           one leaves, and the plan evicts or runs none   NeedsPlan
+    AskedAhead           accepted drafts make the plan unsafe           NeedsPlan
     Bridging             every request on the bridge has ended          NeedsPlan
 
 A bridge covers the wait for a plan that takes longer than a step. Its steps get their blocks
 before the snapshot is taken, so the plan fits the state in which the bridge ends.
+
+A drafter must know a request's last token, and a draft's outcome decides the next positions. So a
+step that may draft is neither launched ahead nor put on a bridge, and no step is launched behind
+one that has drafts. The next plan can still be asked for meanwhile, as if no draft were accepted.
 """
 
 from collections import deque
@@ -27,10 +33,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvplane.contract.footprint import Column
-from kvplane.contract.plan import Verdict
 from kvplane.dataplane.engine.cost_meter import CostMeter
-from kvplane.dataplane.engine.launching import Launcher
+from kvplane.dataplane.engine.launching import Launcher, evicts
 from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import Phase
 from kvplane.dataplane.engine.snapshots import Snapshots
@@ -106,18 +110,24 @@ class Pipeline:
             return state.pending.answer is not None
         return True
 
-    def can_overlap(self) -> bool:
+    def can_overlap(self, running: Step) -> bool:
         """Whether the next step may be launched before the running one has landed.
 
         An eviction waits, since a request that ends may make it needless. So does a swap, which
         is timed.
         """
+        if running.batch.drafts:
+            return False
         match self.catch_up():
-            case Leased() | Bridging():
+            case Leased(grants):
+                return grants.allowance is None
+            case Bridging():
                 return True
             case AskedAhead(pending) if pending.answer:
                 plan = pending.answer.plan
-                return not (_evicts(plan.rows.verdict) or self._launcher.swaps_in(pending, plan))
+                if evicts(plan) or np.count_nonzero(plan.rows.draft):
+                    return False
+                return not self._launcher.swaps_in(pending, plan)
         return False
 
     def take_step(self) -> Step | None:
@@ -133,16 +143,24 @@ class Pipeline:
                 return step
             case Leased(grants, steps_left, version):
                 if grants.prefills:
+                    allowance = grants.allowance
                     grants = self._launcher.decodes(grants.indexes)
+                    grants.allowance = allowance
                 step = self._prepare(grants, self._launcher.grow(grants))
                 self._lease(step, grants, steps_left - 1, version)
                 return step
-            case AskedAhead(pending):
+            case AskedAhead(pending) if not self._outgrown(pending):
                 return self._apply(pending)
         return self._apply(self._ask()) if self._requests else None
 
+    def end_lease(self) -> None:
+        if isinstance(self._state, Leased):
+            self._state = NeedsPlan()
+
     def build_bridge(self, running: Step, length: int) -> None:
         assert isinstance(self.catch_up(), NeedsPlan | Leased)
+        if running.grants.allowance:
+            length = 0
         steps = self._prepare_leased(running, min(length, running.lease_left))
         running.bridge = len(steps)
         self._state = Bridging(steps=steps, then=NeedsPlan()) if steps else NeedsPlan()
@@ -152,6 +170,7 @@ class Pipeline:
         if not self._requests:
             return
         asked = AskedAhead(self._ask(running.due_ns + running.bridge * running.expected_ns))
+        asked.pending.behind_drafts = bool(running.batch.drafts)
         if isinstance(self._state, Bridging):
             self._state.then = asked
         else:
@@ -181,7 +200,11 @@ class Pipeline:
             return True
         rows = pending.answer.plan.rows
         runs = np.count_nonzero(rows.tokens * pending.still_live(self._requests.table))
-        return bool(runs) and not _evicts(rows.verdict)
+        return bool(runs) and not evicts(pending.answer.plan)
+
+    def _outgrown(self, pending: PendingPlan) -> bool:
+        assert pending.answer is not None
+        return pending.behind_drafts and self._launcher.outgrown(pending, pending.answer.plan)
 
     def _apply(self, pending: PendingPlan) -> Step:
         answer = pending.answer or pending.wait()
@@ -219,7 +242,3 @@ class Pipeline:
             self._launcher.retire_finishing(last)
             steps.append(last)
         return steps
-
-
-def _evicts(verdicts: Column) -> bool:
-    return bool(np.count_nonzero(verdicts == Verdict.PREEMPTED.value))

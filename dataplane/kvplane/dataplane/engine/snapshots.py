@@ -11,6 +11,7 @@ from kvplane.dataplane.engine.records.journal import BEYOND_WINDOW
 from kvplane.dataplane.engine.requests import shortlist
 from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import Request
+from kvplane.dataplane.engine.speculation import draft_columns
 
 
 class Snapshots:
@@ -31,7 +32,6 @@ class Snapshots:
         indexes, cells = self._table.gather(but=left_out)
         backlog = self._requests.waiting.backlog() + [self._as_backlog(group) for group in left_out]
         leaves, runs = self._shared_runs(cells.shared_run)
-        zeros = np.zeros_like(cells.number)
         requests = Requests(
             number=cells.number,
             priority=cells.priority,
@@ -47,17 +47,14 @@ class Snapshots:
             first_token_ns=cells.first_token_ns,
             served=self._requests.shares.served[cells.share],
             weight=self._requests.shares.weights[cells.share],
-            draft_room=zeros,
-            acceptance=zeros,
-            draft_misses=zeros,
-            draft_lag=zeros,
+            **draft_columns(cells, self._requests.drafter)._asdict(),
         )
         snapshot = Snapshot(
             step=step,
             now_ns=max(self._clock(), not_before_ns),
             limits=self._requests.limits,
             footprint=ledger.footprint,
-            free_blocks=ledger.free_blocks,
+            free_blocks=ledger.free_blocks + ledger.lent_blocks,
             requests=requests,
             runs=runs,
             backlog=Backlog(*columns(backlog, len(Backlog._fields))),

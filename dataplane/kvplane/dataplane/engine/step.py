@@ -15,6 +15,7 @@ from kvplane.contract.cost import Work, pairs
 from kvplane.contract.footprint import Column
 from kvplane.contract.snapshot import Mask, Snapshot
 from kvplane.dataplane.engine.records.journal import Turn
+from kvplane.dataplane.engine.requests.acceptance import Estimates
 from kvplane.dataplane.engine.requests.request import Phase, Request
 from kvplane.dataplane.engine.requests.table import Columns, RequestTable
 from kvplane.dataplane.kv.account import Account
@@ -41,6 +42,7 @@ class PendingPlan:
     returned_ns: int  # from asking
     wait: Pending
     answer: Answer | None = None
+    behind_drafts: bool = False  # the step that ran may give more tokens than the snapshot has
 
     def still_live(self, table: RequestTable) -> Mask:
         """For each row of the snapshot."""
@@ -57,6 +59,22 @@ class Applied(NamedTuple):
     hidden: list[tuple[Request, int]]  # newly beyond the window of their queue
 
 
+class Allowance(NamedTuple):
+    """The drafts that a plan allows, by row of its step."""
+
+    tokens: Column
+    estimates: Estimates  # that the plan went by
+
+
+class Asked(NamedTuple):
+    """What the drafter was asked for a step, and what it proposed."""
+
+    rows: Column
+    requests: list[Request]
+    allowed: list[int]
+    drafts: list[list[int]]
+
+
 class Grants:
     """Who runs in a step, and with how many tokens. The steps of a lease share one."""
 
@@ -67,6 +85,7 @@ class Grants:
         self.accounts = [request.account for request in self.requests]
         self.lengths: list[int] = chunks.tolist()
         self.prefills: list[int] = (~decodes).nonzero()[0].tolist()  # rows
+        self.allowance: Allowance | None = None
         self._decodes = decodes
         self._sampling: list[SamplingParams | None] = [
             request.sampling for request in self.requests
@@ -139,12 +158,15 @@ class Step:
     lease_left: int = 0  # the steps that may follow it without a new plan
     bridge: int = 0  # those of them that were prepared while it ran
     on_bridge: bool = False
+    asked: Asked | None = None
 
     overlapped: bool = False  # whether it was launched before the step before had landed
     launch_ns: int = 0  # how long its launch took, if so
     began_ns: int = 0  # to wait for its plan
     started_ns: int = 0
-    computing_ns: int = 0  # after its swaps
+    draft_ns: int = 0  # how long the drafter took
+    stalled_ns: int = 0  # how long the device stood still before that, for want of an overlap
+    computing_ns: int = 0  # after its swaps and drafts
     expected_ns: int = 0  # how long the cost model expects it to compute
     landed_ns: int = 0
     turn: Turn = field(init=False)  # from its start on

@@ -72,10 +72,16 @@ class Ledger:
         self.parcels = Parcels(footprint, self._cache, self._pool)
         self._pool.caches += (self._cache, *self._group_caches, self.parcels)
         self._uncommitted: dict[Account, None] = {}  # each has a full block that awaits a token
+        self._lent: dict[Account, int] = {}  # blocks at the end of its table, for a draft
 
     @property
     def free_blocks(self) -> int:
         return self._pool.free_blocks
+
+    @property
+    def lent_blocks(self) -> int:
+        """These are free again once the running step lands, unless its drafts are accepted."""
+        return sum(self._lent.values())
 
     @property
     def free_swap_blocks(self) -> int:
@@ -244,6 +250,30 @@ class Ledger:
         for account in uncommitted:
             self._publish_known(account)
 
+    def lend(self, account: Account, draft: int) -> None:
+        """Give a decode that is prepared, and yet to be launched, room for just this draft."""
+        length = self.footprint.table_length
+        decoded = account.computed + 1
+        self._resize(account, length(decoded + draft))
+        if draft:
+            self._lent[account] = len(account.table) - length(decoded)
+        else:
+            self._lent.pop(account, None)
+
+    def settle(self, account: Account) -> None:
+        """If it had a draft, keep the KV of the tokens that it now has, and give back the rest."""
+        if self._lent.pop(account, None) is not None:
+            self.reserve([account], [len(account.tokens) - 1 - account.computed])
+            self._resize(account, self.footprint.table_length(account.computed))
+
+    def _resize(self, account: Account, length: int) -> None:
+        table = account.table
+        if length > len(table):
+            table.extend(self._pool.take(length - len(table)))
+        elif length < len(table):
+            self._pool.give_back(table[length:].tolist())
+            del table[length:]
+
     def _publish_known(self, account: Account) -> None:
         block_size = self.footprint.block_size
         known = min(account.computed, len(account.tokens)) // block_size
@@ -329,6 +359,7 @@ class Ledger:
             self._pool.give_back(self._full_blocks(account, account.leaf.end, len(account.table)))
             self._cache.unpin(account.leaf)
         self._uncommitted.pop(account, None)
+        self._lent.pop(account, None)
         account.table = array("i")
         account.state = array("i")
         account.computed = 0

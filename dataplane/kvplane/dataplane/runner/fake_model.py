@@ -9,6 +9,7 @@ from kvplane.contract.cost import DENSE
 from kvplane.dataplane.models.implementation import config_for
 from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
 from kvplane.dataplane.runner.options import DTYPE_BYTES, ModelOptions, settle_dtype, with_kv_cache
+from kvplane.dataplane.sampling.lookahead import along
 
 _DEFAULT_POOL_TOKENS = 1 << 20
 
@@ -70,27 +71,41 @@ class FakeModel:
         drawn = self._output.tokens
         lasts = [batch.token_ids[index] for index in batch.wanted()]
         lasts = [token if token >= 0 else drawn[-1 - token] for token in lasts]
-        rows = zip(batch.starts, batch.lengths, batch.sampling, strict=True)
-        positions = [start + length for start, length, how in rows if how is not None]
+        rows = [row for row, how in enumerate(batch.sampling) if how is not None]
+        ends = [start + length for start, length in zip(batch.starts, batch.lengths, strict=True)]
+        positions = [
+            position
+            for row in rows
+            for position in range(ends[row] - batch.drafts.get(row, 0), ends[row] + 1)
+        ]
         tokens = [
             (last * 31 + position * 7919) % self.vocab_size
             for last, position in zip(lasts, positions, strict=True)
         ]
-        if batch.states:
-            self._follow_grammars(batch, tokens)
-        self._output = StepOutput.of_draws(batch, tokens)
+        checked = self._follow_grammars(batch, rows, tokens, positions) if batch.states else None
+        self._output = StepOutput.of_draws(batch, tokens, checked=checked)
 
     def collect(self) -> StepOutput:
         time.sleep(max(0.0, self._sampled_at - time.monotonic()))
         return self._output
 
-    def _follow_grammars(self, batch: Batch, tokens: list[int]) -> None:
-        """Replace each token with one of those that its row's grammar allows."""
-        rows = (row for row, how in enumerate(batch.sampling) if how is not None)
-        for draw, row in enumerate(rows):
+    def _follow_grammars(
+        self, batch: Batch, rows: list[int], tokens: list[int], positions: list[int]
+    ) -> dict[int, int]:
+        """Replace each token with one that its grammar allows. Return how far each draft can go."""
+        drafts = batch.drafted()
+        checked = {}
+        first = 0
+        for row in rows:
+            draft = drafts.get(row, [])
             state = batch.states.get(row)
             if state and state.grammar:
-                mask = np.frombuffer(state.grammar.allowed(), np.uint8)
-                allowed = np.unpackbits(mask, bitorder="little")[: self.vocab_size].nonzero()[0]
-                if len(allowed):
-                    tokens[draw] = int(allowed[tokens[draw] % len(allowed)])
+                prospects = along(state, positions[first], draft)
+                checked[row] = len(prospects) - 1
+                for draw, prospect in enumerate(prospects, first):
+                    mask = np.frombuffer(prospect.mask, np.uint8)
+                    allowed = np.unpackbits(mask, bitorder="little")[: self.vocab_size].nonzero()[0]
+                    if len(allowed):
+                        tokens[draw] = int(allowed[tokens[draw] % len(allowed)])
+            first += 1 + len(draft)
+        return checked

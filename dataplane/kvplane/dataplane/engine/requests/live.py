@@ -7,6 +7,7 @@ with it the request's queue, its row of the table and its account in the ledger.
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from kvplane.contract.footprint import Column
 from kvplane.contract.settings import Limits, PolicySettings, class_of
 from kvplane.dataplane.engine.cost_meter import CostMeter
 from kvplane.dataplane.engine.records.journal import Journal, Turn
@@ -24,7 +25,7 @@ from kvplane.dataplane.protocol.classes import in_class, with_class
 from kvplane.dataplane.protocol.limits import QueueBounds, refusal
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 from kvplane.dataplane.protocol.waiting import DISPLACED, PAST_DEADLINE, QUEUE_TIMED_OUT
-from kvplane.dataplane.runner.interface import Grammar, SamplerState
+from kvplane.dataplane.runner.interface import Drafter, Grammar, SamplerState
 from kvplane.dataplane.scheduler_client.decider import Decider
 
 StopWatcher = Callable[[Submission], Callable[[int], bool]]
@@ -42,6 +43,7 @@ class LiveRequests:
         decider: Decider,
         meter: CostMeter,
         journal: Journal,
+        drafter: Drafter | None,
         stop_watcher: StopWatcher | None,
         clock: Callable[[], int],
     ) -> None:
@@ -52,6 +54,7 @@ class LiveRequests:
         self.limits = limits
         self.max_model_len = max_model_len
         self.bounds = bounds
+        self.drafter = drafter
         self.unended: dict[str, Request] = {}  # by id: the live, and those that are finishing
         self.by_number: dict[int, Request] = {}  # the live
         self.table = RequestTable()
@@ -240,6 +243,8 @@ class LiveRequests:
             self._stop_queueing(request)
         self._prompts.discard(request)
         self.ledger.close(request.account)
+        if self.drafter:
+            self.drafter.forget(request.number)
         self.table.retire(request.index)
         self.shares.leave(request)
         self._deadlines.discard(request)
@@ -288,7 +293,13 @@ class LiveRequests:
         victim.swaps += swap
         victim.phase = Phase.PREEMPTED
         self.table.columns.resident[victim.index] = False
+        self.table.columns.drafter_read[victim.index] = 0
         self._enqueue(victim)
+
+    def charge(self, indexes: Column, tokens: Column) -> None:
+        """Count tokens towards their tenants' fair shares."""
+        if self.policy.fair_shares:
+            self.shares.charge(self.table.columns.share[indexes], tokens)
 
     def finish(self, request: Request) -> None:
         """Its last token is being computed, so it needs nothing more."""

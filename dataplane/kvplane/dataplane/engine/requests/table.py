@@ -32,6 +32,12 @@ class Columns(NamedTuple):
     visible: Column  # whether it runs, or is in its queue's window
     verdict_code: Column  # its latest verdict and reason, as the journal codes them
     last_token: Column  # of its output; negative while on the device, as in a Batch
+    drafter_read: Column  # tokens that a drafter with KV has been through since its admission
+    # acceptance.py keeps these. The first three are in thousandths.
+    draft_successes: Column
+    draft_trials: Column
+    draft_misses: Column
+    asked_until: Column  # `known`, after the last step for which the drafter was asked
 
 
 class RequestTable:

@@ -1,0 +1,164 @@
+"""Speculation: a plan allows a decode a draft, the drafter proposes it, and the step verifies it.
+
+Until a step lands, it counts as if no draft were accepted: each decode has reserved one position,
+and its draft only borrows blocks. So nothing is ever taken back, and no rejected token is hashed,
+cached, sent to another node or passed by a window.
+"""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from kvplane.contract.cost import pairs
+from kvplane.contract.footprint import Column
+from kvplane.dataplane.engine.records.journal import Drafted
+from kvplane.dataplane.engine.requests import acceptance
+from kvplane.dataplane.engine.requests.live import LiveRequests
+from kvplane.dataplane.engine.requests.request import ANY_TOKEN, Phase, Request
+from kvplane.dataplane.engine.requests.table import Columns
+from kvplane.dataplane.engine.step import Asked, Step
+from kvplane.dataplane.runner.interface import Batch, DraftAsk, Drafter
+
+
+class DraftColumns(NamedTuple):
+    """Of a snapshot's requests."""
+
+    draft_room: Column
+    acceptance: Column
+    draft_misses: Column
+    draft_lag: Column
+
+
+def draft_columns(cells: Columns, drafter: Drafter | None) -> DraftColumns:
+    zeros = np.zeros_like(cells.number)
+    if drafter is None:
+        return DraftColumns(zeros, zeros, zeros, zeros)
+    every = slice(None)
+    estimates = acceptance.estimates(cells, every)
+    return DraftColumns(
+        draft_room=np.minimum(_room(cells, every), drafter.most_tokens),
+        acceptance=estimates.acceptance,
+        draft_misses=estimates.misses,
+        draft_lag=_lag(cells, every) if drafter.keeps_kv else zeros,
+    )
+
+
+class Speculation:
+    def __init__(self, requests: LiveRequests, drafter: Drafter) -> None:
+        self._requests = requests
+        self._table = requests.table
+        self._ledger = requests.ledger
+        self._drafter = drafter
+
+    def draft(self, step: Step) -> None:
+        """Add drafts to the batch of a step that is about to be launched."""
+        assert step.grants.allowance is not None
+        table = self._table.columns
+        room = _room(table, step.indexes)
+        most = np.minimum(step.grants.allowance.tokens, room)
+        rows = most.nonzero()[0]
+        if not len(rows):
+            return
+        indexes = step.indexes[rows]
+        requests = self._table.requests(indexes)
+        allowed: list[int] = most[rows].tolist()
+        reads: list[int] = table.drafter_read[indexes].tolist()
+        lag = 0
+        if self._drafter.keeps_kv:
+            lag = int(_lag(table, indexes).sum())
+            table.drafter_read[indexes] = table.known[indexes]
+            for request, tokens in zip(requests, allowed, strict=True):
+                self._ledger.lend(request.account, tokens)
+        drafts = self._drafter.propose(list(map(_ask, requests, allowed, reads)))
+
+        step.asked = Asked(rows=rows, requests=requests, allowed=allowed, drafts=drafts)
+        step.batch.work = step.batch.work._replace(
+            draft_passes=max(allowed), draft_tokens=sum(allowed) + lag
+        )
+        by_row = {}
+        for row, request, tokens, draft in zip(
+            rows.tolist(), requests, allowed, drafts, strict=True
+        ):
+            assert len(draft) <= tokens
+            if draft or self._drafter.keeps_kv:
+                self._ledger.lend(request.account, len(draft))
+            if draft:
+                by_row[row] = draft
+                if len(draft) == room[row]:  # it may reach max_tokens
+                    request.notable = ANY_TOKEN
+        if by_row:
+            _add_drafts(step.batch, by_row)
+
+    def settle(self, step: Step) -> bool:
+        """The requests have their tokens. False if a lease's lengths no longer suit them."""
+        asked = step.asked
+        assert asked is not None
+        assert step.grants.allowance is not None
+        accepted = [0] * len(asked.requests)
+        for at, (request, draft) in enumerate(zip(asked.requests, asked.drafts, strict=True)):
+            if draft:
+                start = step.batch.starts[asked.rows[at]]
+                accepted[at] = max(0, len(request.tokens) - start - 2)
+                request.drafted_tokens += len(draft)
+                request.accepted_tokens += accepted[at]
+                self._ledger.settle(request.account)
+        drafted = list(map(len, asked.drafts))
+        step.turn.drafts = list(map(Drafted, asked.requests, asked.allowed, drafted, accepted))
+
+        # The index of one that has ended may be another's by now.
+        running = np.array([request.phase is Phase.RUNNING for request in asked.requests])
+        rows = asked.rows[running]
+        indexes = step.indexes[rows]
+        lengths, gained = np.array((drafted, accepted))[:, running]
+        table = self._table.columns
+        if step.batch.drafts:
+            table.computed[indexes] += gained
+            table.known[indexes] += gained
+            # The drafter has not read the last token that it drafted.
+            table.drafter_read[indexes] += np.clip(lengths - 1, 0, gained) * self._drafter.keeps_kv
+            self._requests.charge(indexes, gained)  # as plain decoding would
+        acceptance.learn(table, indexes, lengths, gained)
+        planned = acceptance.Estimates(*(each[rows] for each in step.grants.allowance.estimates))
+        return not acceptance.estimates(table, indexes).differ_much_from(planned)
+
+
+def _room(table: Columns, indexes: Column | slice) -> Column:
+    """One more token follows a draft, and it too must be within max_tokens."""
+    left = table.prompt[indexes] + table.max_tokens[indexes] - table.known[indexes]
+    room: Column = np.maximum(0, left - 1)
+    return room
+
+
+def _lag(table: Columns, indexes: Column | slice) -> Column:
+    lag: Column = table.known[indexes] - 1 - table.drafter_read[indexes]
+    return lag
+
+
+def _ask(request: Request, most: int, read: int) -> DraftAsk:
+    return DraftAsk(
+        number=request.number,
+        tokens=request.tokens,
+        most=most,
+        read=read,
+        block_table=request.account.table,
+        sampling=request.sampling,
+        state=request.sampler_state,
+        scope=request.submission.scope,
+    )
+
+
+def _add_drafts(batch: Batch, drafts: dict[int, list[int]]) -> None:
+    ends = list(accumulate(batch.lengths))
+    batch.drafts = {row: len(draft) for row, draft in drafts.items()}
+    batch.lengths = list(batch.lengths)  # the steps of a lease share the old list
+    more_pairs = 0
+    for row, draft in reversed(drafts.items()):
+        batch.token_ids[ends[row] : ends[row]] = draft
+        batch.lengths[row] += len(draft)
+        more_pairs += pairs(batch.starts[row] + 1, len(draft))
+    work = batch.work
+    more = len(batch.token_ids) - work.tokens
+    batch.work = work._replace(
+        tokens=work.tokens + more, samples=work.samples + more, pairs=work.pairs + more_pairs
+    )
