@@ -13,3 +13,15 @@ def family_model(tmp_path_factory):
         return build_tiny_model(tmp_path_factory.mktemp("model"), **FAMILIES[name])
 
     return build
+
+
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    """The same for SEEING, with a processor's files."""
+    from support.seeing import build_seeing_model
+
+    @functools.cache
+    def build(name):
+        return build_seeing_model(tmp_path_factory.mktemp("model"), name)
+
+    return build

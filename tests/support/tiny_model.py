@@ -47,9 +47,13 @@ MULTIMODAL = {
         | {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "patch_size": 2}
     },
 }
+MULTIMODAL["qwen3_5"] = MULTIMODAL["qwen3_5_moe"]
+MULTIMODAL["idefics3"] = MULTIMODAL["smolvlm"] = {
+    "vision_config": _LAYERED_TOWER | {"image_size": 32}
+}
 """By model type, what the config has besides its `text_config`."""
 
-_STORED_BUFFERS = ("layer_scalar", "e_score_correction_bias")
+_STORED_BUFFERS = ("layer_scalar", "e_score_correction_bias", "std_bias", "std_scale")
 
 WINDOW = 12
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -201,17 +205,78 @@ FAMILIES = {
 }
 """Arguments of `build_tiny_model`."""
 
+IMAGE_TOKEN = 319
+_SHARP = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "patch_size": 4}
+_SQUARES = _SHARP | {"num_attention_heads": 2, "image_size": 32}
+_GEMMA4_TOWER = _SHARP | {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "position_embedding_size": 256,
+}
+_QWEN35_TOWER = MULTIMODAL["qwen3_5"]["vision_config"] | {
+    "hidden_size": 16,
+    "num_position_embeddings": 16,
+    "patch_size": 4,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+
+
+def _seeing(text, model_type, tower, **outer):
+    token = "image_token_index" if model_type == "gemma3" else "image_token_id"
+    whole = {"vision_config": tower, token: IMAGE_TOKEN, **outer}
+    return text | {"model_type": model_type, "whole": whole}
+
+
+SEEING = {
+    "idefics3": _seeing({}, "idefics3", _SQUARES),
+    "smolvlm": _seeing({}, "smolvlm", _SQUARES),
+    "gemma3": _seeing(FAMILIES["gemma3 with vision"], "gemma3", _SQUARES, mm_tokens_per_image=16),
+    # As the small ones: layer inputs, causal images, and a tower that clips.
+    "gemma4": _seeing(
+        NEWER["gemma4"] | _GEMMA4 | {"pad_token_id": 2},
+        "gemma4",
+        _GEMMA4_TOWER | {"use_clipped_linears": True},
+    ),
+    "gemma4 moe": _seeing(
+        NEWER["gemma4 moe with vision"] | {"use_bidirectional_attention": "vision"},
+        "gemma4",
+        _GEMMA4_TOWER | {"standardize": True},
+    ),
+    "gemma4 unified": _seeing(
+        _GEMMA4 | {"layer_types": [_SLIDING, _FULL], "sliding_window": 2 * WINDOW},
+        "gemma4_unified",
+        {"patch_size": 4, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 80},
+    ),
+    "qwen3.5": _seeing(
+        _QWEN35 | {"rope_parameters": _MROPE | {"mrope_section": [4, 3, 1]}},
+        "qwen3_5",
+        _QWEN35_TOWER,
+    ),
+    "qwen3.5 moe": _seeing(NEWER["qwen3.5 moe with vision"], "qwen3_5_moe", _QWEN35_TOWER),
+}
+"""The same, for models whose towers can take images. A square's span has 16 tokens."""
+
 
 def build_tiny_llama(folder: Path, **arguments: Any) -> Path:
     return build_tiny_model(folder, "llama", **arguments)
 
 
 def build_tiny_model(
-    folder: Path, model_type: str, *, seed: int = 0, max_shard_size: str = "1GB", **overrides: Any
+    folder: Path,
+    model_type: str,
+    *,
+    seed: int = 0,
+    max_shard_size: str = "1GB",
+    whole: dict[str, Any] | None = None,
+    **overrides: Any,
 ) -> Path:
-    """Save the model in `folder`. Token 0 ends a text, and every id decodes to something."""
+    """Save the model in `folder`. Token 0 ends a text, and every id decodes to something.
+
+    `whole` has the fields of a multimodal config that lie outside its `text_config`.
+    """
     fields = copy.deepcopy(DEFAULTS | overrides)
-    nested = model_type in MULTIMODAL and copy.deepcopy(MULTIMODAL[model_type]) | {
+    nested = model_type in MULTIMODAL and copy.deepcopy(MULTIMODAL[model_type] | (whole or {})) | {
         "text_config": fields
     }
     config = AutoConfig.for_model(model_type, **nested or fields)

@@ -34,6 +34,7 @@ from kvplane.dataplane.engine.server import EngineServer
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.messages import Failed, Ready, Vocabulary
 from kvplane.dataplane.protocol.submission import Submission
+from kvplane.dataplane.runner.encoder_room import EncoderRoom
 from kvplane.dataplane.runner.fake_model import FakeModel
 from kvplane.dataplane.runner.interface import BlockStore
 from kvplane.dataplane.runner.threaded import Threaded
@@ -118,6 +119,8 @@ def load_engine(
     runner = load_model(folder, settings.model.options, config.block_size, config.fake_step_ms)
     vocabulary = await_vocabulary()
     limits = config.for_pool(config.kv_blocks or _blocks_from_memory(runner, config))
+    room = runner.encoder_room
+    limits = room.within(limits) if room else limits
     model_limit = runner.max_position_embeddings
     max_model_len = classify.fit_max_model_len(
         runner.footprint, limits, model_limit, config.max_model_len
@@ -180,6 +183,8 @@ def load_engine(
         kv_cache_dtype="fp8" if runner.fp8_kv else "auto",
         state_blocks=state_blocks,
         kv_layout=_kv_layout(runner),
+        most_span_tokens=_most_span_tokens(room, limits.max_num_batched_tokens) if room else 0,
+        why_no_images=runner.why_no_images,
     )
     return Loaded(
         engine=engine,
@@ -188,6 +193,24 @@ def load_engine(
         ready=ready,
         async_scheduling=async_scheduling,
     )
+
+
+def _most_span_tokens(room: EncoderRoom, max_num_batched_tokens: int) -> int:
+    log.info(
+        "The encoder takes %d image tokens in a step, and its cache holds %d",
+        room.budget,
+        room.cache,
+    )
+    bounds = room.bounds(max_num_batched_tokens)
+    for flag, tokens in bounds.items():
+        if tokens < room.vision.most_tokens:
+            log.warning(
+                "An image can take %d tokens in one piece, but one of over %d is refused. Raise %s",
+                room.vision.most_tokens,
+                tokens,
+                flag,
+            )
+    return min(bounds.values())
 
 
 def _kv_layout(runner: "ModelRunner | FakeModel") -> str:

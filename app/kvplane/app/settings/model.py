@@ -56,6 +56,16 @@ _SIZING = {
     "gpu_memory_utilization": flag(
         _FRACTION, "of a GPU's memory, for weights, activations and KV together"
     ),
+    "max_num_encoder_input_tokens": flag(
+        COUNT,
+        "image tokens that one step may encode (default: the largest image's, "
+        "and on a GPU at least 2048)",
+    ),
+    "encoder_cache_size": flag(
+        COUNT,
+        "image tokens whose embeddings are kept (default: 16384, "
+        "or twice a step's if that is more)",
+    ),
     "images": image_options(),
 }
 

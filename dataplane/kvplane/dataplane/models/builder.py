@@ -19,6 +19,7 @@ from kvplane.kernels.operations import (
     AllReduce,
     Buffer,
     Embed,
+    EmbedImages,
     ExpertMatrices,
     Experts,
     KeepSampled,
@@ -172,13 +173,15 @@ class Builder:
     @cached_property
     def embeddings(self) -> Buffer:
         """A copy that no layer changes."""
-        return self.embed("embeddings", self.table, self.config.traits.embedding_scale)
+        return self.embed_prompt("embeddings", scale=1.0)
 
     def rotations(self, settings: Rope, head_size: int) -> Buffer:
         if (settings, head_size) not in self._rotations:
             frequencies = rope.frequencies(settings, head_size).to(self._kernels.device)
             self._rotations[settings, head_size] = out = Buffer(2 * len(frequencies))
-            self.emit(Rotations(frequencies, rope.amplitude(settings), out))
+            vision = self.config.vision
+            axes = vision.rotary_axes(len(frequencies)) if vision else ()
+            self.emit(Rotations(frequencies, rope.amplitude(settings), out, axes=axes))
         return self._rotations[settings, head_size]
 
     def drop_unsampled_tokens(self) -> None:
@@ -198,9 +201,21 @@ class Builder:
         self.operations += operations
 
     def embed(self, role: str, table: Matrix, scale: float) -> Buffer:
+        out = self._look_up(role, table, scale)
+        self.all_reduce(out)
+        return out
+
+    def embed_prompt(self, role: str, scale: float) -> Buffer:
+        """The tokens' usual embeddings, with the encoder's for the tokens of images."""
+        out = self._look_up(role, self.table, self.config.traits.embedding_scale * scale)
+        if self.config.vision:
+            self.emit(EmbedImages(out, scale))
+        self.all_reduce(out)
+        return out
+
+    def _look_up(self, role: str, table: Matrix, scale: float) -> Buffer:
         out = self.buffer(role, table.inputs)
         self.emit(Embed(table, out, scale, first_id=self.config.vocabulary.start))
-        self.all_reduce(out)
         return out
 
     def project(

@@ -25,6 +25,7 @@ from kvplane.dataplane.models.json_files import read_json
 from kvplane.dataplane.models.quantisation.declared import Declared, declared, within
 from kvplane.dataplane.models.quantisation.scheme import Scheme, modules
 from kvplane.dataplane.models.quantisation.side_files import SIDE_FILES, side_file
+from kvplane.dataplane.models.vision.config import Vision
 from kvplane.kernels.formats import Format
 
 LAYERS = "model.layers."
@@ -47,6 +48,8 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     schemes: dict[str, Scheme] = {}  # how safetensors files hold those that come quantised
     fp8_kv: bool = False  # whether the KV cache is FP8, and not in the model's dtype
     kv_scales: tuple[tuple[float, float], ...] = ()  # of FP8 keys and values, by layer
+    vision: Vision | None = None  # None if it takes no images
+    why_no_images: str = ""  # with the cure, unless it is simply a text model
 
     @property
     def vocab_size(self) -> int:
@@ -131,6 +134,9 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def with_fp8_kv(self, fp8_kv: bool = True) -> "ModelConfig":
         return msgspec.structs.replace(self, fp8_kv=fp8_kv)
+
+    def text_only(self, why: str) -> "ModelConfig":
+        return msgspec.structs.replace(self, vision=None, why_no_images=why)
 
     def miniature(self, vocab_size: int) -> "ModelConfig":
         """The first layer with each kind of block or format, or to share a page, made small."""

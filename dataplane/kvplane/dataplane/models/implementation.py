@@ -17,6 +17,7 @@ from kvplane.dataplane.models.families.fields import Fields, UnsupportedError
 from kvplane.dataplane.models.gguf.table import is_gguf
 from kvplane.dataplane.models.quantisation.declared import within
 from kvplane.dataplane.models.quantisation.side_files import side_file
+from kvplane.dataplane.models.vision.choice import THROUGH_TRANSFORMERS, with_vision
 from kvplane.dataplane.runner.options import ModelOptions
 
 
@@ -78,6 +79,7 @@ class TransformersConfig(ModelConfig, frozen=True, kw_only=True):
     choice: ThroughTransformers
     parameters: Cuts
     why_shorter: str  # than the context that config.json gives, if it is
+    why_no_images: str = THROUGH_TRANSFORMERS
 
     def distinct_tensors(self) -> Cuts:
         return self.parameters
@@ -92,7 +94,7 @@ def choose_implementation(folder: Path, options: ModelOptions) -> ModelConfig | 
     not_ours = ""
     if options.model_impl != "transformers":
         try:
-            return read_config(folder, options.hf_overrides)
+            return with_vision(read_config(folder, options.hf_overrides), folder, options)
         except UnsupportedError as error:
             if options.model_impl != "auto":
                 also = "Or leave out --model-impl, to try it through transformers."

@@ -26,7 +26,7 @@ def forward_pass(
     model = Builder(config, read, kernels, all_reduce)
     # Early, so that its copies on the way in use memory that the layers have yet to take.
     head = model.table if config.tie_word_embeddings else model.matrix("lm_head")
-    model.embed("hidden", model.table, traits.embedding_scale / traits.branch_scale)
+    model.embed_prompt("hidden", scale=1 / traits.branch_scale)
     for index, layer in enumerate(config.layers):
         model.enter(index)
         layer.build(model)

@@ -100,6 +100,7 @@ class Ready(msgspec.Struct, tag=True):
     revision: str = ""
     kv_layout: str = ""  # a digest; nodes of one revision and layout can exchange KV
     most_span_tokens: int = 0  # the longest ImageSpan that it can encode; 0 if it takes no images
+    why_no_images: str = ""  # with the cure, unless its model is simply one for text
 
 
 class Failed(msgspec.Struct, tag=True):

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvplane.contract.cost import DENSE
 from kvplane.dataplane.models.implementation import config_for
+from kvplane.dataplane.runner.encoder_room import EncoderRoom
 from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
 from kvplane.dataplane.runner.options import DTYPE_BYTES, ModelOptions, settle_dtype, with_kv_cache
 from kvplane.dataplane.sampling.lookahead import along
@@ -28,6 +29,8 @@ class FakeModel:
         self.vocab_size, self.eos_token_ids = config.vocab_size, config.eos_token_ids
         self.max_position_embeddings = config.longest_context
         self.footprint = config.footprint(block_size, DTYPE_BYTES[dtype])
+        self.encoder_room = config.vision and EncoderRoom.of(config.vision, options, on_cpu=True)
+        self.why_no_images = config.why_no_images
         self.description = f"no device: tokens are made up, in steps of {step_ms} ms"
         self._step_s = step_ms / 1000
         self._busy_until = 0.0  # with all that is queued

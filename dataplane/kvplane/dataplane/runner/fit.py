@@ -9,6 +9,7 @@ from kvplane.dataplane.models.blocks.attention import Attention
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.weights.shard import footprint_of, split
 from kvplane.dataplane.runner import memory
+from kvplane.dataplane.runner.encoder_room import EncoderRoom
 from kvplane.dataplane.runner.options import DTYPE_BYTES, ModelOptions, settle_dtype
 
 
@@ -23,10 +24,15 @@ class Budget:
     activation_bytes: int
     kv_bytes_per_token: int  # in every layer, so before any window has moved
     block_bytes: int
+    encoder_bytes: int = 0  # a vision tower's weights, its activations and its cache
+
+    @property
+    def bytes_beside_kv(self) -> int:
+        return self.weight_bytes + self.activation_bytes + self.encoder_bytes
 
     @property
     def kv_blocks(self) -> int:
-        return (self.usable_bytes - self.weight_bytes - self.activation_bytes) // self.block_bytes
+        return (self.usable_bytes - self.bytes_beside_kv) // self.block_bytes
 
 
 @dataclass(frozen=True)
@@ -53,10 +59,17 @@ class Gpus:
                 ),
                 kv_bytes_per_token=memory.kv_bytes(shard.config, size),
                 block_bytes=memory.block_bytes(shard.config, self.block_size, size),
+                encoder_bytes=0 if shard.worker else self._encoder_bytes(config, size),
             )
             for shard in split(config, self.options.tensor_parallel_size)
         )
         return min(budgets, key=lambda budget: budget.kv_blocks)
+
+    def _encoder_bytes(self, config: ModelConfig, size: int) -> int:
+        if config.vision is None:
+            return 0
+        room = EncoderRoom.of(config.vision, self.options, on_cpu=False)
+        return room.weight_bytes(size) + room.activation_bytes(size) + room.cache_bytes(size)
 
     def footprint(self, config: ModelConfig) -> Footprint:
         shards = split(config, self.options.tensor_parallel_size)

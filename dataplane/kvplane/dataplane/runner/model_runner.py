@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvplane.common.errors import SettingsError
 from kvplane.dataplane.models.weights.shard import formats_in_words
+from kvplane.dataplane.runner.image_spans import without_pixels
 from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
 from kvplane.dataplane.runner.options import ModelOptions
 from kvplane.dataplane.runner.prompt_passes import split_off_prompts
@@ -65,6 +66,9 @@ class ModelRunner:
         self.max_position_embeddings = config.longest_context
         self.eos_token_ids = config.eos_token_ids
         self.expert_permille = config.expert_permille
+        self.encoder_room = self._worker.encoder_room
+        self.why_no_images = config.why_no_images
+        self._whole_spans = config.vision is not None and config.vision.whole_spans
         self.on_cpu = device.type == "cpu"
         self.footprint = self._worker.footprint
         self.shard_bytes: Sequence[int] = block_bytes
@@ -135,7 +139,9 @@ class ModelRunner:
         self._worker.write_blocks(blocks, shards[0])
 
     def forward(self, batch: Batch) -> None:
-        passes, rest = split_off_prompts(batch)
+        if self._worker.encoder:
+            self._worker.encoder.update(batch.forgets, batch.encodes)
+        passes, rest = split_off_prompts(batch, whole_spans=self._whole_spans)
         prompt_scores = []
         for each in passes:
             logits = self.logits(each.batch)
@@ -170,6 +176,7 @@ class ModelRunner:
                 block_tables=list(batch.block_tables),
                 state_tables=list(batch.state_tables),
                 checkpoints=batch.checkpoints,
+                images=without_pixels(batch),
                 scored=batch.wanted(),
             )
             call(self._remotes, "logits", without_sampling)

@@ -30,6 +30,8 @@ class ModelOptions:
     kv_cache_memory_bytes: int | None = None
     nodes_on_host: int = 1  # they share its memory
     hf_overrides: dict[str, Any] | None = None
+    max_num_encoder_input_tokens: int | None = None
+    encoder_cache_size: int | None = None
     images: ImageOptions = field(default_factory=ImageOptions)
 
 

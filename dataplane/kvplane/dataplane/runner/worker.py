@@ -4,8 +4,10 @@ Every worker gets the same calls in the same order, with the same block ids.
 """
 
 import atexit
+import logging
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from msgspec.structs import replace
@@ -21,6 +23,8 @@ from kvplane.dataplane.models.weights.dummy import dummy_weights
 from kvplane.dataplane.models.weights.shard import footprint_of, split
 from kvplane.dataplane.runner import collectives, memory, profiling
 from kvplane.dataplane.runner.backend import choose_device, choose_dtype, choose_kernels
+from kvplane.dataplane.runner.encoder_room import EncoderRoom
+from kvplane.dataplane.runner.image_spans import spans_of
 from kvplane.dataplane.runner.interface import Batch, Copies
 from kvplane.dataplane.runner.options import ModelOptions, with_kv_cache
 from kvplane.dataplane.runner.remote_workers import StepTooLargeError
@@ -28,6 +32,11 @@ from kvplane.dataplane.sampling.sampler import SCORED_AT_ONCE, Sampler
 from kvplane.kernels.host import free_memory, usable_threads
 from kvplane.kernels.interface import BLOCK_AXIS, BLOCKS_PER_COPY
 from kvplane.kernels.layout import Layout
+
+if TYPE_CHECKING:
+    from kvplane.dataplane.runner.encoder import Encoder
+
+log = logging.getLogger(__name__)
 
 
 class Worker:
@@ -50,12 +59,19 @@ class Worker:
         self._block_bytes = memory.block_bytes(self._config, block_size, self.dtype.itemsize)
         self._cache: Tensor | None = None
         self._swap_space = torch.empty(0)
+        self.encoder: Encoder | None = None
+        self.encoder_room: EncoderRoom | None = None
+        if self.whole.vision and index == 0:
+            on_cpu = self.device.type == "cpu"
+            self.encoder_room = EncoderRoom.of(self.whole.vision, options, on_cpu=on_cpu)
 
     def check_weights_fit(self) -> None:
         """On a CPU, running out of memory would kill the process without a word."""
         on_cpu = self.device.type == "cpu"
         shards = self._shards if on_cpu else [self._shard]
         needed = sum(shard.weight_bytes(self.dtype.itemsize) for shard in shards)
+        if self.encoder_room:
+            needed += self.encoder_room.weight_bytes(self.dtype.itemsize)
         free = free_memory() if on_cpu else self._free_bytes()
         if needed > free:
             splits = self._ours and not on_cpu
@@ -65,15 +81,33 @@ class Worker:
                 f"The weights take {needed / 2**20:,.0f} MiB, but {self.device} has "
                 f"{free / 2**20:,.0f} MiB free. Free some memory, or choose "
                 f"{'--dtype bfloat16' if self.dtype == torch.float32 else cure}"
-                f"{', or --quantization int8' if rounds else ''}."
+                f"{', or --quantization int8' if rounds else ''}"
+                f"{', or --language-model-only' if self.encoder_room else ''}."
             )
 
     def load(self) -> tuple[str, int]:
         """Return the back end's description and the bytes of a block."""
         torch.set_num_threads(usable_threads())
+        if self.encoder_room:
+            self._load_encoder(self.encoder_room)
         description = self._load_ours() if self._ours else self._load_through_transformers()
         self.sampler = Sampler(self._kernels, self.whole.vocab_size)  # Only worker 0 uses its own.
         return description, self._block_bytes
+
+    def _load_encoder(self, room: EncoderRoom) -> None:
+        # Here, since importing transformers' models takes seconds.
+        from kvplane.dataplane.models.vision.loading import NoTowerError, load_tower
+        from kvplane.dataplane.runner.encoder import Encoder
+
+        folder = None if self._options.load_format == "dummy" else self._folder
+        try:
+            tower = load_tower(room.vision, folder, self.dtype, self.device)
+        except NoTowerError as error:
+            log.warning("The model takes no images. %s", error)
+            self.whole = self.whole.text_only(str(error))
+            self.encoder_room = None
+        else:
+            self.encoder = Encoder(room.vision, tower)
 
     def _load_through_transformers(self) -> str:
         # Here, since importing transformers' models takes seconds.
@@ -118,7 +152,7 @@ class Worker:
         """The pool that leaves room for a step of so many tokens and rows."""
         if self._options.kv_cache_memory_bytes is not None:
             return self._options.kv_cache_memory_bytes // self._block_bytes
-        spare = self._free_bytes() - self._step_bytes(tokens, rows)
+        spare = self._free_bytes() - self._step_bytes(tokens, rows) - self._encoder_bytes()
         if self.device.type == "cpu":
             pool = spare * memory.HOST_POOL_FRACTION / self._options.nodes_on_host
         else:
@@ -175,6 +209,8 @@ class Worker:
             logits = self.logits(batch)
             if samples:
                 self.sampler.draw(logits, batch).wait()
+            if self.encoder and self.encoder_room:
+                self.encoder.run_largest_call(self.encoder_room.budget)
             self._program.capture_graphs(self._cache)  # last: a step that grows buffers drops them
         except RuntimeError as error:
             if not profiling.is_out_of_memory(error):
@@ -182,6 +218,7 @@ class Worker:
             raise StepTooLargeError(
                 f"The largest step does not fit beside the weights and a KV pool of "
                 f"{self._cache.nbytes / 2**20:,.0f} MiB on {self.device}. Lower "
+                f"{'--max-num-encoder-input-tokens, ' if self.encoder else ''}"
                 "--max-num-batched-tokens or --max-num-seqs, or the flag that sizes the pool."
             ) from error
 
@@ -220,6 +257,7 @@ class Worker:
         device. Only worker 0 is given `drawn`.
         """
         assert self._cache is not None, "a step before allocate"
+        vision = self._config.vision
         layout = Layout.of(
             batch.token_ids,
             batch.starts,
@@ -230,7 +268,11 @@ class Worker:
             self.footprint.windows,
             states=batch.state_tables,
             checkpoints=batch.checkpoints,
+            spans=spans_of(batch, self.encoder.embeddings if self.encoder else None),
+            image_token_id=vision.stand_in_token if vision else 0,
         )
+        if vision and layout.images and layout.images.cut:
+            assert not vision.whole_spans, "a chunk that ends inside a whole span"
         assert layout.token_ids.max() < self.whole.vocab_size, "a token outside the vocabulary"
         rows = layout.drawn_rows
         drawn = self._drawn_by_worker_0(drawn, rows) if rows else None
@@ -278,6 +320,15 @@ class Worker:
             return size
         size = memory.step_bytes(self._config, self.whole.vocab_size, tokens, rows)
         return size + self._program.context_bytes(tokens, self.whole.longest_context)
+
+    def _encoder_bytes(self) -> int:
+        """Of its cache, and of its largest call unless that is measured with the largest step."""
+        if self.encoder_room is None:
+            return 0
+        size = self.encoder_room.cache_bytes(self.dtype.itemsize)
+        if not self._program.preallocates:
+            size += self.encoder_room.activation_bytes(self.dtype.itemsize)
+        return size
 
     def _run_largest_step(self, tokens: int, rows: int) -> None:
         self._cache = torch.zeros(self._cache_shape(1), dtype=self._cache_dtype, device=self.device)

@@ -102,7 +102,7 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
     utilization = gpus.options.gpu_memory_utilization
     kv_bytes = gpus.blocks_for(config, wanted) * budget.block_bytes
     held = "the KV and state" if gpus.footprint(config).state_blocks else "the KV"
-    needed = (budget.weight_bytes + budget.activation_bytes + kv_bytes) / utilization
+    needed = (budget.bytes_beside_kv + kv_bytes) / utilization
     cures = [f"It needs --memory of about {_size(needed)}"]
     # Fewer workers than this could not hold the weights alone, and each try takes a while.
     fewest = split(config, 1)[0].weight_bytes(DTYPE_BYTES[budget.dtype]) // (gpus.memory or 1)
@@ -121,11 +121,15 @@ def _require_room(gpus: Gpus, config: ModelConfig, max_model_len: int | None) ->
                 break
     if gpus.max_model_len(config.with_fp8_kv()) >= wanted:
         cures.append("--kv-cache-dtype fp8")
+    if config.vision and gpus.max_model_len(config.text_only("")) >= wanted:
+        cures.append("--language-model-only")
     if fitted >= SHORTEST_REQUEST:
         cures.append(f"--max-model-len {fitted}")
+    encoder = f"the encoder of images {_size(budget.encoder_bytes)}, " * bool(budget.encoder_bytes)
     raise SettingsError(
         f"The model does not fit. Of {_size(gpus.memory)}, {utilization:.0%} may be used, but "
-        f"weights take {_size(budget.weight_bytes)}, activations {_size(budget.activation_bytes)} "
+        f"weights take {_size(budget.weight_bytes)}, {encoder}"
+        f"activations {_size(budget.activation_bytes)} "
         f"and {held} of {wanted:,} tokens {_size(kv_bytes)}. {', or '.join(cures)}."
     )
 
@@ -155,6 +159,7 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
         f"Weights        {_size(report['weight_bytes'])}"
         + (f": {formats_in_words(config)}" if config.formats else ""),
         f"Activations    {_size(report['activation_bytes'])}, estimated",
+        *_encoder(config, report),
         f"KV pool        {_size(blocks * report['block_bytes'])}, in {blocks:,} blocks of "
         f"{settings.limits.block_size} tokens and {in_a_block}",
         f"KV per token   {_size(report['kv_bytes_per_token'])} in {report['kv_cache_dtype']}"
@@ -187,6 +192,15 @@ def _behind_windows(config: ModelConfig, report: dict[str, Any]) -> str:
             widths[place.window] += attention.widest_kv
     behind = report["kv_bytes_per_token"] * widths[FULL_ATTENTION] / widths.total()
     return f", and {_size(behind)} behind the window"
+
+
+def _encoder(config: ModelConfig, report: dict[str, Any]) -> list[str]:
+    if config.vision is None:
+        return []
+    return [
+        f"Images         {_size(report['encoder_bytes'])}, estimated: a tower of about "
+        f"{config.vision.parameters / 1e6:,.0f} million parameters, its activations and its cache"
+    ]
 
 
 def _state(report: dict[str, Any]) -> list[str]:

@@ -121,6 +121,7 @@ class Attention:
         if self.head_norms:
             head_norms = model.norm(self._head_norms[0]), model.norm(self._head_norms[1])
         place = model.kv_place
+        vision = model.config.vision
         out = model.buffer("mixed", heads.query * heads.size)
         model.emit(
             Attend(
@@ -138,6 +139,7 @@ class Attention:
                 cache_scales=model.config.cache_scales(place.owner),
                 sinks=model.tensor("self_attn.sinks") if self.sinks else None,
                 borrows=self.borrows,
+                bidirectional=vision is not None and vision.is_bidirectional(self.window),
             )
         )
         if self.gated:

@@ -5,9 +5,10 @@ from typing import ClassVar
 
 from kvplane.dataplane.models.blocks.attention import Attention, Positive, Size
 from kvplane.dataplane.models.blocks.experts import Mixture
+from kvplane.dataplane.models.blocks.layer import Layer
 from kvplane.dataplane.models.blocks.mlp import Mlp
 from kvplane.dataplane.models.families.decoder import Decoder
-from kvplane.dataplane.models.families.fields import FULL, SLIDING
+from kvplane.dataplane.models.families.fields import FULL, SLIDING, require
 
 
 class Llama(Decoder, kw_only=True):
@@ -17,6 +18,16 @@ class Llama(Decoder, kw_only=True):
 
     def mlp(self, index: int) -> Mlp | Mixture:
         return self.mlp_of(self.intermediate_size, bias=self.mlp_bias)
+
+
+class SmolVlm(Llama, kw_only=True):
+    """The text model of SmolVLM and Idefics3."""
+
+    model_type: str = "llama"
+
+    def layers(self) -> tuple[Layer, ...]:
+        require("text model", self.model_type, ("llama",))
+        return super().layers()
 
 
 class SmolLM3(Llama, kw_only=True):

@@ -1,6 +1,6 @@
 """Qwen3.5 and its successors: three layers of gated delta net to one of gated attention.
 
-Its RoPE has three axes, which are all the same for text.
+Its RoPE has three axes, which are all the same for text. `vision/config.py` has them.
 """
 
 from dataclasses import replace

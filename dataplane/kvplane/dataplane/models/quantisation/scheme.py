@@ -109,6 +109,7 @@ def _names(name: str, multimodal: bool) -> tuple[str, ...]:
             for nested in (
                 f"language_model.{each}",
                 each.replace("model.", "model.language_model.", 1),
+                each.replace("model.", "model.text_model.", 1),
             )
         ]
     return tuple(names)

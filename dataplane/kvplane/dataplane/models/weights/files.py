@@ -17,6 +17,7 @@ _TEXT_PREFIXES = {
     "language_model.lm_head.": "lm_head.",
     "language_model.": "model.",
     "model.language_model.": "model.",
+    "model.text_model.": "model.",
     # A base model is saved without a head, and so without the prefix.
     "embed_tokens": "model.embed_tokens",
     "per_layer_": "model.per_layer_",
