@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvplane.contract.cost import StepCost
+from kvplane.contract.cost import PS_PER_NS, StepCost
 from kvplane.contract.footprint import Column, Footprint
 from kvplane.contract.settings import Limits
 
@@ -140,6 +140,15 @@ class Snapshot:
     @property
     def has_images(self) -> bool:
         return len(self.images.number) > 0
+
+    def prefill_ns(self) -> Column:
+        """The time that each request's owed tokens add to steps, with encoding their images."""
+        time_ns = self.cost.prefill_ns(self.requests.computed, self.owed)
+        if self.has_images:
+            images = self.images
+            encoding_ns = images.length * (images.encoded == 0) * self.cost.encode_ps // PS_PER_NS
+            np.add.at(time_ns, self.requests.number.searchsorted(images.number), encoding_ns)
+        return time_ns
 
     def spans(self, row: int, tokens: int) -> list[Span]:
         """The spans that a request's next `tokens` reach into, in order."""

@@ -1,7 +1,7 @@
 """The plan checker: does a plan keep the rules of docs/scheduling.md, and is each reason true?
 
 It walks the requests by rank, applies the plan's own verdicts, and judges each against the blocks,
-slots and budget that better-ranked requests have left.
+slots, budget and room in the encoder that better-ranked requests have left.
 """
 
 from collections import defaultdict
@@ -12,6 +12,8 @@ from kvplane.contract.occupancy import Occupancy
 from kvplane.contract.plan import Plan, Reason, Verdict
 from kvplane.contract.safety import safety_fault
 from kvplane.contract.snapshot import Snapshot
+from kvplane.controlplane.checker.drafts import draft_faults
+from kvplane.controlplane.checker.images import EncoderAccount, next_piece, span_at
 from kvplane.controlplane.checker.rules import Rules
 from kvplane.controlplane.checker.slo_rules import SloRules
 
@@ -34,6 +36,7 @@ class _Walk:
         self.rank = self.rules.rank
         self.ranked = self.rules.ranked
         self.occupancy = Occupancy(snapshot)
+        self.encoder = EncoderAccount(snapshot, plan)
         self.budget = snapshot.limits.max_num_batched_tokens
         self.cap = self.settings.long_prefill_token_threshold or self.budget
         self.off_interval = snapshot.step % self.settings.prefill_schedule_interval != 0
@@ -43,7 +46,7 @@ class _Walk:
         for row in self.ranked:
             if plan.rows.verdict[row] == Verdict.PREEMPTED:
                 self.victims_of[int(plan.rows.other[row])].append(row)
-        # The ranks, by number, of those who are left without KV. Nobody worse may be admitted.
+        # The ranks, by number, of those past whom nobody may be admitted.
         self.left_out = self.rules.hidden()
 
     def faults(self) -> Iterator[str]:
@@ -56,6 +59,8 @@ class _Walk:
                 yield from self._about(row, self._judge(row, rows))
             for row in rows:
                 yield from self._about(row, self._judge_chunk(row, rows))
+        yield from self.encoder.faults()
+        yield from draft_faults(self.snapshot, self.plan, self.rules)
 
     def _about(self, row: int, found: Iterator[str]) -> Iterator[str]:
         return (f"request {self.number[row]} {fault}" for fault in found)
@@ -67,8 +72,16 @@ class _Walk:
             return
         if verdict == Verdict.DEFERRED and not self._reason_holds(row, band):
             yield f"is deferred as {Reason(self.plan.rows.reason[row]).name}, which is not true"
-        if verdict == Verdict.PREEMPTED or not self.snapshot.resident[row]:
+        if verdict == Verdict.PREEMPTED or self._bars_admission(row):
             self.left_out[self.number[row]] = self.rank[row]
+
+    def _bars_admission(self, row: int) -> bool:
+        """Of a request that is deferred."""
+        reason = self.plan.rows.reason[row]
+        if not self.snapshot.resident[row]:
+            return bool(reason != Reason.NO_ENCODER_BUDGET)
+        at_span = span_at(self.snapshot, row, 0) is not None
+        return at_span and reason in (Reason.NO_BUDGET, Reason.NO_SLACK)
 
     def _judge_grant(self, row: int) -> Iterator[str]:
         victims = self.victims_of[self.number[row]]
@@ -82,6 +95,7 @@ class _Walk:
                 yield f"is admitted past request {ahead[0]}"
         self.occupancy.grow(self._growth(row, self.tokens[row]))
         self.budget -= self.tokens[row]
+        self.encoder.add(row, self.tokens[row])
         if victims:
             worse = candidates[candidates.index(victims[0]) + 1 :]
             if self._fits_without(row, worse):
@@ -103,8 +117,13 @@ class _Walk:
         held_back = self.off_interval and True in self.kinds_granted
         if not holds_kv or snapshot.decodes[row] or held_back:
             return
-        growth = self._growth(row, tokens + 1) - self._growth(row, tokens)
-        has_room = self.budget > 0 and growth <= self.occupancy.free
+        if not tokens and self._bars_admission(row):  # it has had its turn, and gets no second
+            return
+        piece = next_piece(snapshot, row, tokens)
+        growth = self._growth(row, tokens + piece) - self._growth(row, tokens)
+        has_room = self.budget >= piece and growth <= self.occupancy.free
+        if span := span_at(snapshot, row, tokens):
+            has_room = has_room and span.length <= self.encoder.room_for(span)
         if tokens < snapshot.owed[row] and has_room and not self.rules.may_hold_back(row):
             yield f"gets {tokens} tokens while budget and blocks for more go unused"
         starved = [m for m in band if self.plan.rows.reason[m] == Reason.NO_BUDGET]
@@ -127,6 +146,8 @@ class _Walk:
                 return waits and self.occupancy.slots == 0 and not self._candidates(row)
             case Reason.NO_BUDGET:
                 return self._lacks_budget(row, band)
+            case Reason.NO_ENCODER_BUDGET:
+                return self._lacks_encoder(row)
             case Reason.BEHIND:
                 other = self.left_out.get(int(rows.other[row]))
                 return waits and other is not None and other < self.rank[row]
@@ -142,9 +163,22 @@ class _Walk:
             return self.budget == 0
         # What better ranks of its band got beyond the cap should have been this one's turn.
         later = band.index(row)
-        beyond_cap = sum(max(0, self.tokens[m] - self.cap) for m in band[:later])
+        beyond_cap = sum(max(0, self.tokens[m] - self._cap(m)) for m in band[:later])
         decodes = int(self.snapshot.decodes[band[later:]].sum())
-        return self.budget <= decodes and beyond_cap <= self.snapshot.decodes[band].sum()
+        piece = next_piece(self.snapshot, row, 0)
+        set_aside = int(self.snapshot.decodes[band].sum())
+        return self.budget - decodes < piece and beyond_cap - set_aside < piece
+
+    def _lacks_encoder(self, row: int) -> bool:
+        """Better ranks must have left too little, and no less than is stated."""
+        span = span_at(self.snapshot, row, 0)
+        rows = self.plan.rows
+        if span is None or rows.needed[row] != span.length:
+            return False
+        return bool(self.encoder.room_for(span) <= rows.available[row] < span.length)
+
+    def _cap(self, row: int) -> int:
+        return max(self.cap, next_piece(self.snapshot, row, 0))
 
     def _lacks_blocks(self, row: int) -> bool:
         """The stated numbers must show a shortfall, and must not exaggerate it."""
@@ -155,14 +189,16 @@ class _Walk:
         candidates = self._candidates(row)
         if waits:
             occupancy.join(row)
-        could_start = occupancy.slots >= 0 and occupancy.free >= self._growth(row, 1)
+        least = self._growth(row, next_piece(self.snapshot, row, 0))
+        could_start = occupancy.slots >= 0 and occupancy.free >= least
         for candidate in candidates:
             occupancy.leave(candidate)
         if self._gated(row):
             could_start = False
             spare = occupancy.unreserved
         else:
-            spare = occupancy.free - self._growth(row, min(int(self.snapshot.owed[row]), self.cap))
+            chunk = min(int(self.snapshot.owed[row]), self._cap(row))
+            spare = occupancy.free - self._growth(row, chunk)
         for candidate in candidates:
             occupancy.join(candidate)
         if waits:

@@ -58,12 +58,16 @@ class Rules:
         return [other for other in self.ranked if self.rank[other].band > self.own_bands[row]]
 
     def may_hold_back(self, row: int) -> bool:
-        """Whether the policy may deny a prefill one more token that budget and blocks allow."""
+        """Whether the policy may deny a prefill its next piece, which budget and blocks allow."""
         return False
 
     def reason_holds(self, row: int) -> bool:
         """Judge a reason that is the policy's own."""
         return False
+
+    def step_limits_ns(self) -> dict[int, int]:
+        """By row: how long the step may grow by drafts that do not pay that request back."""
+        return {}
 
     def faults(self) -> Iterator[str]:
         stated = self.plan.rows.rank[self.ranked].tolist()

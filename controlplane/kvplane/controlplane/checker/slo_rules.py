@@ -1,11 +1,12 @@
 """What the checker knows of `slo`: its order, whom it lets evict, and its step sizes."""
 
+import math
 from collections.abc import Iterator
 from operator import attrgetter
 
 from kvplane.contract.plan import Outlook, Plan, Reason, Verdict
 from kvplane.contract.snapshot import Snapshot
-from kvplane.controlplane.checker import timing
+from kvplane.controlplane.checker import images, timing
 from kvplane.controlplane.checker.deadlines import standings
 from kvplane.controlplane.checker.rules import Rules
 
@@ -62,6 +63,18 @@ class SloRules(Rules):
             and needed <= timing.longest_step_ns(snapshot, chunks)
         )
 
+    def step_limits_ns(self) -> dict[int, int]:
+        rows = self.plan.rows
+        lack_time = (Reason.NO_BUDGET, Reason.NO_ENCODER_BUDGET, Reason.NO_SLACK, Reason.PACED)
+        limits_ns = {}
+        for row, own in enumerate(self.standings):
+            if own.paced and rows.tokens[row]:
+                steps = math.ceil(self.snapshot.owed[row] / rows.tokens[row])
+                limits_ns[row] = self._limit_ns(row) // steps
+            elif own.paced and rows.reason[row] in lack_time:
+                limits_ns[row] = self._limit_ns(row) - own.owed_ns
+        return limits_ns
+
     def faults(self) -> Iterator[str]:
         yield from super().faults()
         snapshot = self.snapshot
@@ -87,10 +100,10 @@ class SloRules(Rules):
                 yield "prefill makes the step run past the deadline of a decode"
 
     def _chunks_with(self, row: int) -> list[int]:
-        """Of the step that would have had every decode, and one more token of this row."""
+        """Of the step that would have had every decode, and the next piece of this row."""
         chunks = self.plan.rows.tokens.copy()
         chunks[self.snapshot.decodes] = 1
-        chunks[row] += 1
+        chunks[row] += images.next_piece(self.snapshot, row, int(chunks[row]))
         found: list[int] = chunks.tolist()
         return found
 

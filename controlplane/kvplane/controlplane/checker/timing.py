@@ -4,24 +4,29 @@ import math
 from collections.abc import Iterable
 from fractions import Fraction
 
-from kvplane.contract.snapshot import Snapshot
+from kvplane.contract.snapshot import Snapshot, Span
+from kvplane.controlplane.checker import images
 
 _PS_PER_NS = 1000
 
 
 def owed_ns(snapshot: Snapshot, row: int) -> int:
-    """To compute a request's owed tokens, after copying back what it has in swap space."""
+    """To compute a request's owed tokens, after copying them back and encoding their images."""
     requests = snapshot.requests
     copying_ns = int(requests.swapped[row]) * snapshot.cost.swap_ps // _PS_PER_NS
-    return copying_ns + _computing_ns(
-        snapshot, int(requests.computed[row]), int(requests.known[row])
+    spans = snapshot.spans(row, int(snapshot.owed[row])) if snapshot.has_images else []
+    encoding_ns = sum(_encoding_ps(snapshot, [span]) // _PS_PER_NS for span in spans)
+    return (
+        copying_ns
+        + encoding_ns
+        + _computing_ns(snapshot, int(requests.computed[row]), int(requests.known[row]))
     )
 
 
 def alone_ns(snapshot: Snapshot, row: int) -> int:
     """A step that decodes this request and no other."""
     reading_ps = snapshot.cost.context_ps * int(snapshot.requests.known[row])
-    return (_products_ps(snapshot, [1]) + reading_ps) // _PS_PER_NS
+    return (products_ps(snapshot, [1]) + reading_ps) // _PS_PER_NS
 
 
 def restoring_ns(snapshot: Snapshot, row: int) -> int:
@@ -58,8 +63,9 @@ def swapping_ns(snapshot: Snapshot, row: int) -> int:
 def step_ns(snapshot: Snapshot, chunks: list[int], samples: int) -> int:
     """A step that computes these tokens of each row, by the formula in decision.proto."""
     cost = snapshot.cost
-    time_ps = _products_ps(snapshot, chunks) + cost.sample_ps * samples
-    for _, start, end in _spans(snapshot, chunks):
+    time_ps = products_ps(snapshot, chunks) + cost.sample_ps * samples
+    time_ps += _encoding_ps(snapshot, images.read_by(snapshot, enumerate(chunks)).values())
+    for _, start, end in _stretches(snapshot, chunks):
         time_ps += cost.context_ps * end if end == start + 1 else cost.pair_ps * _pairs(start, end)
     return time_ps // _PS_PER_NS
 
@@ -67,14 +73,15 @@ def step_ns(snapshot: Snapshot, chunks: list[int], samples: int) -> int:
 def longest_step_ns(snapshot: Snapshot, chunks: list[int]) -> int:
     """The most that a policy may reckon for that step: each row pays for all that it could."""
     cost = snapshot.cost
-    time_ps = _products_ps(snapshot, chunks)
-    for row, start, end in _spans(snapshot, chunks):
+    time_ps = products_ps(snapshot, chunks)
+    time_ps += _encoding_ps(snapshot, images.read_by(snapshot, enumerate(chunks)).values())
+    for row, start, end in _stretches(snapshot, chunks):
         time_ps += cost.pair_ps * _pairs(start, end) + cost.context_ps * (start + 1)
         time_ps += cost.sample_ps + cost.swap_ps * int(snapshot.requests.swapped[row])
     return time_ps // _PS_PER_NS
 
 
-def _products_ps(snapshot: Snapshot, chunks: list[int]) -> int:
+def products_ps(snapshot: Snapshot, chunks: list[int]) -> int:
     cost = snapshot.cost
     tokens = sum(chunks)
     floor_ps = cost.floor_ps
@@ -85,7 +92,11 @@ def _products_ps(snapshot: Snapshot, chunks: list[int]) -> int:
     return cost.base_ps + max(floor_ps + cost.floor_token_ps * tokens, cost.token_ps * tokens)
 
 
-def _spans(snapshot: Snapshot, chunks: list[int]) -> Iterable[tuple[int, int, int]]:
+def _encoding_ps(snapshot: Snapshot, spans: Iterable[Span]) -> int:
+    return snapshot.cost.encode_ps * images.encoded_tokens(spans)
+
+
+def _stretches(snapshot: Snapshot, chunks: list[int]) -> Iterable[tuple[int, int, int]]:
     """Each row that runs, with its computed tokens before and after."""
     for row, start in enumerate(snapshot.requests.computed.tolist()):
         if chunks[row]:

@@ -134,7 +134,7 @@ def _view(snapshot: Snapshot, settings: PolicySettings) -> public.Snapshot:
         "prompt": requests.prompt,
         "output": requests.known - requests.prompt,
         "owed": snapshot.owed,
-        "owed_ns": snapshot.cost.prefill_ns(requests.computed, snapshot.owed),
+        "owed_ns": snapshot.prefill_ns(),
         "resident": snapshot.resident,
         "arrived_ns": requests.arrived_ns,
         "first_token_ns": requests.first_token_ns,

@@ -2,7 +2,7 @@
 
 A *band* is the first key of the ranking: the priority under `priority`, the outlook under `slo`,
 and the same for all under `fcfs`. A policy has to write `bands` only. The other defaults give the
-ten rules of docs/scheduling.md.
+rules of docs/scheduling.md.
 """
 
 from abc import ABC, abstractmethod
@@ -11,9 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kvplane.contract.footprint import Column
-from kvplane.contract.plan import Reason
+from kvplane.contract.plan import Reason, Verdicts
 from kvplane.contract.settings import PolicySettings
 from kvplane.contract.snapshot import Snapshot
+from kvplane.controlplane.policy.encoder import Encoder
+
+NO_LIMIT = 2**62
 
 
 class Ranking(NamedTuple):
@@ -38,7 +41,7 @@ class Throttle:
     """A limit on a step's prefill besides the token budget. This one sets none."""
 
     def allows(self, row: int, granted: int, wanted: int) -> int | Deferral:
-        """How many more tokens the row may have, which is at least one, or why none."""
+        """How many more tokens the row may have, at least its `Encoder.least`, or why none."""
         return wanted
 
     def note(self, row: int, granted: int, tokens: int) -> None:
@@ -78,8 +81,12 @@ class Policy(ABC):
         """
         return int(ranking.bands.searchsorted(self.bands()[ranking.rows[place]], side="right"))
 
-    def throttle(self, ranking: Ranking) -> Throttle:
+    def throttle(self, ranking: Ranking, encoder: Encoder) -> Throttle:
         return Throttle()
+
+    def step_limits(self, verdicts: Verdicts) -> Column | None:
+        """For each request, the nanoseconds to which drafts may lengthen the step, or NO_LIMIT."""
+        return None
 
 
 class FirstComeFirstServed(Policy):

@@ -14,6 +14,7 @@ import numpy as np
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Reason, Verdict, Verdicts
 from kvplane.controlplane.policy.base import Deferral, Policy, Ranking, Throttle
+from kvplane.controlplane.policy.encoder import Encoder
 from kvplane.controlplane.policy.hold import Holdings, Shortfall
 
 
@@ -32,7 +33,7 @@ def grant(policy: Policy, ranking: Ranking, mix: Mix) -> Verdicts:
     prefills = (~policy.snapshot.decodes[ranking.rows]).nonzero()[0]
     # The throttle counts on every decode running, so it has no say once they have all failed.
     if len(prefills) and mix is Mix.DECODES_FIRST:
-        walk.throttle = policy.throttle(ranking)
+        walk.throttle = policy.throttle(ranking, walk.encoder)
     if policy.decodes_before_all_prefill:
         walk.serve_band(prefills.tolist(), everyone)
     else:
@@ -50,7 +51,8 @@ class _Walk:
         self.settings = policy.settings
         self.ranking = ranking
         self.mix = mix
-        self.holdings = Holdings(policy, ranking)
+        self.encoder = Encoder(snapshot, policy.settings)
+        self.holdings = Holdings(policy, ranking, self.encoder)
         self.throttle = Throttle()
         self.verdicts = Verdicts.blank(len(snapshot))
         self.budget = snapshot.limits.max_num_batched_tokens
@@ -60,7 +62,7 @@ class _Walk:
             snapshot.requests.computed, snapshot.decodes.astype(np.int64)
         )
         self.decoded_up_to = 0
-        # Nobody is admitted from this place on: the request `blocker` is left without KV.
+        # Nobody is admitted from this place on: `blocker` has no KV, or no time for a span.
         self.closed_from, self.blocker = ranking.first_hidden or (len(snapshot), 0)
 
     def serve_band(self, prefills: list[int], band_end: int) -> None:
@@ -106,13 +108,16 @@ class _Walk:
     def finish(self) -> Verdicts:
         verdicts = self.verdicts
         verdicts.verdict[verdicts.tokens > 0] = Verdict.GRANTED.value
+        if self.snapshot.has_images:
+            for row in (verdicts.tokens * ~self.snapshot.decodes).nonzero()[0].tolist():
+                verdicts.encodes[row] = self.encoder.unencoded(row, verdicts.tokens.item(row))
         behind = (verdicts.verdict == 0).nonzero()[0]
         if len(behind):
             self._defer(behind, Reason.BEHIND, needed=0, available=0, other=self.blocker)
         return verdicts
 
     def _take_turn(self, place: int, band_end: int) -> bool:
-        """Decide on one prefill. Return whether it holds KV afterwards."""
+        """Decide on one prefill. Return whether it may have more once all have had a turn."""
         row = int(self.ranking.rows[place])
         waits = self.waits[place]
         if place >= self.closed_from if waits else not self.holdings.stays[row]:
@@ -125,28 +130,53 @@ class _Walk:
             self._defer_for_interval(row)
         else:
             self._offer_chunk(place, band_end, owed)
-        if waits and not self.verdicts.tokens[row]:
+        if self.verdicts.tokens[row]:
+            return True
+        if self._bars_admission(row, waits):
             self._close_from(place)
             return False
-        return True
+        return not waits
+
+    def _bars_admission(self, row: int, waits: bool) -> bool:
+        """Whether a deferred prefill could starve if worse ranks were let in."""
+        reason = self.verdicts.reason.item(row)
+        if waits:
+            return reason != Reason.NO_ENCODER_BUDGET  # which only better ranks can use up
+        # A span needs much of a step at once, and each new stream would leave it less.
+        lacks_step = reason in (Reason.NO_BUDGET, Reason.NO_SLACK)
+        return lacks_step and self.encoder.next_span(row, 0) is not None
 
     def _offer_chunk(self, place: int, band_end: int, owed: int) -> None:
-        """Grant a prefill what the budget, the throttle and the pool allow, in that order."""
+        """Grant a prefill what the budget, encoder, throttle and pool allow, in that order."""
         row = int(self.ranking.rows[place])
         budget = self._prefill_budget(place, band_end)
-        if budget <= 0:
-            self._defer(row, Reason.NO_BUDGET, needed=owed, available=0)
+        least = self.encoder.least(row, 0)
+        if budget < least:
+            self._defer(row, Reason.NO_BUDGET, needed=owed, available=max(0, budget))
             return
-        chunk = self.throttle.allows(row, 0, min(owed, self.cap, budget))
+        chunk = self._allowed(row, 0, min(owed, max(self.cap, least), budget))
         if isinstance(chunk, Deferral):
             self._defer(row, chunk.reason, chunk.needed, chunk.available, chunk.other)
             return
         victims = self._claim(place, chunk)
         granted = int(self.verdicts.tokens[row])
         if granted:
-            self.throttle.note(row, 0, granted)
+            self._note(row, 0, granted)
         if victims:  # those that were decodes do not need the tokens set aside for them
             self._extend(row, min(owed, self.cap), self._prefill_budget(place, band_end))
+
+    def _allowed(self, row: int, granted: int, wanted: int) -> int | Deferral:
+        """What the encoder and the throttle allow, of tokens that are at least the row's least."""
+        encoder = self.encoder
+        reach = encoder.allows(row, granted, wanted)
+        if not reach and (span := encoder.next_span(row, granted)):
+            return Deferral(Reason.NO_ENCODER_BUDGET, span.length, encoder.room_for(span))
+        allowed = self.throttle.allows(row, granted, reach)
+        return allowed if isinstance(allowed, Deferral) else encoder.whole(row, granted, allowed)
+
+    def _note(self, row: int, granted: int, tokens: int) -> None:
+        self.throttle.note(row, granted, tokens)  # first, since it asks what the encoder adds
+        self.encoder.note(row, granted, tokens)
 
     def _claim(self, place: int, tokens: int) -> list[int]:
         """Grant as much of a chunk as there is room for. Return the victims."""
@@ -166,14 +196,14 @@ class _Walk:
     def _extend(self, row: int, up_to: int, budget: int) -> None:
         granted = int(self.verdicts.tokens[row])
         wanted = min(up_to - granted, budget)
-        if wanted <= 0:
+        if wanted < self.encoder.least(row, granted):
             return
-        allowed = self.throttle.allows(row, granted, wanted)
+        allowed = self._allowed(row, granted, wanted)
         if isinstance(allowed, Deferral):
             return
         tokens = self.holdings.extend(row, granted, allowed)
         if tokens:
-            self.throttle.note(row, granted, tokens)
+            self._note(row, granted, tokens)
             for column in self.verdicts:
                 column[row] = 0
             self.verdicts.tokens[row] = granted + tokens

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kvplane.contract.occupancy import Occupancy
 from kvplane.controlplane.policy.base import Policy, Ranking
+from kvplane.controlplane.policy.encoder import Encoder
 
 
 class Room(NamedTuple):
@@ -20,13 +21,14 @@ class Shortfall(NamedTuple):
 
 
 class Holdings:
-    def __init__(self, policy: Policy, ranking: Ranking) -> None:
+    def __init__(self, policy: Policy, ranking: Ranking, encoder: Encoder) -> None:
         snapshot = policy.snapshot
         self._policy = policy
         self.occupancy = Occupancy(snapshot)
         self.stays = snapshot.resident.copy()  # residents that have not been evicted
         self._snapshot = snapshot
         self._ranking = ranking
+        self._encoder = encoder
         self._reserve_full_isl = policy.settings.scheduler_reserve_full_isl
 
     def candidates(self, place: int) -> list[int]:
@@ -92,6 +94,7 @@ class Holdings:
             return 0
         computed = int(self._snapshot.requests.computed[row]) + granted
         tokens = min(wanted, self._snapshot.footprint.largest_chunk(computed, self.occupancy.free))
+        tokens = self._encoder.whole(row, granted, tokens)
         self.occupancy.grow(self._growth(row, granted, tokens))
         return tokens
 

@@ -10,7 +10,7 @@ from kvplane.contract.settings import PolicySettings
 from kvplane.contract.snapshot import Snapshot
 
 
-def lease(snapshot: Snapshot, settings: PolicySettings, verdicts: Verdicts) -> int:
+def lease(snapshot: Snapshot, settings: PolicySettings, verdicts: Verdicts, most_steps: int) -> int:
     """A plan holds while all that run go on to decode, the rest wait for a slot, and blocks last.
 
     Only an arrival or an end can free a slot or bring a better band, and both end a lease.
@@ -22,7 +22,7 @@ def lease(snapshot: Snapshot, settings: PolicySettings, verdicts: Verdicts) -> i
     if settled < len(snapshot) and not rank_moves:
         settled += np.count_nonzero(verdicts.reason == Reason.NO_SLOT.value)
         settled += np.count_nonzero(verdicts.reason == Reason.BEHIND.value)
-    if settings.max_lease_steps == 1 or settled < len(snapshot):
+    if most_steps == 1 or settled < len(snapshot):
         return 1
     occupancy = Occupancy(snapshot)
     for row in (runs > snapshot.resident).nonzero()[0].tolist():
@@ -32,8 +32,11 @@ def lease(snapshot: Snapshot, settings: PolicySettings, verdicts: Verdicts) -> i
     computed = snapshot.requests.computed
 
     def blocks_for(steps: int) -> int:
-        return int(snapshot.footprint.growth(computed, verdicts.tokens + runs * (steps - 1)).sum())
+        tokens = verdicts.tokens + runs * (steps - 1)
+        if snapshot.limits.num_speculative_tokens:
+            tokens += verdicts.draft * steps
+        return int(snapshot.footprint.growth(computed, tokens).sum())
 
-    if blocks_for(settings.max_lease_steps) <= occupancy.free:
-        return settings.max_lease_steps
-    return bisect_right(range(1, settings.max_lease_steps), occupancy.free, key=blocks_for)
+    if blocks_for(most_steps) <= occupancy.free:
+        return most_steps
+    return bisect_right(range(1, most_steps), occupancy.free, key=blocks_for)

@@ -64,7 +64,7 @@ def _share_fairly(policy: Policy, rows: Column) -> Column:
 
 def _first_hidden(snapshot: Snapshot, rows: Column, band_ends: Column) -> tuple[int, int] | None:
     """A request beyond the window is in the band of the one before it in its queue."""
-    if snapshot.limits.waiting_window >= snapshot.limits.max_num_seqs:
+    if snapshot.limits.waiting_window >= snapshot.limits.max_num_seqs and not snapshot.has_images:
         return None  # those ahead of it take every slot, so nobody can pass it
     requests = snapshot.requests
     backlog = snapshot.backlog

@@ -59,7 +59,7 @@ class Steps:
                 self._leased_until = snapshot.step + plan.lease
                 unknown = _unknown_columns(snapshot, plan)
                 self.unknown_columns.update(unknown)
-                kind = _kind(plan, bool(unknown))
+                kind = _kind(snapshot, plan, bool(unknown))
                 self.decisions[kind] += 1
                 for fault in _faults(snapshot, plan, kind.scrutiny, segment.columns):
                     yield f"step {snapshot.step}: {fault}"
@@ -82,13 +82,13 @@ def _unknown_columns(snapshot: Snapshot, plan: Plan) -> list[str]:
     ]
 
 
-def _kind(plan: Plan, has_unknown_columns: bool) -> Kind:
+def _kind(snapshot: Snapshot, plan: Plan, has_unknown_columns: bool) -> Kind:
     name = plan.policy.scheduling_policy
     package = plan.policy.package
     scrutiny = Scrutiny.SAFETY
     why = "The release that made them can check the rest."
     # A version names one function, so ours cannot have read a column that we do not know.
-    if plan.policy_version == policy.VERSION:
+    if _is_ours(snapshot, plan):
         why = "" if plan.policy.is_built_in else obstacle(name, package) or ""
         scrutiny = Scrutiny.SAFETY if why else Scrutiny.REPLAY
     elif name in _LASTING_POLICIES and _has_known_codes(plan) and not has_unknown_columns:
@@ -96,6 +96,12 @@ def _kind(plan: Plan, has_unknown_columns: bool) -> Kind:
     return Kind(
         policy=name, package=package, version=plan.policy_version, scrutiny=scrutiny, why=why
     )
+
+
+def _is_ours(snapshot: Snapshot, plan: Plan) -> bool:
+    """Version 4 only added drafts and images, so without them it gives the plans of version 3."""
+    is_plain = not (snapshot.limits.num_speculative_tokens or snapshot.has_images)
+    return plan.policy_version == policy.VERSION or (plan.policy_version == 3 and is_plain)
 
 
 def _has_known_codes(plan: Plan) -> bool:

@@ -10,10 +10,11 @@ from functools import cached_property
 import numpy as np
 
 from kvplane.contract.footprint import Column
-from kvplane.contract.plan import Outlook
+from kvplane.contract.plan import Outlook, Reason, Verdicts
 from kvplane.contract.settings import PolicySettings
 from kvplane.contract.snapshot import Mask, Snapshot
-from kvplane.controlplane.policy.base import Policy, Ranking, Throttle
+from kvplane.controlplane.policy.base import NO_LIMIT, Policy, Ranking, Throttle
+from kvplane.controlplane.policy.encoder import Encoder
 from kvplane.controlplane.policy.slo.deadlines import OVERDUE, Deadlines
 from kvplane.controlplane.policy.slo.set_aside import set_aside
 from kvplane.controlplane.policy.slo.step_size import StepSize
@@ -30,6 +31,8 @@ EVICTION_WEIGHT = 16
 
 MOSTLY_DONE = 2
 """A prompt is mostly done when it has over this many tokens in KV for each that it is owed."""
+
+_LACK_TIME = np.array([Reason.NO_SLACK, Reason.PACED, Reason.NO_ENCODER_BUDGET, Reason.NO_BUDGET])
 
 
 class Slo(Policy):
@@ -86,8 +89,18 @@ class Slo(Policy):
         kept = (self.snapshot.resident & spared)[ranking.rows[place:]].nonzero()[0]
         return place + 1 + (int(kept[-1]) if len(kept) else 0)
 
-    def throttle(self, ranking: Ranking) -> Throttle:
-        return StepSize(self.snapshot, self._deadlines, ranking)
+    def throttle(self, ranking: Ranking, encoder: Encoder) -> Throttle:
+        return StepSize(self.snapshot, self._deadlines, ranking, encoder)
+
+    def step_limits(self, verdicts: Verdicts) -> Column:
+        """Those who wait for room set none: the sooner the decodes end, the sooner they get it."""
+        deadlines = self._deadlines
+        runs = verdicts.tokens > 0
+        steps = -(-self.snapshot.owed // np.maximum(verdicts.tokens, 1))
+        limits = deadlines.step_limits()
+        limits = np.where(runs, limits // steps, limits - deadlines.work)
+        waits_for_time = (verdicts.reason[:, None] == _LACK_TIME).any(axis=1)
+        return np.where((runs | waits_for_time) & ~deadlines.unpaced, limits, NO_LIMIT)
 
     def _order_of_lower_classes(self, rows: Column) -> Column:
         """By deadline, within two limits."""

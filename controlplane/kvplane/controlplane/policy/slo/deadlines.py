@@ -75,7 +75,7 @@ class Deadlines:
         self.ttft: Column = self.targets.ttft[self.class_index]
         self.tpot: Column = self.targets.tpot[self.class_index]
 
-        self.work: Column = cost.prefill_ns(requests.computed, snapshot.owed)
+        self.work: Column = snapshot.prefill_ns()
         """The time that its owed tokens take."""
         self.work += cost.swap_ns(requests.swapped)
 
@@ -99,6 +99,12 @@ class Deadlines:
         left = int(self.time_left[row])
         # Its cost is an estimate, whose error grows with the step.
         return left - max(self.targets.margin, left * MARGIN_PERCENT // 100)
+
+    def step_limits(self) -> Column:
+        """That of every request."""
+        left = self.time_left
+        limits: Column = left - np.maximum(self.targets.margin, left * MARGIN_PERCENT // 100)
+        return limits
 
     def _at_pace(self, tpot: Column) -> Column:
         """The target is a mean, so tokens that came early leave time for later ones."""

@@ -16,6 +16,7 @@ from kvplane.contract.occupancy import Occupancy
 from kvplane.contract.plan import Reason
 from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane.policy.base import Deferral, Ranking, Throttle
+from kvplane.controlplane.policy.encoder import Encoder
 from kvplane.controlplane.policy.slo.deadlines import OVERDUE, Deadlines
 
 SPREAD_STEPS = 24
@@ -33,7 +34,10 @@ def decoding_ps(snapshot: Snapshot) -> int:
 
 
 class StepSize(Throttle):
-    def __init__(self, snapshot: Snapshot, deadlines: Deadlines, ranking: Ranking) -> None:
+    def __init__(
+        self, snapshot: Snapshot, deadlines: Deadlines, ranking: Ranking, encoder: Encoder
+    ) -> None:
+        self._encoder = encoder
         self._snapshot = snapshot
         self._deadlines = deadlines
         self._tokens = int(np.count_nonzero(snapshot.decodes))
@@ -57,7 +61,8 @@ class StepSize(Throttle):
             return wanted
         if self._tokens >= self._most_tokens:
             return Deferral(Reason.PACED, needed=self._tokens + 1, available=self._most_tokens)
-        wanted = min(wanted, self._most_tokens - self._tokens)
+        least = self._encoder.least(row, granted)
+        wanted = min(wanted, max(least, self._most_tokens - self._tokens))
         if not self._due_for:
             return wanted
         chunk_ps = self._chunk_ps(row, granted)
@@ -66,7 +71,7 @@ class StepSize(Throttle):
             products_ps = self._snapshot.cost.products_ps(self._tokens + tokens)
             return (products_ps + self._other_ps + chunk_ps(tokens)) // PS_PER_NS
 
-        if (least_ns := duration_ns(1)) > self._due_ns:
+        if (least_ns := duration_ns(least)) > self._due_ns:
             return Deferral(
                 Reason.NO_SLACK, needed=least_ns, available=self._due_ns, other=self._due_for
             )
@@ -98,7 +103,10 @@ class StepSize(Throttle):
 
         def chunk_ps(tokens: int) -> int:
             attention = max(cost.pair_ps * pairs(start, tokens), reading)
-            return attention + copying + cost.sample_ps * (tokens == owed)
+            encoding = cost.encode_ps and cost.encode_ps * self._encoder.encodes(
+                row, granted, tokens
+            )
+            return attention + copying + encoding + cost.sample_ps * (tokens == owed)
 
         return chunk_ps
 

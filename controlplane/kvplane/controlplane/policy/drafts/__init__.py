@@ -1,0 +1,52 @@
+"""Drafts: how many tokens each granted decode may guess ahead. docs/speculation.md has the rule.
+
+This stage follows `grant` and changes nothing that it gave, so a draft takes only what is left
+over. `room` says how long each draft could be, and `positions` what each of its tokens would gain
+and cost. The best positions are taken for as long as that shortens the expected time per token.
+"""
+
+import numpy as np
+
+from kvplane.contract.footprint import Column
+from kvplane.contract.plan import Verdicts
+from kvplane.controlplane.policy.base import Policy, Ranking
+from kvplane.controlplane.policy.drafts.positions import Choice, Positions
+from kvplane.controlplane.policy.drafts.room import room_for_drafts
+
+FIRST_LENGTH = 2
+"""Of a draft on a node that has measured nothing yet."""
+
+DRAFT_LEASE = 8
+"""The most steps for which a plan with drafts holds. By then the acceptances have moved."""
+
+TRIAL_INTERVAL = 128
+"""In every so many steps one token is drafted, whatever it costs, so that the cost is measured."""
+
+
+def choose_drafts(policy: Policy, ranking: Ranking, verdicts: Verdicts) -> int:
+    """Fill in `draft`. Return the most steps for which the choice holds."""
+    snapshot = policy.snapshot
+    granted = verdicts.tokens > 0
+    rows = ranking.rows[(granted & snapshot.decodes)[ranking.rows]]
+    room = room_for_drafts(snapshot, verdicts, rows)
+    budget = snapshot.limits.max_num_batched_tokens - int(verdicts.tokens.sum())
+    steps = -snapshot.step % TRIAL_INTERVAL or 1
+    if budget and np.count_nonzero(room):
+        choice = _choose(policy, verdicts, rows, room, budget)
+        verdicts.draft[rows] = choice.lengths
+        if np.count_nonzero(choice.lengths):
+            steps = min(steps, DRAFT_LEASE, choice.steps)
+    # A prefill that ends here may have a draft in the next step.
+    return steps if len(rows) == np.count_nonzero(granted) else 1
+
+
+def _choose(policy: Policy, verdicts: Verdicts, rows: Column, room: Column, budget: int) -> Choice:
+    snapshot = policy.snapshot
+    if not snapshot.cost.base_ps + snapshot.cost.products_ps(1):
+        wanted = np.minimum(room, FIRST_LENGTH)
+        return Choice(np.clip(budget - (wanted.cumsum() - wanted), 0, wanted), steps=DRAFT_LEASE)
+    positions = Positions(snapshot, verdicts, rows, room, policy.step_limits(verdicts))
+    choice = positions.best(budget)
+    if snapshot.step % TRIAL_INTERVAL == 0 and not np.count_nonzero(choice.lengths):
+        return positions.trial()
+    return choice
