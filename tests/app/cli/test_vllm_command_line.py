@@ -41,14 +41,14 @@ def test_one_message_lists_all_that_is_not_supported(tmp_path):
     (config := tmp_path / "vllm.yaml").write_text("reasoning-parser: hy_v3\nload-format: pt")
     with pytest.raises(UserError) as refusal:
         serve(
-            """--speculative-config='{"method": "ngram"}' --model m -q bitsandbytes """
+            """--pooler-config='{"normalize": true}' --model m -q bitsandbytes """
             "--kv-cache-dtype fp8_e5m2 --tool-call-parser pythonic --enable-lora -pp 2 "
             "--hf-overrides.a 1 --hf-overrides {} "
             f"--config {config}"
         )
     listed = str(refusal.value).removeprefix("not supported: ").split("; ")
     assert [item.split()[0] for item in listed] == [
-        *("--speculative-config", "--enable-lora", "--hf-overrides.a"),
+        *("--pooler-config", "--enable-lora", "--hf-overrides.a"),
         *("--quantization", "--kv-cache-dtype", "--tool-call-parser", "--pipeline-parallel-size"),
         *("--reasoning-parser", "--load-format"),
     ]

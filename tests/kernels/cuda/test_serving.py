@@ -87,12 +87,15 @@ def test_the_engine_generates_transformers_tokens_through_eviction_and_swap(runn
 
 
 def test_the_profiling_step_is_the_largest_and_runs_in_one_block(runner):
-    batch = profiling.largest_step(Footprint(BLOCK_SIZE), runner.vocab_size, tokens=50, rows=3)
-    assert (sum(batch.lengths), len(batch.wanted())) == (50, 3)
+    batch = profiling.largest_step(
+        Footprint(BLOCK_SIZE), runner.vocab_size, tokens=50, rows=3, draws=8
+    )
+    assert (sum(batch.lengths), len(batch.wanted())) == (50, 8)
     runner.allocate(1)
     runner.forward(batch)
     runner.sample(batch)
-    assert len(runner.collect().logprobs) == 3
+    output = runner.collect()
+    assert len(output.logprobs) == len(output.tokens) >= 3
 
 
 def refusing(error):

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -26,6 +25,8 @@ from kvplane.contract.settings import PolicySettings
 from kvplane.controlplane.policy import decide
 from kvplane.dataplane.audit.seat import take_seat
 from kvplane.dataplane.audit.spool import SpoolWriter
+from kvplane.dataplane.drafting.ngram import NgramDrafter
+from kvplane.dataplane.drafting.options import NGRAM, SpeculativeConfig
 from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.link import FrontEndLink
 from kvplane.dataplane.engine.loop import Pace
@@ -36,7 +37,7 @@ from kvplane.dataplane.protocol.messages import Failed, Ready, Vocabulary
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.runner.encoder_room import EncoderRoom
 from kvplane.dataplane.runner.fake_model import FakeModel
-from kvplane.dataplane.runner.interface import BlockStore
+from kvplane.dataplane.runner.interface import BlockStore, Drafter
 from kvplane.dataplane.runner.threaded import Threaded
 from kvplane.dataplane.sampling.grammar import Grammars, Tokens
 from kvplane.dataplane.scheduler_client.decider import Decider, InProcess
@@ -66,7 +67,7 @@ def main(front_end: Connection, settings: EngineProcessSettings, prepared: Prepa
     )
     try:
         engine, store, grammars, ready, async_scheduling = load_engine(
-            settings, prepared.model_folder, remote, link.vocabulary
+            settings, prepared, remote, link.vocabulary
         )
     except UserError as error:
         link.send(Failed(str(error)))
@@ -111,12 +112,19 @@ class Loaded(NamedTuple):
 
 def load_engine(
     settings: EngineProcessSettings,
-    folder: Path,
+    prepared: Prepared,
     decider: Decider,
     await_vocabulary: Callable[[], Vocabulary],
 ) -> Loaded:
     config = settings.engine
-    runner = load_model(folder, settings.model.options, config.block_size, config.fake_step_ms)
+    options = settings.model.options
+    runner = load_model(
+        prepared.model_folder,
+        options,
+        config.block_size,
+        config.fake_step_ms,
+        prepared.draft_folder,
+    )
     vocabulary = await_vocabulary()
     limits = config.for_pool(config.kv_blocks or _blocks_from_memory(runner, config))
     room = runner.encoder_room
@@ -168,6 +176,7 @@ def load_engine(
         bounds=settings.queue,
         expert_permille=runner.expert_permille,
         stop_watcher=watch_for_stop,
+        drafter=_drafter(runner, options.speculative_config),
     )
     eos_token_ids = runner.eos_token_ids | vocabulary.eos_token_ids
     vocab_size = max(runner.vocab_size, tokenizer.get_vocab_size())  # either may be the larger
@@ -211,6 +220,16 @@ def _most_span_tokens(room: EncoderRoom, max_num_batched_tokens: int) -> int:
                 flag,
             )
     return min(bounds.values())
+
+
+def _drafter(runner: "ModelRunner | FakeModel", config: SpeculativeConfig | None) -> Drafter | None:
+    if config is None:
+        return None
+    source = config.model or "n-grams"
+    log.info("Drafting up to %d tokens at a time, with %s", config.num_speculative_tokens, source)
+    if config.method == NGRAM or isinstance(runner, FakeModel):
+        return NgramDrafter(config)
+    return runner.draft_model
 
 
 def _kv_layout(runner: "ModelRunner | FakeModel") -> str:

@@ -38,6 +38,7 @@ class Prepared(NamedTuple):
     scheduler: str
     access: Access
     spool: Path
+    draft_folder: Path | None = None
 
 
 def prepare(
@@ -54,9 +55,11 @@ def prepare(
             chat_template(api)
     except UserError as error:
         raise with_problems_of(settings.model, longest, error) from None
+    options = settings.model.options
+    if options.speculative_config and options.speculative_config.model:
+        _check(settings.model, longest)  # before either download
     source = fetch(settings.model, longest)
     revision = source.revision or fingerprint(source.folder)
-    options = settings.model.options
     asked = options.quantization
     if asked and rounds(read_config(source.folder, options.hf_overrides), asked):
         revision += f"+{asked}"
@@ -67,6 +70,7 @@ def prepare(
         scheduler=scheduler,
         access=access,
         spool=spool,
+        draft_folder=_fetch_draft_model(settings.model, source),
     )
 
 
@@ -94,8 +98,23 @@ def with_problems_of(
     """A mistake in the flags, and with it whatever would stop the model once that is mended."""
     problems = Problems(mistake)
     with problems.noted():
-        fetch(model, max_model_len, weights=False)
+        _check(model, max_model_len)
     return problems.as_one()
+
+
+def _check(model: ModelSettings, max_model_len: int | None) -> None:
+    """Raise whatever shows before any weights download."""
+    _fetch_draft_model(model, fetch(model, max_model_len, weights=False), weights=False)
+
+
+def _fetch_draft_model(
+    model: ModelSettings, target: "ModelSource", *, weights: bool = True
+) -> Path | None:
+    from kvplane.dataplane.drafting.source import fetch_draft_model
+    from kvplane.dataplane.models.weights.hub import Hub
+
+    hub = Hub(model.download_dir, model.hf_token)
+    return fetch_draft_model(model.options, hub, target.tokenizer_folder, weights=weights)
 
 
 def fetch(

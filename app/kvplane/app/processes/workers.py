@@ -27,7 +27,11 @@ _LAST_RECORD_S = 1
 
 
 def load_model(
-    folder: Path, options: ModelOptions, block_size: int, fake_step_ms: int | None = None
+    folder: Path,
+    options: ModelOptions,
+    block_size: int,
+    fake_step_ms: int | None = None,
+    draft_folder: Path | None = None,
 ) -> "ModelRunner | FakeModel":
     """The other workers live as long as this process, and it ends if one of them is lost."""
     if fake_step_ms is not None:
@@ -39,7 +43,9 @@ def load_model(
     from kvplane.dataplane.runner.model_runner import ModelRunner
 
     settings = vars(options)
-    return ModelRunner(folder, block_size=block_size, remotes=remotes, **settings)
+    return ModelRunner(
+        folder, block_size=block_size, remotes=remotes, draft_folder=draft_folder, **settings
+    )
 
 
 def _start_remotes(folder: Path, options: ModelOptions, block_size: int) -> list[RemoteWorker]:

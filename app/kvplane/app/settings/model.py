@@ -16,11 +16,17 @@ from kvplane.app.settings.kinds import (
     text,
     whole_number,
 )
+from kvplane.dataplane.drafting.options import SpeculativeConfig
 from kvplane.dataplane.models.quantisation.flag import QUANTISATIONS
 from kvplane.dataplane.runner.options import DTYPE_ALIASES, DTYPE_BYTES, FP8_NAMES, ModelOptions
 
 _FRACTION = Kind(
     "FRACTION", float, "a number above 0 and up to 1, such as 0.9", lambda it: 0 < it <= 1
+)
+_SPECULATION = Kind(
+    JSON_OBJECT.metavar,
+    lambda text: SpeculativeConfig.of(JSON_OBJECT.read(text)),
+    """a JSON object, such as '{"method": "ngram"}'""",
 )
 # vLLM's other ways to the same weights.
 _OTHER_READERS = "hf", "mistral", "fastsafetensors", "instanttensor", "runai_streamer"
@@ -65,6 +71,12 @@ _SIZING = {
         COUNT,
         "image tokens whose embeddings are kept (default: 16384, "
         "or twice a step's if that is more)",
+    ),
+    "speculative_config": flag(
+        _SPECULATION,
+        'draft tokens ahead where that pays, by {"method": "ngram"} or with {"model": '
+        '"A_SMALL_MODEL"}; "num_speculative_tokens" is a ceiling. The output stays the same',
+        aliases=("-sc",),
     ),
     "images": image_options(),
 }

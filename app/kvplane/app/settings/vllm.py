@@ -107,6 +107,11 @@ NO_EFFECT_AT = {
     ("--runner", "--task"): ("auto", "generate"),
     ("--tokenizer-mode",): ("auto", "hf", "slow", "mistral"),
 }
+_SHORTHANDS = {
+    "--spec-method": "--speculative-config.method",
+    "--spec-model": "--speculative-config.model",
+    "--spec-tokens": "--speculative-config.num_speculative_tokens",
+}
 
 TITLE = "for vLLM's command lines (docs/migrating-from-vllm.md lists more, which have no effect)"
 AUTO_TOOL_CHOICE = Flag(SWITCH, "always on", "--enable-auto-tool-choice", default=False)
@@ -143,6 +148,7 @@ def join_dotted(words: Sequence[str], takes_json: Container[str]) -> list[str]:
 
     A flag that is also given whole keeps its dotted words, which are then refused.
     """
+    words = [_in_full(word) for word in words]
     names = {word.partition("=")[0].replace("_", "-") for word in words}
     kept = []
     objects: dict[str, dict[str, Any]] = {}
@@ -159,6 +165,13 @@ def join_dotted(words: Sequence[str], takes_json: Container[str]) -> list[str]:
             raise UserError(f"{name} has no value. Give it one.")
         _put(objects.setdefault(base, {}), keys, given)
     return [*(f"{base}={json.dumps(fields)}" for base, fields in objects.items()), *kept]
+
+
+def _in_full(word: str) -> str:
+    name, equals, value = word.partition("=")
+    if name.partition(".")[0] == "-sc":
+        name = name.replace("-sc", "--speculative-config", 1)
+    return _SHORTHANDS.get(name.replace("_", "-"), name) + equals + value
 
 
 def _put(fields: dict[str, Any], keys: list[str], given: str) -> None:

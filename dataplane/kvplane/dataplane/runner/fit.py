@@ -44,25 +44,33 @@ class Gpus:
     block_size: int
     max_num_batched_tokens: int
     max_num_seqs: int
+    draft_model: ModelConfig | None = None
 
     def budget(self, config: ModelConfig) -> Budget:
         dtype = settle_dtype(self.options.dtype, config)
         size = DTYPE_BYTES[dtype]
-        budgets = (
+        draws = self.options.most_draws(self.max_num_batched_tokens, self.max_num_seqs)
+        budgets = [
             Budget(
                 dtype=dtype,
                 kv_cache_dtype="fp8" if config.fp8_kv else dtype,
                 usable_bytes=int(self.memory * self.options.gpu_memory_utilization),
                 weight_bytes=shard.weight_bytes(size),
                 activation_bytes=memory.step_bytes(
-                    shard.config, config.vocab_size, self.max_num_batched_tokens, self.max_num_seqs
+                    shard.config,
+                    config.vocab_size,
+                    self.max_num_batched_tokens,
+                    self.max_num_seqs,
+                    draws,
                 ),
                 kv_bytes_per_token=memory.kv_bytes(shard.config, size),
                 block_bytes=memory.block_bytes(shard.config, self.block_size, size),
                 encoder_bytes=0 if shard.worker else self._encoder_bytes(config, size),
             )
             for shard in split(config, self.options.tensor_parallel_size)
-        )
+        ]
+        if self.draft_model:
+            budgets[0] = self._with_draft_model(budgets[0], self.draft_model, config)
         return min(budgets, key=lambda budget: budget.kv_blocks)
 
     def _encoder_bytes(self, config: ModelConfig, size: int) -> int:
@@ -70,6 +78,21 @@ class Gpus:
             return 0
         room = EncoderRoom.of(config.vision, self.options, on_cpu=False)
         return room.weight_bytes(size) + room.activation_bytes(size) + room.cache_bytes(size)
+
+    def _with_draft_model(self, budget: Budget, draft: ModelConfig, target: ModelConfig) -> Budget:
+        size = DTYPE_BYTES[settle_dtype(self.options.dtype, draft)]
+        tokens = self.max_num_batched_tokens
+        rows = min(tokens, self.max_num_seqs)
+        activations = memory.step_bytes(draft, draft.vocab_size, tokens, rows, draws=rows)
+        side_bytes = memory.side_bytes(draft, self.block_size, size)
+        groups = len(target.cache_map.groups.windows)
+        return replace(
+            budget,
+            weight_bytes=budget.weight_bytes + split(draft, 1)[0].weight_bytes(size),
+            activation_bytes=budget.activation_bytes + activations,
+            kv_bytes_per_token=budget.kv_bytes_per_token + groups * side_bytes // self.block_size,
+            block_bytes=budget.block_bytes + side_bytes,
+        )
 
     def footprint(self, config: ModelConfig) -> Footprint:
         shards = split(config, self.options.tensor_parallel_size)

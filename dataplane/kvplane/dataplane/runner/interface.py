@@ -229,6 +229,10 @@ class Drafter(Protocol):
     def keeps_kv(self) -> bool:
         """If so, it pays for each token that it has yet to read."""
 
+    @property
+    def tokens_read(self) -> int:
+        """So far, of the requests' own. It may read fewer than they lag, as after a prefix hit."""
+
     def propose(self, asks: Sequence[DraftAsk]) -> list[list[int]]:
         """A draft for each, which may be short or empty. The step before has landed."""
 

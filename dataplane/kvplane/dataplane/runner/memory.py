@@ -21,12 +21,18 @@ def block_bytes(config: ModelConfig, block_size: int, dtype_bytes: int) -> int:
     return config.cache_map.block_bytes(block_size, config.cache_itemsize(dtype_bytes))
 
 
-def step_bytes(config: ModelConfig, vocab_size: int, tokens: int, rows: int) -> int:
+def side_bytes(draft_model: ModelConfig, block_size: int, dtype_bytes: int) -> int:
+    """What it keeps beside each of the target's blocks: a block for each of its layer groups."""
+    groups = len(draft_model.cache_map.groups.windows)
+    return groups * block_bytes(draft_model, block_size, dtype_bytes)
+
+
+def step_bytes(config: ModelConfig, vocab_size: int, tokens: int, rows: int, draws: int) -> int:
     """An upper estimate of the largest step's activations. Logits span the whole vocabulary."""
     hidden = config.hidden_size
     mixers = {layer.mixer.floats_per_token for layer in config.layers}
     mlps = {layer.mlp.floats_per_token(hidden) for layer in config.layers}
     per_token = 2 * hidden + sum(mixers) + sum(mlps)
-    floats = tokens * per_token + min(rows, tokens) * (per_token + vocab_size)
+    floats = tokens * per_token + draws * (per_token + vocab_size)
     token_counts = rows * vocab_size  # behind the penalties, and as wide as floats
     return (TEMPORARIES * floats + token_counts) * FLOAT_BYTES

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from kvplane.common.errors import SettingsError
+from kvplane.dataplane.drafting.draft_model import DraftModel
+from kvplane.dataplane.drafting.options import blaming_draft_model
 from kvplane.dataplane.models.weights.shard import formats_in_words
 from kvplane.dataplane.runner.image_spans import without_pixels
 from kvplane.dataplane.runner.interface import Batch, Copies, StepOutput
-from kvplane.dataplane.runner.options import ModelOptions
+from kvplane.dataplane.runner.options import ModelOptions, of_draft_model
 from kvplane.dataplane.runner.prompt_passes import split_off_prompts
 from kvplane.dataplane.runner.remote_workers import RemoteWorker, call
 from kvplane.dataplane.runner.worker import Worker
@@ -41,6 +43,7 @@ class ModelRunner:
         *,
         block_size: int = 16,
         remotes: Sequence[RemoteWorker] = (),
+        draft_folder: Path | None = None,
         **options: Any,
     ) -> None:
         """`options` are the fields of ModelOptions, and `remotes` are the workers from 1 on."""
@@ -56,6 +59,7 @@ class ModelRunner:
             self._require_alike(back_ends)
             self._ask("join", remotes[0].rendezvous)
         self._sampler = self._worker.sampler
+        self.draft_model = self._load_draft_model(draft_folder) if draft_folder else None
         self._forwarded: _Forwarded | None = None
         self._draws: Draws | None = None
         self._prompt_scores: list[_PromptScores] = []  # of the step that `_draws` is of
@@ -72,7 +76,7 @@ class ModelRunner:
         self.on_cpu = device.type == "cpu"
         self.footprint = self._worker.footprint
         self.shard_bytes: Sequence[int] = block_bytes
-        self.block_bytes: int = sum(block_bytes)
+        self.block_bytes: int = sum(block_bytes) + self._worker.side_bytes
         place = f"{len(remotes) + 1} {device.type} workers" if remotes else device
         dtype = str(self._worker.dtype).removeprefix("torch.")
         self.fp8_kv = config.fp8_kv
@@ -99,6 +103,8 @@ class ModelRunner:
         if kv_blocks < 1:
             raise SettingsError(f"--kv-blocks is {kv_blocks}. It must be at least 1.")
         self._ask("allocate", kv_blocks)
+        if self.draft_model:
+            self.draft_model.allocate(kv_blocks)
 
     def allocate_swap(self, gibibytes: float | None) -> int:
         """Reserve swap space in host memory, for all workers together, and return its blocks."""
@@ -112,12 +118,15 @@ class ModelRunner:
                 f"--swap-space is {gibibytes:g} GiB, but the host has {free / 2**30:.1f} GiB free."
                 " Lower it."
             )
-        self._ask("allocate_swap", size // self.block_bytes)
-        return size // self.block_bytes
+        blocks = size // sum(self.shard_bytes)  # A draft model's KV is not swapped.
+        self._ask("allocate_swap", blocks)
+        return blocks
 
     def warm_up(self, max_num_batched_tokens: int, max_num_seqs: int, max_model_len: int) -> None:
         """Do now what the first requests would otherwise wait for."""
         self._ask("warm_up", max_num_batched_tokens, max_num_seqs, max_model_len)
+        if self.draft_model:
+            self.draft_model.warm_up(max_num_batched_tokens, max_num_seqs, max_model_len)
 
     def swap(self, outgoing: Copies, incoming: Copies) -> None:
         call(self._remotes, "swap", outgoing, incoming)
@@ -181,6 +190,20 @@ class ModelRunner:
             )
             call(self._remotes, "logits", without_sampling)
         return self._worker.logits(batch, drawn=self._draws.tokens if self._draws else None)
+
+    def _load_draft_model(self, folder: Path) -> DraftModel:
+        config = self._options.speculative_config
+        assert config is not None
+        target = self._worker.footprint
+        options = of_draft_model(self._options)
+        threads = torch.get_num_threads()
+        with blaming_draft_model(config.model):
+            worker = Worker(folder, options, target.block_size, index=0, drafts=True)
+            worker.check_weights_fit()
+            worker.load()
+        torch.set_num_threads(threads)  # as suits the target's back end
+        self._worker.share_device(worker)
+        return DraftModel(worker, target, self._sampler, config.num_speculative_tokens)
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
         """Call a method of Worker on all workers at once, and return what each returns."""

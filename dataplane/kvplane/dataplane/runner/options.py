@@ -1,9 +1,10 @@
 """How to run a model. The names are those of the flags."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from kvplane.common.errors import SettingsError
+from kvplane.dataplane.drafting.options import SpeculativeConfig
 from kvplane.dataplane.images.options import ImageOptions
 
 if TYPE_CHECKING:
@@ -33,6 +34,37 @@ class ModelOptions:
     max_num_encoder_input_tokens: int | None = None
     encoder_cache_size: int | None = None
     images: ImageOptions = field(default_factory=ImageOptions)
+    speculative_config: SpeculativeConfig | None = None
+
+    def most_draws(self, tokens: int, rows: int) -> int:
+        """The rows of logits in a step of so many tokens and requests."""
+        drafted = self.speculative_config.num_speculative_tokens if self.speculative_config else 0
+        return min(tokens, rows * (1 + drafted))
+
+
+def of_draft_model(target: ModelOptions) -> ModelOptions:
+    """It runs whole on the first worker. What describes the target's files is not for it."""
+    assert target.speculative_config is not None
+    return replace(
+        target,
+        model_impl="auto",
+        load_format="dummy" if target.load_format == "dummy" else "auto",
+        quantization=target.speculative_config.quantization,
+        kv_cache_dtype="fp8" if target.kv_cache_dtype in FP8_NAMES else "auto",
+        tensor_parallel_size=1,
+        kv_cache_memory_bytes=None,
+        hf_overrides=None,
+        images=ImageOptions(language_model_only=True),
+    )
+
+
+def check_speculation(config: "ModelConfig", options: ModelOptions) -> None:
+    if options.speculative_config and config.cache_map.state_lines:
+        raise SettingsError(
+            "--speculative-config is not supported with a model that has recurrent state, which "
+            "cannot be taken back over a rejected draft. Leave the flag out, or choose a model "
+            "with attention alone."
+        )
 
 
 def settle_dtype(asked: str, config: "ModelConfig") -> str:

@@ -32,8 +32,10 @@ class _AnyText:
         return self
 
 
-def largest_step(footprint: Footprint, vocab_size: int, tokens: int, rows: int) -> Batch:
-    """Every row samples. All write to block 0, so the result means nothing."""
+def largest_step(
+    footprint: Footprint, vocab_size: int, tokens: int, rows: int, draws: int
+) -> Batch:
+    """Every row samples, and drafts make up the other draws. All write to block 0."""
     rows = min(rows, tokens)
     table = [0] * footprint.table_length(math.ceil(tokens / rows))
     state_table = [0] * footprint.state_blocks
@@ -41,10 +43,12 @@ def largest_step(footprint: Footprint, vocab_size: int, tokens: int, rows: int) 
     for row in range(rows):
         prompt = [0] * (tokens // rows + (row < tokens % rows))
         batch.add(prompt, start=0, table=table, sampling=COSTLIEST, state_table=state_table)
+        if draft := draws // rows + (row < draws % rows) - 1:
+            batch.drafts[row] = draft
         batch.states[row] = SamplerState(
             sampling=COSTLIEST,
-            tokens=array("i", prompt),
-            prompt_tokens=len(prompt),
+            tokens=array("i", prompt[: len(prompt) - draft]),
+            prompt_tokens=len(prompt) - draft,
             stop_token_ids=frozenset(),
             grammar=_AnyText(vocab_size),
         )

@@ -26,7 +26,7 @@ from kvplane.dataplane.runner.backend import choose_device, choose_dtype, choose
 from kvplane.dataplane.runner.encoder_room import EncoderRoom
 from kvplane.dataplane.runner.image_spans import spans_of
 from kvplane.dataplane.runner.interface import Batch, Copies
-from kvplane.dataplane.runner.options import ModelOptions, with_kv_cache
+from kvplane.dataplane.runner.options import ModelOptions, check_speculation, with_kv_cache
 from kvplane.dataplane.runner.remote_workers import StepTooLargeError
 from kvplane.dataplane.sampling.sampler import SCORED_AT_ONCE, Sampler
 from kvplane.kernels.host import free_memory, usable_threads
@@ -40,13 +40,17 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, folder: Path, options: ModelOptions, block_size: int, index: int) -> None:
+    def __init__(
+        self, folder: Path, options: ModelOptions, block_size: int, index: int, drafts: bool = False
+    ) -> None:
+        """With `drafts` it holds a draft model, whose logits go to the target's sampler."""
         self.whole = config_for(folder, options)
         self._ours = not isinstance(self.whole, TransformersConfig)
         if self._ours and options.load_format != "dummy":
             self.whole = as_stored(self.whole, folder, quiet=index > 0)
         self.whole = with_quantisation(self.whole, options.quantization)
         self.whole = with_kv_cache(self.whole, options)
+        check_speculation(self.whole, options)
         self.dtype = choose_dtype(options.dtype, self.whole)
         self._cache_dtype = cache_dtype(self.whole, self.dtype)
         self.device = _device_of(index, options)
@@ -57,6 +61,8 @@ class Worker:
         self.footprint = footprint_of(self._shards, block_size, self.dtype.itemsize)
         self._config = _as_computed_in(self.dtype, self._shard.config)
         self._block_bytes = memory.block_bytes(self._config, block_size, self.dtype.itemsize)
+        self._drafts = drafts
+        self._draft_model: Worker | None = None
         self._cache: Tensor | None = None
         self._swap_space = torch.empty(0)
         self.encoder: Encoder | None = None
@@ -148,27 +154,42 @@ class Worker:
         # NCCL cannot shut down while a graph holds one of its operations.
         atexit.register(self._program.release)
 
+    def share_device(self, draft_model: "Worker") -> None:
+        """From now on, leave room for its steps, and for its KV beside each block."""
+        self._draft_model = draft_model
+
+    @property
+    def side_bytes(self) -> int:
+        """What the draft model keeps beside a block."""
+        if not (draft := self._draft_model):
+            return 0
+        return memory.side_bytes(draft._config, self.footprint.block_size, draft.dtype.itemsize)
+
     def affordable_blocks(self, tokens: int, rows: int) -> int:
         """The pool that leaves room for a step of so many tokens and rows."""
+        block_bytes = self._block_bytes + self.side_bytes
         if self._options.kv_cache_memory_bytes is not None:
-            return self._options.kv_cache_memory_bytes // self._block_bytes
+            return self._options.kv_cache_memory_bytes // block_bytes
         spare = self._free_bytes() - self._step_bytes(tokens, rows) - self._encoder_bytes()
+        if self._draft_model:
+            spare -= self._draft_model._step_bytes(tokens, rows)
         if self.device.type == "cpu":
             pool = spare * memory.HOST_POOL_FRACTION / self._options.nodes_on_host
         else:
             total = torch.cuda.mem_get_info(self.device)[1]
             pool = spare - total * (1 - self._options.gpu_memory_utilization)
-        return int(max(0, pool)) // self._block_bytes
+        return int(max(0, pool)) // block_bytes
 
     def allocate(self, kv_blocks: int) -> None:
         """Reserve the pool. On a CPU, a page costs memory only once a token is written to it."""
         self._cache = None
         free = self._free_bytes()
-        size = kv_blocks * self._block_bytes
+        block_bytes = self._block_bytes + self.side_bytes
+        size = kv_blocks * block_bytes
         need = f"{kv_blocks} KV blocks take {size / 2**20:,.0f} MiB"
         flag = "--kv-blocks"
-        most = free // self._block_bytes
-        if kv_blocks == (self._options.kv_cache_memory_bytes or 0) // self._block_bytes:
+        most = free // block_bytes
+        if kv_blocks == (self._options.kv_cache_memory_bytes or 0) // block_bytes:
             flag = "--kv-cache-memory-bytes"
             most = free
         if size > free:
@@ -198,14 +219,17 @@ class Worker:
     def warm_up(self, tokens: int, rows: int, context: int) -> None:
         """On a GPU, make the buffers and graphs for steps up to this size, and run the largest."""
         assert self._cache is not None, "a warm-up before allocate"
-        samples = self._shard.worker == 0
+        samples = self._shard.worker == 0 and not self._drafts
+        draws = self._most_draws(tokens, rows)
         table_width = -(-context // self.footprint.block_size)
-        self._program.reserve(tokens, rows, table_width, samples=SCORED_AT_ONCE)
+        self._program.reserve(tokens, rows, table_width, samples=max(SCORED_AT_ONCE, draws))
         try:
             self.sampler.reserve(rows if samples else 0)
             if not self._program.preallocates:
                 return
-            batch = profiling.largest_step(self.footprint, self.whole.vocab_size, tokens, rows)
+            batch = profiling.largest_step(
+                self.footprint, self.whole.vocab_size, tokens, rows, draws
+            )
             logits = self.logits(batch)
             if samples:
                 self.sampler.draw(logits, batch).wait()
@@ -318,7 +342,8 @@ class Worker:
             size = profiling.bytes_taken(self.device, lambda: self._run_largest_step(tokens, rows))
             self._program.release()
             return size
-        size = memory.step_bytes(self._config, self.whole.vocab_size, tokens, rows)
+        draws = self._most_draws(tokens, rows)
+        size = memory.step_bytes(self._config, self.whole.vocab_size, tokens, rows, draws)
         return size + self._program.context_bytes(tokens, self.whole.longest_context)
 
     def _encoder_bytes(self) -> int:
@@ -329,6 +354,9 @@ class Worker:
         if not self._program.preallocates:
             size += self.encoder_room.activation_bytes(self.dtype.itemsize)
         return size
+
+    def _most_draws(self, tokens: int, rows: int) -> int:
+        return min(tokens, rows) if self._drafts else self._options.most_draws(tokens, rows)
 
     def _run_largest_step(self, tokens: int, rows: int) -> None:
         self._cache = torch.zeros(self._cache_shape(1), dtype=self._cache_dtype, device=self.device)

@@ -1,4 +1,4 @@
-"""From a step's logits to its tokens and logprobs. Only `Draws.wait` waits for the device.
+"""From a step's logits to its tokens and logprobs. A step waits only in `Draws.wait`.
 
 Results are copied to the host as part of their step, so reading them never waits for a later one.
 
@@ -57,8 +57,14 @@ class Draws:
         return StepOutput.of_draws(self.batch, self.tokens_on_host.tolist(), by_draw, self.checked)
 
 
+class Guess(NamedTuple):
+    token: int
+    chance: float  # that the model which guessed gives it
+
+
 class Sampler:
     def __init__(self, kernels: Kernels, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
         self._kernels = kernels
         self._processor = LogitsProcessor(kernels, vocab_size)
 
@@ -88,6 +94,22 @@ class Sampler:
             scores=scores,
             fence=self._kernels.fence(),
         )
+
+    def guess(
+        self,
+        logits: Tensor,
+        settings: list[SamplingParams],
+        positions: list[int],
+        prospects: dict[int, Prospect],
+    ) -> list[Guess]:
+        """Draw from a draft model's logits as the target will from its own, and wait for it."""
+        self._processor.apply(logits, prospects)
+        tokens = self._kernels.draw(logits, settings, positions)
+        chances = logits.softmax(1).gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+        on_host = [self._kernels.download(each) for each in (tokens, chances)]
+        wait = self._kernels.fence()
+        wait()
+        return list(map(Guess, on_host[0].tolist(), on_host[1].tolist()))
 
     def score(self, logits: Tensor, tokens: list[int], alternatives: list[int]) -> Scores:
         """The logprobs of given tokens, one for each row."""

@@ -12,6 +12,7 @@ from kvplane.app.settings.model import FitSettings, ModelLocation
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.common.words import counted
 from kvplane.contract.footprint import FULL_ATTENTION
+from kvplane.dataplane.drafting.options import blaming_draft_model
 from kvplane.dataplane.engine.requests.classify import SHORTEST_REQUEST
 from kvplane.dataplane.models.config import ModelConfig
 from kvplane.dataplane.models.implementation import TransformersConfig, choose_implementation
@@ -23,22 +24,27 @@ from kvplane.dataplane.models.weights.shard import (
     weights_by_format,
 )
 from kvplane.dataplane.runner.fit import Gpus, without_windows
-from kvplane.dataplane.runner.options import DTYPE_BYTES, with_kv_cache
+from kvplane.dataplane.runner.options import (
+    DTYPE_BYTES,
+    ModelOptions,
+    check_speculation,
+    of_draft_model,
+    with_kv_cache,
+)
 
 _LENGTHS = (1024, 4096, 16_384, 65_536)
 
 
 def run(settings: FitSettings) -> int:
     limits = settings.limits
-    config = _config_of(settings)
-    config = with_kv_cache(config, settings.options)
-    config = with_quantisation(config, settings.options.quantization)
+    config = _config_of(settings.model, settings.options)
     gpus = Gpus(
         options=settings.options,
         memory=settings.memory,
         block_size=limits.block_size,
         max_num_batched_tokens=limits.max_num_batched_tokens,
         max_num_seqs=limits.max_num_seqs,
+        draft_model=_draft_model_of(settings),
     )
     config.require_context("--max-model-len", limits.max_model_len)
     config.require_context("--request-tokens", settings.request_tokens)
@@ -67,8 +73,23 @@ def run(settings: FitSettings) -> int:
     return 0
 
 
-def _config_of(settings: FitSettings) -> ModelConfig:
-    chosen = choose_implementation(_config_folder(settings.model), settings.options)
+def _config_of(model: ModelLocation, options: ModelOptions) -> ModelConfig:
+    config = with_kv_cache(_read_config(model, options), options)
+    check_speculation(config, options)
+    return with_quantisation(config, options.quantization)
+
+
+def _draft_model_of(settings: FitSettings) -> ModelConfig | None:
+    speculation = settings.options.speculative_config
+    if not (speculation and speculation.model):
+        return None
+    location = replace(settings.model, name=speculation.model, revision=speculation.revision)
+    with blaming_draft_model(speculation.model):
+        return _config_of(location, of_draft_model(settings.options))
+
+
+def _read_config(model: ModelLocation, options: ModelOptions) -> ModelConfig:
+    chosen = choose_implementation(_config_folder(model), options)
     if isinstance(chosen, ModelConfig):
         return chosen
     if extras.missing_for_node():
@@ -173,6 +194,8 @@ def _in_words(settings: FitSettings, config: ModelConfig, report: dict[str, Any]
     for row in report["requests"]:
         unaware = f"{row['fit_without_windows']:>17,}" if any(kinds) else ""
         lines.append(f"{row['tokens']:>9,}{row['blocks']:>9,}{row['fit']:>10,}{unaware}")
+    if (speculation := settings.options.speculative_config) and speculation.model:
+        lines.append(f"\nThe weights, activations and KV include those of {speculation.model}.")
     if isinstance(config, TransformersConfig):
         lines.append("\nIt runs through transformers, if it passes the trial at start-up.")
         if config.why_shorter:

@@ -22,7 +22,12 @@ from kvplane.dataplane.models.weights.files import (
 from kvplane.dataplane.models.weights.hub import Hub, is_folder
 from kvplane.dataplane.models.weights.revision import fingerprint, fingerprint_of
 from kvplane.dataplane.models.weights.shard import split
-from kvplane.dataplane.runner.options import ModelOptions, settle_dtype, with_kv_cache
+from kvplane.dataplane.runner.options import (
+    ModelOptions,
+    check_speculation,
+    settle_dtype,
+    with_kv_cache,
+)
 from kvplane.dataplane.text.tokenizer_files import (
     TOKENIZER_FILES,
     VOCABULARIES,
@@ -195,6 +200,8 @@ def _check_flags(config: ModelConfig, options: ModelOptions, max_model_len: int 
     with problems.noted():
         settle_dtype(options.dtype, config)
         with_kv_cache(config, options)
+    with problems.noted():
+        check_speculation(config, options)
     with problems.noted():
         config.require_context("--max-model-len", max_model_len)
     problems.raise_any()
