@@ -25,6 +25,7 @@ from kvplane.contract.settings import PolicySettings
 from kvplane.controlplane.policy import decide
 from kvplane.dataplane.audit.seat import take_seat
 from kvplane.dataplane.audit.spool import SpoolWriter
+from kvplane.dataplane.drafting.fake import FakeDraftModel
 from kvplane.dataplane.drafting.ngram import NgramDrafter
 from kvplane.dataplane.drafting.options import NGRAM, SpeculativeConfig
 from kvplane.dataplane.engine.engine import Engine
@@ -227,8 +228,10 @@ def _drafter(runner: "ModelRunner | FakeModel", config: SpeculativeConfig | None
         return None
     source = config.model or "n-grams"
     log.info("Drafting up to %d tokens at a time, with %s", config.num_speculative_tokens, source)
-    if config.method == NGRAM or isinstance(runner, FakeModel):
+    if config.method == NGRAM:
         return NgramDrafter(config)
+    if isinstance(runner, FakeModel):
+        return FakeDraftModel(runner, config.num_speculative_tokens)
     return runner.draft_model
 
 

@@ -32,7 +32,7 @@ class FakeModel:
         self.encoder_room = config.vision and EncoderRoom.of(config.vision, options, on_cpu=True)
         self.why_no_images = config.why_no_images
         self.description = f"no device: tokens are made up, in steps of {step_ms} ms"
-        self._step_s = step_ms / 1000
+        self.step_s = step_ms / 1000
         self._busy_until = 0.0  # with all that is queued
         self._sampled_at = 0.0
         self._output = StepOutput(tokens=[], counts=[])
@@ -67,7 +67,7 @@ class FakeModel:
         """There is no KV."""
 
     def forward(self, batch: Batch) -> None:
-        self._busy_until = max(self._busy_until, time.monotonic()) + self._step_s
+        self._busy_until = max(self._busy_until, time.monotonic()) + self.step_s
 
     def sample(self, batch: Batch) -> None:
         self._sampled_at = self._busy_until
@@ -81,12 +81,12 @@ class FakeModel:
             for row in rows
             for position in range(ends[row] - batch.drafts.get(row, 0), ends[row] + 1)
         ]
-        tokens = [
-            (last * 31 + position * 7919) % self.vocab_size
-            for last, position in zip(lasts, positions, strict=True)
-        ]
+        tokens = list(map(self.token_after, lasts, positions))
         checked = self._follow_grammars(batch, rows, tokens, positions) if batch.states else None
         self._output = StepOutput.of_draws(batch, tokens, checked=checked)
+
+    def token_after(self, last: int, position: int) -> int:
+        return (last * 31 + position * 7919) % self.vocab_size
 
     def collect(self) -> StepOutput:
         time.sleep(max(0.0, self._sampled_at - time.monotonic()))
