@@ -145,7 +145,7 @@ FAULTS = [
     Fault(
         "prefix cache keyed by the block alone",
         NODE + "kv/ledger.py",
-        "hasher.update(account.tokens[start : start + size])",
+        "feed(hasher, account.tokens, start, start + size, account.images)",
         "hasher = start_hash(str(account.tokens[start : start + size]))",
     ),
     Fault(

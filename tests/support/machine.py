@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from kvplane.contract.settings import TenantWeight
-from kvplane.dataplane.protocol.limits import QueueBounds
-from support.world import CLASSES, MS, VOCABULARY, Guesser, World
+from kvplane.dataplane.protocol.limits import QueueBounds, span_bounds
+from support.world import CLASSES, MS, VOCABULARY, Guesser, World, picture
 
 
 def one_of(*values):
@@ -46,8 +46,28 @@ DRAFTING = st.none() | st.fixed_dictionaries(
 )
 
 
+ENCODERS = st.fixed_dictionaries(
+    {
+        "encoder_budget": one_of(3, 2, 8),
+        "encoder_cache": one_of(4, 3, 20),
+        "whole_spans": st.booleans(),
+    }
+)
+# For each picture of a prompt: the tokens of text before it, its own, and which it is.
+PICTURES = st.just([]) | st.lists(
+    st.tuples(st.integers(0, 3), st.integers(1, 3), one_of(0, 1)), max_size=4
+)
+
 LAYER_GROUPS = [(0,), (0, 3), (0, 0, 2, 5), (4,)]
 HYBRIDS = [((0,), 3), ((0,), 1), ((0, 3), 2), ((4,), 2)]  # with the blocks of a recurrent state
+
+
+def _spans(pictures, prompt_tokens, limits):
+    spans, end = [], 0
+    for gap, length, which in pictures:
+        spans.append(picture(end + gap, min(length, *span_bounds(limits).values()), which))
+        end = spans[-1].end
+    return tuple(span for span in spans if span.end <= prompt_tokens)
 
 
 def machine_for(policy, windows=(0,), state_blocks=0):
@@ -56,9 +76,13 @@ def machine_for(policy, windows=(0,), state_blocks=0):
         world = None
 
         @initialize(
-            settings=SETTINGS, bridge=BRIDGES, states=one_of(2, 1, 4, 12), drafting=DRAFTING
+            settings=SETTINGS,
+            bridge=BRIDGES,
+            states=one_of(2, 1, 4, 12),
+            drafting=DRAFTING,
+            encoder=ENCODERS,
         )
-        def start(self, settings, bridge, states, drafting):
+        def start(self, settings, bridge, states, drafting, encoder):
             self.bridge, self.commands = bridge, []
             shares = {"classes": CLASSES, "tenant_weights": (TenantWeight("a", 3),)}
             settings["kv_blocks"] += 2 * (len(windows) - 1) + states * state_blocks
@@ -73,6 +97,7 @@ def machine_for(policy, windows=(0,), state_blocks=0):
                 longest=48,
                 **shares,
                 **settings,
+                **encoder,
             )
 
         @rule(
@@ -84,8 +109,9 @@ def machine_for(policy, windows=(0,), state_blocks=0):
             copies=one_of(1, 1, 2),
             stop_token_ids=one_of(frozenset(), frozenset(), frozenset({0})),
             steps=st.integers(0, 3),
+            pictures=PICTURES,
         )
-        def arrive(self, tail, stem, max_tokens, copies, steps, **fields):
+        def arrive(self, tail, stem, max_tokens, copies, steps, pictures, **fields):
             """Prompts continue what an earlier request has read or written, and always fit."""
             world, longest = self.world, self.world.live.max_model_len
             earlier = (
@@ -93,6 +119,7 @@ def machine_for(policy, windows=(0,), state_blocks=0):
             )
             prompt = [*earlier[:stem], *tail][: longest - 1]
             max_tokens = min(max_tokens, longest - len(prompt))
+            fields["images"] = _spans(pictures, len(prompt), world.live.limits)
             for _ in range(copies):
                 self.send(partial(world.submit, prompt, max_tokens, **fields))
             self.run(steps)

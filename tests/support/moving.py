@@ -81,6 +81,7 @@ class Machine:
             classes=DEFAULT_CLASSES,
             node_name=name,
             kv_layout=layout,
+            most_span_tokens=limits.encoder_budget,
         )
         self.client = EngineClient(
             link=self,
@@ -287,7 +288,7 @@ class WiredFleet:
 
     def expected(self, request_id):
         submission = self.submissions[request_id]
-        return undisturbed(array("i", submission.prompt), submission.max_tokens)
+        return undisturbed(array("i", submission.prompt), submission.max_tokens, submission.images)
 
     async def _listen(self):
         while notice := await self.router.receive():

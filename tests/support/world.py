@@ -26,6 +26,7 @@ from kvplane.dataplane.engine.requests import classify
 from kvplane.dataplane.engine.requests.request import Phase
 from kvplane.dataplane.kv.account import NO_BLOCK
 from kvplane.dataplane.kv.ledger import Ledger
+from kvplane.dataplane.protocol.images import Array, ImageSpan
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Submit
 from kvplane.dataplane.protocol.submission import Outcome, Submission
@@ -46,13 +47,27 @@ def _chain(digest, token):
     return zlib.crc32(bytes([token]), digest)
 
 
-def undisturbed(prompt, tokens):
+def picture(start, length, which=0, size=0):
+    """A span whose pixels take `size` bytes."""
+    inputs = {"pixel_values": Array("uint8", (size,), bytes(size))}
+    return ImageSpan(start, length, digest=bytes([which, length]), inputs=inputs)
+
+
+def _embedded(token, position, spans):
+    """A picture stands in for its tokens, and shifts all that follows, as it does positions."""
+    for span in spans:
+        if span.start <= position < span.end:
+            return (16 + 31 * span.digest[0] + position - span.start) % 256
+    return (token + VOCABULARY * sum(span.end <= position for span in spans)) % 256
+
+
+def undisturbed(prompt, tokens, spans=()):
     digest, output = 1, []
-    for token in prompt:
-        digest = _chain(digest, token)
-    for _ in range(tokens):
+    for position, token in enumerate(prompt):
+        digest = _chain(digest, _embedded(token, position, spans) if spans else token)
+    for position in range(len(prompt), len(prompt) + tokens):
         output.append(digest % VOCABULARY)
-        digest = _chain(digest, output[-1])
+        digest = _chain(digest, _embedded(output[-1], position, spans))
     return output
 
 
@@ -82,7 +97,7 @@ class Guesser:
             assert len(ask.block_table) == needed
         self.asks.append(ask._replace(tokens=ask.tokens[:]))
         self.known.add(ask.number)
-        draft = undisturbed(ask.tokens, ask.most) if fault != "-" else []
+        draft = undisturbed(ask.tokens, ask.most, account.images) if fault != "-" else []
         if fault.isdigit() and int(fault) < len(draft):
             draft[int(fault)] = (draft[int(fault)] + 1) % VOCABULARY
         return draft
@@ -100,6 +115,8 @@ class HashModel:
         self.slots, self.swap_space = {}, {}
         self.duplicated = 0
         self.checkpoints = 0
+        self.limits, self.encoded = None, {}  # the lengths of the encoder's outputs, by key
+        self.forgotten = 0
         self.fail_next = False  # the first row of the next step that samples
 
     def swap(self, outgoing, incoming):
@@ -158,7 +175,26 @@ class HashModel:
         assert not state.keys() & writes.keys(), "a state shares a block"
         writes |= state
 
+    def _encode(self, batch):
+        for key in batch.forgets:
+            del self.encoded[key]
+        self.forgotten += len(batch.forgets)
+        for key, span in batch.encodes:
+            assert key not in self.encoded, "an image is encoded though its output is there"
+            self.encoded[key] = span.length
+        assert batch.work.encoded == sum(span.length for _, span in batch.encodes)
+        assert batch.work.encoded <= self.limits.encoder_budget
+        assert sum(self.encoded.values()) <= self.limits.encoder_cache
+        for row, images in batch.images.items():
+            start, end = batch.starts[row], batch.starts[row] + batch.lengths[row]
+            for key, span in images:
+                if span.start < end and start < span.end:
+                    assert key in self.encoded, "a chunk reaches into an image that is not there"
+                    assert span.end <= end or not self.limits.whole_spans
+
     def forward(self, batch):
+        if batch.images:
+            self._encode(batch)
         # A failed row's token is no token, and what follows from it is thrown away.
         tokens = (
             token if token >= 0 else self.drawn[-1 - token] % 256 for token in batch.token_ids
@@ -170,13 +206,14 @@ class HashModel:
         states = batch.state_tables or [()] * len(batch.starts)
         indexes, wanted = count(), set(batch.wanted())
         self.checkpoints += len(batch.checkpoints)
-        for (start, length, table), state in zip(rows, states, strict=True):
+        for row, ((start, length, table), state) in enumerate(zip(rows, states, strict=True)):
+            spans = [span for _, span in batch.images.get(row, ())]
             digest = self._read(table, start, reads)
             if start:
                 expected = self._state(state, start, digest).items()
                 assert expected <= self.slots.items(), "the state is stale, or another's"
             for position in range(start, start + length):
-                before, digest = digest, _chain(digest, next(tokens))
+                before, digest = digest, _chain(digest, _embedded(next(tokens), position, spans))
                 for group in range(len(self.windows)):
                     slot = self._slot(table, position, group)
                     assert slot not in writes, "two rows write one slot"
@@ -247,6 +284,9 @@ class World(Decider):
         model=None,
         drafter=None,
         eager=False,
+        encoder_budget=0,
+        encoder_cache=0,
+        whole_spans=False,
         cost=COST,
         **policy,
     ):
@@ -255,7 +295,17 @@ class World(Decider):
         self.bounds = bounds or QueueBounds()
         self.model = model or HashModel(block_size, windows, state_blocks)
         footprint = getattr(self.model, "footprint", Footprint(block_size, windows, state_blocks))
-        limits = Limits(kv_blocks, max_num_seqs, max_num_batched_tokens, window)
+        limits = Limits(
+            kv_blocks,
+            max_num_seqs,
+            max_num_batched_tokens,
+            window,
+            encoder_budget=encoder_budget,
+            encoder_cache=encoder_cache,
+            whole_spans=whole_spans,
+        )
+        if isinstance(self.model, HashModel):
+            self.model.limits = limits
         self.engine = Engine(
             self.model,
             Ledger(footprint, kv_blocks, prefix_caching, swap_blocks),
@@ -377,7 +427,9 @@ class World(Decider):
         for request in self.requests:
             submission = request.submission
             output = output_of(request)
-            assert output == undisturbed(array("i", submission.prompt), len(output))
+            assert output == undisturbed(
+                array("i", submission.prompt), len(output), submission.images
+            )
             if request.outcome is Outcome.LENGTH:
                 assert len(output) == submission.max_tokens
 
@@ -393,6 +445,8 @@ class World(Decider):
             for before, after in pairwise(self.turns)
             if after.decision
         )
+        totals["encoded_tokens"] = sum(request.encoded_tokens for request in self.requests)
+        totals["forgotten"] = getattr(self.model, "forgotten", 0)
         totals["checkpoints"] = getattr(self.model, "checkpoints", 0)
         return totals + Counter(steps=self.engine.next_step - 1, requests=len(self.requests))
 

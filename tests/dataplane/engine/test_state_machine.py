@@ -21,7 +21,14 @@ def run_until_all_has_happened(*machines, also=()):
         for machine in machines:
             run_state_machine_as_test(seed(number)(machine), settings=quick)
         totals = sum((machine.totals for machine in machines), Counter())
-        if totals.keys() >= {"preemptions", "swaps", "cached_tokens", "overlapped", *also}:
+        if totals.keys() >= {
+            "preemptions",
+            "swaps",
+            "cached_tokens",
+            "overlapped",
+            "forgotten",
+            *also,
+        }:
             return
     pytest.fail(f"the runs cover too little: {totals}")
 

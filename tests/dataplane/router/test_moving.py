@@ -22,6 +22,7 @@ from kvplane.dataplane.text.tokenizer import Tokenizer
 from support import recording
 from support.moving import WiredFleet, settle
 from support.transfers import GROUPS
+from support.world import Guesser, picture
 
 PROMPT = [0, 1, 2, 2, 1, 0, 1, 1, 2, 0, 0, 2]
 
@@ -231,9 +232,12 @@ async def broken_move(fleet, fault, at_message, groups):
     """Return whether the move lasted until that message."""
     rng = random.Random(at_message)
     options = {"async_scheduling": rng.random() < 0.5, **groups}
-    await fleet.add("a", role=Role.PREFILL, **options)
-    await fleet.add("b", role=Role.DECODE, **options)
-    moving = fleet.submit(PROMPT * 2, 10)
+    drafts = "state_blocks" not in groups and rng.random() < 0.5
+    options |= {"encoder_budget": 4, "encoder_cache": 4, "eager": drafts}
+    for name, role in ("a", Role.PREFILL), ("b", Role.DECODE):
+        await fleet.add(name, role=role, drafter=Guesser("0-10") if drafts else None, **options)
+    images = [picture(1, 4), picture(7, 3, which=1)][: rng.randrange(3)]
+    moving = fleet.submit(PROMPT * 2, 10 + 4 * drafts, images=tuple(images))
     while fleet.messages_of_moves < at_message and not fleet.move_is_over:
         await fleet.do_one_thing(rng)
     was_under_way = not fleet.move_is_over

@@ -21,7 +21,7 @@ from kvplane.app.settings.serving import EngineProcessSettings
 from kvplane.common import garbage, logs
 from kvplane.common.child import as_socket
 from kvplane.common.errors import SettingsError, UserError
-from kvplane.contract.settings import PolicySettings
+from kvplane.contract.settings import Limits, PolicySettings
 from kvplane.controlplane.policy import decide
 from kvplane.dataplane.audit.seat import take_seat
 from kvplane.dataplane.audit.spool import SpoolWriter
@@ -34,6 +34,7 @@ from kvplane.dataplane.engine.loop import Pace
 from kvplane.dataplane.engine.requests import classify
 from kvplane.dataplane.engine.server import EngineServer
 from kvplane.dataplane.kv.ledger import Ledger
+from kvplane.dataplane.protocol.limits import span_bounds
 from kvplane.dataplane.protocol.messages import Failed, Ready, Vocabulary
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.runner.encoder_room import EncoderRoom
@@ -193,7 +194,7 @@ def load_engine(
         kv_cache_dtype="fp8" if runner.fp8_kv else "auto",
         state_blocks=state_blocks,
         kv_layout=_kv_layout(runner),
-        most_span_tokens=_most_span_tokens(room, limits.max_num_batched_tokens) if room else 0,
+        most_span_tokens=_most_span_tokens(room, limits) if room else 0,
         why_no_images=runner.why_no_images,
     )
     return Loaded(
@@ -205,13 +206,13 @@ def load_engine(
     )
 
 
-def _most_span_tokens(room: EncoderRoom, max_num_batched_tokens: int) -> int:
+def _most_span_tokens(room: EncoderRoom, limits: Limits) -> int:
     log.info(
         "The encoder takes %d image tokens in a step, and its cache holds %d",
         room.budget,
         room.cache,
     )
-    bounds = room.bounds(max_num_batched_tokens)
+    bounds = span_bounds(limits)
     for flag, tokens in bounds.items():
         if tokens < room.vision.most_tokens:
             log.warning(

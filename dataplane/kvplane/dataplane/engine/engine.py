@@ -12,6 +12,7 @@ from dataclasses import replace
 from kvplane.contract.cost import DENSE, PS_PER_NS
 from kvplane.contract.settings import Limits
 from kvplane.dataplane.engine.cost_meter import CostMeter, Drafting
+from kvplane.dataplane.engine.images import Encoding
 from kvplane.dataplane.engine.landing import Lander
 from kvplane.dataplane.engine.launching import Launcher
 from kvplane.dataplane.engine.pipeline import AskedAhead, Bridging, Leased, NeedsPlan, Pipeline
@@ -61,9 +62,10 @@ class Engine:
             stop_watcher=stop_watcher,
             clock=clock,
         )
-        self.snapshots = Snapshots(self.requests, clock)
-        self._launcher = Launcher(self.requests, self.journal)
-        self._lander = Lander(self.requests)
+        encoding = Encoding(self.requests.table, limits.encoder_cache)
+        self.snapshots = Snapshots(self.requests, encoding, clock)
+        self._launcher = Launcher(self.requests, encoding, self.journal)
+        self._lander = Lander(self.requests, encoding)
         self._pipeline = Pipeline(
             requests=self.requests,
             snapshots=self.snapshots,

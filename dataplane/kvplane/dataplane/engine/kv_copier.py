@@ -62,7 +62,9 @@ class KvCopier:
         places = list(islice(left, most + 1))
         seal = None
         if len(places) <= most:
-            seal = seal_of(request.submission.scope, account.tokens, account.computed)
+            seal = seal_of(
+                request.submission.scope, account.tokens, account.computed, account.images
+            )
         else:
             last_row = footprint.table_length(account.computed) - len(footprint.windows)
             places = [place for place in places[: self._piece_blocks] if place < last_row]

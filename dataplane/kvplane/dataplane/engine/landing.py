@@ -4,6 +4,7 @@ from itertools import chain, count, repeat
 
 import numpy as np
 
+from kvplane.dataplane.engine.images import Encoding
 from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import BAD_GRAMMAR, Phase, Request
@@ -14,10 +15,11 @@ from kvplane.dataplane.runner.interface import StepOutput
 
 
 class Lander:
-    def __init__(self, requests: LiveRequests) -> None:
+    def __init__(self, requests: LiveRequests, encoding: Encoding) -> None:
         self._requests = requests
         self._table = requests.table
         self._ledger = requests.ledger
+        self._encoding = encoding
 
     def accept(self, step: Step, output: StepOutput) -> None:
         """Give each request its tokens, up to the one that ends it."""
@@ -55,6 +57,7 @@ class Lander:
             why = "The model's logits were not numbers. Try --dtype float32 or bfloat16."
             self._requests.end(request, Outcome.ERROR, why, turn)
         self._ledger.distrust(request.account)
+        self._encoding.distrust(request)
         self._requests.upset()
 
     def _judge(self, request: Request, token: int, logprobs: Logprobs | None, step: Step) -> None:

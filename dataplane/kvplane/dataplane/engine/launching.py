@@ -8,6 +8,7 @@ import numpy as np
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Outlook, Plan, Verdict
 from kvplane.contract.safety import safety_fault
+from kvplane.dataplane.engine.images import Encoding
 from kvplane.dataplane.engine.records.journal import BEYOND_WINDOW, Journal, verdict_codes
 from kvplane.dataplane.engine.requests.acceptance import Estimates
 from kvplane.dataplane.engine.requests.live import LiveRequests
@@ -22,10 +23,11 @@ def evicts(plan: Plan) -> bool:
 
 
 class Launcher:
-    def __init__(self, requests: LiveRequests, journal: Journal) -> None:
+    def __init__(self, requests: LiveRequests, encoding: Encoding, journal: Journal) -> None:
         self._requests = requests
         self._table = requests.table
         self._ledger = requests.ledger
+        self._encoding = encoding
         self._journal = journal
 
     def swaps_in(self, pending: PendingPlan, plan: Plan) -> bool:
@@ -85,7 +87,7 @@ class Launcher:
         if self._ledger.footprint.state_blocks:
             batch.state_tables = [account.state for account in grants.accounts]
             batch.checkpoints = self._ledger.checkpoints(grants.accounts, grants.lengths)
-        return Step(
+        step = Step(
             number=number,
             grants=grants,
             batch=batch,
@@ -94,6 +96,9 @@ class Launcher:
             sampled=sampled,
             moves=moves,
         )
+        if batch.images:
+            self._encoding.prepare(step)
+        return step
 
     def reserve(self, step: Step) -> None:
         """Count a step as if it had run, and given a token to each row that samples."""
@@ -120,6 +125,7 @@ class Launcher:
     def note_start(self, step: Step) -> None:
         table = self._table.columns
         table.last_token[step.sampled] = np.arange(-1, -1 - len(step.sampled), -1)
+        step.turn.encodes = step.encodes
         if not (step.applied and step.turn.decision):
             return
         indexes = step.applied.pending.indexes

@@ -7,6 +7,7 @@ import numpy as np
 from kvplane.contract.cost import StepCost
 from kvplane.contract.footprint import Column
 from kvplane.contract.snapshot import Backlog, Requests, Runs, Snapshot, columns
+from kvplane.dataplane.engine.images import Encoding
 from kvplane.dataplane.engine.records.journal import BEYOND_WINDOW
 from kvplane.dataplane.engine.requests import shortlist
 from kvplane.dataplane.engine.requests.live import LiveRequests
@@ -15,10 +16,13 @@ from kvplane.dataplane.engine.speculation import draft_columns
 
 
 class Snapshots:
-    def __init__(self, requests: LiveRequests, clock: Callable[[], int]) -> None:
+    def __init__(
+        self, requests: LiveRequests, encoding: Encoding, clock: Callable[[], int]
+    ) -> None:
         self._requests = requests
         self._table = requests.table
         self._ledger = requests.ledger
+        self._encoding = encoding
         self._clock = clock
         self._newly_left_out: list[Request] = []
 
@@ -60,6 +64,7 @@ class Snapshots:
             backlog=Backlog(*columns(backlog, len(Backlog._fields))),
             free_swap_blocks=ledger.free_swap_blocks,
             cost=cost,
+            images=self._encoding.spans(indexes),
         )
         return snapshot, indexes
 

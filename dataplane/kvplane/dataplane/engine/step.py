@@ -4,7 +4,7 @@ A *row* is a request's place in a snapshot, a plan or a batch. An *index* is its
 request table, which stays the same until it ends.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
@@ -14,14 +14,14 @@ import numpy as np
 from kvplane.contract.cost import Work, pairs
 from kvplane.contract.footprint import Column
 from kvplane.contract.snapshot import Mask, Snapshot
-from kvplane.dataplane.engine.records.journal import Turn
+from kvplane.dataplane.engine.records.journal import Encoded, Turn
 from kvplane.dataplane.engine.requests.acceptance import Estimates
 from kvplane.dataplane.engine.requests.request import Phase, Request
 from kvplane.dataplane.engine.requests.table import Columns, RequestTable
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.kv.ledger import Moves
 from kvplane.dataplane.protocol.sampling import SamplingParams
-from kvplane.dataplane.runner.interface import Batch, PromptStretch, SamplerState
+from kvplane.dataplane.runner.interface import Batch, PromptStretch, RowImage, SamplerState
 from kvplane.dataplane.scheduler_client.decider import Answer, Pending
 
 
@@ -92,6 +92,9 @@ class Grants:
         ]
         rows = table.columns.has_sampler_state[indexes].nonzero()[0].tolist()
         self._states = _sampler_states(self.requests, rows)
+        self._images = _images(
+            self.requests, table.columns.images_end[indexes].nonzero()[0].tolist()
+        )
 
     @classmethod
     def to_decode(cls, table: RequestTable, indexes: Column) -> "Grants":
@@ -114,6 +117,7 @@ class Grants:
             block_tables=[account.table for account in self.accounts],
             sampling=list(self._sampling) if self.prefills else self._sampling,
             states=self._states,
+            images=self._images,
         )
         context = sum(batch.starts) + len(batch.starts)
         prefill_pairs = 0
@@ -159,6 +163,7 @@ class Step:
     bridge: int = 0  # those of them that were prepared while it ran
     on_bridge: bool = False
     asked: Asked | None = None
+    encodes: list[Encoded] = field(default_factory=list)
 
     overlapped: bool = False  # whether it was launched before the step before had landed
     launch_ns: int = 0  # how long its launch took, if so
@@ -194,12 +199,17 @@ class Step:
             checkpoints={row: checkpoints[old] for row, old in rows if old in checkpoints},
             work=Work.of(starts, [1] * len(starts), samples=len(starts)),
             states=_sampler_states(self.requests, range(len(starts))),
+            images=_images(self.requests, range(len(starts))),
         )
 
 
 def _sampler_states(requests: list[Request], rows: Iterable[int]) -> dict[int, SamplerState]:
     states = ((row, requests[row].sampler_state) for row in rows)
     return {row: state for row, state in states if state}
+
+
+def _images(requests: list[Request], rows: Iterable[int]) -> dict[int, Sequence[RowImage]]:
+    return {row: requests[row].images for row in rows if requests[row].images}
 
 
 def _prompt_stretch(request: Request, start: int, end: int) -> PromptStretch | None:

@@ -1,9 +1,10 @@
 """The two things that hold KV blocks: a request's account, and a run of the prefix cache."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from kvplane.dataplane.protocol.images import ImageSpan
 from kvplane.dataplane.protocol.prefix_hashes import Hasher
 
 NO_BLOCK = -1
@@ -45,6 +46,7 @@ class Account:
     hasher: Hasher  # has been fed its scope, and the blocks of `hashes`
     leaf: Run  # the end of its cached blocks; while it waits, of its cache hit
     number: int = 0
+    images: Sequence[ImageSpan] = ()
     computed: int = 0
     # Empty exactly while it waits. An array, since each step copies it for the kernels.
     table: "array[int]" = field(default_factory=lambda: array("i"))

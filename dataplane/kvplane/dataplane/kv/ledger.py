@@ -26,7 +26,8 @@ from kvplane.dataplane.kv.prefix_cache import PrefixCache
 from kvplane.dataplane.kv.state_cache import StateCache
 from kvplane.dataplane.kv.window_cache import WindowCache
 from kvplane.dataplane.protocol.cache_events import CacheEvent
-from kvplane.dataplane.protocol.prefix_hashes import start_hash
+from kvplane.dataplane.protocol.images import ImageSpan
+from kvplane.dataplane.protocol.prefix_hashes import feed, start_hash
 
 Chunks = Sequence[tuple[Account, int]]
 
@@ -88,9 +89,14 @@ class Ledger:
         return len(self._swap_space)
 
     def open(
-        self, number: int, prompt: "array[int]", scope: str, twin: Account | None = None
+        self,
+        number: int,
+        prompt: "array[int]",
+        scope: str,
+        twin: Account | None = None,
+        images: Sequence[ImageSpan] = (),
     ) -> Account:
-        """`twin` is an account with the same prompt and scope, whose hashes need no second go."""
+        """`twin` is an account with the same prompt, images and scope, so with the same hashes."""
         prompt_blocks = len(prompt) // self.footprint.block_size
         account = Account(
             tokens=prompt,
@@ -99,9 +105,10 @@ class Ledger:
             hasher=start_hash(scope),
             leaf=self._cache.root,
             number=number,
+            images=images,
             hashes=twin.hashes[:prompt_blocks] if twin else [],
         )
-        account.hasher.update(prompt[: len(account.hashes) * self.footprint.block_size])
+        feed(account.hasher, prompt, 0, len(account.hashes) * self.footprint.block_size, images)
         self._hash_blocks(account, prompt_blocks)
         self._cache.stale.add(account)
         return account
@@ -418,7 +425,7 @@ class Ledger:
         hashes = account.hashes
         hasher = account.hasher
         for start in range(len(hashes) * size, count * size, size):
-            hasher.update(account.tokens[start : start + size])
+            feed(hasher, account.tokens, start, start + size, account.images)
             hashes.append(hasher.digest())
 
 

@@ -16,7 +16,9 @@ from kvplane.contract.footprint import Footprint
 from kvplane.dataplane.kv.account import NO_BLOCK, Account
 from kvplane.dataplane.kv.pool import Idleness, Pool
 from kvplane.dataplane.kv.prefix_cache import PrefixCache
+from kvplane.dataplane.protocol.images import ImageSpan
 from kvplane.dataplane.protocol.kv_transfer import Seal, TransferError
+from kvplane.dataplane.protocol.prefix_hashes import feed
 from kvplane.dataplane.protocol.submission import Submission
 
 
@@ -27,9 +29,9 @@ class Parcel:
     account: Account | None = None  # which waits to be admitted with it
 
 
-def seal_of(scope: str, tokens: "array[int]", length: int) -> Seal:
+def seal_of(scope: str, tokens: "array[int]", length: int, images: Sequence[ImageSpan]) -> Seal:
     digest = hashlib.blake2b(hashlib.blake2b(scope.encode()).digest(), digest_size=32)
-    digest.update(tokens[:length])
+    feed(digest, tokens, 0, length, images)
     return Seal(tokens=length, digest=digest.digest())
 
 
@@ -101,7 +103,7 @@ class Parcels:
         known = array("i", submission.prompt + submission.output)
         with suppress(TransferError):
             self.extend(parcel, list(places_held(self._footprint, tokens)))
-            self.seal(parcel, seal_of(submission.scope, known, tokens))
+            self.seal(parcel, seal_of(submission.scope, known, tokens, submission.images))
 
     def drop(self, parcel: Parcel) -> None:
         if parcel in self._kept:
@@ -110,11 +112,13 @@ class Parcels:
     # Being used
 
     def claim(self, parcel: Parcel, account: Account, scope: str) -> None:
-        """Give it to a new account, if it is the KV of that account's own tokens and scope."""
+        """Give it to a new account, if it is the KV of that account's own prompt and scope."""
         seal = parcel.seal
         # The last token is always computed, since its logits are wanted.
         usable = seal and seal.tokens < len(account.tokens) and account.reads_cache
-        if not (seal and usable and seal == seal_of(scope, account.tokens, seal.tokens)):
+        if not (
+            seal and usable and seal == seal_of(scope, account.tokens, seal.tokens, account.images)
+        ):
             self.drop(parcel)
         elif parcel in self._kept:
             parcel.account = account

@@ -11,7 +11,7 @@ class Seal(msgspec.Struct, frozen=True):
     """With the pieces before it, the last piece completes the KV of a request's first tokens."""
 
     tokens: int
-    digest: bytes  # of those tokens and their cache scope
+    digest: bytes  # of those tokens, their images and their cache scope
 
 
 class Piece(msgspec.Struct, tag=True):

@@ -13,7 +13,7 @@ class Owed(msgspec.Struct, frozen=True, array_like=True):
     priority: int
     requests: int
     known_tokens: int
-    owed_tokens: int
+    owed_tokens: int  # encoding counts as the tokens that take as long
     pairs: int
     waiting: int
     blocks: int

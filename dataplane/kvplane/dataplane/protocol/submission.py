@@ -29,6 +29,7 @@ class Rejection(StrEnum):
     QUEUED_TOKENS = "max_num_queued_tokens"
     QUEUED_PER_TENANT = "max_num_queued_reqs_per_tenant"
     QUEUED_TEXT = "queued_text"  # too much waits to be parsed, tokenised or compiled
+    QUEUED_IMAGES = "queued_images"  # their pixels take too much memory
     DISPLACED = "displaced"
     QUEUE_TIMEOUT = "queue_timeout"
     OVERLOADED = "overloaded"  # under `slo`, it would not be served in time
@@ -74,6 +75,14 @@ class Submission(msgspec.Struct, frozen=True):
     @property
     def output_tokens(self) -> int:
         return len(self.output) // 4
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(len(each.data) for span in self.images for each in span.inputs.values())
+
+    def has_prompt_of(self, other: "Submission") -> bool:
+        """Two pictures of one size have the same tokens."""
+        return self.prompt == other.prompt and self.images == other.images
 
     @property
     def scope(self) -> str:

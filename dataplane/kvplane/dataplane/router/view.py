@@ -184,7 +184,8 @@ class FleetView:
         landmarks: Landmarks = {}
         brings_kv = state is State.RUNNING and first.output
         if not brings_kv and (first.sampling.prompt_logprobs is None or first.output):
-            landmarks = landmark_hashes(first.scope, first.prompt + first.output, self._block_sizes)
+            known = first.prompt + first.output
+            landmarks = landmark_hashes(first.scope, known, self._block_sizes, first.images)
         return Ask(
             ids=[choice.id for choice in choices],
             priority=first.priority,

@@ -34,13 +34,6 @@ class EncoderRoom:
             whole_spans=self.vision.whole_spans,
         )
 
-    def bounds(self, max_num_batched_tokens: int) -> dict[str, int]:
-        """On the tokens of one span, by flag."""
-        bounds = {"--encoder-cache-size": self.cache, "--max-num-encoder-input-tokens": self.budget}
-        if self.vision.whole_spans:
-            bounds["--max-num-batched-tokens"] = max_num_batched_tokens
-        return bounds
-
     def weight_bytes(self, dtype_bytes: int) -> int:
         return self.vision.parameters * dtype_bytes
 

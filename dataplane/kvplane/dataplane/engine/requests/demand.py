@@ -80,7 +80,13 @@ class Estimator:
         return int(prompt_tokens * typical.uncached_tokens / typical.prompt_tokens)
 
     def demand(
-        self, classes: Column, known: Column, owed: Column, most_output: Column, tpot_ns: Column
+        self,
+        classes: Column,
+        known: Column,
+        owed: Column,
+        to_encode: Column,
+        most_output: Column,
+        tpot_ns: Column,
     ) -> Demand:
         typical: Sequence[_Typical] = [self._typical[each] for each in range(classes.max() + 1)]
         outputs = np.minimum(most_output, np.array([t.output_tokens for t in typical])[classes])
@@ -108,7 +114,8 @@ class Estimator:
 
         prompt = owed.astype(np.float64)
         attention_ps = pairs(known - owed, owed).astype(np.float64) * cost.pair_ps
+        prompt_ps = attention_ps + to_encode.astype(np.float64) * cost.encode_ps
         decoding_ps = outputs * (cost.sample_ps + cost.context_ps * context)
-        prefill_ns = time_ns(prompt, attention_ps, np.zeros_like(prompt))
-        total_ns = time_ns(prompt + outputs, attention_ps + decoding_ps, outputs * room)
+        prefill_ns = time_ns(prompt, prompt_ps, np.zeros_like(prompt))
+        total_ns = time_ns(prompt + outputs, prompt_ps + decoding_ps, outputs * room)
         return Demand(prefill_ns, total_ns - prefill_ns, room)

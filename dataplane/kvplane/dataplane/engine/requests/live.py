@@ -22,7 +22,7 @@ from kvplane.dataplane.engine.requests.table import RequestTable
 from kvplane.dataplane.engine.step import Version
 from kvplane.dataplane.kv.ledger import Ledger
 from kvplane.dataplane.protocol.classes import in_class, with_class
-from kvplane.dataplane.protocol.limits import QueueBounds, refusal
+from kvplane.dataplane.protocol.limits import QueueBounds, refusal, span_refusal
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 from kvplane.dataplane.protocol.waiting import DISPLACED, PAST_DEADLINE, QUEUE_TIMED_OUT
 from kvplane.dataplane.runner.interface import Drafter, Grammar, SamplerState
@@ -100,7 +100,7 @@ class LiveRequests:
         for choice in choices:
             assert choice.id not in self.unended, "the front end mints a new id for each request"
             why = refusal(choice.prompt_tokens, choice.max_tokens, self.max_model_len)
-            settled = why or with_class(choice, policy.classes)
+            settled = why or span_refusal(choice, self.limits) or with_class(choice, policy.classes)
             if isinstance(settled, str):
                 return self.turn_away(choices, Outcome.REFUSED, settled)
             classified.append(settled)
@@ -122,7 +122,7 @@ class LiveRequests:
             self.end(other, Outcome.SHED, DISPLACED)
         added: list[Request] = []
         for choice, grammar in zip(classified, grammars, strict=True):
-            twin = added[-1] if added and added[-1].submission.prompt == choice.prompt else None
+            twin = added[-1] if added and choice.has_prompt_of(added[-1].submission) else None
             added.append(self._add(choice, class_priority, grammar, twin))
         if len(added) > 1:
             for request in added:
@@ -170,13 +170,18 @@ class LiveRequests:
         self._submitted += 1
         prompt = array("i", submission.prompt)
         account = self.ledger.open(
-            self._submitted, prompt, submission.scope, twin.account if twin else None
+            self._submitted,
+            prompt,
+            submission.scope,
+            twin.account if twin else None,
+            submission.images,
         )
         request = Request(
             submission=submission,
             account=account,
             number=self._submitted,
             class_priority=class_priority,
+            image_bytes=0 if twin else submission.image_bytes,
         )
         if not submission.sampling.plain:
             request.sampler_state = SamplerState(

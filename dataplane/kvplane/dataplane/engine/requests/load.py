@@ -6,7 +6,7 @@ from kvplane.contract.cost import StepCost, pairs
 from kvplane.contract.footprint import Column, Footprint
 from kvplane.contract.settings import ServiceClass, by_priority, class_indexes
 from kvplane.dataplane.engine.requests.live import LiveRequests
-from kvplane.dataplane.engine.requests.table import Columns
+from kvplane.dataplane.engine.requests.table import Columns, to_encode
 from kvplane.dataplane.protocol.load import Load, Owed
 
 
@@ -18,6 +18,7 @@ def load_of(requests: LiveRequests, serial: int, cost: StepCost) -> Load:
         ledger.footprint,
         requests.policy.classes,
         limits.max_num_batched_tokens,
+        cost,
     )
     return Load(
         serial=serial,
@@ -34,7 +35,11 @@ def load_of(requests: LiveRequests, serial: int, cost: StepCost) -> Load:
 
 
 def _streams_and_queues(
-    table: Columns, footprint: Footprint, classes: tuple[ServiceClass, ...], max_chunk: int
+    table: Columns,
+    footprint: Footprint,
+    classes: tuple[ServiceClass, ...],
+    max_chunk: int,
+    cost: StepCost,
 ) -> tuple[Column, tuple[Owed, ...]]:
     """The context of each stream, and by class what the other live requests are owed."""
     live = table.number > 0
@@ -51,11 +56,12 @@ def _streams_and_queues(
     start = np.minimum(np.maximum(computed, table.borrowed[rows] * (1 - resident)), known - 1)
     held = np.where(resident, footprint.held(computed), table.shared_blocks[rows])
     blocks = np.maximum(0, footprint.blocks(known, max_chunk) - held)
+    encoding = to_encode(table, rows, start) * cost.encode_ps // max(1, cost.token_ps)
     each = np.array(
         (
             np.ones_like(rows),
             known,
-            known - start,
+            known - start + encoding,
             pairs(start, known - start),
             1 - resident,
             blocks,

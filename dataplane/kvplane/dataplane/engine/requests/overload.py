@@ -26,7 +26,7 @@ from kvplane.contract.settings import (
 )
 from kvplane.dataplane.engine.requests.demand import Demand, Estimator, Floats
 from kvplane.dataplane.engine.requests.request import Request
-from kvplane.dataplane.engine.requests.table import RequestTable
+from kvplane.dataplane.engine.requests.table import RequestTable, to_encode
 from kvplane.dataplane.protocol.submission import Submission
 
 # These two are multiples of a class's first-token target.
@@ -188,11 +188,14 @@ class Overload:
         prompts = [choice.prompt_tokens for choice in choices]
         uncached = [self._estimator.uncached(index, tokens) for tokens in prompts]
         # Choices of one prompt compute it once.
-        twins = [at > 0 and c.prompt == choices[at - 1].prompt for at, c in enumerate(choices)]
+        twins = [at > 0 and c.has_prompt_of(choices[at - 1]) for at, c in enumerate(choices)]
+        own_owed = np.where(twins, 0, uncached)
+        own_images = np.minimum(own_owed, [sum(span.length for span in c.images) for c in choices])
         demand = self._estimator.demand(
             classes=np.concatenate((classes, [index] * len(choices))),
             known=np.concatenate((known, prompts)),
-            owed=np.concatenate((owed, np.where(twins, 0, uncached))),
+            owed=np.concatenate((owed, own_owed)),
+            to_encode=np.concatenate((to_encode(table, live, known - owed), own_images)),
             most_output=np.concatenate(
                 (table.max_tokens[live] - outputs, [choice.max_tokens for choice in choices])
             ),

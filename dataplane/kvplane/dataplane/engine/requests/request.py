@@ -8,7 +8,7 @@ from enum import Enum, auto
 from kvplane.dataplane.kv.account import Account
 from kvplane.dataplane.protocol.sampling import Logprobs, SamplingParams
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
-from kvplane.dataplane.runner.interface import SamplerState
+from kvplane.dataplane.runner.interface import RowImage, SamplerState
 
 BAD_GRAMMAR = "The schema or pattern cannot be enforced. Correct or simplify it."
 
@@ -39,6 +39,7 @@ class Request:
     id: str = field(init=False)
     tokens: "array[int]" = field(init=False)
     sampling: SamplingParams = field(init=False)
+    images: tuple[RowImage, ...] = field(init=False)
 
     phase: Phase = Phase.WAITING
     number: int = 0  # order of submission; 0 if it was turned away
@@ -46,6 +47,7 @@ class Request:
     index: int = 0  # in the request table
     share: int = 0  # the index of its tenant's fair share
     late: bool = False
+    image_bytes: int = 0  # 0 for a twin, which shares them
     choices: Sequence["Request"] = ()  # all of its response, while it has several and none has run
 
     notable: Container[int] = ANY_TOKEN  # the next tokens that call for a closer look
@@ -77,6 +79,8 @@ class Request:
         self.id = self.submission.id
         self.tokens = self.account.tokens
         self.sampling = self.submission.sampling
+        scope = self.submission.scope
+        self.images = tuple(RowImage((scope, span.digest), span) for span in self.submission.images)
 
     @property
     def prompt_tokens(self) -> int:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from kvplane.dataplane.engine.requests.ordered import Ordered
 from kvplane.dataplane.engine.requests.request import Request
-from kvplane.dataplane.protocol.limits import QueueBounds
+from kvplane.dataplane.protocol.limits import MOST_QUEUED_IMAGE_BYTES, QueueBounds
 from kvplane.dataplane.protocol.submission import Rejection, Submission
 
 
@@ -113,6 +113,7 @@ class Unstarted:
         self._bounds = bounds
         self._begun = _Begun()  # the other fields are of those that can be shed
         self._tokens = 0
+        self._image_bytes = 0
         self._by_arrival = Ordered[Request]()
         self._young = Ordered[Request]()  # those that have not aged
         self._queues: dict[str, dict[int, _Queue]] = {}  # by tenant and class
@@ -186,6 +187,8 @@ class Unstarted:
         requests += len(self._by_arrival) + len(choices)
         tokens += self._tokens + sum(choice.prompt_tokens for choice in choices)
         own += self._per_tenant[tenant] + len(choices)
+        own_bytes = sum(choice.image_bytes for choice in _without_twins(choices))
+        other_bytes = self._image_bytes
         while True:
             if own > (per_tenant or inf):
                 met = Rejection.QUEUED_PER_TENANT
@@ -197,6 +200,9 @@ class Unstarted:
             elif requests > 1 and tokens > (bounds.max_num_queued_tokens or inf):
                 met = Rejection.QUEUED_TOKENS
                 full = f"The queue is full at {bounds.max_num_queued_tokens} tokens"
+            elif own_bytes and other_bytes and own_bytes + other_bytes > MOST_QUEUED_IMAGE_BYTES:
+                met = Rejection.QUEUED_IMAGES
+                full = f"The queue is full at {MOST_QUEUED_IMAGE_BYTES >> 20} MiB of images"
             else:
                 return list(shed)
             if met not in orders:  # each bound has its own order
@@ -208,6 +214,7 @@ class Unstarted:
                 shed[request] = None
                 requests -= 1
                 tokens -= request.prompt_tokens
+                other_bytes -= request.image_bytes
                 own -= request.submission.tenant == tenant
 
     def _worse_than(
@@ -229,6 +236,8 @@ class Unstarted:
         for badness, request in _newest_first(queues, by_tokens):
             if (badness.class_priority, badness.length) <= (class_priority, own_length):
                 return
+            if bound is Rejection.QUEUED_IMAGES and not request.image_bytes:
+                continue
             if request in self._young or badness.class_priority == class_priority:
                 yield request
 
@@ -238,6 +247,7 @@ class Unstarted:
     def _count(self, request: Request, queue: _Queue, change: int) -> None:
         self._per_tenant[request.submission.tenant] += change
         self._tokens += change * request.prompt_tokens
+        self._image_bytes += change * request.image_bytes
         queue.tokens += change * request.prompt_tokens
 
     def _take_out(self, queue: _Queue) -> None:
@@ -252,6 +262,11 @@ class Unstarted:
         if not queue.requests:
             return ()
         return (self._young_queues if queue.newest in self._young else self._aged_queues).values()
+
+
+def _without_twins(choices: Sequence[Submission]) -> list[Submission]:
+    """The first of the choices of each prompt."""
+    return [c for at, c in enumerate(choices) if not (at and c.has_prompt_of(choices[at - 1]))]
 
 
 def _whole_responses(requests: Iterable[Request]) -> dict[Request, None]:

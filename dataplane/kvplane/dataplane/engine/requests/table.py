@@ -29,6 +29,8 @@ class Columns(NamedTuple):
     first_token_ns: Column  # an estimate, while that token is being computed
     late: Column
     has_sampler_state: Column
+    image_tokens: Column  # of its prompt
+    images_end: Column  # of its last span; 0 if it has none
     visible: Column  # whether it runs, or is in its queue's window
     verdict_code: Column  # its latest verdict and reason, as the journal codes them
     last_token: Column  # of its output; negative while on the device, as in a Batch
@@ -38,6 +40,12 @@ class Columns(NamedTuple):
     draft_trials: Column
     draft_misses: Column
     asked_until: Column  # `known`, after the last step for which the drafter was asked
+
+
+def to_encode(table: Columns, indexes: Column, start: Column) -> Column:
+    """About how many image tokens these requests have from `start` on."""
+    tokens: Column = np.clip(table.images_end[indexes] - start, 0, table.image_tokens[indexes])
+    return tokens
 
 
 class RequestTable:
@@ -65,6 +73,9 @@ class RequestTable:
         columns.arrived_ns[index] = request.submission.arrived_ns
         columns.max_tokens[index] = request.submission.max_tokens
         columns.has_sampler_state[index] = request.sampler_state is not None
+        if spans := request.submission.images:
+            columns.image_tokens[index] = sum(span.length for span in spans)
+            columns.images_end[index] = spans[-1].end
         if (submission := request.submission).output:
             columns.first_token_ns[index] = submission.first_token_ns or submission.arrived_ns
             columns.last_token[index] = request.tokens[-1]
