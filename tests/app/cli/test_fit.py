@@ -224,3 +224,27 @@ def test_a_worker_that_copies_the_one_head_of_the_full_layers_counts_it_whole(tm
     (tmp_path / "config.json").write_text(json.dumps(gemma_12b))
     assert run(["fit", str(tmp_path), "--memory", "24GiB", "-tp", "4"]) == 0
     assert "96.0 KiB in bfloat16, and 16.0 KiB behind the window" in capsys.readouterr().out
+
+
+def test_a_tower_counts_unless_images_are_off(fit, capsys, tmp_path):
+    config = json.loads((GEMMA_27B / "config.json").read_text())
+    config["vision_config"] = {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 27,
+        "image_size": 896,
+        "patch_size": 14,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text('{"size": {"height": 896, "width": 896}}')
+    text = fit(GEMMA_27B, "--memory", "80GiB")
+    assert fit(tmp_path, "--memory", "80GiB", "--language-model-only") == text
+    seeing = fit(tmp_path, "--memory", "80GiB")
+    lost = (text["kv_blocks"] - seeing["kv_blocks"]) * text["block_bytes"]
+    assert seeing["encoder_bytes"] == pytest.approx(lost, rel=0.01)
+    larger = fit(tmp_path, "--memory", "80GiB", "--encoder-cache-size", 16_384 + 1000)
+    assert larger["encoder_bytes"] - seeing["encoder_bytes"] == 1000 * 5376 * 2
+    assert run(["fit", str(tmp_path), "--memory", "80GiB"]) == 0
+    assert "a tower of about 423 million parameters" in capsys.readouterr().out
+    assert run(["fit", str(tmp_path), "--memory", "60GiB"]) == 2
+    assert "--language-model-only" in capsys.readouterr().err

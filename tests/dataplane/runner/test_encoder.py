@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -11,11 +12,14 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from kvplane.dataplane.images.options import ImageOptions
+from kvplane.dataplane.models.vision.config import Vision
 from kvplane.dataplane.protocol.images import Array
 from kvplane.dataplane.protocol.sampling import SamplingParams
-from kvplane.dataplane.runner import prompt_passes
+from kvplane.dataplane.runner import prompt_passes, worker
+from kvplane.dataplane.runner.encoder_room import EncoderRoom
 from kvplane.dataplane.runner.interface import Batch, PromptStretch
 from kvplane.dataplane.runner.model_runner import ModelRunner
+from kvplane.dataplane.runner.options import ModelOptions
 from support.seeing import prompt_of, their_logits, transformers_model
 from support.thread_workers import ThreadWorker
 from support.tiny_model import SEEING
@@ -192,6 +196,43 @@ def test_a_quantised_language_model_keeps_the_tower_as_stored(seeing_model, expe
     assert 0 < (runner.logits(batch)[0] - theirs).norm() < 0.1 * theirs.norm()
 
 
+@pytest.mark.parametrize("name", SEEING)
+def test_the_config_tells_the_size_of_the_tower(name, seeing_model):
+    runner = runner_of(seeing_model(name))
+    weights = runner._worker.encoder._tower.parameters()
+    assert runner.encoder_room.vision.parameters == sum(w.numel() for w in weights if w.ndim > 1)
+
+
+def test_the_pool_leaves_room_for_the_encoder(seeing_model, monkeypatch):
+    monkeypatch.setattr(worker, "free_memory", lambda: 2**26)
+
+    def pool_bytes(**options):
+        runner = ModelRunner(seeing_model("idefics3"), device="cpu", kernels="reference", **options)
+        return runner.blocks_in_free_memory(16, 256) * runner.block_bytes
+
+    text_only = pool_bytes(images=ImageOptions(language_model_only=True))
+    with_cache = pool_bytes(encoder_cache_size=2**16)
+    half_the_cache = 2**16 * 64 * 4 / 2
+    assert text_only - with_cache == pytest.approx(half_the_cache, rel=0.02)
+    assert pool_bytes(encoder_cache_size=2**16, max_num_encoder_input_tokens=2048) < with_cache
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "most_tokens", "flags", "sizes"),
+    [
+        (True, 64, {}, (64, 16_384)),
+        (False, 64, {}, (2048, 16_384)),
+        (False, 16_384, {}, (16_384, 32_768)),
+        (True, 64, {"max_num_encoder_input_tokens": 10_000}, (10_000, 20_000)),
+        (False, 64, {"encoder_cache_size": 100}, (100, 100)),
+    ],
+)
+def test_the_budget_and_the_cache(on_cpu, most_tokens, flags, sizes):
+    vision = Vision(given={}, text_size=8, most_tokens=most_tokens)
+    room = EncoderRoom.of(vision, ModelOptions(**flags), on_cpu=on_cpu)
+    assert (room.budget, room.cache) == sizes
+
+
 def rewrite_weights(change):
     def rewrite(folder):
         path = folder / "model.safetensors"
@@ -248,11 +289,12 @@ def test_a_model_that_cannot_see_still_reads_text(
     torch.testing.assert_close(runner.logits(batch)[0], theirs, atol=1e-4, rtol=0)
 
 
-def test_the_tower_may_be_nested_as_older_transformers_saved_it(seeing_model, expected, tmp_path):
+@pytest.mark.parametrize("prefix", ["vision_tower.vision_model.", "model.vision_tower."])
+def test_the_tower_may_be_nested_as_any_transformers_did(prefix, seeing_model, expected, tmp_path):
     folder = shutil.copytree(seeing_model("gemma3"), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     nested = {
-        name.replace(".vision_model.", ".").replace("tower.", "tower.vision_model."): it.clone()
+        re.sub(r".*vision_tower\.(vision_model\.)?", prefix, name): it.clone()
         for name, it in weights.items()
     }
     save_file(nested, folder / "model.safetensors")

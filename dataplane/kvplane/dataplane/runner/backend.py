@@ -33,6 +33,12 @@ def choose_dtype(name: str, config: ModelConfig) -> torch.dtype:
     return DTYPES[settle_dtype(name, config)]
 
 
+def choose_tower_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Without instructions for them, torch's 16-bit products take four times as long on a CPU."""
+    native = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return dtype if native or device.type != "cpu" else torch.float32
+
+
 def choose_device(name: str, kernels: str) -> torch.device:
     if name == "auto":
         return torch.device("cpu") if kernels == "cpu" else _gpu_if_usable(kernels)

@@ -22,7 +22,12 @@ from kvplane.dataplane.models.weights.checkpoint import ReadTensor, as_stored, o
 from kvplane.dataplane.models.weights.dummy import dummy_weights
 from kvplane.dataplane.models.weights.shard import footprint_of, split
 from kvplane.dataplane.runner import collectives, memory, profiling
-from kvplane.dataplane.runner.backend import choose_device, choose_dtype, choose_kernels
+from kvplane.dataplane.runner.backend import (
+    choose_device,
+    choose_dtype,
+    choose_kernels,
+    choose_tower_dtype,
+)
 from kvplane.dataplane.runner.encoder_room import EncoderRoom
 from kvplane.dataplane.runner.image_spans import spans_of
 from kvplane.dataplane.runner.interface import Batch, Copies
@@ -37,6 +42,9 @@ if TYPE_CHECKING:
     from kvplane.dataplane.runner.encoder import Encoder
 
 log = logging.getLogger(__name__)
+
+LONG_ON_A_CPU = 2048
+"""Tokens of one image. Only Qwen's processor makes more."""
 
 
 class Worker:
@@ -65,6 +73,7 @@ class Worker:
         self._draft_model: Worker | None = None
         self._cache: Tensor | None = None
         self._swap_space = torch.empty(0)
+        self._tower_dtype = choose_tower_dtype(self.dtype, self.device)
         self.encoder: Encoder | None = None
         self.encoder_room: EncoderRoom | None = None
         if self.whole.vision and index == 0:
@@ -77,7 +86,7 @@ class Worker:
         shards = self._shards if on_cpu else [self._shard]
         needed = sum(shard.weight_bytes(self.dtype.itemsize) for shard in shards)
         if self.encoder_room:
-            needed += self.encoder_room.weight_bytes(self.dtype.itemsize)
+            needed += self.encoder_room.weight_bytes(self._tower_dtype.itemsize)
         free = free_memory() if on_cpu else self._free_bytes()
         if needed > free:
             splits = self._ours and not on_cpu
@@ -107,13 +116,19 @@ class Worker:
 
         folder = None if self._options.load_format == "dummy" else self._folder
         try:
-            tower = load_tower(room.vision, folder, self.dtype, self.device)
+            tower = load_tower(room.vision, folder, self._tower_dtype, self.device)
         except NoTowerError as error:
             log.warning("The model takes no images. %s", error)
             self.whole = self.whole.text_only(str(error))
             self.encoder_room = None
         else:
             self.encoder = Encoder(room.vision, tower)
+            if self.device.type == "cpu" and room.vision.most_tokens > LONG_ON_A_CPU:
+                log.warning(
+                    "One image can take %d tokens, and every stream waits while a CPU encodes it. "
+                    "To have pictures scaled down, lower max_pixels in --mm-processor-kwargs",
+                    room.vision.most_tokens,
+                )
 
     def _load_through_transformers(self) -> str:
         # Here, since importing transformers' models takes seconds.
@@ -350,9 +365,9 @@ class Worker:
         """Of its cache, and of its largest call unless that is measured with the largest step."""
         if self.encoder_room is None:
             return 0
-        size = self.encoder_room.cache_bytes(self.dtype.itemsize)
+        size = self.encoder_room.cache_bytes(self._tower_dtype.itemsize)
         if not self._program.preallocates:
-            size += self.encoder_room.activation_bytes(self.dtype.itemsize)
+            size += self.encoder_room.activation_bytes(self._tower_dtype.itemsize)
         return size
 
     def _most_draws(self, tokens: int, rows: int) -> int:
