@@ -83,7 +83,7 @@ def _stream(rng):
         draft_room=rng.choice([0, 2, 8, 8]),
         acceptance=rng.choice([0, 300, 600, 800, 950, 1000]),
         draft_misses=rng.choice([0, 0, 0, 500, 1000]),
-        draft_lag=rng.choice([0, 1, known - 1]),
+        draft_lag=rng.choice([0, 1, 50, 3000]),
     )
 
 

@@ -3,6 +3,7 @@
 Each slip is planted in the policy alone, and only the checker is asked.
 """
 
+import pkgutil
 import random
 from dataclasses import replace
 from functools import cache
@@ -17,6 +18,7 @@ from kvplane.contract.settings import PolicySettings, ServiceClass
 from kvplane.controlplane.checker.plans import faults
 from kvplane.controlplane.policy import decide
 from kvplane.controlplane.policy.slo import deadlines
+from support.crowded import any_case
 from support.snapshots import Row, snapshot
 
 MS = 1_000_000
@@ -130,3 +132,32 @@ def test_a_slip_in_the_policy_is_caught(monkeypatch, name, slip):
     monkeypatch.setattr(import_module(f"kvplane.controlplane.policy.{module}"), attribute, slip)
     monkeypatch.setattr(deadlines, "_targets", deadlines._targets.__wrapped__)
     assert next(complaints(), None)
+
+
+def crowded_cases():
+    policies = ("priority", "slo")
+    return (any_case(random.Random(seed), policy) for seed in range(1000) for policy in policies)
+
+
+CROWDED_SLIPS = [
+    ("drafts.FIRST_LENGTH", 3),
+    ("drafts.TRIAL_INTERVAL", 2),
+    ("drafts.room._spare_blocks", lambda state, verdicts: state.free_blocks // 2),
+    ("drafts.positions.LEAST_GAIN_PERCENT", -20),
+    ("drafts.positions.LAG_TOKENS", 10**6),
+    ("drafts.positions._plain_step_ns", lambda state, verdicts: 0),
+    ("encoder._budget", lambda state, settings: state.limits.encoder_budget),
+    ("encoder._budget", lambda state, settings: 0),
+    ("encoder.Encoder.encodes", lambda *_: 0),
+    ("encoder.Encoder.room_for", lambda *_: 0),
+    ("grant._Walk._bars_admission", lambda self, row, waits: waits),
+]
+
+
+@pytest.mark.parametrize(("name", "slip"), CROWDED_SLIPS, ids=[name for name, _ in CROWDED_SLIPS])
+def test_a_slip_about_drafts_or_images_is_caught(monkeypatch, name, slip):
+    owner, _, attribute = name.rpartition(".")
+    monkeypatch.setattr(
+        pkgutil.resolve_name(f"kvplane.controlplane.policy.{owner}"), attribute, slip
+    )
+    assert any(faults(state, decide(state, settings)) for state, settings in crowded_cases())
