@@ -2,7 +2,8 @@
 """Judge `kvplane scenario` transcripts, sharing no code with the scheduler.
 
 Usage: check.py SCENARIO.json...    (KVPLANE names the command; default: kvplane)
-docs/scheduling.md has both formats. Prefix sharing, windows and swap are not modelled.
+docs/scheduling.md has both formats. Prefix sharing, windows, swap and the encoder's cache are not
+modelled.
 """
 
 import json
@@ -51,7 +52,7 @@ class Judge:
             r["id"]: Request(r, (r.get("priority", 0) if by_priority else 0, r.get("step", 1), i))
             for i, r in enumerate(scenario["requests"])
         }
-        self.grants: dict[int, Json] = {}
+        self.lines: dict[int, Json] = {}
 
     def step(self, line: Json) -> Iterator[str]:
         step = line["step"]
@@ -99,13 +100,16 @@ class Judge:
             victim.preemptions += 1
 
     def run(self, line: Json) -> Iterator[str]:
-        self.grants[line["step"]] = line["granted"]
+        self.lines[line["step"]] = line
         for name, tokens in line["granted"].items():
             r = self.requests[name]
             if not 0 < tokens <= r.owed:
                 yield f"{name} is granted {tokens} tokens and owed {r.owed}"
             r.in_cache += tokens
             r.computed += tokens
+            for image in r.spec.get("images", []) if self.settings.get("whole_spans") else []:
+                if 0 < r.in_cache - image["start"] < image["tokens"]:
+                    yield f"{name}'s chunk ends inside an image"
             if r.owed == 0:
                 r.generated += 1
                 r.first_token_step = r.first_token_step or line["step"]
@@ -136,9 +140,10 @@ class Judge:
                 got = getattr(self.requests[name], field)
                 if got is None or got > most:
                     yield f"{name}: {field} is {got}, at most {most} is right"
-        for step, grants in expect.get("granted_at", {}).items():
-            if self.grants.get(int(step)) != grants:
-                yield f"step {step} grants {self.grants.get(int(step))}, {grants} is right"
+        for verdict in ("granted", "deferred", "preempted"):
+            for step, right in expect.get(f"{verdict}_at", {}).items():
+                if (got := self.lines.get(int(step), {}).get(verdict)) != right:
+                    yield f"step {step} has {verdict} {got}, {right} is right"
 
 
 def judged(scenario: Json, transcript: str) -> list[str]:

@@ -105,7 +105,8 @@ def test_drafts_that_seem_not_to_pay_are_tried_again():
 
 
 def test_a_lease_has_blocks_for_drafts_that_are_all_accepted():
-    assert planned(stream(990)).lease == 8
+    assert planned(stream(990), cost=DRAFT_MODEL).lease == 8
+    assert planned(stream(990), cost=SLOPED).lease == 4, "the drafter is not measured"
     assert planned(stream(990), cost=SLOPED, kv_blocks=17).lease == 3
 
 

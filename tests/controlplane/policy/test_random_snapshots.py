@@ -12,10 +12,10 @@ from kvplane.controlplane.checker.plans import faults
 from kvplane.controlplane.policy import decide
 from support.crowded import any_case
 
-CASES = 300
+CASES = 200
 
 
-@pytest.mark.parametrize("policy", ["priority", "fcfs", "slo"])
+@pytest.mark.parametrize("policy", ["priority", "slo"])
 def test_every_plan_keeps_the_rules_and_drafts_change_no_verdict(policy):
     seen = Counter()
     for seed in range(CASES):

@@ -82,6 +82,7 @@ def test_a_file_as_people_save_it_gives_the_same_result(run, save):
         ('"block_size": 4,', "", "missing required field `block_size`"),
         ('"block_size": 4,', '"block_size": 4', "line 6"),
         ('": "priority', '": "lifo', "Choose from priority, fcfs"),
+        ('"step": 3', '"step": 3, "images": [{"start": 5, "tokens": 9}]', "image 1: it must lie"),
         ('"urgent"', '"background"', "2 requests have the id"),
         ('"step": 3', '"step": 3, "abort_step": 2', "request 2: it is aborted at step 2, before"),
     ],

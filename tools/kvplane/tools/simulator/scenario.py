@@ -1,5 +1,6 @@
 """Runs a scenario step by step, with no prefix cache, and tells what happened in each."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,9 +11,10 @@ from kvplane.controlplane.plugins.deciding import decide
 from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.records.journal import Decision, Turn
 from kvplane.dataplane.kv.ledger import Ledger
+from kvplane.dataplane.protocol.images import ImageSpan
 from kvplane.dataplane.protocol.submission import Submission
 from kvplane.dataplane.scheduler_client.decider import Decide, InProcess
-from kvplane.tools.simulator.scenario_file import Scenario, ScenarioRequest
+from kvplane.tools.simulator.scenario_file import Scenario, ScenarioImage, ScenarioRequest
 from kvplane.tools.simulator.simulated_model import STOP_TOKENS, SimulatedModel, stopping_at
 from kvplane.tools.simulator.simulator import Stepper
 
@@ -72,7 +74,14 @@ def _submission(request: ScenarioRequest, arrived_ns: int) -> Submission:
         sampling=stopping_at(length),
         stop_token_ids=STOP_TOKENS,
         priority=request.priority,
+        images=tuple(_span(request, image) for image in request.images),
     )
+
+
+def _span(request: ScenarioRequest, image: ScenarioImage) -> ImageSpan:
+    name = (request.id, image.start) if image.image is None else str(image.image)
+    digest = hashlib.sha256(ascii((name, image.tokens)).encode()).digest()
+    return ImageSpan(start=image.start, length=image.tokens, digest=digest, inputs={})
 
 
 def _line(step: int, turns: list[Turn], decision: Decision | None, names: dict[int, str]) -> Line:

@@ -19,6 +19,12 @@ from kvplane.tools.simulator.cost_file import LayerWindows
 LONGEST_PROMPT = 100_000_000  # its tokens are held in memory
 
 
+class ScenarioImage(msgspec.Struct, frozen=True):
+    start: Count
+    tokens: Positive
+    image: str | int | None = None  # equal for equal pictures; without it, it is like no other
+
+
 class ScenarioRequest(msgspec.Struct, frozen=True):
     id: str | int
     prompt_tokens: Annotated[int, msgspec.Meta(ge=0, le=LONGEST_PROMPT)]
@@ -27,6 +33,7 @@ class ScenarioRequest(msgspec.Struct, frozen=True):
     priority: Priority = 0
     stops_after: Positive | None = None
     abort_step: Positive | None = None
+    images: tuple[ScenarioImage, ...] = ()
 
 
 class _Settings(msgspec.Struct):
@@ -37,6 +44,9 @@ class _Settings(msgspec.Struct):
     waiting_window: Positive | None = None
     layer_windows: LayerWindows = (FULL_ATTENTION,)
     state_blocks: Count = 0
+    encoder_budget: Positive | None = None
+    encoder_cache: Positive | None = None
+    whole_spans: bool = False
     scheduling_policy: str | None = None
     long_prefill_token_threshold: Count | None = None
     prefill_schedule_interval: Positive | None = None
@@ -79,11 +89,15 @@ def read_scenario(path: Path) -> Scenario:
         policy = as_installed(policy)
     except UserError as error:
         raise UserError(f"{path}, settings: {error}") from None
+    encoder_budget = settings.encoder_budget or settings.max_num_batched_tokens
     limits = Limits(
-        settings.kv_blocks,
-        settings.max_num_seqs,
-        settings.max_num_batched_tokens,
-        settings.waiting_window or settings.max_num_seqs,
+        kv_blocks=settings.kv_blocks,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        waiting_window=settings.waiting_window or settings.max_num_seqs,
+        encoder_budget=encoder_budget,
+        encoder_cache=settings.encoder_cache or encoder_budget,
+        whole_spans=settings.whole_spans,
     )
     windows = tuple(sorted(settings.layer_windows))
     footprint = Footprint(settings.block_size, windows, settings.state_blocks)
@@ -97,4 +111,12 @@ def _request(value: Any, place: str) -> ScenarioRequest:
             f"{place}: it is aborted at step {request.abort_step}, before it arrives at step "
             f"{request.step}. Raise abort_step."
         )
+    end = 0
+    for number, image in enumerate(request.images, 1):
+        if not end <= image.start <= request.prompt_tokens - image.tokens:
+            raise UserError(
+                f"{place}, image {number}: it must lie between token {end} and the prompt's end "
+                f"at {request.prompt_tokens}. Give the images in order, and lower start or tokens."
+            )
+        end = image.start + image.tokens
     return request

@@ -7,6 +7,7 @@ and cost. The best positions are taken for as long as that shortens the expected
 
 import numpy as np
 
+from kvplane.contract.cost import Work
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Verdicts
 from kvplane.controlplane.policy.base import Policy, Ranking
@@ -19,8 +20,13 @@ FIRST_LENGTH = 2
 DRAFT_LEASE = 8
 """The most steps for which a plan with drafts holds. By then the acceptances have moved."""
 
+FIRST_LEASE = 4
+"""That, until the drafter's own cost is measured."""
+
 TRIAL_INTERVAL = 128
 """In every so many steps one token is drafted, whatever it costs, so that the cost is measured."""
+
+_ONE_DRAFT_TOKEN = Work(0, 0, 0, 0, draft_passes=1, draft_tokens=1)
 
 
 def choose_drafts(policy: Policy, ranking: Ranking, verdicts: Verdicts) -> int:
@@ -35,7 +41,8 @@ def choose_drafts(policy: Policy, ranking: Ranking, verdicts: Verdicts) -> int:
         choice = _choose(policy, verdicts, rows, room, budget)
         verdicts.draft[rows] = choice.lengths
         if np.count_nonzero(choice.lengths):
-            steps = min(steps, DRAFT_LEASE, choice.steps)
+            is_measured = snapshot.cost.drafter_ps(_ONE_DRAFT_TOKEN) > 0
+            steps = min(steps, choice.steps, DRAFT_LEASE if is_measured else FIRST_LEASE)
     # A prefill that ends here may have a draft in the next step.
     return steps if len(rows) == np.count_nonzero(granted) else 1
 
@@ -44,7 +51,7 @@ def _choose(policy: Policy, verdicts: Verdicts, rows: Column, room: Column, budg
     snapshot = policy.snapshot
     if not snapshot.cost.base_ps + snapshot.cost.products_ps(1):
         wanted = np.minimum(room, FIRST_LENGTH)
-        return Choice(np.clip(budget - (wanted.cumsum() - wanted), 0, wanted), steps=DRAFT_LEASE)
+        return Choice(np.clip(budget - (wanted.cumsum() - wanted), 0, wanted), steps=FIRST_LEASE)
     positions = Positions(snapshot, verdicts, rows, room, policy.step_limits(verdicts))
     choice = positions.best(budget)
     if snapshot.step % TRIAL_INTERVAL == 0 and not np.count_nonzero(choice.lengths):
