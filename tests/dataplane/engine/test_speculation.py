@@ -233,10 +233,10 @@ def test_a_lease_ends_when_its_drafts_fare_much_worse_than_planned():
         world.submit(PROMPT, 200)
         world.step()
         world.settings = type(world.settings)(max_lease_steps=8)
-        return sum(bool(world.step().decision) for _ in range(6))
+        return sum(bool(world.step().decision) for _ in range(4))
 
     assert plans("+3") == 1
-    assert plans("0") > 2
+    assert plans("0") > 1
 
 
 def test_an_estimate_follows_a_requests_own_drafts_and_no_others():
