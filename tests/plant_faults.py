@@ -19,7 +19,10 @@ POLICY = "controlplane/kvplane/controlplane/policy/"
 NODE = "dataplane/kvplane/dataplane/"
 # Quickest first, since a run stops at the first failure.
 TESTS = [
-    *(f"tests/dataplane/engine/test_{name}.py" for name in ("overlap", "engine", "shedding")),
+    *(
+        f"tests/dataplane/engine/test_{name}.py"
+        for name in ("speculation", "images", "overlap", "engine", "shedding")
+    ),
     "tests/controlplane/policy",
     "tests/controlplane/checker",
     "tests/dataplane/engine/test_overload.py",
@@ -247,6 +250,78 @@ FAULTS = [
         "        for request in admitted:\n"
         "            request.cached_tokens = request.account.computed\n"
         "        for request in first_time:\n",
+    ),
+    Fault(
+        "draft: rejected tokens count as computed",
+        NODE + "kv/ledger.py",
+        "[len(account.tokens) - 1 - account.computed]",
+        "[len(account.table) // self._width * self.footprint.block_size - account.computed]",
+    ),
+    Fault(
+        "draft: the blocks of rejected tokens are kept",
+        NODE + "kv/ledger.py",
+        "            self._resize(account, self.footprint.table_length(account.computed))\n",
+        "",
+    ),
+    Fault(
+        "draft: it runs past max_tokens",
+        NODE + "engine/speculation.py",
+        "if len(draft) == room[row]:",
+        "if False:",
+    ),
+    Fault(
+        "draft: the drafter's KV outlives an eviction",
+        NODE + "engine/requests/live.py",
+        "        self.table.columns.drafter_read[victim.index] = 0\n",
+        "",
+    ),
+    Fault(
+        "race: a step is launched behind one with drafts",
+        NODE + "engine/pipeline.py",
+        "        if running.batch.drafts:\n",
+        "        if False:\n",
+    ),
+    Fault(
+        "race: a plan made ahead is applied though drafts have outgrown it",
+        NODE + "engine/pipeline.py",
+        "return pending.behind_drafts and",
+        "return False and",
+    ),
+    Fault(
+        "starvation: accepted tokens are not charged",
+        NODE + "engine/speculation.py",
+        "self._requests.charge(indexes, gained)",
+        "pass",
+    ),
+    Fault(
+        "prefix cache: two images of one size hash alike",
+        NODE + "protocol/prefix_hashes.py",
+        " + span.digest)",
+        ")",
+    ),
+    Fault(
+        "prefix cache: choices with other images are twins",
+        NODE + "protocol/submission.py",
+        " and self.images == other.images",
+        "",
+    ),
+    Fault(
+        "encoder cache shared between tenants",
+        NODE + "engine/requests/request.py",
+        "(scope, span.digest)",
+        '("", span.digest)',
+    ),
+    Fault(
+        "encoder cache: an output that a victim waits for goes first",
+        NODE + "engine/encoder_cache.py",
+        ", *still_needed()]",
+        "]",
+    ),
+    Fault(
+        "head-of-line blocking: an image that can never be encoded queues",
+        NODE + "protocol/limits.py",
+        "if tokens < longest}",
+        "if tokens < 0}",
     ),
 ]
 

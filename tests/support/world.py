@@ -82,7 +82,7 @@ class Guesser:
         self.most_tokens, self.keeps_kv = most_tokens, keeps_kv
         self.faults = cycle(faults)
         self.asks, self.known = [], set()
-        self.world = None
+        self.world, self.tokens_read = None, 0
 
     def propose(self, asks):
         return [self._guess(ask, next(self.faults)) for ask in asks]
@@ -95,6 +95,7 @@ class Guesser:
         if self.keeps_kv:
             needed = self.world.ledger.footprint.table_length(len(ask.tokens) + ask.most)
             assert len(ask.block_table) == needed
+            self.tokens_read += len(ask.tokens) - ask.read
         self.asks.append(ask._replace(tokens=ask.tokens[:]))
         self.known.add(ask.number)
         draft = undisturbed(ask.tokens, ask.most, account.images) if fault != "-" else []

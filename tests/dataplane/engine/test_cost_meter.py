@@ -1,9 +1,10 @@
 import random
+from dataclasses import replace
 
 import pytest
 
 from kvplane.contract.cost import MILLION, StepCost, Work, pairs, read_ppm
-from kvplane.dataplane.engine.cost_meter import CostMeter, fit_step_cost
+from kvplane.dataplane.engine.cost_meter import CostMeter, Drafting, fit_step_cost
 from kvplane.dataplane.models.config import read_config
 
 TRUE = StepCost(10**9, 53 * 10**8, 27 * 10**6, 0, 47_000, 1050)
@@ -105,3 +106,46 @@ def test_swapping_that_measured_dear_is_tried_again_in_time():
 def test_the_share_of_experts_comes_from_the_config(family_model, family, permille):
     """The mixture has 2 of 6 experts, and a dense layer too."""
     assert read_config(family_model(family)).expert_permille == permille
+
+
+def test_the_meter_learns_the_drafter_and_the_encoder_apart_from_the_model():
+    true = replace(
+        TRUE, drafting_ps=10**9, draft_pass_ps=6 * 10**8, draft_token_ps=10**7, encode_ps=9 * 10**7
+    )
+    rng, meter = random.Random(0), CostMeter(drafts=True)
+    for work in steps(rng, 300):
+        work = work._replace(encoded=rng.choice([0, 0, 64, 256]))
+        passes = rng.randint(1, 8)
+        asking = work._replace(draft_passes=passes, draft_tokens=passes + rng.choice([0, 30, 900]))
+        meter.note_step(asking, true.step_ns(work), Drafting(0, true.drafter_ps(asking) // 1000))
+    for name in "drafting_ps", "draft_pass_ps", "draft_token_ps", "encode_ps", "token_ps":
+        assert getattr(meter.cost, name) == pytest.approx(getattr(true, name), rel=0.03), name
+
+
+def decode(drafted):
+    return Work(1 + drafted, 1 + drafted, 100, pairs(100, drafted), drafted, drafted)
+
+
+def test_drafts_look_cheap_until_they_are_tried_and_then_as_dear_as_they_are():
+    true = StepCost(token_ps=10**9, sample_ps=9 * 10**9)
+    meter = CostMeter(drafts=True)
+    for work in [Work(99, 1, 0, pairs(0, 99)), *[decode(0)] * 70]:
+        meter.note_step(work, true.step_ns(work))
+    assert meter.cost.step_ns(decode(1)) < 1.2 * true.step_ns(decode(0))
+    for _ in range(3):
+        meter.note_step(decode(1), true.step_ns(decode(1)), Drafting(1, 1))
+    assert meter.cost.step_ns(decode(1)) == pytest.approx(true.step_ns(decode(1)), rel=0.02)
+
+
+def test_shorter_drafts_look_cheaper_while_only_the_longest_are_tried():
+    meter = CostMeter(drafts=True)
+    for _ in range(70):
+        meter.note_step(decode(7), 8 * 10**6, Drafting(7, 7 * 10**6))
+    assert meter.cost.step_ns(decode(3)) == pytest.approx(7 * 10**6, rel=0.1)
+
+
+def test_one_quick_ask_undoes_a_slow_spell_of_the_drafter():
+    meter = CostMeter(drafts=True)
+    for took_ms in [40] * 20 + [1]:
+        meter.note_step(decode(1), 10**7, Drafting(1, took_ms * 10**6))
+    assert meter.cost.drafter_ps(decode(1)) < 1.5 * 10**9

@@ -4,7 +4,8 @@ from array import array
 
 import pytest
 
-from kvplane.contract.settings import SHARE_SCALE
+from kvplane.contract.cost import StepCost, Work
+from kvplane.contract.settings import SHARE_SCALE, PolicySettings
 from kvplane.dataplane.protocol.cache_events import Stored
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.protocol.submission import Outcome
@@ -232,7 +233,7 @@ def test_a_lease_ends_when_its_drafts_fare_much_worse_than_planned():
         world = drafting(faults, kv_blocks=400)
         world.submit(PROMPT, 200)
         world.step()
-        world.settings = type(world.settings)(max_lease_steps=8)
+        world.settings = PolicySettings(max_lease_steps=8)
         return sum(bool(world.step().decision) for _ in range(4))
 
     assert plans("+3") == 1
@@ -267,3 +268,25 @@ def test_a_tenant_is_charged_for_accepted_tokens_and_not_for_rejected_ones():
     for _ in range(6):
         world.step()
     assert world.live.shares.served[request.share] == (len(request.tokens) - 1) * SHARE_SCALE
+
+
+def test_the_drafters_time_includes_the_overlap_that_it_loses_and_the_models_does_not():
+    world = drafting("-", cost=StepCost())
+    del world.engine.meter.note_step  # so that it measures
+
+    def taking(ms, function):
+        def timed(*arguments):
+            world.now += ms * MS
+            return function(*arguments)
+
+        return timed
+
+    world.model.collect = taking(20, world.model.collect)
+    world.drafter.propose = taking(2, world.drafter.propose)
+    world.submit(PROMPT, 60)
+    for _ in range(35):
+        world.step(nothing)  # the host takes 1 ms between steps
+    cost = world.engine.meter.cost
+    asking = Work(1, 1, 30, 0, draft_passes=4, draft_tokens=4)
+    assert cost.drafter_ps(asking) == pytest.approx(3 * MS * 1000, rel=0.05)
+    assert cost.step_ns(asking) == pytest.approx(23 * MS, rel=0.02)

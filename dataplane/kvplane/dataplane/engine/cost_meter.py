@@ -36,7 +36,6 @@ _GUESS_WEIGHT = 0.2  # enough to choose between fits that the samples cannot tel
 # shorter drafts and more streams look cheaper.
 _DRAFTER_SUBSETS = [(1,), (2,), (0,), (1, 2), (0, 1), (0, 2), (0, 1, 2)]
 _ASKS_TO_FIT = 3  # the first may be slow
-_FIRST_PATIENCE = 256  # steps without an ask, after which the drafter's cost is doubted
 
 
 class Drafting(NamedTuple):
@@ -154,8 +153,6 @@ class CostMeter:
         self._drafts = drafts
         self._steps = _Recent()
         self._asks = _Recent()
-        self._since_ask = 0  # steps
-        self._patience = _FIRST_PATIENCE
         # Swapping counts as free until it has been tried twice.
         self._swap_ps = deque([0], maxlen=9)
 
@@ -169,8 +166,6 @@ class CostMeter:
         if drafting:
             self._note_ask(work, drafting.duration_ns)
             work = work._replace(draft_passes=0, draft_tokens=0)
-        elif self._drafts:
-            self._doubt_drafts()
         if duration_ns <= 0:
             return
         drafted = drafting.tokens if drafting else 0
@@ -201,34 +196,18 @@ class CostMeter:
         self.cost = replace(self.cost, swap_ps=median_low(self._swap_ps))
 
     def _note_ask(self, work: Work, duration_ns: int) -> None:
-        self._since_ask = 0
         if duration_ns <= 0:
             return
         shape = work.draft_passes.bit_length(), work.draft_tokens.bit_length()
         kept = self._asks.add(shape, (work, duration_ns))
         predicted = self.cost.drafter_ps(work) // PS_PER_NS
-        surprising = kept == 1 and not duration_ns // 2 < predicted < 2 * duration_ns
+        # A drafter that looks too dear is seldom asked, so each sign of that counts at once.
+        surprising = predicted > 2 * duration_ns or (kept == 1 and 2 * predicted < duration_ns)
         if self._asks.count >= _ASKS_TO_FIT and (surprising or self._asks.fit_is_due):
-            self._set_drafter(*fit_drafter(self._asks.to_fit()))
-
-    def _doubt_drafts(self) -> None:
-        """A slow spell may have ruled drafts out. A new try takes time, so tries get rarer."""
-        self._since_ask += 1
-        if self._since_ask < self._patience:
-            return
-        self._since_ask = 0
-        self._patience *= 2
-        self._asks = _Recent()
-        self._steps.shapes = {
-            shape: kept for shape, kept in self._steps.shapes.items() if not shape[0]
-        }
-        cost = self.cost
-        self._set_drafter(cost.drafting_ps // 2, cost.draft_pass_ps // 2, cost.draft_token_ps // 2)
-
-    def _set_drafter(self, once_ps: int, pass_ps: int, token_ps: int) -> None:
-        self.cost = replace(
-            self.cost, drafting_ps=once_ps, draft_pass_ps=pass_ps, draft_token_ps=token_ps
-        )
+            once, each_pass, each_token = fit_drafter(self._asks.to_fit())
+            self.cost = replace(
+                self.cost, drafting_ps=once, draft_pass_ps=each_pass, draft_token_ps=each_token
+            )
 
 
 def _untried(samples: list[Sample], drafted: int) -> list[Sample]:

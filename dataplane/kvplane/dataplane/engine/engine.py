@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from kvplane.contract.cost import DENSE, PS_PER_NS
 from kvplane.contract.settings import Limits
-from kvplane.dataplane.engine.cost_meter import CostMeter, Drafting
+from kvplane.dataplane.engine.cost_meter import CostMeter
 from kvplane.dataplane.engine.images import Encoding
 from kvplane.dataplane.engine.landing import Lander
 from kvplane.dataplane.engine.launching import Launcher
@@ -123,10 +123,9 @@ class Engine:
                 for row, state in step.batch.states.items()
                 if step.requests[row].phase is not Phase.ENDED
             }
-        cost = self.meter.cost
-        step.expected_ns = (
-            cost.step_ns(step.batch.work) - cost.drafter_ps(step.batch.work) // PS_PER_NS
-        )
+        step.expected_ns = self.meter.cost.step_ns(step.batch.work)
+        if step.asked:  # the drafter is done
+            step.expected_ns -= self.meter.cost.drafter_ps(step.batch.work) // PS_PER_NS
         self._runner.sample(step.batch)
         step.turn = self.take_turn()
         self._launcher.note_start(step)
@@ -224,13 +223,8 @@ class Engine:
         if not (head_start and step.landed_ns < step.due_ns):
             # A deadline counts the wait for the plan too. A stall includes it.
             waited_ns = 0 if step.stalled_ns else step.started_ns - step.began_ns
-            self.meter.note_step(
-                step.batch.work,
-                waited_ns + step.landed_ns - step.computing_ns,
-                Drafting(sum(step.batch.drafts.values()), step.draft_ns + step.stalled_ns)
-                if step.asked
-                else None,
-            )
+            duration_ns = waited_ns + step.landed_ns - step.computing_ns
+            self.meter.note_step(step.batch.work, duration_ns, step.drafting)
 
     def _decision(self, step: Step, applied: Applied) -> Decision:
         pending = applied.pending

@@ -40,7 +40,7 @@ def draft_columns(cells: Columns, drafter: Drafter | None) -> DraftColumns:
         draft_room=np.minimum(_room(cells, every), drafter.most_tokens),
         acceptance=estimates.acceptance,
         draft_misses=estimates.misses,
-        draft_lag=_lag(cells, every) if drafter.keeps_kv else zeros,
+        draft_lag=cells.known - 1 - cells.drafter_read if drafter.keeps_kv else zeros,
     )
 
 
@@ -64,13 +64,14 @@ class Speculation:
         requests = self._table.requests(indexes)
         allowed: list[int] = most[rows].tolist()
         reads: list[int] = table.drafter_read[indexes].tolist()
-        lag = 0
         if self._drafter.keeps_kv:
-            lag = int(_lag(table, indexes).sum())
             table.drafter_read[indexes] = table.known[indexes]
             for request, tokens in zip(requests, allowed, strict=True):
                 self._ledger.lend(request.account, tokens)
+        read_before = self._drafter.tokens_read
         drafts = self._drafter.propose(list(map(_ask, requests, allowed, reads)))
+        # Less than the snapshot said, if the drafter has found a prefix that it had read before.
+        lag = max(0, self._drafter.tokens_read - read_before - len(requests))
 
         step.asked = Asked(rows=rows, requests=requests, allowed=allowed, drafts=drafts)
         step.batch.work = step.batch.work._replace(
@@ -128,11 +129,6 @@ def _room(table: Columns, indexes: Column | slice) -> Column:
     left = table.prompt[indexes] + table.max_tokens[indexes] - table.known[indexes]
     room: Column = np.maximum(0, left - 1)
     return room
-
-
-def _lag(table: Columns, indexes: Column | slice) -> Column:
-    lag: Column = table.known[indexes] - 1 - table.drafter_read[indexes]
-    return lag
 
 
 def _ask(request: Request, most: int, read: int) -> DraftAsk:

@@ -14,6 +14,7 @@ import numpy as np
 from kvplane.contract.cost import Work, pairs
 from kvplane.contract.footprint import Column
 from kvplane.contract.snapshot import Mask, Snapshot
+from kvplane.dataplane.engine.cost_meter import Drafting
 from kvplane.dataplane.engine.records.journal import Encoded, Turn
 from kvplane.dataplane.engine.requests.acceptance import Estimates
 from kvplane.dataplane.engine.requests.request import Phase, Request
@@ -179,6 +180,13 @@ class Step:
     @property
     def due_ns(self) -> int:
         return self.computing_ns + self.expected_ns
+
+    @property
+    def drafting(self) -> Drafting | None:
+        if self.asked is None:
+            return None
+        tokens = sum(self.batch.drafts.values())
+        return Drafting(tokens=tokens, duration_ns=self.draft_ns + self.stalled_ns)
 
     def drop_ended(self) -> None:
         """From a step of decodes that has not been launched, take out the requests that ended."""
