@@ -1,4 +1,4 @@
-"""Threads for the slow work before a request can queue: parsing, tokenising and compiling.
+"""Threads for the slow work before a request can queue, such as tokenising and decoding images.
 
 A job cannot be interrupted, so rank alone would still leave an urgent one behind a long one. The
 pool therefore has *lanes* that run side by side: one for the small jobs of each class, and one for
@@ -149,7 +149,7 @@ class RankedPool:
         if most and self._waiting > most:
             return ShedError(f"{most} requests {waiting}", Rejection.QUEUED_REQUESTS)
         if self._waiting_chars > MOST_WAITING_CHARS:
-            return ShedError(f"{MOST_WAITING_CHARS} characters {waiting}", Rejection.QUEUED_TEXT)
+            return ShedError(f"{MOST_WAITING_CHARS} bytes {waiting}", Rejection.QUEUED_TEXT)
         return None
 
     def _worst(self, arrival: Job[Any], only_own: bool) -> Job[Any]:

@@ -51,6 +51,7 @@ labels: {{- include "kvplane.labels" . | nindent 2 }}
 {{- $inherited := pick .node.flags
   "allow-credentials" "allowed-headers" "allowed-methods" "allowed-origins" "chat-template"
   "default-chat-template-kwargs" "download-dir" "enable-log-requests" "generation-config"
+  "allowed-media-domains" "image-memory"
   "language-model-only" "limit-mm-per-prompt" "mm-processor-kwargs"
   "log-format" "log-level" "max-logprobs" "otlp-traces-endpoint" "override-generation-config"
   "queue-timeout" "reasoning-parser" "revision" "served-model-name" "share-prefix-cache"

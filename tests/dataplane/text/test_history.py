@@ -11,6 +11,7 @@ from kvplane.dataplane.frontend.http.openai.chat import ChatBody
 from kvplane.dataplane.frontend.http.openai.parsing import validated
 from kvplane.dataplane.frontend.prompts import PromptEncoder
 from kvplane.dataplane.frontend.request import Chat
+from kvplane.dataplane.frontend.settings import ApiSettings
 from kvplane.dataplane.text.tokenizer import Tokenizer
 from kvplane.dataplane.text.tool_formats import find_tool_style
 from support.template_rules import TEMPLATES
@@ -33,7 +34,7 @@ class Model:
     def __init__(self, folder, template):
         self.tokenizer = Tokenizer(folder, template)
         self.style = find_tool_style(self.tokenizer, None)
-        self.encoder = PromptEncoder(self.tokenizer, None, {}, None)
+        self.encoder = PromptEncoder(self.tokenizer, None, ApiSettings(), None)
 
     def prompt(self, messages, parameters=None, **fields):
         tools = [{"function": {"name": "f", "parameters": parameters}}]

@@ -12,13 +12,18 @@ from kvplane.common.errors import UserError
 from kvplane.common.reading import read_json, read_text
 from kvplane.dataplane.frontend.settings import ApiSettings, SamplingDefaults
 from kvplane.dataplane.frontend.validation import RANGES
+from kvplane.dataplane.images.options import ImageOptions
+from kvplane.dataplane.images.processors import has_processor, load_processor
 
 log = logging.getLogger(__name__)
 
 _NEUTRAL = vars(SamplingDefaults())
+_USUAL_IMAGES = ImageOptions()
 
 
-def api_settings_for(options: ApiOptions, folder: Path) -> ApiSettings:
+def api_settings_for(
+    options: ApiOptions, folder: Path, images: ImageOptions = _USUAL_IMAGES
+) -> ApiSettings:
     source = options.generation_config
     chosen = {} if source in ("auto", "vllm") else _read(Path(source).expanduser())
     chosen |= _overrides(options.override_generation_config or {})
@@ -26,11 +31,14 @@ def api_settings_for(options: ApiOptions, folder: Path) -> ApiSettings:
     changed = {name: value for name, value in vars(defaults).items() if value != _NEUTRAL[name]}
     if changed:
         log.info("Requests default to %s", changed)
+    sees = images.wanted and has_processor(folder)
     return replace(
         _with_paired_parsers(options.base),
         other_model_names=options.served_model_name[1:],
         defaults=defaults,
         most_new_tokens=defaults.max_new_tokens if "max_new_tokens" in chosen else None,
+        images=images,
+        image_processor=load_processor(folder, images) if sees else None,
     )
 
 

@@ -98,7 +98,8 @@ async def running_node(
     link = EngineLink(*await asyncio.open_connection(sock=as_socket(child.connection)))
     try:
         name = (api.served_model_name or [settings.model.name])[0]
-        api_settings = replace(api_settings_for(api, prepared.model_folder), queue=settings.queue)
+        of_model = api_settings_for(api, prepared.model_folder, settings.model.options.images)
+        api_settings = replace(of_model, queue=settings.queue)
         tokenizer = Tokenizer(prepared.tokenizer_folder, chat_template(api))
         tracing = from_environment("kvplane-node")
         client = EngineClient(

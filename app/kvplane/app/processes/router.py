@@ -56,6 +56,7 @@ async def _serve(
     signals = Signals()
     api = settings.api
     tokenizer = Tokenizer(prepared.tokenizer_folder, chat_template(api))
+    of_model = api_settings_for(api, prepared.model_folder, settings.images)
     failover = settings.failover
     patience = Patience(
         max_resumes=failover.max_resumes, node_wait_s=failover.node_wait, queue=settings.queue
@@ -75,7 +76,7 @@ async def _serve(
             link=router,
             tokenizer=tokenizer,
             model_name=(api.served_model_name or [settings.model.name])[0],
-            settings=replace(api_settings_for(api, prepared.model_folder), queue=settings.queue),
+            settings=replace(of_model, queue=settings.queue),
             stall_timeout_s=math.inf,
             tracing=tracing,
         )

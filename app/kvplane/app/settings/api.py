@@ -1,9 +1,19 @@
 """How a node answers: its names, its sampling defaults and its chat template."""
 
+from dataclasses import replace
 from typing import Any
 
 from kvplane.app.settings.flags import flag, group, settings
-from kvplane.app.settings.kinds import JSON_OBJECT, SWITCH, one_of, several, text, whole_number
+from kvplane.app.settings.images import MEDIA_HOST
+from kvplane.app.settings.kinds import (
+    JSON_OBJECT,
+    SIZE,
+    SWITCH,
+    one_of,
+    several,
+    text,
+    whole_number,
+)
 from kvplane.dataplane.frontend.settings import ApiSettings
 from kvplane.dataplane.text.thought_formats import REASONING_PARSERS
 from kvplane.dataplane.text.tool_formats import TOOL_PARSERS
@@ -49,4 +59,12 @@ class ApiOptions:
             whole_number(0), "the most alternatives that a request may ask for with each token"
         ),
         share_prefix_cache=flag(SWITCH, "let tenants reuse each other's prefixes"),
+        allowed_media_domains=flag(
+            several(MEDIA_HOST), "the hosts that images may be fetched from (default: none)"
+        ),
+        image_memory=flag(
+            replace(SIZE, valid=bool),
+            "what a tenant's requests in one class may hold for their images",
+            default="2GiB",
+        ),
     )

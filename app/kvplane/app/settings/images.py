@@ -1,12 +1,19 @@
 """The flags for images."""
 
 import json
+from dataclasses import replace
 
 from kvplane.app.settings.flags import flag, group
-from kvplane.app.settings.kinds import JSON_OBJECT, SWITCH, Kind, whole_number
+from kvplane.app.settings.kinds import HOST, JSON_OBJECT, SWITCH, Kind, whole_number
 from kvplane.dataplane.images.options import DEFAULT_IMAGES_PER_PROMPT, ImageOptions
 
 _MODALITIES = {"image", "video", "audio"}
+
+MEDIA_HOST = replace(
+    HOST,
+    parse=lambda text: HOST.parse(text).lower().encode("idna").decode(),
+    expected="a host's whole name, such as images.example.com, with no scheme, port or wildcard",
+)
 
 
 def _images_per_prompt(text: str) -> int:

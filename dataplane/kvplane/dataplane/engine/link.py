@@ -8,6 +8,11 @@ import sys
 from kvplane.dataplane.protocol import messages
 from kvplane.dataplane.protocol.messages import Command, Notice, Vocabulary
 
+# A request's images are megabytes, and the socket holds 200 KB. If each step took only that much,
+# the commands behind them would wait for seconds. If one took all, the running streams would.
+_WAIT_FOR_THE_REST_S = 0.005
+_MOST_BYTES_AT_ONCE = 32 << 20
+
 
 class FrontEndLink:
     def __init__(self, connection: socket.socket) -> None:
@@ -36,7 +41,9 @@ class FrontEndLink:
 
     def receive(self, timeout_s: float | None) -> list[Command]:
         """Return the commands that have come, after waiting so long at most for any input."""
-        while not self.closed and (ready := self._selector.select(timeout_s)):
+        received: list[Command] = []
+        room = _MOST_BYTES_AT_ONCE
+        while not self.closed and room > 0 and (ready := self._selector.select(timeout_s)):
             timeout_s = 0
             data = b""
             if ready[0][0].fileobj is self._rung:
@@ -46,13 +53,20 @@ class FrontEndLink:
                 data = self._connection.recv(1 << 18)
             self._buffer += data
             self.closed = not data
+            room -= len(data)
+            received += self._take_whole_commands()
+            if self._buffer:
+                timeout_s = _WAIT_FOR_THE_REST_S
+        return received
+
+    def _take_whole_commands(self) -> list[Command]:
         received = []
         start = 0
         while (body := start + messages.LENGTH.size) <= len(self._buffer):
             end = body + messages.LENGTH.unpack_from(self._buffer, start)[0]
             if end > len(self._buffer):
                 break
-            received.append(messages.commands.decode(self._buffer[body:end]))
+            received.append(messages.commands.decode(memoryview(self._buffer)[body:end]))
             start = end
         del self._buffer[:start]
         return received

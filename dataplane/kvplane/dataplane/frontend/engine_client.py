@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -31,7 +31,7 @@ from kvplane.dataplane.frontend.validation import (
 from kvplane.dataplane.frontend.wakeups import Wakeups
 from kvplane.dataplane.protocol import messages
 from kvplane.dataplane.protocol.kv_transfer import Copied
-from kvplane.dataplane.protocol.limits import refusal
+from kvplane.dataplane.protocol.limits import image_refusal, refusal
 from kvplane.dataplane.protocol.messages import (
     Ended,
     Failed,
@@ -45,6 +45,9 @@ from kvplane.dataplane.protocol.messages import (
 from kvplane.dataplane.protocol.submission import Outcome, Submission
 from kvplane.dataplane.text.thought_formats import find_thinking
 from kvplane.dataplane.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from kvplane.dataplane.frontend.images.reader import ImageReader
 
 # A stream's status waits this long for its first token, so that a request that is shed from the
 # queue gets a real 429. Any longer, and clients might give up waiting for headers.
@@ -123,6 +126,7 @@ class EngineClient:
         self.model_name = model_name
         self.model_names = (model_name, *settings.other_model_names)
         self.preparer = Preparer(settings.queue)
+        self._images = _image_reader(tokenizer, settings, self.preparer)
         self.metrics = Metrics(model_name, self.preparer.waiting)
         self.traces = Traces(tracing, model_name) if tracing else None
         observers = self.preparer, self.metrics, self.traces, RequestLog()
@@ -227,9 +231,11 @@ class EngineClient:
         check_choices(len(requests), n)
         request = requests[0]
         submissions = await self._prepare(intake, requests, n)
-        max_model_len = intake.builder.ready.max_model_len
+        ready = intake.builder.ready
         for submission in submissions:
-            if why := refusal(submission.prompt_tokens, submission.max_tokens, max_model_len):
+            why = refusal(submission.prompt_tokens, submission.max_tokens, ready.max_model_len)
+            longest_span = max((span.length for span in submission.images), default=0)
+            if why := why or image_refusal(longest_span, ready.most_span_tokens):
                 self._turn_away(request, TurnAway(submission, Outcome.REFUSED, why), n)
                 raise ApiError(Failure.INVALID, why, param="prompt", request_id=submission.id)
         check_logprobs_held(submissions, n)
@@ -252,7 +258,7 @@ class EngineClient:
         if any(choice.id in self._in_flight for choice in choices):
             return "An earlier attempt of this request has yet to end on this node."
         for choice in choices:
-            stream = self._open_stream(_ROUTED, choice, index=0)
+            stream = self._open_stream(_ROUTED, replace(choice, images=()), index=0)
             if choice.output:  # so that its next token does not count as a first
                 stream.last_token_ns = time.monotonic_ns()
         self._link.send(submit)
@@ -307,7 +313,13 @@ class EngineClient:
     def _note_ready(self, ready: Ready) -> None:
         self.ready = ready
         self._builder = SubmissionBuilder(
-            self.model_names, self.tokenizer, ready, self.settings, self.preparer, self.thinking
+            self.model_names,
+            self.tokenizer,
+            ready,
+            self.settings,
+            self.preparer,
+            self.thinking,
+            self._images,
         )
         for observer in self.observers:
             observer.note_ready(ready)
@@ -335,7 +347,8 @@ class EngineClient:
     def _turn_away(self, request: GenerationRequest, end: TurnAway, n: int) -> None:
         """Tell the engine, for the audit. The client need not wait for that."""
         if self._link.listens:
-            end.submission = self._follow(request, end.submission, index=0, n=n).submission
+            bare = replace(end.submission, images=())
+            end.submission = self._follow(request, bare, index=0, n=n).submission
             self._link.send(end)
 
     def _follow(
@@ -383,3 +396,14 @@ class EngineClient:
             observer.note_end(end, stream)
         stream.note_end(end)
         self._fewer.set()
+
+
+def _image_reader(
+    tokenizer: Tokenizer, settings: ApiSettings, preparer: Preparer
+) -> "ImageReader | None":
+    if settings.image_processor is None:
+        return None
+    # Here, so that a model without images loads nothing for them.
+    from kvplane.dataplane.frontend.images.reader import ImageReader
+
+    return ImageReader(settings.image_processor, tokenizer, settings, preparer)

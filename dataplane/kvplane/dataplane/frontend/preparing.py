@@ -1,4 +1,4 @@
-"""A request's waits in the front end: for its body to be parsed, and its prompt to be tokenised.
+"""A request's waits in the front end: for its body, its images and its prompt to be read.
 
 Slow work goes to threads, so that it holds up no stream. The wait for one is like the queue's:
 ranked and bounded, and over when the client leaves or time is up.
@@ -7,8 +7,8 @@ ranked and bounded, and over when the client leaves or time is up.
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -25,12 +25,17 @@ from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 from kvplane.dataplane.protocol.waiting import TimeLimit
 from kvplane.dataplane.ranked_pool import Claim, Job, RankedPool, ShedError
 
-Stage = Literal["parsing", "tokenizing", "grammar"]
+Stage = Literal["parsing", "fetching", "images", "tokenizing", "grammar"]
 Result = TypeVar("Result")
 
 # Up to so many characters take about a millisecond, which is not worth a thread.
 # Parsing includes the rewriting of tools' schemas, which is far slower than reading JSON.
-_QUICK_CHARS: dict[Stage, int] = {"parsing": 10_000, "tokenizing": 4000, "grammar": 1000}
+_QUICK_CHARS: dict[Stage, int] = {
+    "parsing": 10_000,
+    "images": 0,
+    "tokenizing": 4000,
+    "grammar": 1000,
+}
 
 
 class TurnedAwayError(ApiError):
@@ -90,9 +95,11 @@ class Preparer(Observer):
         self.interrupted = ""  # why no more can wait
         self._timeouts: set[asyncio.Timeout] = set()  # one for each wait
         self._classes: tuple[ServiceClass, ...] = DEFAULT_CLASSES
+        self._bounds = bounds
         self._pools = {
             # A body may hold its class, so it is shed unread only if there is no room for it.
             "parsing": RankedPool("the JSON parser", QueueBounds()),
+            "images": RankedPool("the image decoder", bounds),
             "tokenizing": RankedPool("the tokenizer", bounds),
             "grammar": RankedPool("a grammar to be read", bounds),
         }
@@ -123,25 +130,52 @@ class Preparer(Observer):
             raise self._out_of_time(ticket)
         claim = Claim.of(in_class(ticket.submission, self._classes), self._classes, characters)
         job = self._pools[stage].submit(claim, work)
-        counted = Counter({(stage, claim.priority): 1})
+        try:
+            async with self._waiting(ticket, stage):
+                await _done(job)
+            return job.result()
+        except ShedError as error:
+            raise TurnedAwayError(Outcome.SHED, str(error), error.rejection) from None
+        finally:
+            job.cancel()
+            ticket.spent_ns += job.spent_ns(stage)
+            del job  # or its exception would hold it through this frame, with its text
+
+    async def wait(
+        self, ticket: Ticket, stage: Stage, work: Callable[[], Awaitable[Result]]
+    ) -> Result:
+        """The same, for work that needs no thread. The queue's bound holds for each priority."""
+        if self.interrupted:
+            raise self._out_of_time(ticket)
+        most = self._bounds.max_num_queued_reqs
+        if most and self.waiting[stage, self._priority(ticket)] >= most:
+            why = f"{most} requests are {stage} already. Try again later."
+            raise TurnedAwayError(Outcome.SHED, why, Rejection.QUEUED_REQUESTS)
+        started_ns = time.monotonic_ns()
+        try:
+            async with self._waiting(ticket, stage):
+                return await work()
+        finally:
+            ticket.spent_ns[stage] += time.monotonic_ns() - started_ns
+
+    @asynccontextmanager
+    async def _waiting(self, ticket: Ticket, stage: Stage) -> AsyncIterator[None]:
+        counted = Counter({(stage, self._priority(ticket)): 1})
         self.waiting += counted
         left_s = (ticket.limit.at_ns - time.monotonic_ns()) / 1e9 if ticket.limit else None
         timeout = asyncio.timeout(left_s)
         self._timeouts.add(timeout)
         try:
             async with timeout:
-                await _done(job)
-            return job.result()
+                yield
         except TimeoutError:
             raise self._out_of_time(ticket) from None
-        except ShedError as error:
-            raise TurnedAwayError(Outcome.SHED, str(error), error.rejection) from None
         finally:
-            job.cancel()
             self._timeouts.discard(timeout)
             self.waiting -= counted
-            ticket.spent_ns += job.spent_ns(stage)
-            del job  # or its exception would hold it through this frame, with its text
+
+    def _priority(self, ticket: Ticket) -> int:
+        return in_class(ticket.submission, self._classes).priority
 
     def _out_of_time(self, ticket: Ticket) -> TurnedAwayError:
         if self.interrupted or ticket.limit is None:

@@ -5,17 +5,22 @@ To add a sampling parameter, declare it in `protocol.sampling.SamplingParams`, a
 and of `GenerateRequest` in inference.proto. Everything between copies it by that name.
 """
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
+from numpy.typing import NDArray
 
 from kvplane.dataplane.frontend.auth.caller import Caller, Claims
+from kvplane.dataplane.frontend.images.attachments import Attached, Attachments
+from kvplane.dataplane.protocol.images import ImageSpan
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.text.tool_formats import ToolFormat
 
 Json = dict[str, Any]
+Tensors = Mapping[str, NDArray[Any]]
 
 # The APIs spell these differently, so each is a field of GenerationRequest.
 _CONVERTED = (
@@ -37,9 +42,43 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Json = field(default_factory=dict)
+    attachments: Attachments | None = None  # if the messages have images
 
 
-Prompt = str | list[int] | Chat
+@dataclass(frozen=True)
+class TokensAndImages:
+    """From a gateway that has left one token in the place of each image."""
+
+    tokens: list[int]
+    images: list[Attached]
+
+
+@dataclass(frozen=True)
+class TokensAndTensors:
+    """From a gateway that has processed the images, and written all of their tokens."""
+
+    tokens: list[int]
+    tensors: Tensors
+
+
+Prompt = str | list[int] | Chat | TokensAndImages | TokensAndTensors
+
+
+class Encoded(NamedTuple):
+    """A prompt as the engine takes it."""
+
+    tokens: "array[int]"
+    images: tuple[ImageSpan, ...] = ()
+
+    def last(self, count: int | None) -> "Encoded":
+        """At most so many of its last tokens. A span that the cut would split is left out."""
+        cut = len(self.tokens) - count if count else 0
+        if cut <= 0:
+            return self
+        cut = max([cut, *(span.end for span in self.images if span.start < cut)])
+        kept = (span for span in self.images if span.start >= cut)
+        moved = (msgspec.structs.replace(span, start=span.start - cut) for span in kept)
+        return Encoded(self.tokens[cut:], tuple(moved))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,13 @@
 """What the operator and the model's files settle for every request."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from kvplane.dataplane.images.options import ImageOptions
 from kvplane.dataplane.protocol.limits import QueueBounds
+
+if TYPE_CHECKING:
+    from kvplane.dataplane.images.processor import Processor
 
 
 @dataclass(frozen=True)
@@ -29,3 +33,7 @@ class ApiSettings:
     reasoning_parser: str | None = None  # with one, thoughts are kept out of the content
     share_prefix_cache: bool = False  # among tenants
     queue: QueueBounds = field(default_factory=QueueBounds)
+    images: ImageOptions = field(default_factory=ImageOptions)
+    image_processor: "Processor | None" = None  # without one, no image is taken
+    allowed_media_domains: tuple[str, ...] = ()
+    image_memory: int = 2 << 30  # bytes, for a tenant in a class

@@ -6,6 +6,7 @@ What depends on the engine's state, such as the classes and the queue, is checke
 import secrets
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -27,6 +28,9 @@ from kvplane.dataplane.protocol.waiting import time_limit
 from kvplane.dataplane.text.thought_formats import UNKNOWN_THINKING, Thinking
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from kvplane.dataplane.frontend.images.reader import ImageReader
+
 
 class SubmissionBuilder:
     def __init__(
@@ -37,10 +41,11 @@ class SubmissionBuilder:
         settings: ApiSettings,
         preparer: Preparer,
         thinking: Thinking = UNKNOWN_THINKING,
+        images: "ImageReader | None" = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._thinking = thinking
-        self.prompts = PromptEncoder(tokenizer, ready, settings.template_kwargs, preparer)
+        self.prompts = PromptEncoder(tokenizer, ready, settings, preparer, images)
         self._preparer = preparer
         self._model_names = model_names
         self.ready = ready
@@ -71,13 +76,13 @@ class SubmissionBuilder:
     ) -> list[Submission]:
         """The requests differ only in their prompts."""
         request = requests[0]
-        prompts = await self.prompts.tokens(
+        prompts = await self.prompts.encode(
             ticket,
             [each.prompt for each in requests],
             request.add_special_tokens,
             self._kept(request),
         )
-        start = self._start(request, prompts)
+        start = self._start(request, [prompt.tokens for prompt in prompts])
         grammar = await self._grammar(request, start, ticket)
         markup = special_markup(request, self._thinking, self._tokenizer)
         cache_owner = "" if self._settings.share_prefix_cache else ticket.submission.tenant
@@ -87,8 +92,9 @@ class SubmissionBuilder:
         return [
             replace(
                 ticket.so_far,
-                prompt=prompt.tobytes(),
-                max_tokens=self._max_tokens(request, len(prompt), min_tokens),
+                prompt=prompt.tokens.tobytes(),
+                images=prompt.images,
+                max_tokens=self._max_tokens(request, len(prompt.tokens), min_tokens),
                 sampling=replace(sampling, seed=_seed(request)),
                 stop_token_ids=stop_token_ids,
                 stop=request.stop,

@@ -9,6 +9,8 @@ from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.submission import Submission
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 64 << 20
+MAX_GRPC_BYTES_WITH_IMAGES = 128 << 20  # a gateway may send a photo's pixels, and not its file
 MAX_JSON_VALUES = 2_000_000
 MAX_JSON_OBJECTS = 200_000  # strings, keys and lists count too
 MAX_CHOICES = 256

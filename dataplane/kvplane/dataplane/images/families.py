@@ -120,7 +120,7 @@ class Gemma4(Processor):
 
     @property
     def most_span_tokens(self) -> int:
-        return int(self._settings.get("max_soft_tokens", 280))
+        return int(self.settings.get("max_soft_tokens", 280))
 
     @property
     def pixels_per_token(self) -> int:
@@ -184,12 +184,12 @@ class Qwen(Processor):
 
     @property
     def most_span_tokens(self) -> int:
-        size = self._settings["size"]
+        size = self.settings["size"]
         return int(max(size["shortest_edge"], size["longest_edge"]) // self.pixels_per_token)
 
     @property
     def pixels_per_token(self) -> int:
-        side = self._settings.get("patch_size", 14) * self._settings.get("merge_size", 2)
+        side = self.settings.get("patch_size", 14) * self.settings.get("merge_size", 2)
         return int(side**2)
 
     def least_tokens(self, width: int, height: int) -> int:

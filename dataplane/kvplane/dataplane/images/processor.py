@@ -41,7 +41,7 @@ class Processor(ABC):
 
     def __init__(self, settings: Json, of_whole: Json, tuning: Json) -> None:
         """`settings` are the image processor's, and `of_whole` those of the processor around it."""
-        self._settings = settings | tuning
+        self.settings = settings | tuning
         self._of_whole = of_whole
 
     @property
@@ -68,7 +68,7 @@ class Processor(ABC):
     def _library(self) -> Any:
         import transformers
 
-        return getattr(transformers, self.class_name).from_dict(self._settings)
+        return getattr(transformers, self.class_name).from_dict(self.settings)
 
     def _run(self, picture: "Image", **options: Any) -> Outputs:
         outputs: Outputs = self._library(picture, do_rescale=False, do_normalize=False, **options)

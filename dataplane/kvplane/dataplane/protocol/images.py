@@ -1,5 +1,6 @@
 """The images of a prompt, as the front end hands them to the engine."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -7,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 CHANNELS = 3
+
+_DTYPES = "float32", "int64"
+_MOST_COPIES = 8
 
 
 class Levels(msgspec.Struct, frozen=True):
@@ -20,7 +24,7 @@ class Levels(msgspec.Struct, frozen=True):
     copies: int = 1  # of each run, for a processor that makes a picture into equal frames
 
 
-class Array(msgspec.Struct, frozen=True):
+class Array(msgspec.Struct, frozen=True, weakref=True):
     dtype: str  # as NumPy names it
     shape: tuple[int, ...]
     data: bytes
@@ -29,6 +33,23 @@ class Array(msgspec.Struct, frozen=True):
     @staticmethod
     def of(array: NDArray[Any]) -> "Array":
         return Array(dtype=array.dtype.name, shape=array.shape, data=array.tobytes())
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether `numpy` would succeed, and give no more than a few times what it is given."""
+        if self.dtype not in _DTYPES or min(self.shape, default=1) < 1 or len(self.shape) > 4:
+            return False
+        size = math.prod(self.shape)
+        itemsize = np.dtype(self.dtype).itemsize
+        if (levels := self.levels) is None:
+            return len(self.data) == size * itemsize
+        return (
+            len(levels.values) == CHANNELS * 256 * itemsize
+            and 0 < levels.copies <= _MOST_COPIES
+            and len(self.data) * levels.copies == size
+            and levels.run > 0
+            and len(self.data) % (CHANNELS * levels.run) == 0
+        )
 
     def numpy(self) -> NDArray[Any]:
         """A new array, as the processor gave it."""
@@ -57,3 +78,7 @@ class ImageSpan(msgspec.Struct, frozen=True):
     @property
     def end(self) -> int:
         return self.start + self.length
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(len(array.data) for array in self.inputs.values())

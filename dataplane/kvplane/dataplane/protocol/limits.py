@@ -69,3 +69,13 @@ def span_refusal(submission: "Submission", limits: Limits) -> str | None:
         f"An image needs {longest} tokens at once, but this node can take {min(short.values())}. "
         f"Send a smaller one, or raise {' and '.join(short)} to {longest}."
     )
+
+
+def image_refusal(span_tokens: int, most_span_tokens: int) -> str | None:
+    """The same, as a front end can tell it from `Ready`."""
+    if span_tokens <= most_span_tokens:
+        return None
+    return (
+        f"An image has {span_tokens} tokens, but the encoder takes {most_span_tokens} at once. "
+        "Send a smaller one, or raise the node's --max-num-encoder-input-tokens."
+    )

@@ -28,7 +28,8 @@ class Rejection(StrEnum):
     QUEUED_REQUESTS = "max_num_queued_reqs"
     QUEUED_TOKENS = "max_num_queued_tokens"
     QUEUED_PER_TENANT = "max_num_queued_reqs_per_tenant"
-    QUEUED_TEXT = "queued_text"  # too much waits to be parsed, tokenised or compiled
+    QUEUED_TEXT = "queued_text"  # too much waits to be parsed, tokenised, decoded or compiled
+    IMAGE_MEMORY = "image_memory"  # a front end's bound on the images of those in flight
     QUEUED_IMAGES = "queued_images"  # their pixels take too much memory
     DISPLACED = "displaced"
     QUEUE_TIMEOUT = "queue_timeout"
@@ -78,7 +79,7 @@ class Submission(msgspec.Struct, frozen=True):
 
     @property
     def image_bytes(self) -> int:
-        return sum(len(each.data) for span in self.images for each in span.inputs.values())
+        return sum(span.input_bytes for span in self.images)
 
     def has_prompt_of(self, other: "Submission") -> bool:
         """Two pictures of one size have the same tokens."""

@@ -51,12 +51,16 @@ def is_a_loss(end: Ended, flight: Flight, node: Node) -> bool:
 
 
 def barred(flight: Flight, nodes: Collection[Node]) -> Iterable[str]:
-    """The runs of those that it may not have now. A first attempt costs no look at each."""
+    """The runs of those that it may not have now. A first attempt at text costs no look at each."""
     yield from flight.refusals
     yield from flight.left  # news of its old attempt would pass for the new one's
     if flight.attempts:  # a node with a shorter context may have joined since it came
         longest = flight.submission.prompt_tokens + flight.submission.max_tokens
         yield from (node.run for node in nodes if node.welcome.ready.max_model_len < longest)
+    if images := flight.submission.images:
+        # A node of an older release would answer without a look at them.
+        longest = max(span.length for span in images)
+        yield from (node.run for node in nodes if node.welcome.ready.most_span_tokens < longest)
     if flight.suspect:
         spare_the_last = len(nodes) == 1 and not flight.output
         yield from (node.run for node in nodes if spare_the_last or not may_join(flight, node))

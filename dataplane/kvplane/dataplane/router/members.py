@@ -90,7 +90,8 @@ class Members:
         """Its context is the shortest of theirs, so that any of them can resume any request."""
         all_ready = [node.welcome.ready for node in self.nodes.values()]
         return replace(
-            all_ready[-1],
+            # An image goes only to the nodes that can encode it.
+            max(reversed(all_ready), key=lambda ready: ready.most_span_tokens),
             max_model_len=min(ready.max_model_len for ready in all_ready),
             kv_blocks=sum(ready.kv_blocks for ready in all_ready),
             max_num_seqs=sum(ready.max_num_seqs for ready in all_ready),

@@ -138,6 +138,11 @@ class Tokenizer:
         added = self._fast.get_added_tokens_decoder()
         return frozenset(token_id for token_id, token in added.items() if token.special)
 
+    def named_token(self, name: str) -> str | None:
+        """The spelling of such as `image_token`, if tokenizer_config.json gives one."""
+        token = self._loaded.special_tokens_map.get(name)
+        return str(token) if token else None
+
     def special_ids_in(self, text: str) -> frozenset[int]:
         return self.special_ids.intersection(self.encode(text, add_special_tokens=False))
 
@@ -180,5 +185,5 @@ class Tokenizer:
         return set(inspect.signature(self._loaded.apply_chat_template).parameters) - {"documents"}
 
 
-def _as_parts(text: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text}]
+def _as_parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]

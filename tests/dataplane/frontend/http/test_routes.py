@@ -254,9 +254,9 @@ def test_a_bad_request_gets_a_clear_4xx(node, change, status, complaint):
         (b'{"messages": []}', 400, "at least one"),
         (b'{"messages": [{"role": "wizard", "content": ""}]}', 400, "messages[0].role should be"),
         (
-            b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
+            b'{"messages": [{"role": "user", "content": [{"image_url": "data:,"}]}]}',
             400,
-            "text parts",
+            "This model takes no images",
         ),
         (b"[" + b"7," * 2_000_000 + b"7]", 413, "2000000 values"),
         (b"[" + b'[],"",' * 100_000 + b"7]", 413, "200000 may be strings"),

@@ -19,7 +19,10 @@ from kvplane.tools.timeline.window import to_ms
 Lane = dict[str, Any]
 
 _NAMED = ("id", "node", "tenant", "service_class", "priority", "outcome", "matches")
-_BEFORE_QUEUE = ("tokenizing_queue", "tokenizing", "grammar_queue", "grammar")  # in their order
+_BEFORE_QUEUE = (  # in their order
+    *("fetching", "images_queue", "images"),
+    *("tokenizing_queue", "tokenizing", "grammar_queue", "grammar"),
+)
 # A node with live requests ships a segment each second, unless a step takes longer.
 _SILENCE_MS = 120_000
 

@@ -29,6 +29,9 @@ _PARTS = {
     "prefill": _Part("computing its prompt"),
     "decode": _Part("computing its output"),
     "running": _Part("running"),
+    "fetching": _Part("fetching its images", "took {} to fetch its images"),
+    "images_queue": _Part("waiting for the image decoder", "waited {} for the image decoder"),
+    "images": _Part("decoding its images", "took {} to decode its images"),
     "tokenizing_queue": _Part("waiting to be tokenised", "waited {} to be tokenised"),
     "tokenizing": _Part("tokenising its prompt", "took {} to be tokenised"),
     "grammar_queue": _Part(
@@ -75,7 +78,7 @@ _RESOURCES = {
     "room": "the slots and KV blocks",
     "prefill": "others' prefill",
 }
-_PREPARED = {"tokenizing_queue": "prompts", "grammar_queue": "grammars"}
+_PREPARED = {"tokenizing_queue": "prompts", "grammar_queue": "grammars", "images_queue": "images"}
 _REASONS = {
     "no_blocks": "needs {needed} KV block(s); {available} are free or could be freed for it",
     "no_slot": "all {available} slots are taken, none by a request that it may evict",

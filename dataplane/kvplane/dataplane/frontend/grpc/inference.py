@@ -18,6 +18,7 @@ from kvplane.dataplane.frontend.grpc.calls import (
     start,
     timeout_ms,
 )
+from kvplane.dataplane.frontend.images.attachments import Attached, Attachments
 from kvplane.dataplane.frontend.request import Chat, GenerationRequest, Prompt
 from kvplane.dataplane.frontend.streams import Delta, TokenStream
 from kvplane.dataplane.protocol.sampling import Logprobs
@@ -77,8 +78,29 @@ def _prompt(request: pb.GenerateRequest) -> Prompt:
         case "token_ids":
             return list(request.token_ids.ids)
         case "chat":
-            return Chat([{"role": m.role, "content": m.content} for m in request.chat.messages])
+            return _chat(request.chat)
     raise invalid("prompt", "There is no prompt. Set text, token_ids or chat.")
+
+
+def _chat(chat: pb.Chat) -> Chat:
+    attachments = Attachments()
+    messages = []
+    for message in chat.messages:
+        parts = [_part(part, attachments) for part in message.parts]
+        opening = [message.content] if message.content else []
+        messages.append({"role": message.role, "content": attachments.content([*opening, *parts])})
+    return Chat(messages, attachments=attachments if attachments.images else None)
+
+
+def _part(part: pb.ContentPart, attachments: Attachments) -> str | Attached:
+    match part.WhichOneof("part"):
+        case "text":
+            return part.text
+        case "image":
+            return attachments.add(part.image)
+        case "image_url":
+            return attachments.add(part.image_url)
+    raise invalid("messages", "A part is empty. Set its text, image or image_url.")
 
 
 def _response(stream: TokenStream, delta: Delta, first: bool) -> pb.GenerateResponse:

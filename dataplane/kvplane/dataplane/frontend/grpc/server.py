@@ -18,7 +18,7 @@ from kvplane.dataplane.frontend.grpc.guard import Guard
 from kvplane.dataplane.frontend.grpc.vllm_engine import service as vllm_engine
 from kvplane.dataplane.frontend.routers import service as routers
 from kvplane.dataplane.frontend.routers.service import Hosting
-from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES
+from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES, MAX_GRPC_BYTES_WITH_IMAGES
 
 _SERVICES = inference.SERVICE, vllm_engine.SERVICE
 _HEALTH_POLL_S = 0.2
@@ -26,7 +26,6 @@ _UNREAD_CALLS = 1 << 14
 
 GRPC_OPTIONS = (
     *SERVER_OPTIONS,
-    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
     # gRPC cancels calls that a busy node has yet to read, beyond 1,000 or after 30 s. They should
     # reach the queue, which sheds by class and says when to try again.
     ("grpc.server.max_pending_requests", _UNREAD_CALLS),
@@ -43,7 +42,12 @@ def create_server(
         interceptors.append(Guard(authenticator))
     if room.connections < SCARCE:
         interceptors.append(ConnectionLimit(room))
-    options = [*GRPC_OPTIONS, *connection_options(room.connections)]
+    most_bytes = MAX_GRPC_BYTES_WITH_IMAGES if engine.settings.image_processor else MAX_BODY_BYTES
+    options = [
+        *GRPC_OPTIONS,
+        ("grpc.max_receive_message_length", most_bytes),
+        *connection_options(room.connections),
+    ]
     server = grpc.aio.server(options=options, interceptors=interceptors)
     inference.add_service(server, engine, authenticator)
     vllm_engine.add_service(server, engine, authenticator)

@@ -15,7 +15,7 @@ from kvplane.dataplane.frontend.http.cors import Cors
 from kvplane.dataplane.frontend.http.openai.replies import error_object, error_of
 from kvplane.dataplane.frontend.http.routes import CALLER, Routes, id_headers, json_response
 from kvplane.dataplane.frontend.http.spec import Route
-from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES
+from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
 
 OPEN_PATHS = "/health", "/health/live", "/ping"
 _MAIN_ROUTES = (
@@ -51,7 +51,8 @@ def create_app(
             response.force_close()
         return response
 
-    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
+    most_bytes = MAX_BODY_BYTES_WITH_IMAGES if engine.settings.image_processor else MAX_BODY_BYTES
+    app = web.Application(middlewares=[guard], client_max_size=most_bytes)
     if cors.origins:
         app.on_response_prepare.append(cors.add_headers)
     Routes(engine, routes).add_to(app.router)

@@ -36,7 +36,7 @@ from kvplane.dataplane.frontend.http.spec import Route, openapi_document
 from kvplane.dataplane.frontend.http.upload import Upload
 from kvplane.dataplane.frontend.request import Json
 from kvplane.dataplane.frontend.streams import Choices
-from kvplane.dataplane.frontend.validation import MAX_BODY_BYTES, check_model
+from kvplane.dataplane.frontend.validation import check_model
 from kvplane.dataplane.text.tool_formats import find_tool_style
 
 CALLER = web.RequestKey("caller", Caller)
@@ -156,9 +156,7 @@ class Routes:
             with body.naming_own_fields():
                 asked = await upload.convert(partial(body.chat_request, self._model))
                 prompts = upload.intake.builder.prompts
-                [prompt] = await prompts.tokens(
-                    upload.ticket, [asked.prompt], asked.add_special_tokens
-                )
+                prompt = await prompts.tokens(upload.ticket, asked.prompt, asked.add_special_tokens)
         return _answer(body, {"input_tokens": len(prompt)})
 
     async def tokenize(self, request: web.Request) -> web.Response:
@@ -190,7 +188,8 @@ class Routes:
         try:
             data = await request.read()
         except web.HTTPRequestEntityTooLarge:
-            message = f"The body is over {MAX_BODY_BYTES} bytes. Shorten the prompt."
+            message = f"The body is over {request.client_max_size} bytes. Shorten the prompt"
+            message += ", or send smaller images." if self._engine.settings.image_processor else "."
             raise ApiError(Failure.TOO_LARGE, message) from None
         except web.RequestPayloadError:
             message = "The body's chunked encoding is broken. Check the client."

@@ -1,5 +1,6 @@
 """What a node checks of a router's requests, since the engine trusts all that reaches it."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import get_args
@@ -20,6 +21,7 @@ from kvplane.dataplane.text.thought_formats import REASONING_PARSERS
 
 _PRIORITIES = -LARGEST_SETTING - 1, LARGEST_SETTING
 _LATEST_NS = 2**62
+_DIGEST_BYTES = 32
 
 
 def check_shape(submit: Submit) -> None:
@@ -63,6 +65,7 @@ def _check_request(one: Submission, vocab_size: int) -> None:
             raise invalid(name, f"The {name} is too long, or has a control character.")
     for name in ("prompt", "output"):
         _check_tokens(name, getattr(one, name), vocab_size)
+    _check_images(one)
     check_range("max_tokens", one.max_tokens, one.output_tokens + 1, LARGEST_SETTING)
     check_range("cached_tokens", one.cached_tokens, 0, one.prompt_tokens)
     check_range("attempt", one.attempt, 0, LARGEST_SETTING)
@@ -88,6 +91,17 @@ def _check_tokens(name: str, data: bytes, vocab_size: int) -> None:
     # Unsigned, so that a negative id is too large.
     if np.frombuffer(data, np.uint32).max(initial=0) >= vocab_size:
         raise invalid(name, f"The {name} has a token outside the model's vocabulary.")
+
+
+def _check_images(one: Submission) -> None:
+    """The engine checks their places, and the runner that their inputs suit its encoder."""
+    for span in one.images:
+        if span.grid and (min(span.grid) < 1 or math.prod(span.grid) != span.length):
+            raise invalid("images", "An image's grid does not hold its tokens.")
+        if len(span.digest) != _DIGEST_BYTES:
+            raise invalid("images", "An image has no digest.")
+        if not all(array.is_whole for array in span.inputs.values()):
+            raise invalid("images", "An image's inputs do not fill their shapes.")
 
 
 def _check_sampling(how: SamplingParams, vocab_size: int) -> None:

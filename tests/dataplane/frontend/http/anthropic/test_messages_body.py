@@ -100,7 +100,7 @@ def test_a_history_from_anthropic_keeps_what_was_said_thought_and_called():
         ({"max_tokens": None}, 400, "max_tokens should be"),
         ({"max_tokens": 32000}, 400, "maximum context length"),
         ({"messages": []}, 400, "at least 1"),
-        ({"messages": [ASK | {"content": [{"type": "image"}]}]}, 400, "'image'"),
+        ({"messages": [ASK | {"content": [{"type": "image"}]}]}, 400, "neither a URL nor data"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "type 'bash_20250124'"),
         ({"tools": [{"name": "f"}]}, 400, "tools[0].input_schema is required"),
         ({"tool_choice": "auto"}, 400, "auto, any or none"),

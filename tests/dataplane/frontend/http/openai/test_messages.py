@@ -6,6 +6,7 @@ from kvplane.dataplane.frontend.errors import ApiError
 from kvplane.dataplane.frontend.http.openai.chat import ChatBody
 from kvplane.dataplane.frontend.http.openai.messages import for_template
 from kvplane.dataplane.frontend.http.openai.parsing import validated
+from kvplane.dataplane.frontend.images.attachments import Attachments
 from support.openai_client import chat
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
@@ -48,7 +49,7 @@ CALLS = {
 
 
 def read(*messages):
-    return for_template(validated(ChatBody, {"messages": list(messages)}).messages)
+    return for_template(validated(ChatBody, {"messages": list(messages)}).messages, Attachments())
 
 
 def answer(**fields):
@@ -144,7 +145,7 @@ def test_a_result_may_be_data(content, shown):
 
 
 @pytest.mark.parametrize("role", ["user", "tool"])
-@pytest.mark.parametrize("kind", ["image_url", "input_audio", "file"])
+@pytest.mark.parametrize("kind", ["video_url", "input_audio", "file"])
 def test_media_are_refused_by_type_rather_than_dropped(role, kind):
     with pytest.raises(ApiError, match=f"has the type '{kind}'"):
         read({"role": role, "content": [WORDS, {"type": kind, kind: {}}]})

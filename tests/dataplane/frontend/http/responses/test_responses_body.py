@@ -123,7 +123,7 @@ def test_each_field_of_openais_client_is_honoured_harmless_or_refused():
         ({"background": True}, "background", "stream it"),
         ({"input": [{"type": "item_reference", "id": "m"}]}, "input", "input[0] refers to a"),
         ({"input": [ASK, {"content": "Hi"}]}, "input", "input[1] has no role"),
-        ({"input": [ASK | {"content": [{"type": "input_image"}]}]}, "input", "'input_image'"),
+        ({"input": [ASK | {"content": [{"type": "input_image"}]}]}, "input", "stores no files"),
         ({"input": [ASK, {"type": "input_image"}]}, "input", "input[1] is a part of a message"),
         ({"input": [ASK, {"type": "input_text", "text": "a"}]}, "input", "a part of a message"),
         ({"input": []}, "input", "no messages"),

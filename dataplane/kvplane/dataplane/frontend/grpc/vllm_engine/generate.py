@@ -8,16 +8,14 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from kvplane.dataplane.frontend.auth.caller import Caller
 from kvplane.dataplane.frontend.errors import ApiError, Failure, invalid
 from kvplane.dataplane.frontend.grpc.calls import Context, common_fields, sampling_of, timeout_ms
+from kvplane.dataplane.frontend.grpc.vllm_engine import media
 from kvplane.dataplane.frontend.request import GenerationRequest
 from kvplane.dataplane.frontend.streams import Choices, Delta, TokenStream
 from kvplane.dataplane.protocol.sampling import Logprobs
 
-_TEXT_ONLY = "This node serves text only. Leave out images, audio and video."
 _NO_TRANSFER = "This node transfers no KV. Run the gateway without prefill and decode workers."
 _UNSUPPORTED = {
-    "mm_inputs": _TEXT_ONLY,
-    "extra_mm_inputs": _TEXT_ONLY,
-    "media_refs": _TEXT_ONLY,
+    "extra_mm_inputs": media.ONLY_IMAGES,
     "kv_transfer_params": _NO_TRANSFER,
     "kv_transfer_params_json": _NO_TRANSFER,
     "data_parallel_rank": "This node has only rank 0. Send to another node instead.",
@@ -34,7 +32,7 @@ def generation_request(
     if not request.WhichOneof("input"):
         raise invalid("prompt", "There is no prompt. Set tokenized or text.")
     return GenerationRequest(
-        prompt=request.text if request.HasField("text") else list(request.tokenized.input_ids),
+        prompt=media.prompt_of(request),
         **common_fields(params),
         # A 0 in these two keeps every token. In the others it asks for the default.
         sampling={"top_k": 0, "min_p": 0.0} | sampling_of(params),

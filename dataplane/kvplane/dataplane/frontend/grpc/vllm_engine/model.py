@@ -10,6 +10,8 @@ from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from kvplane.dataplane.frontend.engine_client import EngineClient
+from kvplane.dataplane.frontend.grpc.vllm_engine.media import takes_images
+from kvplane.dataplane.images.processor import Processor
 from kvplane.dataplane.protocol.messages import Ready
 from kvplane.dataplane.text.tokenizer import Tokenizer
 
@@ -27,6 +29,7 @@ def model_info(engine: EngineClient, ready: Ready) -> pb.GetModelInfoResponse:
         tokenizer_path=str(folder),
         served_model_name=engine.model_name,
         is_generation=True,
+        supports_vision=takes_images(engine, ready),
         max_context_length=ready.max_model_len,
         max_req_input_len=ready.max_model_len - 1,
         vocab_size=ready.vocab_size,
@@ -39,7 +42,9 @@ def model_info(engine: EngineClient, ready: Ready) -> pb.GetModelInfoResponse:
     )
 
 
-def tokenizer_chunks(tokenizer: Tokenizer) -> list[common_pb2.GetTokenizerChunk]:
+def tokenizer_chunks(
+    tokenizer: Tokenizer, processor: Processor | None = None
+) -> list[common_pb2.GetTokenizerChunk]:
     """A zip of the tokenizer and template as the node uses them. Equal files give equal bytes."""
     config = json.loads(tokenizer.configs["tokenizer_config.json"])
     files: dict[str, str | bytes] = {
@@ -47,6 +52,8 @@ def tokenizer_chunks(tokenizer: Tokenizer) -> list[common_pb2.GetTokenizerChunk]
         "tokenizer.json": tokenizer.serialized,
         "tokenizer_config.json": json.dumps(config | {"chat_template": tokenizer.chat_template}),
     }
+    if processor:
+        files["preprocessor_config.json"] = json.dumps(processor.settings)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, text in files.items():

@@ -17,7 +17,7 @@ from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError, Failure, invalid
 from kvplane.dataplane.frontend.grpc.calls import Context, answering, start, when_done
-from kvplane.dataplane.frontend.grpc.vllm_engine import generate, model
+from kvplane.dataplane.frontend.grpc.vllm_engine import generate, media, model
 from kvplane.dataplane.frontend.grpc.vllm_engine.aborts import Call, Calls
 from kvplane.dataplane.frontend.grpc.vllm_engine.cache_feed import CacheFeed, Subscriber
 from kvplane.dataplane.frontend.grpc.vllm_engine.load import LoadTracker
@@ -97,6 +97,7 @@ class _VllmEngine:
                 max_num_seqs=ready.max_num_seqs,
                 # Or smg would write the thought into its own grammar too.
                 constrained_decoding_start="after_reasoning",
+                **media.server_info(self._engine, ready),
             )
 
     async def GetLoads(self, request: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
@@ -117,8 +118,10 @@ class _VllmEngine:
         async with answering(self._authenticator, context):
             async with self._zipping:
                 if not self._tokenizer:
-                    tokenizer = self._engine.tokenizer
-                    self._tokenizer = await asyncio.to_thread(model.tokenizer_chunks, tokenizer)
+                    engine = self._engine
+                    self._tokenizer = await asyncio.to_thread(
+                        model.tokenizer_chunks, engine.tokenizer, engine.settings.image_processor
+                    )
             for chunk in self._tokenizer:
                 yield chunk
 

@@ -20,6 +20,7 @@ from kvplane.dataplane.frontend.http.openai.tools import (
     Tool,
     ToolChoice,
 )
+from kvplane.dataplane.frontend.images.attachments import Attachments
 from kvplane.dataplane.frontend.request import Calls, Chat, GenerationRequest, Json, Turn
 from kvplane.dataplane.frontend.turns import effort_variables
 from kvplane.dataplane.frontend.validation import MAX_MESSAGES, MAX_TOOLS
@@ -56,10 +57,14 @@ class Conversation(Body):
         if continuing and self.add_generation_prompt:
             message = "continue_final_message and add_generation_prompt are both true. Choose one."
             raise invalid("continue_final_message", message)
+        attachments = Attachments()
         shown_messages, shown_tools = style.prepare(
-            for_template(messages),
+            for_template(messages, attachments),
             [tool.for_template() for tool in tools],
         )
+        if attachments.images and (self.model_extra or {}).get("mm_processor_kwargs"):
+            why = "A request cannot change how its images are processed"
+            raise invalid("mm_processor_kwargs", f"{why}. Use the flag --mm-processor-kwargs.")
         variables = self.template_kwargs
         effort = effort_variables(self.reasoning_effort, variables, style.format)
         return Chat(
@@ -68,6 +73,7 @@ class Conversation(Body):
             add_generation_prompt=not continuing and self.add_generation_prompt is not False,
             continue_final_message=continuing,
             template_kwargs=effort | variables,
+            attachments=attachments if attachments.images else None,
         )
 
 
@@ -98,7 +104,7 @@ class ChatBody(SamplingBody, Conversation):
         """As in vLLM, `echo` repeats the last message only if it is the assistant's own."""
         if not self.echo or self.messages[-1].role != "assistant":
             return ""
-        return str(for_template(self.messages[-1:])[-1]["content"])
+        return str(for_template(self.messages[-1:], Attachments())[-1]["content"])
 
     @property
     def several_calls(self) -> bool:

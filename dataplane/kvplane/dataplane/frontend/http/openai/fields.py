@@ -18,11 +18,11 @@ HARMLESS = frozenset(
         "prompt_cache_options",
         "prompt_cache_retention",
         "stream_interval",
-        # Options of what kvplane does not do: beams, media, extensions and vLLM's /render
+        # Options of what kvplane does not do: beams, video, extensions and vLLM's /render
         "length_penalty",
         "media_io_kwargs",
         "mm_payload",
-        "mm_processor_kwargs",
+        "mm_processor_kwargs",  # a chat with images refuses it
         "return_mm_kwargs",
         "return_token_offsets",
         "routed_experts_prompt_start",

@@ -16,6 +16,7 @@ from pydantic_core import from_json
 
 from kvplane.dataplane.frontend.errors import invalid
 from kvplane.dataplane.frontend.http.openai.parsing import List, Part
+from kvplane.dataplane.frontend.images.attachments import Attached, Attachments, is_inline
 from kvplane.dataplane.frontend.request import Json
 from kvplane.dataplane.text.history import THOUGHT_VARIABLES
 
@@ -43,9 +44,10 @@ _ROLE_OF = {
 _TEXT = None, "text", "input_text", "output_text"
 _THOUGHT = "thinking", "reasoning", "reasoning_content", "reasoning_text"
 _CALL = "tool_use", "tool_call", "function_call"
+_IMAGE = "image", "image_url", "input_image"
 _MEDIA = (
-    *("image", "image_url", "input_image", "audio", "audio_url", "input_audio"),
-    *("video_url", "input_video", "input_file", "document"),
+    *_IMAGE,
+    *("audio", "audio_url", "input_audio", "video_url", "input_video", "input_file", "document"),
 )
 # The keys under which providers put the text of a thought, or more parts of it.
 _THOUGHT_KEYS = *_THOUGHT, "text", "content", "summary"
@@ -93,17 +95,17 @@ class Message(Part):
     reasoning_details: Any = None
     thinking_blocks: Any = None
 
-    def turns(self) -> Iterator[Json]:
+    def turns(self, attachments: Attachments) -> Iterator[Json]:
         """In Anthropic's shape, a user's message holds the results of calls too."""
         named = {"role": self.role} | ({"name": self.name} if self.name else {})
         if self.role == "assistant":
             yield named | self._answer()
         elif self.role == "tool":
-            yield named | _result(self.tool_call_id, self.content)
+            yield named | _result(self.tool_call_id, self.content, attachments)
         else:
-            yield from self._request(named)
+            yield from self._request(named, attachments)
 
-    def _request(self, named: Json) -> Iterator[Json]:
+    def _request(self, named: Json, attachments: Attachments) -> Iterator[Json]:
         if self.audio:
             raise invalid("messages", "A message's audio is not supported. Leave it out.")
         if "content" not in self.model_fields_set:
@@ -111,10 +113,10 @@ class Message(Part):
         parts = _parts(self.content)
         results = [part for part in parts if _type(part) == "tool_result"]
         for result in results:
-            yield _result(result.get("tool_use_id"), result.get("content"))
+            yield _result(result.get("tool_use_id"), result.get("content"), attachments)
         if len(results) < len(parts) or not parts:
-            texts = (_required_text(part) for part in parts if _type(part) != "tool_result")
-            yield named | {"content": "\n".join(texts)}
+            said = [part for part in parts if _type(part) != "tool_result"]
+            yield named | {"content": _content(said, attachments)}
 
     def _answer(self) -> Json:
         parts = _parts(self.content)
@@ -155,9 +157,9 @@ class Message(Part):
         return next(filter(None, map(_thought_in, places)), "")
 
 
-def for_template(messages: Sequence[Message]) -> list[Json]:
+def for_template(messages: Sequence[Message], attachments: Attachments) -> list[Json]:
     """Every call gets an id, and every result the id and the name of its call."""
-    turns = [turn for message in messages for turn in message.turns()]
+    turns = [turn for message in messages for turn in message.turns(attachments)]
     new_ids = (f"call{number:05}" for number in count())
     unanswered: dict[str, str] = {}  # the names of the last turn's calls, by id
     for turn in turns:
@@ -193,13 +195,32 @@ def _text(part: Any) -> str | None:
     return None
 
 
-def _required_text(part: Any) -> str:
+def _content(parts: list[Any], attachments: Attachments) -> str:
+    return attachments.content([_text_or_image(part, attachments) for part in parts])
+
+
+def _text_or_image(part: Any, attachments: Attachments) -> str | Attached:
     text = _text(part)
     if text is not None:
         return text
     kind = _type(part)
+    if kind in _IMAGE or (kind is None and isinstance(part, dict) and "image_url" in part):
+        return attachments.add(_image_url(part))
     problem = "has no text" if kind in _TEXT else f"has the type {kind!r:.100}"
-    raise invalid("messages", f"A message's content {problem}. Send a string, or text parts.")
+    raise invalid("messages", f"A message's content {problem}. Send text or images.")
+
+
+def _image_url(part: Json) -> str:
+    """As OpenAI, Anthropic, LangChain, MCP and transformers give it."""
+    match part:
+        case {"image_url": {"url": str(url)} | str(url)} | {"url": str(url)} | {"image": str(url)}:
+            return url
+        case {"source": {"url": str(url)}}:
+            return url
+        case {"source": {"data": str(data)}} | {"base64": str(data)} | {"data": str(data)}:
+            return data if is_inline(data) else f"data:;base64,{data}"
+    why = "An image has neither a URL nor data, and kvplane stores no files"
+    raise invalid("messages", f"{why}. Send it inline, as base64.")
 
 
 def _joined(texts: Iterable[str | None]) -> str:
@@ -233,11 +254,11 @@ def as_object(arguments: Any) -> Json:
     return {"unparsed": arguments} if arguments else {}
 
 
-def _result(call_id: Any, content: Any) -> Json:
+def _result(call_id: Any, content: Any, attachments: Attachments) -> Json:
     """What a tool returns may be data instead of parts. The model then reads it as JSON."""
     parts = _parts(content)
     if any(map(_is_media, parts)) or all(map(_is_text_part, parts)):
-        text = "\n".join(map(_required_text, parts))
+        text = _content(parts, attachments)
     else:
         text = json.dumps(content, ensure_ascii=False)
     return {"role": "tool", "content": text, "tool_call_id": _id(call_id)}

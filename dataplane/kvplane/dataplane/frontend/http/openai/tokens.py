@@ -34,7 +34,7 @@ async def tokenize(
         prompt = body.chat(body.messages, body.tools or [], style)
     else:
         raise invalid("prompt", "Give either prompt or messages.")
-    [encoded] = await builder.prompts.tokens(upload.ticket, [prompt], body.add_special_tokens)
+    encoded = await builder.prompts.tokens(upload.ticket, prompt, body.add_special_tokens)
     tokens = encoded.tolist()
     answer: Json = {
         "count": len(tokens),

@@ -1,0 +1,1 @@
+"""From the images of a request to its spans. Only `attachments` loads for a model without any."""
