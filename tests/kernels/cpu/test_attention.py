@@ -130,6 +130,29 @@ def test_a_row_has_the_same_bits_beside_rows_of_nan(kernels, length, window, dty
     assert torch.equal(beside(0), beside(5))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "query", "window"),
+    [(torch.float32, 1, 0), (torch.bfloat16, 3, 21), (FP8, 5, 0)],
+    ids=str,
+)
+def test_a_token_has_the_same_bits_in_a_draft_as_in_a_step_of_its_own(
+    kernels, dtype, query, window
+):
+    heads = Heads(query, 1, 64)
+    generator = torch.Generator().manual_seed(0)
+    qkv = torch.randn(17, (query + 2) * heads.size, generator=generator)
+    cache = torch.randn(heads.cache_shape(2, 1, 128), generator=generator).to(dtype)
+    attend = program(kernels, heads, qkv, window=window)
+
+    def step(tokens):
+        layout = Layout.of(tokens, [75 + tokens[0]], [len(tokens)], [[0]], [], 128)
+        return attend(layout, cache).clone()
+
+    alone = torch.cat([step([token]) for token in range(len(qkv))])
+    for length in (2, 3, 6, 17):
+        assert torch.equal(step(range(length)), alone[:length])
+
+
 def attend_in_one_block(kernels, qkv, dtype):
     """One head of a prompt, whose rows are a query, a key and a value."""
     tokens = len(qkv)

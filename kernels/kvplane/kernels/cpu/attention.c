@@ -7,13 +7,13 @@
 
 size_t attention_workspace_bytes(void) { return sizeof(struct workspace); }
 
-void locate(const struct task *task, int first, int end, struct chunk *chunk) {
+void locate(const struct task *task, int first, int end, int lead, struct chunk *chunk) {
     const struct step *step = task->step;
     const size_t slot_bytes = task->size * size_of(step->cache_dtype);
     const int32_t *block = task->block_table + first / step->block_size * step->groups;
     int slot = first % step->block_size;
-    chunk->count = end - first;
-    for (int at = 0; at < chunk->count; block += step->groups, slot = 0) {
+    chunk->count = lead + end - first;
+    for (int at = lead; at < chunk->count; block += step->groups, slot = 0) {
         const char *key = cached(task->operation, step, 0, *block, task->kv_head, slot);
         const char *value = cached(task->operation, step, 1, *block, task->kv_head, slot);
         int run = min_int(step->block_size - slot, chunk->count - at);
@@ -21,6 +21,10 @@ void locate(const struct task *task, int first, int end, struct chunk *chunk) {
             chunk->keys[at] = key + i * slot_bytes;
             chunk->values[at] = value + i * slot_bytes;
         }
+    }
+    for (int at = 0; at < lead; at++) {
+        chunk->keys[at] = chunk->keys[lead];
+        chunk->values[at] = chunk->values[lead];
     }
     for (int at = chunk->count; at < round_up(chunk->count, LANES); at++) {
         chunk->keys[at] = chunk->keys[0];
@@ -54,9 +58,13 @@ static int queries_per_task(const struct attend *operation, const struct step *s
     int group = operation->heads.query / kv_heads;
     /* Tasks shrink until every thread has one. */
     int parts = divide_up(pool_size(), step->rows * kv_heads);
-    int queries = divide_up(tokens_in(step, row) * group, parts);
-    if (tokens_in(step, row) == 1) return min_int(queries, DECODE_HEADS);
-    return min_int(round_up(queries, BAND), TASK_QUERIES);
+    int tokens = tokens_in(step, row), queries = tokens * group;
+    if (tokens == 1) return min_int(divide_up(queries, parts), DECODE_HEADS);
+    if (tokens > DECODE_TOKENS)
+        return min_int(round_up(divide_up(queries, parts), BAND), TASK_QUERIES);
+    /* Arithmetic bounds a draft's tasks, so it pays to read the cache twice to even them out. */
+    if (queries > DECODE_HEADS) parts = divide_up(2 * pool_size(), step->rows * kv_heads);
+    return divide_up(queries, max_int(parts, divide_up(queries, DRAFT_HEADS)));
 }
 
 static int row_of_task(const struct step *step, int index) {
@@ -96,7 +104,7 @@ static void attend_some(const void *argument, int index, int thread) {
         .scale = LOG2_E * operation->scale * operation->cache_scales[0],
         .value_scale = operation->cache_scales[1],
     };
-    if (tokens_in(step, row) == 1) decode(&task);
+    if (tokens_in(step, row) <= DECODE_TOKENS) decode(&task);
     else prefill(&task);
 }
 

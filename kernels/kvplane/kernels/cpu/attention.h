@@ -21,12 +21,15 @@ struct band {
     ivec positions[BAND_VECTORS], last_seen[BAND_VECTORS];
 };
 
-/* A decode has too few queries for that, and spreads each head over the lanes. */
-#define DECODE_HEADS 8
+/* A decode, even with a draft, has too few queries for that. It spreads a head over the lanes. */
+#define DECODE_TOKENS 17
+#define DECODE_HEADS 8 /* of one token, in a task */
+#define DRAFT_HEADS 32 /* of several */
 
 struct decoding_head {
     vec query[MAX_HEAD_SIZE / LANES], sums[MAX_HEAD_SIZE / LANES], total;
     vec peak; /* the same in every lane */
+    int first_seen, last_seen;
 };
 
 struct workspace {
@@ -34,7 +37,7 @@ struct workspace {
     float values[KEY_CHUNK * MAX_HEAD_SIZE];
     float key_units[KEY_CHUNK], value_units[KEY_CHUNK];
     struct band bands[TASK_QUERIES / BAND];
-    struct decoding_head heads[DECODE_HEADS];
+    struct decoding_head heads[DRAFT_HEADS];
 };
 
 /* A row's queries for one KV head are numbered by token, then by head within the group. */
@@ -48,7 +51,7 @@ struct task {
     float scale, value_scale;
 };
 
-/* Where some consecutive positions are in the cache. The first is repeated to fill a vector. */
+/* Where some consecutive positions are in the cache. Spare places repeat the first one. */
 struct chunk {
     const char *keys[KEY_CHUNK], *values[KEY_CHUNK];
     int count;
@@ -95,7 +98,8 @@ INLINE char *cached(const struct attend *operation, const struct step *step, int
 /* In the workspace, zeros fill a head to whole pairs of vectors. */
 INLINE int padded_size(int size) { return round_up(size, 2 * LANES); }
 
-void locate(const struct task *task, int first, int end, struct chunk *chunk);
+/* The chunk begins with `lead` spare places, and others fill its last vector. */
+void locate(const struct task *task, int first, int end, int lead, struct chunk *chunk);
 void widen(const struct task *task, const char *const *slots, int count, float *to);
 
 void rotate_and_cache(const struct attend *operation, const struct step *step);

@@ -1,6 +1,9 @@
-/* Attention for a row's one new token. Memory bounds it, so it reads the cache in place, and asks
- * for a line of the next chunk for each line that it reads. In a burst, the requests would wait
- * for each other, and memory would then idle during the arithmetic.
+/* Attention for a row's one new token, or for that and a short draft. Memory bounds it, so it reads
+ * the cache in place, and asks for the lines of the next chunk as it goes through this one. In a
+ * burst, the requests would wait for each other, and memory would then idle during the arithmetic.
+ *
+ * A key that a query does not see weighs 0 and changes nothing. So a token has the same bits in a
+ * draft as in a step of its own.
  */
 #include <math.h>
 
@@ -13,7 +16,9 @@
 
 struct pass {
     const struct chunk *chunk, *next;
-    int size; /* in whole vectors */
+    int first_key;    /* the chunk's position */
+    uint32_t fetched; /* a bit for each key of the next chunk that this tile asks for */
+    int size;         /* in whole vectors */
     struct decoding_head *heads;
     vec weights[TILE_HEADS][DECODE_KEYS / LANES]; /* first the scores */
 };
@@ -28,10 +33,11 @@ INLINE void score(struct pass *pass, enum dtype dtype, int heads) {
             vec sums[TILE_HEADS][TILE_WIDTH];
             UNROLL for (int h = 0; h < heads; h++)
                 UNROLL for (int k = 0; k < TILE_WIDTH; k++) sums[h][k] = splat(0);
+            const uint32_t fetched = pass->fetched >> (first + key);
             for (int v = 0; v < pass->size; v++) {
                 if (v * vector_bytes % CACHE_LINE == 0)
                     UNROLL for (int k = 0; k < TILE_WIDTH; k++)
-                        __builtin_prefetch(next[k] + v * vector_bytes);
+                        if (fetched >> k & 1) __builtin_prefetch(next[k] + v * vector_bytes);
                 UNROLL for (int k = 0; k < TILE_WIDTH; k++) {
                     vec x = in_register(load_as(dtype, keys[k] + v * vector_bytes));
                     UNROLL for (int h = 0; h < heads; h++)
@@ -46,10 +52,14 @@ INLINE void score(struct pass *pass, enum dtype dtype, int heads) {
 }
 
 /* Turns scores into weights. It returns what the sums so far must be multiplied by. */
-static vec soften(struct decoding_head *head, vec *weights, int keys) {
-    const int vectors = divide_up(keys, LANES);
-    ivec spare = lane_numbers() >= keys - (vectors - 1) * LANES;
-    weights[vectors - 1] = choose(spare, splat(-INFINITY), weights[vectors - 1]);
+static vec soften(struct decoding_head *head, vec *weights, int first_key) {
+    const int vectors = DECODE_KEYS / LANES;
+    if (first_key < head->first_seen || first_key + DECODE_KEYS - 1 > head->last_seen)
+        for (int v = 0; v < vectors; v++) {
+            ivec keys = lane_numbers() + first_key + v * LANES;
+            ivec hidden = (keys < head->first_seen) | (keys > head->last_seen);
+            weights[v] = choose(hidden, splat(-INFINITY), weights[v]);
+        }
     vec peak = head->peak;
     for (int v = 0; v < vectors; v++) peak = larger(weights[v], peak);
     peak = largest_lane(peak);
@@ -68,8 +78,9 @@ INLINE void add_values(const struct pass *pass, const vec *keep, int first, enum
         UNROLL for (int v = 0; v < vectors; v++)
             sums[h][v] = pass->heads[h].sums[first + v] * keep[h];
     for (int k = 0; k < pass->chunk->count; k++) {
-        UNROLL for (size_t at = 0; at < vectors * vector_bytes; at += CACHE_LINE)
-            __builtin_prefetch(pass->next->values[k] + offset + at);
+        if (pass->fetched >> k & 1)
+            UNROLL for (size_t at = 0; at < vectors * vector_bytes; at += CACHE_LINE)
+                __builtin_prefetch(pass->next->values[k] + offset + at);
         UNROLL for (int v = 0; v < vectors; v++) {
             vec x = in_register(load_as(dtype, pass->chunk->values[k] + offset + v * vector_bytes));
             UNROLL for (int h = 0; h < heads; h++) {
@@ -86,7 +97,7 @@ INLINE void update_tile(struct pass *pass, enum dtype dtype, int heads) {
     score(pass, dtype, heads);
     vec keep[TILE_HEADS];
     for (int h = 0; h < heads; h++)
-        keep[h] = soften(&pass->heads[h], pass->weights[h], pass->chunk->count);
+        keep[h] = soften(&pass->heads[h], pass->weights[h], pass->first_key);
     int v = 0;
     for (; v + TILE_WIDTH <= pass->size; v += TILE_WIDTH)
         add_values(pass, keep, v, dtype, heads, TILE_WIDTH);
@@ -138,6 +149,8 @@ static void start_head(const struct task *task, struct decoding_head *head, int 
     }
     head->peak = splat(sink_of(task, query));
     head->total = (vec){1};
+    head->first_seen = first_seen(task, position_of(task, query));
+    head->last_seen = last_seen_by(task, query);
 }
 
 static void finish_head(const struct task *task, const struct decoding_head *head, int query) {
@@ -147,25 +160,45 @@ static void finish_head(const struct task *task, const struct decoding_head *hea
         store_within(out, d, task->size, head->sums[d / LANES] * inverse);
 }
 
+/* Chunks begin at the same positions for any task, so a key always meets the same lane. */
+static void locate_chunk(const struct task *task, int first, int start, int context,
+                         struct chunk *chunk) {
+    const int lead = max_int(0, start - first);
+    locate(task, first + lead, min_int(first + DECODE_KEYS, context), lead, chunk);
+}
+
+/* A bit for every `tiles`-th key. */
+static uint32_t share_of_keys(int tiles) {
+    uint32_t share = 0;
+    for (int key = 0; key < DECODE_KEYS; key += tiles) share |= 1u << key;
+    return share;
+}
+
 void decode(const struct task *task) {
     struct decoding_head *heads = task->space->heads;
-    const int context = position_of(task, 0) + 1, start = first_seen(task, context - 1);
-    const int in_place = reads_in_place(task);
-    const enum dtype dtype = in_place ? (enum dtype)task->step->cache_dtype : FLOAT32;
-    struct chunk chunks[2] = {0};
-    locate(task, start, min_int(start + DECODE_KEYS, context), &chunks[0]);
     for (int q = 0; q < task->queries; q++) start_head(task, &heads[q], task->first_query + q);
-    struct pass pass;
-    pass.size = divide_up(task->size, LANES);
-    for (int end = start + DECODE_KEYS, turn = 0; end - DECODE_KEYS < context;
-         end += DECODE_KEYS, turn ^= 1) {
-        if (end < context) locate(task, end, min_int(end + DECODE_KEYS, context), &chunks[!turn]);
+    const int start = heads[0].first_seen, context = heads[task->queries - 1].last_seen + 1;
+    const int in_place = reads_in_place(task), tiles = divide_up(task->queries, TILE_HEADS);
+    const enum dtype dtype = in_place ? (enum dtype)task->step->cache_dtype : FLOAT32;
+    const uint32_t share = share_of_keys(tiles);
+    struct chunk chunks[2] = {0};
+    struct pass pass = {
+        .size = divide_up(task->size, LANES),
+        .first_key = start / DECODE_KEYS * DECODE_KEYS,
+    };
+    locate_chunk(task, pass.first_key, start, context, &chunks[0]);
+    for (int turn = 0; pass.first_key < context; pass.first_key += DECODE_KEYS, turn ^= 1) {
+        const int end = pass.first_key + DECODE_KEYS;
+        if (end < context) locate_chunk(task, end, start, context, &chunks[!turn]);
         if (!in_place) move_to_workspace(task, &chunks[turn]);
         pass.chunk = &chunks[turn];
         pass.next = &chunks[!turn];
-        for (int q = 0; q < task->queries; q += TILE_HEADS) {
+        for (int tile = 0, q = 0; tile < tiles; tile++) {
+            const int count = divide_up(task->queries - q, tiles - tile);
             pass.heads = heads + q;
-            update_heads(&pass, dtype, min_int(TILE_HEADS, task->queries - q));
+            pass.fetched = share << tile;
+            update_heads(&pass, dtype, count);
+            q += count;
         }
     }
     for (int q = 0; q < task->queries; q++) finish_head(task, &heads[q], task->first_query + q);

@@ -252,11 +252,11 @@ void prefill(const struct task *task) {
         .slots_per_tile = divide_up(BAND_ROWS, divide_up(queries, BAND)),
         .slot_bytes = task->size * size_of(task->step->cache_dtype),
     };
-    locate(task, start, end_of_chunk(start, context), &ahead.chunk);
+    locate(task, start, end_of_chunk(start, context), 0, &ahead.chunk);
     for (int first = start; first < context; first = end_of_chunk(first, context)) {
         const int end = end_of_chunk(first, context);
         stage_chunk(task, &ahead.chunk);
-        locate(task, end, end_of_chunk(end, context), &ahead.chunk);
+        locate(task, end, end_of_chunk(end, context), 0, &ahead.chunk);
         ahead.fetched = 0;
         for (struct band *band = bands; band < bands + divide_up(queries, BAND); band++) {
             int seen = min_int(end, band->last_seen[BAND_VECTORS - 1][LANES - 1] + 1);
