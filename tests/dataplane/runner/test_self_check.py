@@ -8,13 +8,15 @@ import pytest
 import torch
 
 from kvplane.dataplane.models.config import read_config
+from kvplane.dataplane.models.implementation import config_for
 from kvplane.dataplane.models.weights.shard import split
+from kvplane.dataplane.runner.options import ModelOptions
 from kvplane.dataplane.runner.self_check import check_cpu
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.formats import Q4_0, Q4_K, Q6_K, Q8_0
 from kvplane.kernels.interface import KernelError
 from kvplane.kernels.layout import NO_CHECKPOINT
-from kvplane.kernels.operations import Attend
+from kvplane.kernels.operations import Attend, EmbedImages, Rotations
 from kvplane.kernels.weights import format_of
 from support.formats import FORMATS
 from support.tiny_model import build_tiny_llama
@@ -105,3 +107,26 @@ def test_layers_that_overlap_in_their_page_are_caught(family_model, kernels, mon
     monkeypatch.setattr(kernels, "prepare", prepare_wrongly)
     with pytest.raises(KernelError, match="differ from the reference's"):
         check_cpu(kernels, config, torch.bfloat16, 16)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "fault"),
+    [
+        ("gemma3", Attend, {"bidirectional": False}),
+        ("qwen3.5", Rotations, {"axes": ()}),
+        ("gemma3", EmbedImages, {"scale": 2.0}),
+    ],
+)
+def test_a_fault_in_the_tokens_of_images_is_caught(
+    seeing_model, kernels, monkeypatch, family, kind, fault
+):
+    prepare = kernels.prepare
+
+    def prepare_wrongly(operations):
+        return prepare([replace(op, **fault) if type(op) is kind else op for op in operations])
+
+    config = config_for(seeing_model(family), ModelOptions())
+    check_cpu(kernels, config, torch.float32, 16)
+    monkeypatch.setattr(kernels, "prepare", prepare_wrongly)
+    with pytest.raises(KernelError, match="differ from the reference's"):
+        check_cpu(kernels, config, torch.float32, 16)

@@ -26,6 +26,7 @@ from kvplane.dataplane.runner.routing_check import check_routing
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
 from kvplane.kernels.cuda.device import Device
+from kvplane.kernels.images import Span
 from kvplane.kernels.interface import KernelError, Kernels
 from kvplane.kernels.layout import Layout
 from kvplane.kernels.operations import Recur
@@ -47,6 +48,9 @@ which is replayed on other inputs."""
 
 QUANTISED_CUDA_STEPS = (*CUDA_STEPS, (40,))
 """Quantised weights have a kernel of their own for so many tokens."""
+
+IMAGE = Span(start=3, length=42, grid=(6, 7))
+"""In the first row's prompt, if the model takes images. It is longer than a miniature's window."""
 
 VOCABULARY = 1000
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-3, torch.float16: 1e-3}
@@ -246,6 +250,11 @@ class _Trial:
         blocks = chance.sample(range(count), count)
         tables = [blocks[row::rows] for row in range(rows)]
         starts = [0] * rows
+        spans = {}
+        if config.vision:
+            generator = torch.Generator().manual_seed(0)
+            embeddings = torch.randn(IMAGE.length, config.hidden_size, generator=generator)
+            spans[0] = [IMAGE._replace(embeddings=embeddings)]
         self._layouts = []
         for lengths in steps:
             starts = starts[: len(lengths)]
@@ -262,6 +271,7 @@ class _Trial:
                 windows=groups.windows,
                 states=states[: len(lengths)] if state_blocks else (),
                 checkpoints=dict(zip(middles.tolist(), checkpoints, strict=False)),
+                spans=spans,
             )
             self._layouts.append(layout)
             starts = [start + length for start, length in zip(starts, lengths, strict=True)]
