@@ -134,7 +134,7 @@ class Bench:
             )
 
     def extend(self):
-        for case in (32, 32768), (32, 131072), (256, 32768):
+        for case in (4, 32768), (8, 32768), (9, 32768), (32, 32768), (32, 131072), (256, 32768):
             tokens = max(2, self._scaled(case[0]))  # one would be a decode
             context = self._scaled(case[1])
             chunks = [(context, tokens)]

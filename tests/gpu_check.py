@@ -66,6 +66,7 @@ SANITIZED = " or ".join(
         "(mixed_batch and (bfloat16-128 or float16-64 or 512))",
         "unlike_heads",
         "bidirectional_images",
+        "drafts_of_one",
         "states_and_checkpoints",
         "(short_chunks and bfloat16-128 and not fp8)",
         "several_warps",

@@ -204,6 +204,16 @@ def test_short_chunks_on_long_contexts_match_the_reference(device, variant, wind
     Case([(600, 20), (700, 1), (9, 3)], variant, query=7, kv=1, window=window).check(device)
 
 
+@pytest.mark.parametrize(
+    ("variant", "query", "window"),
+    [(FP8, 1, 0), (MAIN, 3, 0), (EXTRAS, 3, 400), (EXTRAS, 2, 3)],
+    ids=str,
+)
+def test_drafts_of_one_or_two_fragments_match_the_reference(device, variant, query, window):
+    """The first context is split. The second draft crosses a tile, and the third begins one."""
+    Case([(430, 2), (29, 7), (16, 10), (0, 5)], variant, query, kv=1, window=window).check(device)
+
+
 @pytest.mark.parametrize("window", [0, 400])
 def test_a_row_may_see_nothing_of_a_piece(device, window, monkeypatch):
     monkeypatch.setattr(plan, "SHORTEST_PREFILL_PIECE", 64)
@@ -226,7 +236,9 @@ def test_a_short_chunk_on_a_long_context_is_spread_over_the_multiprocessors(monk
 def test_full_size_batches_that_fill_every_multiprocessor(gpu, variant, window):
     chunks = [(1000, 1500), (0, 600), (9000, 1), *((n * 37, 1) for n in range(40))]
     Case(chunks, variant, query=32, kv=8, window=window).check(gpu)
-    Case([(32768, 32), (5000, 3)], variant, query=32, kv=8, window=window).check(gpu, graphs=True)
+    Case([(32768, 32), (5000, 3), (9000, 8)], variant, query=32, kv=8, window=window).check(
+        gpu, graphs=True
+    )
 
 
 def test_blocks_beyond_32_bits_of_elements(device):

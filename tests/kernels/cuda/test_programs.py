@@ -157,6 +157,18 @@ def test_one_graph_serves_mixed_steps_of_other_chunks_splits_and_samples(device)
     assert list(program.graphs) == [Bucket(32, mixed=True)]
 
 
+def test_one_graph_verifies_drafts_of_any_lengths(device):
+    """The second step goes back over positions that were rejected. 17 tokens make a prefill."""
+    steps = [
+        [(600, 5), (30, 12), (7, 2)],
+        [(602, 2), (31, 17), (9, 1)],
+        [(604, 16), (48, 1), None],
+    ]
+    model = replace(PLAIN, layers=1, windows=(0, 280))
+    program = check(device, model, steps=steps, starts=[600, 30, 7], every_token=True)
+    assert list(program.graphs) == [Bucket(32, mixed=True)]
+
+
 @pytest.mark.parametrize(("tokens", "graphs"), [(512, 1), (513, 0)])
 def test_a_step_of_over_512_tokens_runs_eagerly(monkeypatch, tokens, graphs):
     device, pool = Emulator(), Pool([tokens])

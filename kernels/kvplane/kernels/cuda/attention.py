@@ -26,7 +26,7 @@ from kvplane.kernels.cuda.launch import (
     Struct,
 )
 from kvplane.kernels.cuda.memory import Memory
-from kvplane.kernels.cuda.plan import Shape
+from kvplane.kernels.cuda.plan import FRAGMENT, Shape
 from kvplane.kernels.interface import KernelError
 from kvplane.kernels.operations import Attend, Heads, Norm, Operation
 
@@ -34,9 +34,6 @@ HEAD_SIZES = (64, 128, 256, 512)
 
 CELL = 64
 """Kernels count places in the cache in units of so many numbers. Every head size is a multiple."""
-
-FRAGMENT = 16
-"""Query rows in one tensor-core product, and so the most query heads that share a KV head."""
 
 WIDEST_SLICE = 256
 """The most columns of a head for whose sums a warp has registers."""
@@ -254,7 +251,7 @@ class AttentionLowering:
                 partials=self._memory.partials,
                 levels=self._memory.levels,
                 sinks=op.sinks,
-                last_seen=self._memory.listed("last_seen") if op.bidirectional else None,
+                last_seen=self._memory.listed("last_seen" if op.bidirectional else "positions"),
                 table_stride=self._groups,
                 kv_heads=op.heads.kv,
                 group=op.heads.query // op.heads.kv,

@@ -1,12 +1,15 @@
-// Attention for one new token a request, which costs the time to read its keys and values.
+// Attention for a request's new token, or for that and a short draft, which costs the time to read
+// its keys and values.
 //
-// A block takes one KV head over one piece of a context. Its warps take turns at the piece's tiles,
-// each with a copy pipeline of its own, and meet only at the start and the end. But the warps of a
-// head's slices share a pipeline.
+// A block takes one KV head and a fragment of query rows over one piece of a context. Its warps
+// take turns at the piece's tiles, each with a copy pipeline of its own, and meet only at the start
+// and the end. But the warps of a head's slices share a pipeline.
 
 struct DecodeWork {
-    int token, table, first_key, end_key;
-    int partial;  // where the result goes if the context has other pieces, or -1
+    int token, table, position;  // of the first token
+    int tokens;                  // whose query rows fit one fragment
+    int first_key, end_key;
+    int partial, pieces;  // with several pieces, token t's result goes to partial + t * pieces
 };
 
 struct MergeWork {
@@ -52,9 +55,9 @@ INLINE unsigned pipeline_of(int turn) {
 }
 
 INLINE void join_pipelines(const Attention &p, const DecodeWork &work) {
-    const int heads = p.kv_heads * p.group;
+    const int heads = p.kv_heads * p.group, rows = work.tokens * p.group;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < p.group * HEAD_SIZE / 2; i += DECODE_WARPS * WARP) {
+    for (int i = threadIdx.x; i < rows * HEAD_SIZE / 2; i += DECODE_WARPS * WARP) {
         const int row = i / (HEAD_SIZE / 2), pair = i % (HEAD_SIZE / 2);
         Blend blend;
 #pragma unroll
@@ -62,14 +65,14 @@ INLINE void join_pipelines(const Attention &p, const DecodeWork &work) {
             const PipelineResult &result = shared<PipelineResult>(pipeline_of(turn));
             blend.add(result.out[row][pair], result.total[row], result.level[row]);
         }
-        const int head = blockIdx.x * p.group + row;
-        if (work.partial < 0) blend.add_sink(p, head);
+        const int token = row / p.group, head = blockIdx.x * p.group + row % p.group;
+        if (work.pieces == 1) blend.add_sink(p, head);
         const Pair mean = blend.mean();
-        if (work.partial < 0) {
-            const Index out = (Index(work.token) * heads + head) * HEAD_SIZE + pair * 2;
+        if (work.pieces == 1) {
+            const Index out = (Index(work.token + token) * heads + head) * HEAD_SIZE + pair * 2;
             p.out.store(out, pack(mean.low, mean.high));
         } else {
-            const Index partial = Index(work.partial) * heads + head;
+            const Index partial = Index(work.partial + token * work.pieces) * heads + head;
             p.partials.store(partial * HEAD_SIZE + pair * 2, mean);
             if (pair == 0) p.levels.store(partial, blend.level + log2f(blend.total));
         }
@@ -79,7 +82,7 @@ INLINE void join_pipelines(const Attention &p, const DecodeWork &work) {
 // Grid: KV heads, pieces.
 KERNEL(DECODE_WARPS * WARP, 1) decode_attention(const Attention p) {
     const DecodeWork work = p.work.own<DecodeWork>();
-    if (work.end_key == 0) return;  // padding
+    if (work.pieces == 0) return;  // padding
     const int turn = warp_id() / SLICES;
     constexpr int STRIDE = PIPELINES * DECODE_KEYS, AHEAD = DECODE_STAGES - 1;
     constexpr int VALUES = DECODE_KEYS * ROW_BYTES;
@@ -99,7 +102,8 @@ KERNEL(DECODE_WARPS * WARP, 1) decode_attention(const Attention p) {
     for (int i = 0; i < DECODE_STAGES; i++) places[i] = place_of(first_key + i * STRIDE);
     constexpr int OWN = FRAGMENT / PIPELINES;
     static_assert(OWN % 8 == 0);
-    copy_queries<OWN>(p, work.token, turn * OWN, p.group, queries + turn * OWN * ROW_BYTES);
+    const int rows = work.tokens * p.group;
+    copy_queries<OWN>(p, work.token, turn * OWN, rows, queries + turn * OWN * ROW_BYTES);
     close_copy_group();
 #pragma unroll
     for (int i = 0; i < AHEAD; i++) fetch(first_key + i * STRIDE, places[i], i);
@@ -117,8 +121,9 @@ KERNEL(DECODE_WARPS * WARP, 1) decode_attention(const Attention p) {
         fetch(key + AHEAD * STRIDE, next, stage == 0 ? AHEAD : stage - 1);
         next = place_of(key + DECODE_STAGES * STRIDE);
         softmax.score(queries, tile);
-        if (key + DECODE_KEYS > work.end_key)
-            softmax.mask([&](int) { return Seen{work.end_key - 1 - key, DECODE_KEYS}; });
+        const int ahead = work.position - key;
+        if (ahead < DECODE_KEYS - 1 || ahead + work.tokens > p.window)
+            softmax.mask([&](int row) { return Seen{ahead + row / p.group, unsigned(p.window)}; });
         softmax.add_values(tile + VALUES, p.scale);
         stage = stage == AHEAD ? 0 : stage + 1;
     }

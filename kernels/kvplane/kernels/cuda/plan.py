@@ -3,6 +3,9 @@
 Each list has a fixed place in one buffer, so a step costs one copy to the device, and a captured
 graph finds the next step's lists where it found the last.
 
+Decodes, and chunks of few query rows such as drafts, go to the kernel that memory bounds. Other
+chunks go to the one for prefills. Either takes a chunk in runs of query rows.
+
 When a step has too few queries to fill the GPU, their contexts are cut into pieces. A piece leaves
 a partial result for each of its tokens, and a merge joins a token's partials in a fixed order.
 """
@@ -28,7 +31,13 @@ SHORTEST_PREFILL_PIECE = 256
 
 DECODE_KEYS = 16
 
-WORDS = {"decodes": 5, "merges": 4, "prefills": 9}
+FRAGMENT = 16
+"""Query rows in one tensor-core product, and so the most query heads that share a KV head."""
+
+MOST_DECODE_RUNS = 2
+"""Of a chunk. Each reads the whole context, which a prefill's run of more rows reads once."""
+
+WORDS = {"decodes": 8, "merges": 4, "prefills": 9}
 """The sizes of DecodeWork, MergeWork and PrefillWork."""
 
 
@@ -95,16 +104,25 @@ class Shape:
         return self.heads.query // self.heads.kv
 
     @property
+    def decode_tokens(self) -> int:
+        """In a run of the decode kernel."""
+        return FRAGMENT // self.group
+
+    @property
+    def decode_partials(self) -> int:
+        return self.decode_wave * self.decode_tokens
+
+    @property
     def partials(self) -> int:
         """The pieces of split contexts fit one wave. Those of decodes come first."""
-        return self.decode_wave + self.prefill_wave * self.prefill_rows // self.group
+        return self.decode_partials + self.prefill_wave * self.prefill_rows // self.group
 
     def most_work(self, tokens: int, rows: int, mixed: bool = True) -> Work:
         """Enough for any step of up to so many tokens and rows."""
         chunks = min(rows, tokens // 2)
         runs = tokens * self.group // self.prefill_rows + chunks
         return Work(
-            decodes=min(rows, tokens) + self.decode_wave,
+            decodes=min(rows * MOST_DECODE_RUNS if mixed else rows, tokens) + self.decode_wave,
             merges=min(tokens, self.decode_wave),
             prefills=runs + self.prefill_wave if mixed else 0,
         )
@@ -188,13 +206,13 @@ class Planner:
         firsts = layout.row_offsets[:-1]
         lengths = layout.row_offsets[1:] - firsts
         columns = np.array([firsts, layout.positions[firsts], lengths, layout.table_offsets[:-1]])
-        single = _Chunks(*columns[:, lengths == 1])
-        several = _Chunks(*columns[:, lengths > 1])
         work = []
         for kind, shape in enumerate(self.shapes):
-            decodes, decode_merges = _decode_work(single, shape)
-            last_seen = layout.last_seen if shape.bidirectional else layout.positions
-            prefills, prefill_merges = _prefill_work(several, last_seen, shape)
+            looks_ahead = shape.bidirectional and layout.image_pieces  # as only prefills can
+            short = lengths <= (1 if looks_ahead else MOST_DECODE_RUNS * shape.decode_tokens)
+            decodes, decode_merges = _decode_work(_Chunks(*columns[:, short]), shape)
+            last_seen = layout.last_seen if looks_ahead else layout.positions
+            prefills, prefill_merges = _prefill_work(_Chunks(*columns[:, ~short]), last_seen, shape)
             merges = _chained(np.concatenate((decode_merges, prefill_merges)), shape.decode_wave)
             needed = Work(len(decodes), min(len(merges), shape.decode_wave), len(prefills))
             work.append(padded.work[kind] if padded else needed)
@@ -213,17 +231,40 @@ _NO_MERGES: Indices = np.empty((0, 3), np.int32)
 
 def _decode_work(chunks: _Chunks, shape: Shape) -> tuple[Indices, Indices]:
     """Cut the contexts into about one wave of pieces, so that few or uneven ones fill the GPU."""
-    ends = chunks.positions + 1
-    keys = np.minimum(ends, shape.window) if shape.window else ends
-    shortest = max(SHORTEST_DECODE_PIECE, KEYS_PER_QUERY * shape.group)
+    runs = _in_runs(chunks, shape.decode_tokens)
+    ends = runs.positions + runs.lengths
+    keys = np.minimum(ends, shape.window + runs.lengths - 1) if shape.window else ends
+    shortest = np.maximum(SHORTEST_DECODE_PIECE, KEYS_PER_QUERY * shape.group * runs.lengths)
     pieces = _pieces(keys, shortest, even=int(keys.sum()) / shape.decode_wave)
-    first_partials = _first_partials(pieces, pieces)
-    row, piece = spread(pieces)
-    first, end = _cut((ends - keys)[row], ends[row], piece, pieces[row], DECODE_KEYS)
-    partials = np.where(pieces[row] > 1, first_partials[row] + piece, -1)
-    decodes = np.array([chunks.tokens[row], chunks.tables[row], first, end, partials]).T
-    merges = np.array([chunks.tokens, first_partials, pieces]).T[pieces > 1]
-    return longest_first(decodes, end - first), merges
+    first_partials = _first_partials(pieces, pieces * runs.lengths)
+    run, piece = spread(pieces)
+    first, end = _cut((ends - keys)[run], ends[run], piece, pieces[run], DECODE_KEYS)
+    decodes = np.array(
+        [
+            runs.tokens[run],
+            runs.tables[run],
+            runs.positions[run],
+            runs.lengths[run],
+            first,
+            end,
+            first_partials[run] + piece,
+            pieces[run],
+        ]
+    ).T
+    return longest_first(decodes, end - first), _merges(runs, first_partials, pieces)
+
+
+def _in_runs(chunks: _Chunks, most_tokens: int) -> _Chunks:
+    if chunks.lengths.max(initial=0) <= most_tokens:
+        return chunks
+    chunk, index = spread(-(-chunks.lengths // most_tokens))
+    before = index * most_tokens
+    return _Chunks(
+        tokens=chunks.tokens[chunk] + before,
+        positions=chunks.positions[chunk] + before,
+        lengths=np.minimum(chunks.lengths[chunk] - before, most_tokens),
+        tables=chunks.tables[chunk],
+    )
 
 
 def _prefill_work(chunks: _Chunks, last_seen: Indices, shape: Shape) -> tuple[Indices, Indices]:
@@ -243,7 +284,7 @@ def _prefill_work(chunks: _Chunks, last_seen: Indices, shape: Shape) -> tuple[In
     keys = end_keys - first_keys
     fewest = np.minimum.reduceat(keys, np.flatnonzero(index == 0))
     pieces = _pieces(fewest, SHORTEST_PREFILL_PIECE, even=int(keys.sum()) / shape.prefill_wave)
-    first_partials = shape.decode_wave + _first_partials(pieces, pieces * chunks.lengths)
+    first_partials = shape.decode_partials + _first_partials(pieces, pieces * chunks.lengths)
     run, piece = spread(pieces[chunk])
     own = chunk[run]
     first, end = _cut(first_keys[run], end_keys[run], piece, pieces[own], shape.prefill_keys)
@@ -260,15 +301,18 @@ def _prefill_work(chunks: _Chunks, last_seen: Indices, shape: Shape) -> tuple[In
             pieces[own],
         ]
     ).T
+    return longest_first(prefills, end - first), _merges(chunks, first_partials, pieces)
+
+
+def _merges(chunks: _Chunks, first_partials: Indices, pieces: Indices) -> Indices:
     split, token = spread(chunks.lengths * (pieces > 1))
     partials = first_partials[split] + token * pieces[split]
-    merges = np.array([chunks.tokens[split] + token, partials, pieces[split]]).T
-    return longest_first(prefills, end - first), merges
+    return np.array([chunks.tokens[split] + token, partials, pieces[split]]).T
 
 
-def _pieces(keys: Indices, shortest: int, even: float) -> Indices:
+def _pieces(keys: Indices, shortest: Indices | int, even: float) -> Indices:
     """`even` keys in each would fill one wave. Rounded down: a few beyond it would run alone."""
-    return np.maximum(1, keys // max(shortest, math.ceil(even)))
+    return np.maximum(1, keys // np.maximum(shortest, math.ceil(even)))
 
 
 def _first_partials(pieces: Indices, counts: Indices) -> Indices:

@@ -1,4 +1,4 @@
-// Attention for chunks of several tokens, which costs its products on the tensor cores.
+// Attention for chunks of many query rows, which costs its products on the tensor cores.
 //
 // A block takes one KV head and PREFILL_ROWS query rows, some for each warp, over a piece of their
 // context. The warps copy the next tile of keys and values while they compute with this one.
@@ -29,10 +29,9 @@ INLINE void mask_unseen(const Attention &p, int key, PrefillSoftmax &softmax) {
     const PrefillWork work = p.work.own<PrefillWork>();
     const int first_row = work.first_row + own_part() * WARP_ROWS;
     softmax.mask([&](int row) {
-        const int position = position_of(p, work, first_row + row);
-        int last = position;
-        if (EXTRAS && p.last_seen.given() && first_row + row < work.end_row)
-            last = p.last_seen.load(work.token + position - work.position);
+        const int token = unsigned(min(first_row + row, work.end_row - 1)) / p.group;
+        const int position = work.position + token;
+        const int last = EXTRAS ? p.last_seen.load(work.token + token) : position;
         return Seen{last - key, unsigned(p.window + last - position)};
     });
 }
