@@ -14,9 +14,11 @@ from kvplane.dataplane.audit import spool
 from kvplane.dataplane.engine.records.entries import EntryWriter
 from kvplane.dataplane.protocol.limits import QueueBounds
 from support.machine import LAYER_GROUPS
-from support.world import CLASSES, MS, VOCABULARY, World
+from support.world import CLASSES, MS, VOCABULARY, World, picture
 
-COST = StepCost(base_ps=1000 * MS, token_ps=250_000 * 1000)  # 1 ms, and a quarter for each token
+# 1 ms, a quarter for each token, and one more for each that is encoded.
+COST = StepCost(base_ps=1000 * MS, token_ps=250 * MS, encode_ps=1000 * MS)
+DRAFT_NS = MS // 20
 
 
 class RecordedWorld(World):
@@ -34,6 +36,14 @@ class RecordedWorld(World):
             self.now += COST.step_ns(batch.work)
 
         self.model.sample = take_time
+        if self.drafter:
+            propose = self.drafter.propose
+
+            def take_time_to_draft(asks):
+                self.now += DRAFT_NS
+                return propose(asks)
+
+            self.drafter.propose = take_time_to_draft
         offset_ns = time.time_ns() - age_s * 10**9 - self.now
         self._time = SimpleNamespace(
             monotonic_ns=lambda: self.now, time_ns=lambda: self.now + offset_ns
@@ -83,8 +93,13 @@ def eviction(folder, **options):
     return world
 
 
-def busy(folder, seed, policy, asks_ahead, bridge=0, *, kind=RecordedWorld, drains=True, state=0):
-    """Random traffic with shared prefixes, follow-up turns, stops, aborts and overload."""
+def busy(
+    folder, seed, policy, asks_ahead, bridge=0, *, kind=RecordedWorld, drains=True, state=0, **more
+):
+    """Random traffic with shared prefixes, follow-up turns, stops, aborts and overload.
+
+    With an `encoder_budget`, half of the prompts have images.
+    """
     rng = random.Random(seed)
     windows = LAYER_GROUPS[0] if bridge else rng.choice(LAYER_GROUPS)
     world = kind(
@@ -104,20 +119,29 @@ def busy(folder, seed, policy, asks_ahead, bridge=0, *, kind=RecordedWorld, drai
         bounds=QueueBounds(max_num_queued_reqs=5),
         scheduling_policy=policy,
         classes=CLASSES,
+        **more,
     )
+
+    def images(prompt):
+        if "encoder_budget" not in more or rng.random() < 0.5:
+            return ()
+        starts = [start for start in range(0, len(prompt) - 1, 2) if rng.random() < 0.7]
+        return tuple(picture(start, 2, rng.randrange(4)) for start in starts)
 
     def traffic():
         while rng.random() < 0.35:
             done = [r.account.tokens.tolist() for r in world.requests if r.outcome]
             start = rng.choice(done)[:10] if done and rng.random() < 0.4 else [0] * rng.randrange(4)
+            prompt = start + rng.choices(range(VOCABULARY), k=rng.randint(1, 3))
             world.submit(
-                start + rng.choices(range(VOCABULARY), k=rng.randint(1, 3)),
+                prompt,
                 rng.randint(1, 7),
                 id=f"{seed}/{len(world.requests)}",
                 priority=rng.randrange(3),
                 tenant=rng.choice("ab"),
                 stop_token_ids=frozenset({0} if rng.random() < 0.3 else ()),
                 deadline_ns=world.now + 15 * MS if rng.random() < 0.1 else None,
+                images=images(prompt),
             )
         if world.live.unended and rng.random() < 0.05:
             world.live.abort(rng.choice(list(world.live.unended)))

@@ -58,6 +58,26 @@
     prefix hits: >-
       sum(rate(vllm:prefix_cache_hits_total{$NODES}[$__rate_interval]))
       / sum(rate(vllm:prefix_cache_queries_total{$NODES}[$__rate_interval]))
+- title: Drafted and accepted tokens a second
+  unit: short
+  queries:
+    drafted: >-
+      sum(rate(vllm:spec_decode_num_draft_tokens_total{$NODES}[$__rate_interval]))
+    accepted: >-
+      sum(rate(vllm:spec_decode_num_accepted_tokens_total{$NODES}[$__rate_interval]))
+- title: Acceptance of drafts
+  unit: percentunit
+  queries:
+    all tokens: >-
+      sum(rate(vllm:spec_decode_num_accepted_tokens_total{$NODES}[$__rate_interval]))
+      / sum(rate(vllm:spec_decode_num_draft_tokens_total{$NODES}[$__rate_interval]))
+- title: Image spans a second
+  unit: short
+  queries:
+    encoded: >-
+      sum(rate(kvplane:encoded_spans_total{$NODES}[$__rate_interval]))
+    cached: >-
+      sum(rate(vllm:mm_cache_hits_total{$NODES}[$__rate_interval]))
 - title: Decisions
   unit: ops
   queries:

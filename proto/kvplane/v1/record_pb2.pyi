@@ -65,8 +65,8 @@ class Header(_message.Message):
 
     @_builtins.property
     def columns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Since format 3: the node's columns as TABLE.COLUMN, for the tables verdicts, requests, runs and
-        backlog. If there are none, they are those that have fields of their own in decision.proto.
+        """Since format 3: the node's columns as TABLE.COLUMN, for the verdicts and a snapshot's tables.
+        If there are none, they are those that have fields of their own in decision.proto.
         """
 
     def __init__(
@@ -106,6 +106,7 @@ class NodeSettings(_message.Message):
     MAX_NUM_QUEUED_REQS_PER_TENANT_FIELD_NUMBER: _builtins.int
     QUEUE_TIMEOUT_NS_FIELD_NUMBER: _builtins.int
     SHED_EARLY_FIELD_NUMBER: _builtins.int
+    DRAFTER_KEEPS_KV_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     swap_blocks: _builtins.int
     prefix_caching: _builtins.bool
@@ -115,6 +116,8 @@ class NodeSettings(_message.Message):
     max_num_queued_reqs_per_tenant: _builtins.int
     queue_timeout_ns: _builtins.int
     shed_early: _builtins.bool
+    drafter_keeps_kv: _builtins.bool
+    """so it must read a request's tokens before it drafts"""
     def __init__(
         self,
         *,
@@ -126,10 +129,11 @@ class NodeSettings(_message.Message):
         max_num_queued_reqs_per_tenant: _builtins.int = ...,
         queue_timeout_ns: _builtins.int = ...,
         shed_early: _builtins.bool = ...,
+        drafter_keeps_kv: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_model_len", b"max_model_len", "max_num_queued_reqs", b"max_num_queued_reqs", "max_num_queued_reqs_per_tenant", b"max_num_queued_reqs_per_tenant", "max_num_queued_tokens", b"max_num_queued_tokens", "prefix_caching", b"prefix_caching", "queue_timeout_ns", b"queue_timeout_ns", "shed_early", b"shed_early", "swap_blocks", b"swap_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafter_keeps_kv", b"drafter_keeps_kv", "max_model_len", b"max_model_len", "max_num_queued_reqs", b"max_num_queued_reqs", "max_num_queued_reqs_per_tenant", b"max_num_queued_reqs_per_tenant", "max_num_queued_tokens", b"max_num_queued_tokens", "prefix_caching", b"prefix_caching", "queue_timeout_ns", b"queue_timeout_ns", "shed_early", b"shed_early", "swap_blocks", b"swap_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -471,6 +475,10 @@ class Step(_message.Message):
     SWAP_NS_FIELD_NUMBER: _builtins.int
     BRIDGE_FIELD_NUMBER: _builtins.int
     OVERLAPPED_FIELD_NUMBER: _builtins.int
+    DRAFT_NS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
+    ENCODES_FIELD_NUMBER: _builtins.int
+    ENCODE_NS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     started_ns: _builtins.int
     duration_ns: _builtins.int
@@ -484,6 +492,14 @@ class Step(_message.Message):
     """It was queued on the device before the tokens of the step before had come. A request that
     those tokens ended still had a row in it, whose result was thrown away.
     """
+    draft_ns: _builtins.int
+    """the part of it spent making drafts"""
+    encode_ns: _builtins.int
+    """the part of its duration spent on those; 0 if it was not measured"""
+    @_builtins.property
+    def drafts(self) -> Global___Drafts: ...
+    @_builtins.property
+    def encodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Encode]: ...
     def __init__(
         self,
         *,
@@ -493,14 +509,107 @@ class Step(_message.Message):
         swap_ns: _builtins.int = ...,
         bridge: _builtins.int = ...,
         overlapped: _builtins.bool = ...,
+        draft_ns: _builtins.int = ...,
+        drafts: Global___Drafts | None = ...,
+        encodes: _abc.Iterable[Global___Encode] | None = ...,
+        encode_ns: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bridge", b"bridge", "duration_ns", b"duration_ns", "number", b"number", "overlapped", b"overlapped", "started_ns", b"started_ns", "swap_ns", b"swap_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bridge", b"bridge", "draft_ns", b"draft_ns", "drafts", b"drafts", "duration_ns", b"duration_ns", "encode_ns", b"encode_ns", "encodes", b"encodes", "number", b"number", "overlapped", b"overlapped", "started_ns", b"started_ns", "swap_ns", b"swap_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
+
+@_typing.final
+class Drafts(_message.Message):
+    """A cell in each list for each request that had a draft. It got one token more than it accepted.
+    A request that its plan allowed a draft, and that is not here, was proposed none.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GAPS_FIELD_NUMBER: _builtins.int
+    DRAFTED_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def gaps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """the requests' numbers, each less the one before"""
+
+    @_builtins.property
+    def drafted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def accepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        gaps: _abc.Iterable[_builtins.int] | None = ...,
+        drafted: _abc.Iterable[_builtins.int] | None = ...,
+        accepted: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "drafted", b"drafted", "gaps", b"gaps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Drafts: _TypeAlias = Drafts  # noqa: Y015
+
+@_typing.final
+class Encode(_message.Message):
+    """The encoder ran on a span of this request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    start: _builtins.int
+    length: _builtins.int
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        start: _builtins.int = ...,
+        length: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["length", b"length", "number", b"number", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Encode: _TypeAlias = Encode  # noqa: Y015
+
+@_typing.final
+class ImageSpan(_message.Message):
+    """Tokens of a prompt whose embeddings the encoder gives."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    length: _builtins.int
+    image: _builtins.int
+    """Keyed like prefix hashes. Within an epoch, equal values mean that one encoding serves both."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        length: _builtins.int = ...,
+        image: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "length", b"length", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageSpan: _TypeAlias = ImageSpan  # noqa: Y015
 
 @_typing.final
 class Change(_message.Message):
@@ -618,6 +727,10 @@ class RequestRecord(_message.Message):
     RESUMED_NS_FIELD_NUMBER: _builtins.int
     EARLIER_TOKENS_FIELD_NUMBER: _builtins.int
     BROUGHT_TOKENS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ENCODED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """minted by the node, or by its router"""
     number: _builtins.int
@@ -668,9 +781,17 @@ class RequestRecord(_message.Message):
     """the output that it came with"""
     brought_tokens: _builtins.int
     """whose KV it came with"""
+    drafted_tokens: _builtins.int
+    """this and the next two at the end only, and of this attempt"""
+    accepted_tokens: _builtins.int
+    encoded_tokens: _builtins.int
     @_builtins.property
     def spent_ns(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """the parts of docs/explain.md; they add up to its life"""
+
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageSpan]:
+        """The tables have no columns for these, so a scheduler that skips them still makes true rows."""
 
     def __init__(
         self,
@@ -705,10 +826,14 @@ class RequestRecord(_message.Message):
         resumed_ns: _builtins.int | None = ...,
         earlier_tokens: _builtins.int = ...,
         brought_tokens: _builtins.int = ...,
+        images: _abc.Iterable[Global___ImageSpan] | None = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
+        encoded_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_admitted_ns", b"_admitted_ns", "_asked_priority", b"_asked_priority", "_deadline_ns", b"_deadline_ns", "_ended_ns", b"_ended_ns", "_first_token_ns", b"_first_token_ns", "_resumed_ns", b"_resumed_ns", "admitted_ns", b"admitted_ns", "asked_priority", b"asked_priority", "deadline_ns", b"deadline_ns", "ended_ns", b"ended_ns", "first_token_ns", b"first_token_ns", "resumed_ns", b"resumed_ns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_admitted_ns", b"_admitted_ns", "_asked_priority", b"_asked_priority", "_deadline_ns", b"_deadline_ns", "_ended_ns", b"_ended_ns", "_first_token_ns", b"_first_token_ns", "_resumed_ns", b"_resumed_ns", "admitted_ns", b"admitted_ns", "alias", b"alias", "arrived_ns", b"arrived_ns", "asked_priority", b"asked_priority", "attempt", b"attempt", "brought_tokens", b"brought_tokens", "cached_tokens", b"cached_tokens", "deadline_ns", b"deadline_ns", "detail", b"detail", "earlier_tokens", b"earlier_tokens", "ended_ns", b"ended_ns", "first_token_ns", b"first_token_ns", "id", b"id", "max_tokens", b"max_tokens", "neighbour", b"neighbour", "number", b"number", "outcome", b"outcome", "output_tokens", b"output_tokens", "preemptions", b"preemptions", "prefix_hashes", b"prefix_hashes", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "recomputed_tokens", b"recomputed_tokens", "resumed_ns", b"resumed_ns", "service_class", b"service_class", "skips_cache", b"skips_cache", "spent_ns", b"spent_ns", "swaps", b"swaps", "tenant", b"tenant", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_admitted_ns", b"_admitted_ns", "_asked_priority", b"_asked_priority", "_deadline_ns", b"_deadline_ns", "_ended_ns", b"_ended_ns", "_first_token_ns", b"_first_token_ns", "_resumed_ns", b"_resumed_ns", "accepted_tokens", b"accepted_tokens", "admitted_ns", b"admitted_ns", "alias", b"alias", "arrived_ns", b"arrived_ns", "asked_priority", b"asked_priority", "attempt", b"attempt", "brought_tokens", b"brought_tokens", "cached_tokens", b"cached_tokens", "deadline_ns", b"deadline_ns", "detail", b"detail", "drafted_tokens", b"drafted_tokens", "earlier_tokens", b"earlier_tokens", "encoded_tokens", b"encoded_tokens", "ended_ns", b"ended_ns", "first_token_ns", b"first_token_ns", "id", b"id", "images", b"images", "max_tokens", b"max_tokens", "neighbour", b"neighbour", "number", b"number", "outcome", b"outcome", "output_tokens", b"output_tokens", "preemptions", b"preemptions", "prefix_hashes", b"prefix_hashes", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "recomputed_tokens", b"recomputed_tokens", "resumed_ns", b"resumed_ns", "service_class", b"service_class", "skips_cache", b"skips_cache", "spent_ns", b"spent_ns", "swaps", b"swaps", "tenant", b"tenant", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__admitted_ns: _TypeAlias = _typing.Literal["admitted_ns"]  # noqa: Y015
     _WhichOneofArgType__admitted_ns: _TypeAlias = _typing.Literal["_admitted_ns", b"_admitted_ns"]  # noqa: Y015

@@ -23,7 +23,7 @@ from kvplane.dataplane.runner.options import DTYPE_ALIASES, DTYPE_BYTES, FP8_NAM
 _FRACTION = Kind(
     "FRACTION", float, "a number above 0 and up to 1, such as 0.9", lambda it: 0 < it <= 1
 )
-_SPECULATION = Kind(
+SPECULATION = Kind(
     JSON_OBJECT.metavar,
     lambda text: SpeculativeConfig.of(JSON_OBJECT.read(text)),
     """a JSON object, such as '{"method": "ngram"}'""",
@@ -73,7 +73,7 @@ _SIZING = {
         "or twice a step's if that is more)",
     ),
     "speculative_config": flag(
-        _SPECULATION,
+        SPECULATION,
         'draft tokens ahead where that pays, by {"method": "ngram"} or with {"model": '
         '"A_SMALL_MODEL"}; "num_speculative_tokens" is a ceiling. The output stays the same',
         aliases=("-sc",),

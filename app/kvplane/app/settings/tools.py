@@ -20,15 +20,17 @@ from kvplane.app.settings.kinds import (
     text,
     whole_number,
 )
-from kvplane.app.settings.model import ModelSettings
+from kvplane.app.settings.model import SPECULATION, ModelSettings
 from kvplane.app.settings.policy import CLASS_FILE, policy_settings
 from kvplane.app.settings.traces import TraceFormat
 from kvplane.common.errors import SettingsError
 from kvplane.contract.settings import DEFAULT_CLASSES, PolicySettings, ServiceClass
+from kvplane.dataplane.drafting.options import SpeculativeConfig
 from kvplane.dataplane.protocol.limits import QueueBounds
 
 POOL_TOKENS = 450_000
 SWAP_BLOCKS = 8192
+DRAFT_MODEL_COST = 0.15
 SYNTHETIC_REQUESTS = 60
 SYNTHETIC_PROMPT_TOKENS = 128
 SYNTHETIC_OUTPUT_TOKENS = 64
@@ -57,6 +59,12 @@ _MULTIPLE = Kind(
     "a number between 0.001 and a million, like 1.5",
     lambda it: 0.001 < it < 1_000_000,
 )
+_CHANCE = Kind("P", float, "a number from 0 to 1, like 0.7", lambda it: 0 <= it <= 1)
+_CHANCES = Kind(
+    "P,...",
+    lambda text: tuple(map(_CHANCE.read, text.split(","))),
+    "one or more numbers from 0 to 1, like 0.7 or 0.3,0.9",
+)
 
 
 @settings
@@ -80,6 +88,44 @@ class SimulatedLimits(EngineLimits):
         whole_number(0),
         f"blocks of swap space (default: {SWAP_BLOCKS}, or 0 if swapping has no cost)",
     )
+
+
+@settings
+class SimulatedDrafts:
+    speculative_config: SpeculativeConfig | None = flag(
+        SPECULATION,
+        'as for `serve`, but only "method" and "num_speculative_tokens" count',
+        aliases=("-sc",),
+    )
+    draft_acceptance: tuple[float, ...] | None = flag(
+        _CHANCES,
+        "the chance that a drafted token is accepted if those before it are; of several, each "
+        "request gets one (default: 0.7, or as recorded)",
+    )
+    draft_misses: float | None = flag(
+        _CHANCE, "the chance that the drafter proposes nothing (default: 0, or as recorded)"
+    )
+    draft_cost: float | None = flag(
+        Kind("X", float, "a number from 0 to 10, like 0.1", lambda it: 0 <= it <= 10),
+        "the drafter's time for a pass and for a token, as a fraction of the model's (default: by "
+        f"--cost or the record, else {DRAFT_MODEL_COST} for a draft model and 0 for ngram)",
+    )
+
+
+@settings
+class SimulatedEncoder:
+    max_num_encoder_input_tokens: int | None = flag(COUNT, "image tokens that one step may encode")
+    encoder_cache_size: int | None = flag(COUNT, "image tokens whose embeddings are kept")
+
+
+@settings
+class SimulatedImages(SimulatedEncoder):
+    images: int = flag(
+        whole_number(0, 1000), "add N images to a prompt, all different from any other", default=0
+    )
+    image_tokens: int = flag(COUNT, "tokens of each", default=256)
+    image_share: float = flag(_CHANCE, "the fraction of requests that get them", default=1)
+    whole_images: bool = switch("let no chunk end inside an image, as for Gemma")
 
 
 @settings
@@ -133,6 +179,8 @@ class SimulateSettings(_Workload):
     )
     plot: Path | None = flag(FILE, "draw the latencies, as .png, .svg or .pdf")
     fleet: SimulatedFleet = group(SimulatedFleet, "a fleet")
+    drafts: SimulatedDrafts = group(SimulatedDrafts, "speculation")
+    images: SimulatedImages = group(SimulatedImages, "images (default limits: those of a GPU)")
     limits: SimulatedLimits = group(SimulatedLimits, "limits")
     queue: QueueBounds = queue_bounds()
     policy: PolicySettings = policy_settings()
@@ -156,9 +204,16 @@ class ReplaySettings(SelectionSettings):
     )
     json: bool = switch("print one JSON object")
     fleet: SimulatedFleet = group(SimulatedFleet, "a fleet, for the traffic of all epochs together")
+    speculation: bool = switch("draft, if the node did", default=True)
+    drafts: SimulatedDrafts = group(SimulatedDrafts, "speculation (default: as recorded)")
+    encoder: SimulatedEncoder = group(SimulatedEncoder, "images (default: as recorded)")
     limits: Changes[SimulatedLimits] = changes(group(SimulatedLimits, "limits"))
     queue: Changes[QueueBounds] = changes(queue_bounds())
     policy: Changes[PolicySettings] = changes(policy_settings())
+
+    def __post_init__(self) -> None:
+        if not self.speculation and self.drafts != SimulatedDrafts():
+            raise SettingsError("--no-speculation excludes the flags for a drafter. Keep one side.")
 
 
 @settings

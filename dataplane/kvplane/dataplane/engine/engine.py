@@ -179,6 +179,8 @@ class Engine:
             swap_ns=step.computing_ns - step.started_ns - step.draft_ns,
             bridge=step.bridge,
             overlapped=step.overlapped,
+            draft_ns=step.draft_ns,
+            encode_ns=output.encode_ns,
         )
         unended = len(self.requests.unended)
         self._lander.accept(step, output)

@@ -141,6 +141,19 @@ class Changed(msgspec.Struct, array_like=True):
     cached_tokens: int = 0  # of its prompt, once it is admitted
 
 
+class Speculated(msgspec.Struct, array_like=True):
+    """A request's draft in one step."""
+
+    id: str
+    drafted: int
+    accepted: int
+
+
+class EncodedSpan(msgspec.Struct, array_like=True):
+    id: str  # of the request that the encoder ran for
+    tokens: int
+
+
 class Decided(msgspec.Struct):
     step: int
     now_ns: int  # of its snapshot
@@ -171,6 +184,8 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     stepped: bool = False
     decided: Decided | None = None
     changes: list[Changed] = []
+    drafts: list[Speculated] = []
+    encodes: list[EncodedSpan] = []
     logprobs: dict[str, list[Logprobs]] = {}  # for those of `yielded` that asked
     prompt_logprobs: dict[str, list[Logprobs]] = {}  # with a request's first token
     classes: tuple[ServiceClass, ...] | None = None  # when the scheduler's have changed
@@ -207,6 +222,8 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
             stepped=False,
             decided=None,
             changes=[],
+            drafts=[],
+            encodes=[],
             logprobs={},
             prompt_logprobs={},
             cache_events=[],

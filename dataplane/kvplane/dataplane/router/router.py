@@ -387,8 +387,8 @@ class Router:
 
 
 def _subjects(news: Report) -> Iterable[str]:
-    changed = (change.id for change in news.changes)
-    return *news.accepted, *news.yielded, *changed, *(end.id for end in news.ends)
+    told = (each.id for each in (*news.changes, *news.drafts, *news.encodes, *news.ends))
+    return *news.accepted, *news.yielded, *told
 
 
 def _only_of(flights: dict[str, Flight], news: Report) -> Report:
@@ -402,5 +402,7 @@ def _only_of(flights: dict[str, Flight], news: Report) -> Report:
         logprobs={each: values for each, values in news.logprobs.items() if each in flights},
         prompt_logprobs={k: values for k, values in news.prompt_logprobs.items() if k in flights},
         changes=[change for change in news.changes if change.id in flights],
+        drafts=[draft for draft in news.drafts if draft.id in flights],
+        encodes=[span for span in news.encodes if span.id in flights],
         ends=[end for end in news.ends if end.id in flights],
     )

@@ -159,6 +159,7 @@ class StepOutput:
     failed: list[int] = field(default_factory=list)  # rows whose logits were not numbers
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by index in `tokens`
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by row
+    encode_ns: int = 0  # the encoder's part of the step, where the host can time it
 
     @classmethod
     def of_draws(

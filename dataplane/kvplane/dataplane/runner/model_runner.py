@@ -1,5 +1,6 @@
 """Turns batches into tokens, on one worker or several. Worker 0 is here, and alone samples."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ class _PromptScores(NamedTuple):
 class _Forwarded(NamedTuple):
     logits: Tensor
     prompt_scores: list[_PromptScores]
+    encode_ns: int
 
 
 class ModelRunner:
@@ -63,6 +65,7 @@ class ModelRunner:
         self._forwarded: _Forwarded | None = None
         self._draws: Draws | None = None
         self._prompt_scores: list[_PromptScores] = []  # of the step that `_draws` is of
+        self._encode_ns = 0  # likewise
 
         config = self._worker.whole
         device = self._worker.device
@@ -148,8 +151,7 @@ class ModelRunner:
         self._worker.write_blocks(blocks, shards[0])
 
     def forward(self, batch: Batch) -> None:
-        if self._worker.encoder:
-            self._worker.encoder.update(batch.forgets, batch.encodes)
+        encode_ns = self._encode(batch)
         passes, rest = split_off_prompts(batch, whole_spans=self._whole_spans)
         prompt_scores = []
         for each in passes:
@@ -157,17 +159,21 @@ class ModelRunner:
             if each.rows:
                 scores = self._sampler.score(logits, each.following, each.alternatives)
                 prompt_scores.append(_PromptScores(rows=each.rows, scores=scores))
-        self._forwarded = _Forwarded(logits=self.logits(rest), prompt_scores=prompt_scores)
+        self._forwarded = _Forwarded(
+            logits=self.logits(rest), prompt_scores=prompt_scores, encode_ns=encode_ns
+        )
 
     def sample(self, batch: Batch) -> None:
         assert self._forwarded is not None, "sample without forward"
         self._draws = self._sampler.draw(self._forwarded.logits, batch)
         self._prompt_scores = self._forwarded.prompt_scores
+        self._encode_ns = self._forwarded.encode_ns
         self._forwarded = None
 
     def collect(self) -> StepOutput:
         assert self._draws is not None, "collect without sample"
         output = self._draws.wait()
+        output.encode_ns = self._encode_ns
         for rows, scores in self._prompt_scores:
             for row, logprobs in zip(rows, scores.on_host(), strict=True):
                 output.prompt_logprobs.setdefault(row, []).append(logprobs)
@@ -190,6 +196,15 @@ class ModelRunner:
             )
             call(self._remotes, "logits", without_sampling)
         return self._worker.logits(batch, drawn=self._draws.tokens if self._draws else None)
+
+    def _encode(self, batch: Batch) -> int:
+        """Return how long it took, or 0 on a GPU, where it is only queued."""
+        if not self._worker.encoder:
+            return 0
+        began_ns = time.monotonic_ns()
+        self._worker.encoder.update(batch.forgets, batch.encodes)
+        is_done = batch.encodes and self._worker.device.type == "cpu"
+        return time.monotonic_ns() - began_ns if is_done else 0
 
     def _load_draft_model(self, folder: Path) -> DraftModel:
         config = self._options.speculative_config

@@ -16,7 +16,7 @@ Picoseconds = Annotated[int, msgspec.Meta(ge=0, le=10**14)]
 LayerWindows = Annotated[tuple[Count, ...], msgspec.Meta(min_length=1, max_length=256)]
 
 # Estimated for an 8B model on an H100 from its bandwidth and arithmetic rate; not measured.
-# `pair_ps` assumes 500 TFLOP/s of attention.
+# `pair_ps` assumes 500 TFLOP/s of attention, and `encode_ps` Gemma 3's encoder at that rate.
 DEFAULT_COST = StepCost(
     base_ps=1_000_000_000,
     floor_ps=5_300_000_000,
@@ -24,6 +24,7 @@ DEFAULT_COST = StepCost(
     context_ps=47_000,
     pair_ps=1_050,
     swap_ps=5_000_000,
+    encode_ps=40_000_000,
 )
 
 

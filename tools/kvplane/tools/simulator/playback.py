@@ -8,7 +8,7 @@ from kvplane.contract.cost import StepCost
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.protocol.submission import Outcome, Submission
 from kvplane.dataplane.runner.interface import Batch
-from kvplane.tools.simulator.simulated_model import STOP_TOKENS, TimedModel
+from kvplane.tools.simulator.simulated_model import STOP_TOKENS, TimedModel, stand_in
 from kvplane.tools.simulator.simulator import COMPLETED
 from kvplane.tools.simulator.traffic import Recorded, Traffic, name_of
 from kvplane.tools.traces.trace import END, FIRST_PROMPT_TOKEN
@@ -49,6 +49,7 @@ class Playback(TimedModel):
             priority=record.priority,
             tenant=record.tenant,
             cache_scope="",  # the hashes have told the scopes apart already
+            images=tuple(stand_in(span.start, span.length, span.image) for span in record.images),
             attempt=record.attempt,
             output=tokens[record.prompt_tokens :].tobytes(),
             first_token_ns=first_token_ns + shift_ns if record.earlier_tokens else None,
@@ -56,9 +57,10 @@ class Playback(TimedModel):
 
     def draw(self, batch: Batch) -> list[int]:
         rows = zip(batch.starts, batch.lengths, batch.sampling, strict=True)
-        return [self._token(how.seed, start + size) for start, size, how in rows if how]
+        return [self.token(how, start + size) for start, size, how in rows if how]
 
-    def _token(self, index: int, position: int) -> int:
+    def token(self, sampling: SamplingParams, position: int) -> int:
+        index = sampling.seed
         ids, stops_at = self._scripts[index]
         if position + 1 == stops_at:
             return END

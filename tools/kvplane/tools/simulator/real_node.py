@@ -41,14 +41,16 @@ class NodeFailedError(Exception):
 
 
 @contextmanager
-def real_node(model: str, flags: Sequence[str], log_path: Path | None = None) -> Iterator[RealNode]:
+def real_node(
+    model: str, flags: Sequence[str], log_path: Path | None = None, db: str | None = None
+) -> Iterator[RealNode]:
     # The variables of the machine's own node, such as its key, are not for this one.
     env = {name: text for name, text in os.environ.items() if not name.startswith(_SETTINGS)}
     with TemporaryDirectory(prefix="kvplane-") as scratch:
         log_path = log_path or Path(scratch, "log")
         command = ["serve", *flags]
         command += ["--host", _LOOPBACK, "--port", "0", "--grpc-port", "0"]
-        command += ["--db", f"sqlite:///{scratch}/audit.db", "--spool", f"{scratch}/spool"]
+        command += ["--db", db or f"sqlite:///{scratch}/audit.db", "--spool", f"{scratch}/spool"]
         with log_path.open("wb") as log:
             child = Child(_COMMAND_LINE, [*command, "--", model], output=log, env=env)
         try:

@@ -21,6 +21,7 @@ from kvplane.v1.record_pb2 import RequestRecord
 
 # Any other outcome is none of the scheduler's doing, so a replay keeps it and no target judges it.
 _JUDGED = (*COMPLETED, Outcome.SHED, Outcome.EXPIRED)
+_STEP_COUNTS = ("drafted_tokens", "accepted_tokens", "encoded_tokens")
 
 
 class Result(NamedTuple):
@@ -36,6 +37,9 @@ class Result(NamedTuple):
     cached_tokens: int
     recomputed_tokens: int
     attempt: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    encoded_tokens: int = 0
 
     @property
     def name(self) -> str:
@@ -69,6 +73,7 @@ def as_recorded(traffic: Traffic, classes: Sequence[ServiceClass]) -> list[Resul
             cached_tokens=r.cached_tokens,
             recomputed_tokens=r.recomputed_tokens,
             attempt=r.attempt,
+            **{name: getattr(r, name) for name in _STEP_COUNTS},
         )
         for r in (each.record for each in traffic.requests)
     ]
@@ -83,7 +88,7 @@ def recounted(result: Result, request: Request) -> Result:
     """With an engine's counts. Of an unfinished request, the record has only the evictions."""
     if result.outcome == "unfinished":
         return result._replace(preemptions=request.preemptions)
-    counts = ["preemptions", "recomputed_tokens"]
+    counts = ["preemptions", "recomputed_tokens", *_STEP_COUNTS]
     if not request.submission.output:  # else the hit that counts was on an earlier node
         counts.append("cached_tokens")
     return result._replace(**{name: getattr(request, name) for name in counts})
@@ -117,6 +122,12 @@ def _run(
     traffic: Traffic, node: SimulatedNode, rate_multiple: float, new_site: NewSite
 ) -> Iterator[Request]:
     model = Playback(traffic, node.cost, node.block_size)
+    recorded = traffic.node
+    if (node.draft_acceptance, node.draft_misses) == (
+        recorded.draft_acceptance,
+        recorded.draft_misses,
+    ):
+        model.guess = lambda ask: traffic.requests[ask.sampling.seed].chances.guess(ask)
     site = new_site(node, lambda: copy.copy(model))
     start_ns = came_ns(traffic.requests[0].record)
     coming = deque(
@@ -175,7 +186,7 @@ def totals(results: Sequence[Result]) -> dict[str, Any]:
     judged = [result for result in results if result.judged]
     done = [result for result in judged if result.outcome in COMPLETED]
     ends = ("refused", "shed", "expired")
-    counts = ("preemptions", "recomputed_tokens", "cached_tokens", "output_tokens")
+    counts = ("preemptions", "recomputed_tokens", "cached_tokens", "output_tokens", *_STEP_COUNTS)
     return {
         "requests": len(results),
         "completed": len(done),

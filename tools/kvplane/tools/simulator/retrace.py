@@ -13,6 +13,7 @@ import numpy as np
 
 from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Plan, Verdict
+from kvplane.contract.record.drafts import Draft, read_drafts
 from kvplane.contract.record.segment import Segment
 from kvplane.contract.settings import PolicySettings
 from kvplane.contract.snapshot import Snapshot
@@ -23,6 +24,7 @@ from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.engine.step import Step
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.submission import Outcome
+from kvplane.dataplane.runner.interface import DraftAsk
 from kvplane.dataplane.scheduler_client.decider import Answer, Decider, Pending
 from kvplane.tools.simulator.playback import Playback
 from kvplane.tools.simulator.simulator import COMPLETED, SimulatedNode, new_engine
@@ -81,6 +83,9 @@ class _Retrace(Decider, Pace):
         records = (each.record for each in traffic.requests)
         self._indexes = {name_of(r.id, r.attempt): index for index, r in enumerate(records)}
         self._model = Playback(traffic, node.cost, node.block_size)
+        self._model.guess = self._as_drafted
+        self._numbers = [each.record.number for each in traffic.requests]
+        self._drafts: dict[int, Draft] = {}  # of the step being played
         # The record says who was shed and who expired.
         self._engine = new_engine(replace(node, bounds=QueueBounds()), self._model, self)
         self._loop = Loop(self._engine, self, self)
@@ -91,7 +96,7 @@ class _Retrace(Decider, Pace):
         self._in_step = False
         self._has_worked_ahead = False
         self._cost = node.cost
-        self._wanted = self._made = np.zeros((3, 0), np.int64)
+        self._wanted = self._made = np.zeros((5, 0), np.int64)
 
     def play(self, turn: _Recorded, following: _Recorded) -> None:
         self._turn = turn
@@ -104,6 +109,7 @@ class _Retrace(Decider, Pace):
             self._engine.skip_to(recorded.number)
             self._started = True
         self._model.now_ns = recorded.started_ns
+        self._drafts = read_drafts(recorded)
         self._landed = None
         self._in_step = False
         self._has_worked_ahead |= self._works_ahead()
@@ -148,6 +154,9 @@ class _Retrace(Decider, Pace):
 
     def overlaps(self, step: Step) -> bool:
         return self._following.entry.step.overlapped
+
+    def _as_drafted(self, ask: DraftAsk) -> Draft:
+        return self._drafts.get(self._numbers[ask.sampling.seed], Draft(drafted=0, accepted=0))
 
     def _works_ahead(self) -> bool:
         return self._asks() or self._following.entry.step.overlapped
@@ -215,9 +224,10 @@ def _gist(snapshot: Snapshot, plan: Plan) -> Column:
     """Who runs, who is evicted and how. Requests go by their arrivals, since numbers may differ."""
     rows = plan.rows
     acts = rows.verdict != Verdict.DEFERRED.value
-    return np.array((snapshot.requests.arrived_ns, rows.tokens, rows.swap))[:, acts]
+    cells = snapshot.requests.arrived_ns, rows.tokens, rows.swap, rows.draft, rows.encodes
+    return np.array(cells)[:, acts]
 
 
 def _leased(gist: Column) -> Column:
     """The same requests, a step later."""
-    return np.array((gist[0], np.sign(gist[1]), gist[2]))
+    return np.array((gist[0], np.sign(gist[1]), *gist[2:]))

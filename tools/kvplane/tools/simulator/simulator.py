@@ -21,12 +21,14 @@ from kvplane.dataplane.engine.loop import Loop, Pace
 from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.kv.ledger import Ledger
+from kvplane.dataplane.protocol.images import ImageSpan
 from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.submission import Outcome, Submission
 from kvplane.dataplane.scheduler_client.decider import Decider, InProcess
 from kvplane.tools.simulator.attainment import Scoreboard, priority_of
 from kvplane.tools.simulator.cost_file import DEFAULT_COST
-from kvplane.tools.simulator.simulated_model import STOP_TOKENS, TimedModel, stopping_at
+from kvplane.tools.simulator.simulated_drafter import DEFAULT_ACCEPTANCE, SimulatedDrafter, mixed
+from kvplane.tools.simulator.simulated_model import STOP_TOKENS, TimedModel, stand_in, stopping_at
 from kvplane.tools.traces.trace import Row, Trace, common_max_tokens
 
 COMPLETED = (Outcome.STOP, Outcome.LENGTH)
@@ -48,6 +50,10 @@ class SimulatedNode:
     windows: tuple[int, ...] = (FULL_ATTENTION,)
     state_blocks: int = 0
     request_ns: int = 0  # from a request's arrival until the engine has it
+    # These count if the limits allow drafts.
+    drafter_keeps_kv: bool = False
+    draft_acceptance: tuple[float, ...] = (DEFAULT_ACCEPTANCE,)
+    draft_misses: float = 0.0
 
 
 @dataclass
@@ -65,6 +71,9 @@ class Run:
     recomputed_tokens: int = 0
     preemptions: int = 0
     swaps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    encoded_tokens: int = 0
     moves: int = 0  # from node to node
 
     def note_end(self, row: Row, request: Request) -> None:
@@ -77,6 +86,9 @@ class Run:
         self.recomputed_tokens += request.recomputed_tokens
         self.preemptions += request.preemptions
         self.swaps += request.swaps
+        self.drafted_tokens += request.drafted_tokens
+        self.accepted_tokens += request.accepted_tokens
+        self.encoded_tokens += request.encoded_tokens
         if request.outcome in COMPLETED:
             assert request.first_token_ns is not None
             self.prompt_tokens += request.prompt_tokens
@@ -262,6 +274,10 @@ def simulate(
 
 def new_engine(node: SimulatedNode, model: TimedModel, decider: Decider | None = None) -> Engine:
     footprint = Footprint(node.block_size, node.windows, node.state_blocks)
+    drafter = None
+    if most_tokens := node.limits.num_speculative_tokens:
+        guess = model.guess or mixed(node.draft_acceptance, node.draft_misses)
+        drafter = SimulatedDrafter(model, most_tokens, node.drafter_keeps_kv, guess)
     return Engine(
         model,
         Ledger(footprint, node.limits.kv_blocks, node.prefix_caching, node.swap_blocks),
@@ -270,6 +286,7 @@ def new_engine(node: SimulatedNode, model: TimedModel, decider: Decider | None =
         max_model_len=node.max_model_len,
         bounds=node.bounds,
         expert_permille=node.cost.expert_permille,
+        drafter=drafter,
         clock=model.clock,
     )
 
@@ -289,4 +306,12 @@ def _submission(row: Row, priority: int, max_tokens: int, max_model_len: int) ->
         priority=priority,
         tenant=row.tenant,
         cache_scope="",  # the pieces have told the scopes apart already
+        images=tuple(_spans(row)) if row.images else (),
     )
+
+
+def _spans(row: Row) -> Iterator[ImageSpan]:
+    start = row.prompt_tokens - sum(row.images)
+    for length in row.images:
+        yield stand_in(start, length, image=row.number << 32 | start)
+        start += length

@@ -1,5 +1,6 @@
 """What a simulated run came to, as JSON and as a table."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from kvplane.common.terminal import aligned
@@ -28,6 +29,9 @@ def as_json(trace: Trace, run: Run) -> dict[str, Any]:
         "cached_tokens": run.cached_tokens,
         "recomputed_tokens": run.recomputed_tokens,
         "output_tokens": run.output_tokens,
+        "drafted_tokens": run.drafted_tokens,
+        "accepted_tokens": run.accepted_tokens,
+        "encoded_tokens": run.encoded_tokens,
         "output_tokens_per_s": run.output_tokens / duration_s if duration_s else 0.0,
         "goodput": run.scoreboard.attained / duration_s if duration_s else 0.0,
         "sustained": run.scoreboard.sustained,
@@ -57,6 +61,7 @@ def in_words(trace: Trace, run: Run) -> str:
         f"{run.recomputed_tokens:,} tokens recomputed."
         + f" {counted(run.moves, 'move')} from node to node."
         * bool(run.moves),
+        *_drafts_and_images(run),
         f"{run.scoreboard.attained:,} met their targets, a goodput of {facts['goodput']:.4g} a "
         "second over the whole run.",
         *verdict(run.scoreboard),
@@ -64,6 +69,17 @@ def in_words(trace: Trace, run: Run) -> str:
         *class_table(run.scoreboard),
     ]
     return "\n".join(lines)
+
+
+def _drafts_and_images(run: Run) -> Iterator[str]:
+    if run.drafted_tokens:
+        share = run.accepted_tokens / run.drafted_tokens
+        yield (
+            f"{counted(run.drafted_tokens, 'token')} drafted, "
+            f"{run.accepted_tokens:,} accepted ({share:.0%})."
+        )
+    if run.encoded_tokens:
+        yield f"{counted(run.encoded_tokens, 'token')} of images encoded."
 
 
 def verdict(scoreboard: Scoreboard) -> list[str]:

@@ -8,25 +8,30 @@ from statistics import median
 import numpy as np
 from numpy.typing import NDArray
 
-from kvplane.contract.cost import PS_PER_NS, StepCost, Work
+from kvplane.contract.cost import PS_PER_NS, StepCost, Work, pairs
 from kvplane.contract.plan import Plan, Verdict
+from kvplane.contract.record.drafts import Draft, read_drafts
 from kvplane.contract.record.segment import PREFIX_HASH_BYTES, Segment
 from kvplane.contract.settings import LARGEST_SETTING
 from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane.audit.store.projection import entry_ns
-from kvplane.dataplane.engine.cost_meter import Sample, fit_step_cost
+from kvplane.dataplane.engine.cost_meter import Sample, fit_drafter, fit_step_cost
 from kvplane.dataplane.protocol.limits import QueueBounds
+from kvplane.tools.simulator.recorded_drafts import RecordedDrafts
+from kvplane.tools.simulator.simulated_drafter import Chances
 from kvplane.tools.simulator.simulator import SimulatedNode
 from kvplane.v1 import record_pb2
 
 _SAMPLES_PER_KIND = 1000
 _FORMAT_1_HASH_BYTES = 8
+_UNKNOWN_CHANCES = Chances()
 
 
 @dataclass
 class Recorded:
     record: record_pb2.RequestRecord  # its end, or else its arrival
     hashes: NDArray[np.uint32]  # of its full blocks, output included
+    chances: Chances = _UNKNOWN_CHANCES  # of its drafts
 
 
 def name_of(request_id: str, attempt: int) -> str:
@@ -55,6 +60,7 @@ class _Reader:
     requests: dict[str, Recorded] = field(default_factory=dict)
     preemptions: Counter[str] = field(default_factory=Counter)
     samples: list[Sample] = field(default_factory=list)
+    drafts: RecordedDrafts = field(default_factory=RecordedDrafts)
     last: tuple[Snapshot, Plan] | None = None
     scheduled: Plan | None = None  # the last plan that was no fallback
     free_swap_blocks: int = 0
@@ -74,6 +80,7 @@ class _Reader:
             )
             if decided:
                 self.last = decided
+                self.drafts.note_plan(*decided)
                 self.scheduled = self.scheduled if entry.decision.fallback else decided[1]
                 self.free_swap_blocks = max(self.free_swap_blocks, decided[0].free_swap_blocks)
             if entry.HasField("step") and self.last:
@@ -94,6 +101,20 @@ class _Reader:
     def _take_step(self, entry: record_pb2.Entry, snapshot: Snapshot, plan: Plan) -> None:
         """A step's time runs from the end of the one before, so the engine's own work counts."""
         step = entry.step
+        drafts = read_drafts(step)
+        work = self._work(step, snapshot, plan, drafts)
+        self.drafts.note_step(drafts, step.draft_ns)
+        ended_ns = step.started_ns + step.duration_ns
+        began_ns = step.started_ns - entry.decision.waited_ns
+        if self.busy_since_ns is not None and snapshot.requests.arrived_ns[0] < self.busy_since_ns:
+            began_ns = self.busy_since_ns
+        self.samples.append((work, ended_ns - began_ns - step.swap_ns - step.draft_ns))
+        self.busy_since_ns = ended_ns
+
+    def _work(
+        self, step: record_pb2.Step, snapshot: Snapshot, plan: Plan, drafts: dict[int, Draft]
+    ) -> Work:
+        """The model's, without the drafter's."""
         granted = plan.rows.tokens > 0
         tokens = plan.rows.tokens[granted]
         starts = snapshot.requests.computed[granted]
@@ -101,13 +122,20 @@ class _Reader:
         if leased := step.number - snapshot.step:
             starts = starts + tokens + leased - 1
             tokens = np.ones_like(tokens)
-        ended_ns = step.started_ns + step.duration_ns
-        began_ns = step.started_ns - entry.decision.waited_ns
-        if self.busy_since_ns is not None and snapshot.requests.arrived_ns[0] < self.busy_since_ns:
-            began_ns = self.busy_since_ns
-        work = Work.of(starts.tolist(), tokens.tolist(), yielding)
-        self.samples.append((work, ended_ns - began_ns - step.swap_ns))
-        self.busy_since_ns = ended_ns
+        drafted = 0
+        draft_pairs = 0
+        if drafts or self.drafts.gained:
+            numbers = snapshot.requests.number[granted].tolist()
+            starts = starts + [self.drafts.gained[number] for number in numbers]
+            lengths = np.array([drafts[n].drafted if n in drafts else 0 for n in numbers])
+            drafted = int(lengths.sum())
+            draft_pairs = int(pairs(starts + 1, lengths).sum())
+        plain = Work.of(starts.tolist(), tokens.tolist(), yielding + drafted)
+        return plain._replace(
+            tokens=plain.tokens + drafted,
+            pairs=plain.pairs + draft_pairs,
+            encoded=sum(each.length for each in step.encodes),
+        )
 
 
 def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
@@ -123,6 +151,9 @@ def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
         return None
     snapshot, plan = reader.last
     requests = sorted(reader.requests.values(), key=lambda each: came_ns(each.record))
+    usual = reader.drafts.whole.chances(_UNKNOWN_CHANCES)
+    for each in requests:
+        each.chances = reader.drafts.by_number[each.record.number].chances(usual)
     limits = snapshot.limits
     footprint = snapshot.footprint
     settings = settings or record_pb2.NodeSettings(  # format 1 leaves them to be inferred
@@ -135,6 +166,9 @@ def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
     cost = replace(
         _fit(reader.samples, snapshot.cost.expert_permille), swap_ps=snapshot.cost.swap_ps
     )
+    if asks := reader.drafts.samples:
+        once, each_pass, each_token = fit_drafter(_spread(asks))
+        cost = replace(cost, drafting_ps=once, draft_pass_ps=each_pass, draft_token_ps=each_token)
     bounds = QueueBounds(
         max_num_queued_reqs=settings.max_num_queued_reqs or None,
         max_num_queued_tokens=settings.max_num_queued_tokens or None,
@@ -153,6 +187,9 @@ def read_traffic(segments: Iterable[Segment]) -> Traffic | None:
         cost=cost,
         windows=footprint.windows,
         state_blocks=footprint.state_blocks,
+        drafter_keeps_kv=settings.drafter_keeps_kv,
+        draft_acceptance=(round(usual.acceptance, 3),),
+        draft_misses=round(usual.misses, 3),
     )
     times = ((cost.step_ns(work), ns) for work, ns in reader.samples)
     error = median(abs(fitted - real) / max(1, fitted, real) for fitted, real in times)
@@ -195,13 +232,17 @@ def with_equal_outputs(traffic: Traffic) -> Traffic | None:
 
 def _fit(samples: list[Sample], expert_permille: int) -> StepCost:
     """Fit a spread of the steps, and scale the result so that all of them take what they took."""
-    chosen: list[Sample] = []
-    for prefills in (False, True):
-        kind = [sample for sample in samples if bool(sample[0].pairs) == prefills]
-        chosen += kind[:: len(kind) // _SAMPLES_PER_KIND + 1]
+    kinds = defaultdict[object, list[Sample]](list)
+    for work, ns in samples:
+        kinds[bool(work.pairs), work.tokens > work.samples, bool(work.encoded)].append((work, ns))
+    chosen = [sample for kind in kinds.values() for sample in _spread(kind)]
     cost = fit_step_cost(chosen, expert_permille)
     predicted_ns = sum(cost.step_ns(work) for work, _ in samples)
     if not predicted_ns:
         return StepCost(base_ps=PS_PER_NS)  # a clock that stood still would never bring an arrival
     scale = max(1, sum(ns for _, ns in samples)) / predicted_ns
     return cost.scaled(scale)
+
+
+def _spread(samples: list[Sample]) -> list[Sample]:
+    return samples[:: len(samples) // _SAMPLES_PER_KIND + 1]

@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Collection
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from kvplane.controlplane.audit.query.journey import unheard_attempts
 from kvplane.controlplane.audit.query.outcomes import CAME_AT, KNOWN_UNTIL
 from kvplane.controlplane.audit.query.sql import of_all_attempts
-from kvplane.controlplane.audit.store.tables import earlier_attempts, placements, requests
+from kvplane.controlplane.audit.store.tables import placements, requests
 from kvplane.tools.timeline.window import to_ms
 
 
@@ -25,7 +27,7 @@ class Hop(NamedTuple):
 def hops(connection: sa.Connection, ids: Collection[str]) -> dict[str, list[Hop]]:
     """By request, for those that have any."""
     cell = requests.c
-    travelled = sa.select(earlier_attempts.c.id).where(earlier_attempts.c.id.in_(ids)).distinct()
+    travelled = sa.select(cell.id).where(cell.id.in_(ids), cell.attempt > 0)
     ids = connection.scalars(travelled).all()
     verdict = sa.select(placements.c.verdict).filter_by(request_id=cell.id, attempt=cell.attempt)
     query = sa.select(
@@ -35,7 +37,10 @@ def hops(connection: sa.Connection, ids: Collection[str]) -> dict[str, list[Hop]
         verdict.correlate(requests).scalar_subquery().label("verdict"),
     )
     attempts = defaultdict(list)
-    for each in of_all_attempts(query.where(cell.id.in_(ids)).order_by(cell.attempt)):
+    unheard = unheard_attempts(ids).add_columns(
+        placements.c.at.label("came_at"), placements.c.at.label("left_at")
+    )
+    for each in (*of_all_attempts(query.where(cell.id.in_(ids))), unheard):
         for row in connection.execute(each):
             attempts[row.id].append(row)
     return {
@@ -48,7 +53,7 @@ def hops(connection: sa.Connection, ids: Collection[str]) -> dict[str, list[Hop]
                 target=after.node,
                 verdict=after.verdict or "",
             )
-            for before, after in pairwise(rows)
+            for before, after in pairwise(sorted(rows, key=attrgetter("attempt")))
         ]
         for request_id, rows in attempts.items()
     }

@@ -31,7 +31,7 @@ class Stretch(NamedTuple):
     """It lasts until the next one begins, or the request ends."""
 
     start_ms: float
-    state: str  # prefill, decode, turns, waiting, paused (it keeps its KV) or evicted
+    state: str  # encoding, prefill, decode, turns, waiting, paused (it keeps its KV) or evicted
     reason: str = ""
     other: str = ""  # the beneficiary, or the request that it waited for at first
 
@@ -66,6 +66,8 @@ def _lane(request: sa.RowMapping, changes: Sequence[Any], way: Sequence[Hop]) ->
     if first_token_at := request["first_token_at"]:
         stretches = _with_decode(stretches, to_ms(first_token_at))
     end_ms = max(to_ms(request["known_until"]), stretches[-1].start_ms)
+    if encoding_ns := read_split(request["spent_ns"]).get("encoding"):
+        stretches = list(_with_encoding(stretches, end_ms, encoding_ns / 1e6))
     named = {name: request[name] for name in _NAMED}
     measured = {rank: round(max(request[rank] or 0, 0) / 1e6, 3) for rank in RANKS}
     is_silent = request["outcome"] == UNFINISHED and time.time() * 1000 - end_ms > _SILENCE_MS
@@ -131,3 +133,16 @@ def _with_decode(stretches: list[Stretch], first_token_ms: float) -> list[Stretc
     after = [s._replace(start_ms=first_token_ms) for s in before[-1:] if s.state == "prefill"]
     after += stretches[len(before) :]
     return before + [s._replace(state="decode") if s.state == "prefill" else s for s in after]
+
+
+def _with_encoding(stretches: list[Stretch], end_ms: float, left_ms: float) -> Iterator[Stretch]:
+    """The rows say how long the encoder ran, but not when. It is drawn at the start of prefill."""
+    ends_ms = [*(stretch.start_ms for stretch in stretches[1:]), end_ms]
+    for stretch, until_ms in zip(stretches, ends_ms, strict=True):
+        if stretch.state != "prefill" or left_ms <= 0:
+            yield stretch
+            continue
+        yield stretch._replace(state="encoding")
+        if stretch.start_ms + left_ms < until_ms:
+            yield stretch._replace(start_ms=round(stretch.start_ms + left_ms, 3))
+        left_ms -= until_ms - stretch.start_ms

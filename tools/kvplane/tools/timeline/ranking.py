@@ -11,7 +11,7 @@ RANKS = ("waited", "latency")
 
 # The parts of the latency's split in which a request takes part in steps. The rest are waits.
 _RUNNING = (
-    *("prefill", "decode", "recompute"),
+    *("encoding", "prefill", "drafting", "decode", "recompute", "resuming"),
     *("swap", "neighbour_prefill", "scheduler", "between_steps"),
     "earlier_attempts",
 )

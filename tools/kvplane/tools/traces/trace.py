@@ -17,6 +17,7 @@ FILLER, END, FIRST_PROMPT_TOKEN = range(3)  # token ids; outputs hold only the f
 MAX_TOKENS = 2048
 
 _LATEST_NS = 2**62
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Row(NamedTuple):
@@ -28,6 +29,7 @@ class Row(NamedTuple):
     piece_tokens: int = PIECE_TOKENS
     priority: int | None = None  # if the trace tells it, it picks the class in place of `number`
     tenant: str = DEFAULT_TENANT
+    images: tuple[int, ...] = ()  # the tokens of each; together they end the prompt
 
     def prompt(self) -> NDArray[np.int32]:
         """Token ids that agree with another row's for as long as their pieces do."""
@@ -58,6 +60,17 @@ def part(trace: Trace, start: Fraction, stop: Fraction) -> Trace:
     """The rows between two shares of the trace. They keep their numbers and start at time 0."""
     rows = [trace[number] for number in part_numbers(len(trace), start, stop)]
     return [row._replace(arrival_ns=row.arrival_ns - rows[0].arrival_ns) for row in rows]
+
+
+def with_images(trace: Trace, count: int, tokens: int, share: float) -> Trace:
+    """The rows that get them are spread evenly, but in no period that classes could fall into."""
+    images = (tokens,) * count
+    return [
+        row._replace(prompt_tokens=row.prompt_tokens + count * tokens, images=images)
+        if row.number * _GOLDEN_RATIO % 1 < share
+        else row
+        for row in trace
+    ]
 
 
 def scalable_rate(trace: Trace) -> float:

@@ -6,8 +6,10 @@ import signal
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
+from tempfile import TemporaryDirectory
 
 import msgspec
 from tqdm import tqdm
@@ -22,6 +24,7 @@ from kvplane.common.words import duration
 from kvplane.contract.cost import PERMILLE, StepCost
 from kvplane.dataplane.engine.cost_meter import Sample
 from kvplane.tools.simulator.cost_file import write_cost_file
+from kvplane.tools.simulator.part_timing import exercise_drafter, exercise_encoder, recorded_cost
 from kvplane.tools.simulator.real_node import RealNode, real_node
 from kvplane.tools.simulator.step_timing import NODE_FLAGS, StepTimer
 
@@ -39,9 +42,9 @@ def run(settings: CalibrateSettings) -> int:
     model_flags = model_flags_of(model)
     if model.hf_token:
         os.environ["HF_TOKEN"] = model.hf_token
-    print(f"Starting {model.name}, to time it for {settings.duration:g} s", file=sys.stderr)
-    with real_node(model.name, [*model_flags, *NODE_FLAGS]) as node:
-        timer = _time_with_progress(node, settings.duration, settings.temperature)
+    # First, so that a mistake in --speculative-config comes out at once.
+    of_drafter = _time_drafter(settings) if model.options.speculative_config else {}
+    timer, encode_ps = _time_model(settings)
     from kvplane.dataplane.models.implementation import config_for
     from kvplane.dataplane.models.weights.shard import split
 
@@ -51,12 +54,18 @@ def run(settings: CalibrateSettings) -> int:
         timer.cost_file(config.expert_permille),
         about=" ".join([model.name, *model_flags, f"--temperature={settings.temperature:g}"]),
         layer_windows=shard.config.cache_map.groups.windows,
+        encode_ps=encode_ps,
+        **of_drafter,
     )
     print(_in_words(file.cost, timer.samples))
     print(f"A request spends {duration(file.request_ps / 1e12)} outside steps.")
+    if file.encode_ps:
+        print(f"Encoding takes {duration(file.encode_ps / 1e12)} for each token of an image.")
+    if model.options.speculative_config:
+        print(_drafter_in_words(file.cost))
     groups = len(file.layer_windows)
     in_groups = f" in each of {groups} layer groups" if groups > 1 else ""
-    print(f"The KV pool holds {node.pool_tokens // groups:,} tokens{in_groups}.")
+    print(f"The KV pool holds {(file.pool_tokens or 0) // groups:,} tokens{in_groups}.")
     if file.state_tokens:
         print(f"A request's recurrent state takes the room of {file.state_tokens // groups:,}.")
     write_cost_file(file, settings.output)
@@ -67,6 +76,48 @@ def run(settings: CalibrateSettings) -> int:
 def model_flags_of(model: ModelSettings) -> list[str]:
     """Without the token, since others can read a command line or a cost file."""
     return list(group_of(ModelSettings).spell(replace(model, hf_token=None)))
+
+
+def _time_model(settings: CalibrateSettings) -> tuple[StepTimer, int]:
+    """And `encode_ps`. With drafts, a stream's tokens would not tell how long a step takes."""
+    model = settings.model
+    plain = replace(model, options=replace(model.options, speculative_config=None))
+    print(f"Starting {model.name}, to time it for {settings.duration:g} s", file=sys.stderr)
+    with _scratch_audit() as db:
+        with real_node(model.name, [*model_flags_of(plain), *NODE_FLAGS], db=db) as node:
+            timer = _time_with_progress(node, settings.duration, settings.temperature)
+            has_encoded = asyncio.run(exercise_encoder(node))
+        return timer, recorded_cost(db).encode_ps if has_encoded else 0
+
+
+def _time_drafter(settings: CalibrateSettings) -> dict[str, int]:
+    """Fields of the cost file. A draft model's weights and KV make the pool smaller too."""
+    model = settings.model
+    print(f"Starting {model.name}, to time its drafter", file=sys.stderr)
+    with _scratch_audit() as db:
+        with real_node(model.name, [*model_flags_of(model), *NODE_FLAGS], db=db) as node:
+            asyncio.run(exercise_drafter(node, settings.temperature, settings.duration / 4))
+        cost = recorded_cost(db)
+    return {
+        "drafting_ps": cost.drafting_ps,
+        "draft_pass_ps": cost.draft_pass_ps,
+        "draft_token_ps": cost.draft_token_ps,
+        "pool_tokens": node.pool_tokens,
+        "max_model_len": node.max_model_len,
+    }
+
+
+@contextmanager
+def _scratch_audit() -> Iterator[str]:
+    with TemporaryDirectory(prefix="kvplane-") as folder:
+        yield f"sqlite:///{folder}/audit.db"
+
+
+def _drafter_in_words(cost: StepCost) -> str:
+    once, each_pass, each_token = (
+        duration(ps / 1e12) for ps in (cost.drafting_ps, cost.draft_pass_ps, cost.draft_token_ps)
+    )
+    return f"Drafting takes {once} + {each_pass} a pass + {each_token} a token read or drafted."
 
 
 def _time_with_progress(node: RealNode, duration_s: float, temperature: float) -> StepTimer:

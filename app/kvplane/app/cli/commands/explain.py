@@ -52,9 +52,25 @@ def _facts(story: Story) -> Iterator[str]:
         # A request that ends before it is tokenised has no sizes.
         "prompt": story["prompt_tokens"] and counted(story["prompt_tokens"], "token") + cached,
         "output": story["max_tokens"] and f"{output}at most {most}{first}",
+        "images": story["image_spans"] and _images(story),
+        "drafts": story["drafted_tokens"] and _drafts(story),
         "evicted": ", ".join(victims[:_MOST_VICTIMS]) + more,
     }
     yield from aligned([[name, fact] for name, fact in facts.items() if fact], left=(0, 1))
+
+
+def _images(story: Story) -> str:
+    tokens = counted(story["image_tokens"], "token")
+    spans = counted(story["image_spans"], "span")
+    return f"{tokens} of the prompt, in {spans}; {story['encoded_tokens']:,} encoded"
+
+
+def _drafts(story: Story) -> str:
+    drafted = story["drafted_tokens"]
+    accepted = story["accepted_tokens"]
+    here = f" on {story['node']}" * bool(story["earlier_tokens"])
+    share = accepted / drafted
+    return f"{counted(drafted, 'token')} drafted{here}, {accepted:,} accepted ({share:.0%})"
 
 
 def _events(story: Story) -> list[str]:

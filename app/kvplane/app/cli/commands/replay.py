@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from tqdm import tqdm
 
 from kvplane.app.cli.commands.simulate import site_of
+from kvplane.app.cli.simulated_parts import require_encoding_cost, with_drafter, with_encoder
 from kvplane.app.settings.tools import ReplaySettings, SimulatedLimits
 from kvplane.common.errors import UserError
 from kvplane.common.terminal import aligned, print_json, print_lines
@@ -121,13 +122,13 @@ def _replay(
     before = replay.as_recorded(traffic, node.policy.classes)
     after = None
     differs_at = None
-    if settings.rate_multiple == 1 and not settings.cost and node.bounds == traffic.node.bounds:
+    if _can_retrace(traffic.node, node, settings):
         try:
             run = retrace(segments, traffic, node, lambda it: _runnable(settings.policy.apply(it)))
             after = [replay.recounted(r, run[r.name]) if r.name in run else r for r in before]
         except DivergedError as error:
             differs_at = error.step
-    differences = _differences(traffic.node, node, settings.rate_multiple)
+    differences = _differences(traffic.node, node, settings)
     retracing = {"retraced": after is not None, "differs_at_step": differs_at}
     comparison.epochs.append(_epoch(epoch, traffic, differences, settings) | retracing)
     control = after
@@ -170,7 +171,7 @@ def _replay_on_a_fleet(
 
     unchanged = replace(traffic.node, policy=_runnable(traffic.node.policy))
     as_it_was = FleetShape(recorded).new_site if recorded > 1 else one_node
-    changes = _differences(traffic.node, node, settings.rate_multiple)
+    changes = _differences(traffic.node, node, settings)
     if shown != recorded:
         changes["nodes"] = [recorded, shown]
     if settings.fleet.prefill_nodes:
@@ -234,11 +235,18 @@ def _changed(node: SimulatedNode, settings: ReplaySettings) -> SimulatedNode:
     if recorded.waiting_window == recorded.max_num_seqs:  # it was left to its default
         recorded = replace(recorded, waiting_window=None)
     wanted = settings.limits.apply(recorded)
-    limits = wanted.for_pool(wanted.kv_blocks or node.limits.kv_blocks)
+    limits = replace(
+        with_encoder(node.limits, settings.encoder),
+        kv_blocks=wanted.kv_blocks or node.limits.kv_blocks,
+        max_num_seqs=wanted.max_num_seqs,
+        max_num_batched_tokens=wanted.max_num_batched_tokens,
+        waiting_window=wanted.waiting_window or wanted.max_num_seqs,
+        num_speculative_tokens=node.limits.num_speculative_tokens * settings.speculation,
+    )
     state_blocks = -(-node.state_blocks * node.block_size // wanted.block_size)  # as many bytes
     footprint = Footprint(wanted.block_size, node.windows, state_blocks)
     longest = max(node.max_model_len, wanted.max_model_len or 0)
-    return replace(
+    changed = replace(
         node,
         policy=_runnable(settings.policy.apply(node.policy)),
         limits=limits,
@@ -250,16 +258,30 @@ def _changed(node: SimulatedNode, settings: ReplaySettings) -> SimulatedNode:
         bounds=settings.queue.apply(node.bounds),
         cost=read_cost_file(settings.cost).cost if settings.cost else node.cost,
     )
+    if node.cost.encode_ps:
+        require_encoding_cost(changed.cost, settings.cost)
+    return with_drafter(changed, settings.drafts)
 
 
-def _differences(old: SimulatedNode, new: SimulatedNode, rate_multiple: float) -> dict[str, Any]:
+def _can_retrace(old: SimulatedNode, new: SimulatedNode, settings: ReplaySettings) -> bool:
+    """Retracing takes times, shedding and drafts from the record, so it cannot change those."""
+    names = "bounds", "drafter_keeps_kv", "draft_acceptance", "draft_misses"
+    is_same = all(getattr(old, name) == getattr(new, name) for name in names)
+    is_timed_alike = not settings.cost and settings.drafts.draft_cost is None
+    return is_same and is_timed_alike and settings.rate_multiple == 1
+
+
+def _differences(
+    old: SimulatedNode, new: SimulatedNode, settings: ReplaySettings
+) -> dict[str, Any]:
     def flat(node: SimulatedNode) -> dict[str, Any]:
         cells = asdict(node)
         del cells["cost"], cells["policy"]["package"]
         return {**cells.pop("policy"), **cells.pop("limits"), **cells.pop("bounds"), **cells}
 
-    before = flat(old) | {"rate_multiple": 1}
-    after = flat(new) | {"rate_multiple": rate_multiple}
+    before = flat(old) | {"rate_multiple": 1, "draft_cost": None}
+    after = flat(new) | {"rate_multiple": settings.rate_multiple}
+    after["draft_cost"] = settings.drafts.draft_cost
     return {name: [before[name], after[name]] for name in before if before[name] != after[name]}
 
 
@@ -301,6 +323,10 @@ def _in_words(epochs: list[dict[str, Any]], sides: dict[str, dict[str, Any]]) ->
     rows += (_row("all", side, sides[side]) for side in shown)
     yield from ("", *aligned(rows, left=(0, 1)))
     yield from _by_tenant(sides, shown)
+    if any(sides[side]["drafted_tokens"] for side in shown):
+        form = "{side} {accepted_tokens:,} of {drafted_tokens:,}"
+        counts = ", ".join(form.format(side=side, **sides[side]) for side in shown)
+        yield from ("", f"Drafted tokens that were accepted: {counts}.")
     if controlled:
         yield from ("", "The control is simulated with nothing changed. Judge a change against it.")
     for side in shown:
@@ -335,7 +361,9 @@ def _by_tenant(sides: dict[str, dict[str, Any]], shown: list[str]) -> Iterator[s
 
 def _about(epoch: dict[str, Any]) -> Iterator[str]:
     changes = ", ".join(
-        f"other {name}" if isinstance(new, tuple) else f"{name} from {old} to {new}"
+        f"other {name}"
+        if isinstance(new, tuple) or name == "draft_cost"
+        else f"{name} from {old} to {new}"
         for name, (old, new) in epoch["changes"].items()
     )
     what = f"{counted(epoch['requests'], 'request')}, {changes or 'no setting changed'}"

@@ -24,6 +24,7 @@ _LIST = {
     "latency": "latency_s",
     "evicted": "preemptions",
 }
+_IF_ANY = {"drafted": "drafted_tokens", "accepted": "accepted_tokens", "image": "image_tokens"}
 _LIST_TEXT_COLUMNS = 6
 _TOTALS = {
     "requests": "requests",
@@ -60,7 +61,8 @@ def run(settings: RequestsSettings) -> int:
             headings |= _TOTALS
         else:
             rows = listing.listed(database, wanted, settings.sort, limit)
-            headings = _LIST
+            used = {title: name for title, name in _IF_ANY.items() if any(r[name] for r in rows)}
+            headings = _LIST | used
             left = range(_LIST_TEXT_COLUMNS)
     shown = rows[: settings.limit or None]
     if settings.json:

@@ -2,18 +2,27 @@
 
 import gc
 import json
+from dataclasses import replace
 from functools import cache
 from typing import Never
 
 from tqdm import tqdm
 
-from kvplane.app.settings.tools import POOL_TOKENS, SWAP_BLOCKS, SimulatedFleet, SimulateSettings
+from kvplane.app.cli.simulated_parts import require_encoding_cost, with_drafter, with_encoder
+from kvplane.app.settings.tools import (
+    POOL_TOKENS,
+    SWAP_BLOCKS,
+    SimulatedFleet,
+    SimulatedImages,
+    SimulateSettings,
+)
 from kvplane.common.errors import SettingsError
 from kvplane.common.words import counted
 from kvplane.contract.footprint import Footprint
-from kvplane.contract.settings import LARGEST_SETTING
+from kvplane.contract.settings import LARGEST_SETTING, Limits
 from kvplane.controlplane.plugins.deciding import as_installed
 from kvplane.dataplane.engine.requests import classify
+from kvplane.dataplane.runner.encoder_room import GPU_BUDGET, LEAST_CACHE
 from kvplane.tools.simulator import plot, summary
 from kvplane.tools.simulator.cost_file import DEFAULT_COST_FILE, read_cost_file
 from kvplane.tools.simulator.fleet import size as fleet_size
@@ -22,7 +31,7 @@ from kvplane.tools.simulator.saturation import saturation_rate
 from kvplane.tools.simulator.simulator import NewSite, Run, SimulatedNode, one_node, simulate
 from kvplane.tools.simulator.sizing import Capacity, lasting_capacity
 from kvplane.tools.traces.source import Hints
-from kvplane.tools.traces.trace import Trace, at_rate, repeated, scalable_rate
+from kvplane.tools.traces.trace import Trace, at_rate, repeated, scalable_rate, with_images
 from kvplane.tools.traces.trace_file import read_trace
 
 _MOST_REPEATED_REQUESTS = 10_000_000  # about 3 GB
@@ -84,7 +93,10 @@ def simulated_node(settings: SimulateSettings) -> SimulatedNode:
     state_blocks = -(-file.state_tokens // given.block_size)
     footprint = Footprint(given.block_size, windows, state_blocks)
     model_limit = file.max_model_len or LARGEST_SETTING
-    return SimulatedNode(
+    if settings.images.images:
+        require_encoding_cost(file.cost, settings.cost)
+        limits = _with_usual_encoder(limits, settings.images)
+    node = SimulatedNode(
         policy=as_installed(settings.policy),
         limits=limits,
         block_size=given.block_size,
@@ -99,6 +111,16 @@ def simulated_node(settings: SimulateSettings) -> SimulatedNode:
         state_blocks=state_blocks,
         request_ns=file.request_ns,
     )
+    return with_drafter(node, settings.drafts)
+
+
+def _with_usual_encoder(limits: Limits, flags: SimulatedImages) -> Limits:
+    budget = max(flags.image_tokens, GPU_BUDGET)
+    cache = max(2 * budget, LEAST_CACHE)
+    usual = replace(
+        limits, encoder_budget=budget, encoder_cache=cache, whole_spans=flags.whole_images
+    )
+    return with_encoder(usual, flags)
 
 
 def site_of(fleet: SimulatedFleet, nodes: int | None) -> NewSite:
@@ -107,6 +129,10 @@ def site_of(fleet: SimulatedFleet, nodes: int | None) -> NewSite:
 
 def _trace(settings: SimulateSettings) -> Trace:
     trace = read_trace(settings.trace, Hints(**vars(settings.trace_format)), settings.part)
+    if images := settings.images.images:
+        trace = with_images(
+            trace, images, settings.images.image_tokens, settings.images.image_share
+        )
     most_plays = max(1, _MOST_REPEATED_REQUESTS // len(trace))
     if settings.repeat > most_plays:
         raise SettingsError(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kvplane.common.words import counted
-from kvplane.contract.plan import Plan
+from kvplane.contract.plan import Plan, Reason
 from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane.audit.query.waits import Waits
 from kvplane.controlplane.audit.query.wording import notable
@@ -36,6 +36,7 @@ class _Case:
         self._story = story
         self._waits = waits
         self._snapshot = snapshot
+        self._plan = plan
         self._limits = snapshot.limits
         self._policy = plan.policy
         lacks = [cause for cause in waits.causes if cause["resource"] != "prefill"]
@@ -89,6 +90,8 @@ class _Case:
                     if self._waited_for_a_long_prompt():
                         why = "A cap on each chunk of prefill lets other prompts have a turn"
                         yield _Cure(why, "--long-prefill-token-threshold N")
+                case "no_encoder_budget":
+                    yield from self._more_encoding()
                 case "prefill_interval":
                     why = "Prefill and decodes could share every step"
                     yield _Cure(why, "--prefill-schedule-interval 1")
@@ -117,6 +120,29 @@ class _Case:
         sizes += [counted(self._limits.kv_blocks, "KV block")] * blocks
         flags = ["--max-num-seqs N"] * slots + ["--kv-blocks N"] * blocks
         return _Cure(f"The node may need more than {' and '.join(sizes)}", " ".join(flags))
+
+    def _more_encoding(self) -> Iterator[_Cure]:
+        """The encoder's budget, its cache or the streams' targets may have been the bound."""
+        rows = self._plan.rows
+        needed = rows.needed[rows.reason == Reason.NO_ENCODER_BUDGET.value].max(initial=0).item()
+        read = {
+            span.image: span
+            for row, tokens in enumerate(rows.tokens.tolist())
+            for span in self._snapshot.spans(row, tokens)
+        }.values()
+        budget = self._limits.encoder_budget
+        cache = self._limits.encoder_cache
+        is_over_budget = needed + sum(span.length for span in read if not span.encoded) > budget
+        is_over_cache = needed + sum(span.length for span in read) > cache
+        if is_over_budget or is_over_cache:
+            sizes = [f"encode over {budget:,}"] * is_over_budget
+            sizes += [f"read over {cache:,}"] * is_over_cache
+            flags = ["--max-num-encoder-input-tokens N"] * is_over_budget
+            flags += ["--encoder-cache-size N"] * is_over_cache
+            yield _Cure(f"A step may need to {' and '.join(sizes)} image tokens", " ".join(flags))
+        if needed and self._snapshot.decodes.any():
+            why = "Beside streams, a step encodes one image span, or what their tpot_s allows"
+            yield _Cure(why, "--classes FILE")
 
     def _is_peer(self, priority: int) -> bool:
         counts_as = self._policy.class_priority

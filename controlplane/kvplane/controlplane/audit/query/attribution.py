@@ -23,6 +23,7 @@ class Resource(StrEnum):
     SLOTS = auto()
     BLOCKS = auto()
     BUDGET = auto()
+    ENCODER = auto()
     ROOM = auto()  # a slot or blocks; the audit does not say which
     PREFILL = auto()  # the time that prefill adds to a step
 
@@ -34,6 +35,7 @@ _LACKS = {
     Reason.PREFILL_INTERVAL: Resource.BUDGET,
     Reason.NO_SLACK: Resource.BUDGET,
     Reason.PACED: Resource.BUDGET,
+    Reason.NO_ENCODER_BUDGET: Resource.ENCODER,
 }
 
 
@@ -50,6 +52,7 @@ class Holders(NamedTuple):
     slots: Spans
     blocks: Spans
     budget: Spans
+    encoder: Spans
     prefills: Spans
 
     @classmethod
@@ -61,18 +64,28 @@ class Holders(NamedTuple):
             slots=slots,
             blocks=replace(kv, value=kv.value - shared.value + state),
             budget=pieces(usage.budget),
+            encoder=pieces(usage.encoder),
             prefills=pieces(usage.prefills),
         )
 
     def holding(self, resource: Resource) -> Spans:
-        return {Resource.BLOCKS: self.blocks, Resource.BUDGET: self.budget}.get(
-            resource, self.slots
-        )
+        held = {
+            Resource.BLOCKS: self.blocks,
+            Resource.BUDGET: self.budget,
+            Resource.ENCODER: self.encoder,
+        }
+        return held.get(resource, self.slots)
 
 
 def has_own_reason(waits: Spans) -> Mask:
-    """Among the queued, only the head of the queue has."""
+    """Among the queued, only the head of the queue has, and those that wait for the encoder."""
     return np.isin(waits.value, list(_LACKS))
+
+
+def leads_the_queue(waits: Spans) -> Mask:
+    """One that waits for the encoder keeps nobody behind it."""
+    leads: Mask = has_own_reason(waits) & (waits.value != Reason.NO_ENCODER_BUDGET)
+    return leads
 
 
 def charges(
@@ -83,8 +96,9 @@ def charges(
     behind = queued[~has_own_reason(queued)].counted()
     stated = queued[has_own_reason(queued)] + paused
     stated = replace(stated, value=np.where(has_own_reason(stated), stated.value, NO_REASON))
-    heads = usage.queued[has_own_reason(usage.queued)]
-    everything = heads + behind + stated + holders.slots + holders.blocks + holders.budget
+    heads = usage.queued[leads_the_queue(usage.queued)]
+    everything = heads + behind + stated
+    everything += holders.slots + holders.blocks + holders.budget + holders.encoder
     times = np.unique(np.concatenate((everything.start, everything.end)))
     lacking = np.where(heads.counted().total_at(times) == 1, heads.total_at(times), NO_REASON)
     for code in np.union1d(lacking, stated.value).tolist():

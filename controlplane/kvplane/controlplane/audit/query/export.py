@@ -8,8 +8,10 @@ import sqlalchemy as sa
 
 from kvplane.contract import fleet
 from kvplane.contract.plan import Outlook, Plan, Reason, Verdict
+from kvplane.contract.record.drafts import read_drafts
 from kvplane.contract.record.segment import Segment
 from kvplane.contract.snapshot import TABLES, Snapshot, Table
+from kvplane.controlplane.audit.query.counts import counts_of
 from kvplane.controlplane.audit.query.outcomes import COLUMNS
 from kvplane.controlplane.audit.query.selection import Selection
 from kvplane.controlplane.audit.query.sql import of_all_attempts, of_earlier_attempts
@@ -81,6 +83,7 @@ def _record(segment: Segment) -> Iterator[Row]:
             line |= {"at": utc(header, step.started_ns), "duration_ns": step.duration_ns}
             line |= {"bridge": step.bridge} if step.bridge else {}
             line |= {"overlapped": True} if step.overlapped else {}
+            line |= _drafts_and_encodes(step)
             if decided:
                 snapshot, plan = decided
                 line |= {"fallback": entry.decision.fallback, "waited_ns": entry.decision.waited_ns}
@@ -104,11 +107,29 @@ def _record(segment: Segment) -> Iterator[Row]:
 
 
 def _arrival(arrival: record_pb2.RequestRecord, source: Row) -> Row:
-    return {"type": "arrival", **source, **_named(arrival), "prefix_hashes": arrival.prefix_hashes}
+    line = {"type": "arrival", **source, **_named(arrival), "prefix_hashes": arrival.prefix_hashes}
+    spans = [_fields(span, "start", "length", "image") for span in arrival.images]
+    return line | {"images": spans} if spans else line
 
 
 def _end(end: record_pb2.RequestRecord, source: Row) -> Row:
-    return {"type": "end", **source, **_named(end), "outcome": end.outcome}
+    counts = counts_of(end) if end.drafted_tokens or end.images else {}
+    return {"type": "end", **source, **_named(end), "outcome": end.outcome, **counts}
+
+
+def _drafts_and_encodes(step: record_pb2.Step) -> Row:
+    drafts = read_drafts(step).items()
+    cells = {
+        "draft_ns": step.draft_ns,
+        "encode_ns": step.encode_ns,
+        "drafts": [{"number": number, **draft._asdict()} for number, draft in drafts],
+        "encodes": [_fields(each, "number", "start", "length") for each in step.encodes],
+    }
+    return {name: cell for name, cell in cells.items() if cell}
+
+
+def _fields(message: object, *names: str) -> Row:
+    return {name: getattr(message, name) for name in names}
 
 
 def _named(record: record_pb2.RequestRecord) -> Row:

@@ -5,10 +5,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from kvplane.controlplane.audit.query.counts import read_counts
 from kvplane.controlplane.audit.query.outcomes import AGE_NS, CELLS, COLUMNS, LATENCY_NS
 from kvplane.controlplane.audit.query.selection import Conditions, Selection
 from kvplane.controlplane.audit.store.database import Database
-from kvplane.controlplane.audit.store.tables import BOOKKEEPING, requests
+from kvplane.controlplane.audit.store.tables import requests
 
 _NS_PER_S = 1e9
 _ORDERS: dict[str, sa.UnaryExpression[Any]] = {
@@ -33,7 +34,7 @@ def listed(
     database: Database, wanted: Conditions, sort: str, limit: int | None
 ) -> list[dict[str, Any]]:
     """The newest or the slowest first."""
-    hidden = (*BOOKKEEPING, "spent_ns", "latency_ns", "ttft_ns")
+    hidden = ("checksum", "spent_ns", "latency_ns", "ttft_ns")
     query = sa.select(
         *(column for column in COLUMNS if column.name not in hidden),
         _seconds(requests.c.ttft_ns).label("ttft_s"),
@@ -41,7 +42,11 @@ def listed(
     )
     query = query.where(*wanted).order_by(_ORDERS[sort], requests.c.id).limit(limit)
     with database.transaction() as connection:
-        return [dict(row) for row in connection.execute(query).mappings()]
+        rows = [dict(row) for row in connection.execute(query).mappings()]
+        for row, counts in zip(rows, read_counts(connection, rows), strict=True):
+            del row["sequence"]
+            row.update(counts)
+    return rows
 
 
 def _seconds(ns: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from kvplane.common.words import counted
 from kvplane.controlplane.audit.query import wording
 from kvplane.controlplane.audit.query.advice import advice
+from kvplane.controlplane.audit.query.counts import read_counts
 from kvplane.controlplane.audit.query.decisions import decisions
 from kvplane.controlplane.audit.query.journey import Event, earlier_attempts, events_of
 from kvplane.controlplane.audit.query.lookup import require
@@ -74,6 +75,7 @@ def _story(connection: sa.Connection, row: Story, usage: Usage) -> Story:
     ).scalar_one()
     hidden = (*BOOKKEEPING, "spent_ns", "latency_ns", "ttft_ns")
     story = {name: cell for name, cell in row.items() if name not in hidden}
+    story |= read_counts(connection, [row])[0]
     story["earlier_attempts"] = earlier_attempts(connection, row["id"])
     all_events = events_of(connection, row["id"])
     # Its split, its waits and the advice are of its last node.
@@ -204,9 +206,10 @@ def _why_no_end(connection: sa.Connection, row: Story, until: datetime, is_silen
 
 def _caveats(connection: sa.Connection, row: Story, until: datetime) -> list[str]:
     counts = (sa.func.sum(segments.c[name]) for name in ("lost_entries", "fallback_decisions"))
+    came_at = row["resumed_at"] or row["arrived_at"]
     query = sa.select(*counts).where(
-        segments.c.opened_at.between(row["arrived_at"] - _SEGMENT_SPAN, until),
-        segments.c.closed_at >= row["arrived_at"],
+        segments.c.opened_at.between(came_at - _SEGMENT_SPAN, until),
+        segments.c.closed_at >= came_at,
         segments.c.epoch == row["epoch"],
     )
     lost, fallback = tuple[Any, ...](connection.execute(query).one())

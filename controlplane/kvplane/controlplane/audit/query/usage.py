@@ -29,6 +29,7 @@ FOREVER = 2**62
 
 _Nanoseconds = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _SPLIT = msgspec.json.Decoder(dict[str, _Nanoseconds])
+_PARTS = ("neighbour_prefill", "encoding", "drafting")
 _ROWS_AT_ONCE = 10_000
 _CHANGES_IN_FULL = 100  # as many of a request's as every release records
 
@@ -46,7 +47,10 @@ class _Requests(NamedTuple):
     ended: Column
     known_until: Column
     attempt: Column
+    # Parts of its split.
     neighbour_prefill: Column
+    encoding: Column
+    drafting: Column
 
 
 class _Events(NamedTuple):
@@ -160,6 +164,13 @@ class Usage:
         return spans.within(spans.start, ends) + spans.counted().within(ends, spans.end)
 
     @cached_property
+    def encoder(self) -> Spans:
+        """When a request that has had images encoded was computing its prompt."""
+        encodes = (self.requests.encoding > 0)[self._events.request]
+        spans = self._stretches[self._is_granted & self._in_prompt & encodes]
+        return spans.within(spans.start, self._first_token[spans.request]).counted()
+
+    @cached_property
     def prefills(self) -> Spans:
         """The value is the tokens of prefill in a microsecond."""
         is_timed = self._in_prompt & (self.requests.ended > 0)[self._events.request]
@@ -184,8 +195,7 @@ class Usage:
         middle = (spans.start + spans.end) // 2
         admitted = self._first_grant(self._events.at)
         begun = cell.cached + self._first_grant(self._events.tokens)
-        steps_run = self._step_at(cell.known_until) - self._step_at(self._first_token)
-        output = np.where(cell.ended, cell.output, np.clip(steps_run, 0, cell.max_tokens))
+        output = np.where(cell.ended, cell.output, np.clip(self._output_so_far, 0, cell.max_tokens))
         prefilled = _progress(middle, admitted[own], self._first_token[own])
         decoded = _progress(middle, self._first_token[own], cell.known_until[own])
         tokens = begun[own] + (cell.prompt - begun)[own] * prefilled + output[own] * decoded
@@ -194,6 +204,14 @@ class Usage:
         shared = cell.cached[own] * (1 - 1 / np.maximum(sharers, 1))
         whole, spared = (np.rint(each).astype(np.int64) for each in (tokens, shared))
         return replace(spans, value=np.maximum(whole, spared + 1)), replace(spans, value=spared)
+
+    @cached_property
+    def _output_so_far(self) -> Any:
+        """A token a step, or as many as the drafting requests that have ended got."""
+        cell = self.requests
+        steps = self._step_at(cell.known_until) - self._step_at(self._first_token)
+        drafted = (cell.drafting > 0) & (cell.attempt == 0)
+        return steps * max(1, (cell.output[drafted] - 1).sum() / max(1, steps[drafted].sum()))
 
     @cached_property
     def _chunk(self) -> int:
@@ -262,8 +280,9 @@ def _read_requests(
     for names, owners, splits, *cells in _batches(connection, query):
         ids += names
         tenants += map(sys.intern, owners)
-        delays = [read_split(split).get("neighbour_prefill", 0) // 1000 for split in splits]
-        table.append(_as_array(*cells, delays))
+        spent = [*map(read_split, splits)]
+        parts = ([each.get(part, 0) // 1000 for each in spent] for part in _PARTS)
+        table.append(_as_array(*cells, *parts))
     return ids, tenants, _Requests(*np.concatenate(table, axis=1))
 
 

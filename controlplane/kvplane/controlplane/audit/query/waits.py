@@ -13,6 +13,7 @@ from kvplane.controlplane.audit.query.attribution import (
     Resource,
     charges,
     has_own_reason,
+    leads_the_queue,
 )
 from kvplane.controlplane.audit.query.decisions import footprint_of
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL
@@ -167,7 +168,7 @@ def _ahead(usage: Usage, number: int, behind: Spans) -> Column:
     passed = queued.request[((queued.start <= admitted) & (admitted < queued.end)).any(axis=0)]
     is_elder = (cell.arrived < cell.arrived[number]) & (cell.priority <= cell.priority[number])
     elders = np.setdiff1d(beside.request[is_elder[beside.request]], passed)
-    heads = beside.request[has_own_reason(beside)]
+    heads = beside.request[leads_the_queue(beside)]
     return np.unique(np.concatenate((_admitted_during(usage, behind), heads, elders)))
 
 

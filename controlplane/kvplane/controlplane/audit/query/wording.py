@@ -24,10 +24,12 @@ def _deferral(label: str, delay: str) -> _Part:
     return _Part(label, delay, is_deferral=True)
 
 
-_OWN_WORK = ("prefill", "decode", "running")
+_OWN_WORK = ("encoding", "prefill", "drafting", "decode", "running")
 _PARTS = {
     "prefill": _Part("computing its prompt"),
     "decode": _Part("computing its output"),
+    "encoding": _Part("encoding its images"),
+    "drafting": _Part("making the drafts of its steps"),
     "running": _Part("running"),
     "fetching": _Part("fetching its images", "took {} to fetch its images"),
     "images_queue": _Part("waiting for the image decoder", "waited {} for the image decoder"),
@@ -38,13 +40,21 @@ _PARTS = {
         "waiting for the grammar compiler", "waited {} for the grammar compiler"
     ),
     "grammar": _Part("compiling its grammar", "took {} to compile its grammar"),
-    "earlier_attempts": _Part("on earlier nodes, and between them"),
+    "earlier_attempts": _Part(
+        "on earlier nodes, and between them", "lost {} on earlier nodes and between them"
+    ),
+    "resuming": _Part(
+        "computing the KV that its last node had", "lost {} computing its KV again on this node"
+    ),
     "no_node": _Part("in the router, without a node", "spent {} in the router, without a node"),
     "intake": _Part("getting to its first verdict", "spent {} before any verdict"),
     "no_blocks": _deferral("waiting for KV blocks", "waited {} for KV blocks"),
     "no_slot": _deferral("waiting for a slot", "waited {} for a slot"),
     "no_budget": _deferral(
         "waiting for a share of the token budget", "waited {} for a share of the token budget"
+    ),
+    "no_encoder_budget": _deferral(
+        "waiting for the image encoder", "waited {} for the image encoder"
     ),
     "behind": _deferral("waiting behind better-ranked requests", "waited {} behind"),
     "prefill_interval": _deferral(
@@ -75,6 +85,7 @@ _RESOURCES = {
     "slots": "the slots",
     "blocks": "the KV blocks",
     "budget": "the token budget",
+    "encoder": "the image encoder",
     "room": "the slots and KV blocks",
     "prefill": "others' prefill",
 }
@@ -83,6 +94,10 @@ _REASONS = {
     "no_blocks": "needs {needed} KV block(s); {available} are free or could be freed for it",
     "no_slot": "all {available} slots are taken, none by a request that it may evict",
     "no_budget": "is owed {needed} token(s); the step's budget went to requests ahead of it",
+    "no_encoder_budget": (
+        "its next image span has {needed} token(s); the encoder has room for {available} more "
+        "in this step"
+    ),
     "behind": "in this step, {waits_for} ranks better and waits too",
     "prefill_interval": "decodes and prefill share only one step in {needed}",
     "beyond_window": "at least {available} requests wait ahead of it",
@@ -126,7 +141,9 @@ def answer(story: dict[str, Any], waits: Waits, evictors: list[str], *, is_silen
         clauses.append(_OUTCOMES.get(outcome, outcome) + why * (outcome != "expired"))
     if story["earlier_tokens"] and story["events"]:
         earlier = counted(story["earlier_tokens"], "token")
-        clauses.append(f"came to {story['node']} after {earlier} elsewhere")
+        away = [piece for piece in story["split"] if piece["part"] == "earlier_attempts"]
+        took = f", which took {_seconds(away[0])}" if away else ""
+        clauses.append(f"came to {story['node']} after {earlier} elsewhere{took}")
     delays = _delays(story)
     clauses += (_delay(piece, waits) for piece in delays)
     clauses += _chief_holder(story, waits)
@@ -233,6 +250,8 @@ def _delays(story: dict[str, Any]) -> list[dict[str, Any]]:
         seconds["behind" if piece["part"] == "beyond_window" else piece["part"]] += piece["seconds"]
     if not story["events"] and story["outcome"] in ("refused", "shed", "interrupted"):
         seconds.pop("intake", None)  # it was turned away at once
+    if story["earlier_tokens"]:
+        seconds.pop("earlier_attempts", None)  # that time gave it tokens
     delays = [{"part": name, "seconds": s} for name, s in seconds.items() if _part(name).delay]
     return sorted(notable(story, delays), key=lambda piece: -piece["seconds"])[:_MOST_DELAYS]
 
@@ -289,10 +308,15 @@ def _own_work(piece: dict[str, Any], story: dict[str, Any]) -> str:
     time = duration(piece["seconds"])
     if piece["part"] == "running":
         return f"{time} running"
+    if piece["part"] in ("encoding", "drafting"):
+        return f"{time} {piece['part']}" + " its images" * (piece["part"] == "encoding")
     if piece["part"] == "prefill":
         tokens = story["prompt_tokens"] - (story["cached_tokens"] or 0)
         kind = "uncached prompt token" if story["cached_tokens"] else "prompt token"
         whole = "" if story["ttft_s"] is not None else "some of "
         return f"{time} on {whole}{counted(tokens, kind)}"
     tokens = (story["output_tokens"] or 0) - (story["earlier_tokens"] or 0)
-    return f"{time} on {counted(tokens, 'output token')}"
+    drafts = ""
+    if story["drafted_tokens"]:
+        drafts = f" ({story['accepted_tokens']:,} accepted of {story['drafted_tokens']:,} drafted)"
+    return f"{time} on {counted(tokens, 'output token')}{drafts}"

@@ -13,6 +13,7 @@ from kvplane.contract.record.segment import Segment
 from kvplane.contract.safety import safety_fault
 from kvplane.contract.snapshot import Snapshot
 from kvplane.controlplane import policy
+from kvplane.controlplane.audit.verify.step_work import StepWork
 from kvplane.controlplane.checker import plans
 from kvplane.controlplane.plugins.deciding import decide, obstacle
 from kvplane.controlplane.plugins.installed import PolicyError
@@ -49,6 +50,7 @@ class Steps:
         """Some of the record is not there, so the next step may be any."""
         self._last: int | None = None
         self._leased_until: int | None = None
+        self._work = StepWork()
 
     def faults(self, segment: Segment) -> Iterator[str]:
         for entry, decided in segment.turns():
@@ -70,6 +72,7 @@ class Steps:
                 if self._leased_until is not None and number >= self._leased_until:
                     yield f"step {number} ran with no plan"
                 self._last = number
+            yield from self._work.faults(entry, decided)
 
 
 def _unknown_columns(snapshot: Snapshot, plan: Plan) -> list[str]:

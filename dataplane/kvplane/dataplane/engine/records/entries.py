@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kvplane.contract.record.deltas import Deltas
+from kvplane.contract.record.drafts import write_drafts
 from kvplane.contract.record.segment import FLEET_FORMAT, PREFIX_HASH_BYTES
 from kvplane.dataplane.audit.request_record import submitted
 from kvplane.dataplane.audit.spool import SpoolWriter
@@ -13,6 +14,7 @@ from kvplane.dataplane.engine.records.latency_split import LatencySplit, Split
 from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.protocol.prefix_hashes import Veil
+from kvplane.dataplane.protocol.submission import Submission
 from kvplane.v1 import record_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -27,10 +29,12 @@ class EntryWriter:
         self._latency_split = LatencySplit()
 
     def register(self) -> None:
+        drafter = self._requests.drafter
         settings = pb.NodeSettings(
             max_model_len=self._requests.max_model_len,
             swap_blocks=self._requests.ledger.swap_blocks,
             prefix_caching=self._requests.ledger.prefix_caching,
+            drafter_keeps_kv=bool(drafter and drafter.keeps_kv),
             **asdict(self._requests.bounds),
         )
         self._spool.register(settings)
@@ -60,6 +64,11 @@ class EntryWriter:
         if turn.step:
             for name, value in zip(turn.step._fields, turn.step, strict=True):
                 setattr(entry.step, name, value)
+        if turn.drafts:
+            drafts = ((each.request.number, each.drafted, each.accepted) for each in turn.drafts)
+            write_drafts(drafts, entry.step)
+        for request, start, length in turn.encodes:
+            entry.step.encodes.add(number=request.number, start=start, length=length)
         if turn.decision:
             deltas.encode(turn.decision.snapshot, turn.decision.plan, entry.decision)
             entry.decision.fallback = turn.decision.fallback
@@ -75,8 +84,23 @@ class EntryWriter:
 
     def _submitted(self, request: Request) -> dict[str, Any]:
         classes = self._requests.policy.classes
-        own = {"number": request.number, "brought_tokens": request.brought_tokens}
-        return submitted(request.submission, classes) | own
+        return submitted(request.submission, classes) | {
+            "number": request.number,
+            "brought_tokens": request.brought_tokens,
+            "images": _spans(request.submission),
+        }
+
+
+def _spans(submission: Submission) -> list[pb.ImageSpan]:
+    """Without the veil, the audit would confirm a guessed picture."""
+    return [
+        pb.ImageSpan(
+            start=span.start,
+            length=span.length,
+            image=int.from_bytes(_shortened([submission.scope.encode() + span.digest])),
+        )
+        for span in submission.images
+    ]
 
 
 def _end(request: Request, split: Split) -> dict[str, Any]:
@@ -93,6 +117,9 @@ def _end(request: Request, split: Split) -> dict[str, Any]:
         "recomputed_tokens": request.recomputed_tokens,
         "preemptions": request.preemptions,
         "swaps": request.swaps,
+        "drafted_tokens": request.drafted_tokens,
+        "accepted_tokens": request.accepted_tokens,
+        "encoded_tokens": request.encoded_tokens,
         "spent_ns": split.spent_ns,
         "neighbour": split.neighbour,
     }

@@ -47,6 +47,8 @@ class StepTimes(NamedTuple):
     swap_ns: int
     bridge: int = 0  # the steps that were prepared during it
     overlapped: bool = False
+    draft_ns: int = 0  # the drafter's part of its duration
+    encode_ns: int = 0  # the encoder's, if it was measured
 
 
 class Change(NamedTuple):

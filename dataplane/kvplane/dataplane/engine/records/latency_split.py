@@ -10,14 +10,25 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
-from kvplane.contract.cost import Work
+from kvplane.contract.cost import PS_PER_NS, StepCost, Work, pairs
+from kvplane.contract.footprint import Column
 from kvplane.contract.plan import Reason, Verdict
-from kvplane.dataplane.engine.records.journal import Change, Decision, StepTimes, Turn
+from kvplane.dataplane.engine.records.journal import (
+    Change,
+    Decision,
+    Drafted,
+    Encoded,
+    StepTimes,
+    Turn,
+)
 from kvplane.dataplane.engine.requests.request import Request
 
 _RUNNING = "running"
 _NEIGHBOUR = "neighbour_prefill"
-_OF_A_STEP = ("prefill", "decode", "recompute", "swap", "scheduler", _NEIGHBOUR)
+_OF_A_STEP = (
+    *("encoding", "prefill", "drafting", "decode", "recompute", "resuming"),
+    *("swap", "scheduler", _NEIGHBOUR),
+)
 
 
 class Split(NamedTuple):
@@ -31,6 +42,7 @@ class _Totals(NamedTuple):
     scheduler: int = 0
     swap: int = 0
     neighbour_prefill: int = 0
+    drafting: int = 0
     decode: int = 0
 
 
@@ -63,7 +75,7 @@ class LatencySplit:
         step = turn.step
         decision = turn.decision
         if step and not (decision or turn.arrivals or turn.ends):  # most turns are like this
-            self._note_step(step, None)
+            self._note_step(step, delay_ns=0)
             return []
         for request in turn.arrivals:
             self._watches[request.number] = self._start(request)
@@ -72,17 +84,20 @@ class LatencySplit:
         if decision:
             self._note_decision(decision, (*turn.changes, *turn.left_out))
         if step:
-            self._note_step(step, decision)
+            self._note_step(step, self._charge_prefill(step, decision, turn) if decision else 0)
         return [early.get(request) or self._stop(request) for request in turn.ends]
 
     def _start(self, request: Request) -> _Watch:
         submission = request.submission
         watch = _Watch(request, submission.arrived_ns)
         watch.spent.update(submission.prepared_ns)
-        watch.since_ns += watch.spent.total()
+        # Each node compiles the grammar anew, so that comes after the earlier attempts.
+        compiling_ns = watch.spent["grammar_queue"] + watch.spent["grammar"]
+        watch.since_ns += watch.spent.total() - compiling_ns
         if submission.resumed_ns and submission.resumed_ns > watch.since_ns:
             watch.spent["earlier_attempts"] = submission.resumed_ns - watch.since_ns
             watch.since_ns = submission.resumed_ns
+        watch.since_ns += compiling_ns
         if self._prefills:  # it may have come during one, and waited for the step to end
             ended_ns, (step, delay_ns, other) = self._prefills[-1]
             overlap_ns = min(ended_ns - watch.since_ns, step.duration_ns)
@@ -142,16 +157,16 @@ class LatencySplit:
             excess_ns -= taken_ns
         return Split(dict(+spent), watch.worst[1] if spent[_NEIGHBOUR] else "")
 
-    def _note_step(self, step: StepTimes, decision: Decision | None) -> None:
-        delay_ns = self._charge_prefill(step, decision) if decision else 0
+    def _note_step(self, step: StepTimes, delay_ns: int) -> None:
         self._totals = _Totals(
             scheduler=self._totals.scheduler,
             swap=self._totals.swap + step.swap_ns,
             neighbour_prefill=self._totals.neighbour_prefill + delay_ns,
-            decode=self._totals.decode + step.duration_ns - step.swap_ns - delay_ns,
+            drafting=self._totals.drafting + step.draft_ns,
+            decode=self._totals.decode + _computing_ns(step) - delay_ns,
         )
 
-    def _charge_prefill(self, step: StepTimes, decision: Decision) -> int:
+    def _charge_prefill(self, step: StepTimes, decision: Decision, turn: Turn) -> int:
         """Mend the accounts of those that prefill. Return what their prefill added to the step."""
         snapshot = decision.snapshot
         tokens = decision.plan.rows.tokens
@@ -164,24 +179,31 @@ class LatencySplit:
         ]
         if not chunks:
             return 0
-        chunks.sort(key=itemgetter(0), reverse=True)
-        contexts = requests.known[granted & snapshot.decodes]
-        decodes = Work(
-            tokens=len(contexts), samples=len(contexts), context=int(contexts.sum()), pairs=0
-        )
-        computing_ns = step.duration_ns - step.swap_ns
-        delay_ns = max(0, computing_ns - snapshot.cost.step_ns(decodes))
+        decodes = _decodes(requests.known[granted & snapshot.decodes], turn.drafts)
+        computing_ns = _computing_ns(step)
+        # An overlapped step's encoding was done before its start.
+        measured_ns = min(step.encode_ns, computing_ns)
+        delay_ns = max(measured_ns, computing_ns - snapshot.cost.step_ns(decodes))
+        encoding_ns = _encoding_ns(step, turn.encodes, snapshot.cost, delay_ns)
+        chunks_ns = delay_ns - encoding_ns.total()
         total = sum(size for size, _, _ in chunks)
-        leaders = [watch.request.id for _, watch, _ in chunks[:2]]
-        for size, watch, row in chunks:
-            own_ns = delay_ns * size // total
+        shares = [
+            (chunks_ns * size // total + encoding_ns[watch.request], watch, row)
+            for size, watch, row in chunks
+        ]
+        shares.sort(key=itemgetter(0), reverse=True)
+        leaders = [watch.request.id for _, watch, _ in shares[:2]]
+        for own_ns, watch, row in shares:
             part = "decode" if snapshot.has_output[row] else "prefill"
+            if requests.computed[row] < _computed_elsewhere(watch.request):
+                part = "resuming"
             if requests.computed[row] < watch.furthest:
                 part = "recompute"
             watch.spent["decode"] -= computing_ns - delay_ns
             watch.spent[_NEIGHBOUR] -= own_ns
-            watch.spent[part] += computing_ns - delay_ns + own_ns
-            if own_ns < delay_ns:
+            watch.spent["encoding"] += encoding_ns[watch.request]
+            watch.spent[part] += computing_ns - delay_ns + own_ns - encoding_ns[watch.request]
+            if own_ns < delay_ns and len(leaders) > 1:
                 other = leaders[leaders[0] == watch.request.id]
                 watch.worst = max(watch.worst, (delay_ns - own_ns, other))
         while self._prefills and self._prefills[-1][1].delay_ns <= delay_ns:
@@ -191,3 +213,36 @@ class LatencySplit:
             (ended_ns, _Prefill(step=step, delay_ns=delay_ns, request_id=leaders[0]))
         )
         return delay_ns
+
+
+def _computing_ns(step: StepTimes) -> int:
+    return step.duration_ns - step.swap_ns - step.draft_ns
+
+
+def _computed_elsewhere(request: Request) -> int:
+    """The tokens that an earlier node had in KV."""
+    earlier = request.submission.output_tokens
+    return request.prompt_tokens + earlier - 1 if earlier else 0
+
+
+def _decodes(contexts: Column, drafts: list[Drafted]) -> Work:
+    """A step's work without its prefills."""
+    tokens = len(contexts) + sum(each.drafted for each in drafts)
+    return Work(
+        tokens=tokens,
+        samples=tokens,
+        context=int(contexts.sum()),
+        pairs=sum(pairs(len(each.request.tokens), each.drafted) for each in drafts),
+    )
+
+
+def _encoding_ns(
+    step: StepTimes, encodes: list[Encoded], cost: StepCost, delay_ns: int
+) -> Counter[Request]:
+    """Each request's share of the encoder's time, which is part of what prefill added."""
+    tokens = sum(each.length for each in encodes)
+    whole_ns = min(delay_ns, step.encode_ns or cost.encode_ps * tokens // PS_PER_NS)
+    shares = Counter[Request]()
+    for request, _, length in encodes:
+        shares[request] += whole_ns * length // tokens
+    return shares

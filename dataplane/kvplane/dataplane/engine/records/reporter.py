@@ -9,7 +9,14 @@ from kvplane.dataplane.engine.engine import Engine
 from kvplane.dataplane.engine.records.journal import Change, Decision, Turn
 from kvplane.dataplane.engine.requests.request import Request
 from kvplane.dataplane.protocol.load import Load
-from kvplane.dataplane.protocol.messages import Changed, Decided, Ended, Report
+from kvplane.dataplane.protocol.messages import (
+    Changed,
+    Decided,
+    EncodedSpan,
+    Ended,
+    Report,
+    Speculated,
+)
 from kvplane.dataplane.protocol.submission import Outcome
 
 _LONGEST_RETRY_HINT_S = 60
@@ -52,6 +59,14 @@ class Reporter:
             decided=_decided(turn.decision) if turn.decision else None,
             changes=[_changed(change, turn.decision) for change in turn.changes],
         )
+        if turn.drafts:
+            report.drafts = [
+                Speculated(id=each.request.id, drafted=each.drafted, accepted=each.accepted)
+                for each in turn.drafts
+                if each.drafted
+            ]
+        if turn.encodes:
+            report.encodes = [EncodedSpan(each.request.id, each.length) for each in turn.encodes]
         if requests.policy.classes != self._classes:
             report.classes = self._classes = requests.policy.classes
         return report

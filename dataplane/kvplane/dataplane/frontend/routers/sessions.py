@@ -194,6 +194,12 @@ class Sessions(Observer):
         for change in report.changes:
             if session := owner(change.id):
                 parts[session].changes.append(change)
+        for draft in report.drafts:
+            if session := owner(draft.id):
+                parts[session].drafts.append(draft)
+        for span in report.encodes:
+            if session := owner(span.id):
+                parts[session].encodes.append(span)
         for end in report.ends:
             if session := self._owners.pop(end.id, None):
                 session.requests.remove(end.id)

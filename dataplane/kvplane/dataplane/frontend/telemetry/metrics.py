@@ -6,7 +6,7 @@ No label takes its value from a client, so the number of series is bounded.
 import collections
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import accumulate
 from math import inf
@@ -24,7 +24,14 @@ from kvplane.dataplane.audit.shipper import Shipper
 from kvplane.dataplane.frontend.preparing import Stage
 from kvplane.dataplane.frontend.streams import Observer, TokenStream
 from kvplane.dataplane.frontend.telemetry import edges
-from kvplane.dataplane.protocol.messages import Decided, Ended, Ready, Report
+from kvplane.dataplane.protocol.messages import (
+    Decided,
+    EncodedSpan,
+    Ended,
+    Ready,
+    Report,
+    Speculated,
+)
 from kvplane.dataplane.protocol.submission import Outcome, Rejection
 from kvplane.dataplane.scheduler_client.placements import Assigned
 
@@ -102,8 +109,10 @@ class _Latencies:
             return series.histogram(f"vllm:{name}_tokens", meaning, edges.TOKENS)
 
         self._first_token = seconds("time_to_first_token", "Arrival to first token.", edges.TTFT)
-        self._between = seconds("inter_token_latency", "Time between two tokens.", edges.TPOT)
-        meaning = "A request's mean of those."
+        self._between = seconds(
+            "inter_token_latency", "A stream's pauses between steps.", edges.TPOT
+        )
+        meaning = "A request's mean time for each token after its first."
         self._per_token = seconds("request_time_per_output_token", meaning, edges.TPOT)
         self._whole = seconds("e2e_request_latency", "Arrival to last token.")
         self._queue = seconds("request_queue_time", "Arrival to first admission.")
@@ -114,7 +123,7 @@ class _Latencies:
         self._output = tokens("request_generation", "Output size.")
 
     def note_tokens(self, streams: list[TokenStream]) -> None:
-        """Each gets a token now. Nearly all had their last one together."""
+        """Each gets a token now, or several. Nearly all had their last one together."""
         now_ns = time.monotonic_ns()
         last_tokens = collections.Counter(map(_last_token_ns, streams))
         if last_tokens.pop(0, 0):
@@ -252,6 +261,49 @@ class _Decisions:
                 self._preempted[change.reason].inc()
 
 
+class _Speculation:
+    def __init__(self, series: _Series) -> None:
+        self._drafts = series.counter("vllm:spec_decode_num_drafts", "Drafts verified.")
+        self._drafted = series.counter("vllm:spec_decode_num_draft_tokens", "Their tokens.")
+        self._accepted = series.counter("vllm:spec_decode_num_accepted_tokens", "Those kept.")
+        name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+        family = series.family(Counter, name, "Those kept, by their place in a draft.", "position")
+        self._at_position = cache(partial(series.of, family))
+
+    def note(self, drafts: Sequence[Speculated]) -> None:
+        self._drafts.inc(len(drafts))
+        self._drafted.inc(sum(draft.drafted for draft in drafts))
+        self._accepted.inc(sum(draft.accepted for draft in drafts))
+        by_length = collections.Counter(draft.accepted for draft in drafts)
+        longer = len(drafts)
+        for position in range(max(draft.drafted for draft in drafts)):
+            longer -= by_length[position]
+            self._at_position(position).inc(longer)
+
+
+class _Images:
+    """A span is a hit if the encoder did not run for it: its output or its KV was cached."""
+
+    def __init__(self, series: _Series) -> None:
+        self._queries = series.counter("vllm:mm_cache_queries", "Image spans of prompts.")
+        self._hits = series.counter("vllm:mm_cache_hits", "Those that were not encoded.")
+        self._spans = series.counter("kvplane:encoded_spans", "Image spans encoded.")
+        self._tokens = series.counter("kvplane:encoded_tokens", "Their embedding tokens.")
+        self._encoded = collections.Counter[str]()  # spans, by request
+
+    def note(self, encodes: Sequence[EncodedSpan]) -> None:
+        self._spans.inc(len(encodes))
+        self._tokens.inc(sum(span.tokens for span in encodes))
+        self._encoded.update(span.id for span in encodes)
+
+    def note_end(self, end: Ended, stream: TokenStream) -> None:
+        encoded = self._encoded.pop(end.id, 0)
+        spans = len(stream.submission.images)
+        if spans and end.first_token_ns:  # else it may have left before its spans were reached
+            self._queries.inc(spans)
+            self._hits.inc(max(0, spans - encoded))
+
+
 class Metrics(Observer):
     def __init__(self, model_name: str, preparing: Mapping[tuple[Stage, int], int]) -> None:
         """`preparing` is kept current by the front end: its requests, by stage and priority."""
@@ -261,6 +313,8 @@ class Metrics(Observer):
         self._latencies = _Latencies(series)
         self._by_class = _ByClass(series, self._waiting)
         self._decisions = _Decisions(series)
+        self._speculation = _Speculation(series)
+        self._images = _Images(series)
         self._kv_blocks = 1
         self._recording = True
         gauge = series.gauge
@@ -323,7 +377,13 @@ class Metrics(Observer):
             self._lost.inc()
             self._gaps.inc(self._recording)
         self._recording = report.recorded
-        self._latencies.note_tokens(list(map(in_flight.__getitem__, report.yielded)))
+        yielded: Iterable[str] = report.yielded
+        if report.drafts:
+            self._speculation.note(report.drafts)
+            yielded = dict.fromkeys(yielded)  # as in vLLM, tokens that come together end one pause
+        if report.encodes:
+            self._images.note(report.encodes)
+        self._latencies.note_tokens(list(map(in_flight.__getitem__, yielded)))
         if report.decided:
             self._decisions.note(report.decided, report)
         if report.prompt_tokens:
@@ -333,6 +393,7 @@ class Metrics(Observer):
 
     def note_end(self, end: Ended, stream: TokenStream) -> None:
         self._by_class.note_end(end, stream)
+        self._images.note_end(end, stream)
         if end.outcome in self._finished:
             self._finished[end.outcome].inc()
         if end.outcome in _COMPLETED:

@@ -56,6 +56,7 @@ class _RequestSpans:
 
     def __init__(self, tracer: trace.Tracer, root: Span, arrived_ns: int) -> None:
         self.root = root
+        self.tokens = Counter[str]()  # attributes that its steps add to, on all of its nodes
         self._tracer = tracer
         self._context = trace.set_span_in_context(root)
         self._utc_offset_ns = _utc_offset_ns()
@@ -209,10 +210,17 @@ class Traces(Observer):
                 links = [*self._links("beneficiary", [change.other]), *decision]
                 other = in_flight.get(change.other)
                 spans.note_evicted(change, links, other.submission.trace_id if other else "")
+        for draft in report.drafts:
+            if spans := self._sampled.get(draft.id):
+                spans.tokens["kvplane.drafted_tokens"] += draft.drafted
+                spans.tokens["kvplane.accepted_tokens"] += draft.accepted
+        for encoded in report.encodes:
+            if spans := self._sampled.get(encoded.id):
+                spans.tokens["kvplane.encoded_tokens"] += encoded.tokens
 
     def note_end(self, end: Ended, stream: TokenStream) -> None:
         if spans := self._sampled.pop(end.id, None):
-            spans.root.set_attributes(_result(end, stream))
+            spans.root.set_attributes({**_result(end, stream), **spans.tokens})
             spans.root.set_attribute("kvplane.class", class_of(end.priority, self._classes).name)
             spans.end(end, stream)
 
@@ -296,6 +304,7 @@ def _asked(submission: Submission, n: int, model_name: str) -> Attributes:
         "gen_ai.response.model": model_name,
         "kvplane.tenant": submission.tenant,
         "kvplane.alias": submission.alias or None,
+        "kvplane.image_tokens": sum(span.length for span in submission.images) or None,
     }
     return _given(attributes)
 

@@ -20,7 +20,7 @@ def merged(epochs: Sequence[Traffic]) -> Traffic:
         shift_ns = traffic.utc_offset_ns - busiest.utc_offset_ns
         ended_ns = max(ended_ns, traffic.ended_ns + shift_ns)
         for each in traffic.requests:
-            shifted = Recorded(_shifted(each.record, shift_ns), each.hashes)
+            shifted = replace(each, record=_shifted(each.record, shift_ns))
             other = requests.get(each.record.id)
             requests[each.record.id] = max(shifted, other or shifted, key=_attempt)
     for each in requests.values():

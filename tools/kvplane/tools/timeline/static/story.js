@@ -2,7 +2,7 @@
 
 import { html } from "./dom.js";
 import { bar, command, heading, pair } from "./pieces.js";
-import { duration, moment, partTone, shortId } from "./words.js";
+import { count, duration, moment, partTone, shortId } from "./words.js";
 
 const MOST_EVENTS = 200;
 const NOTABLE = 0.02; // of the latency
@@ -91,13 +91,18 @@ function facts(story, actions) {
   const tokens = [
     `${story.prompt_tokens} in`,
     story.cached_tokens && `${story.cached_tokens} of them cached`,
+    story.image_tokens && `${story.image_tokens} of images`,
     story.output_tokens && `${story.output_tokens} out`,
   ];
+  const spans = count(story.image_spans ?? 0, "span");
+  const drafted = count(story.drafted_tokens ?? 0, "token");
   return [
     ["Outcome", story.outcome],
     ["Tenant", filter("tenant", story.tenant)],
     ["Class", [story.service_class && [filter("class", story.service_class), ", "], priority]],
     ["Tokens", tokens.filter(Boolean).join(", ")],
+    ["Images", story.image_spans && `${spans}, ${count(story.encoded_tokens, "token")} encoded`],
+    ["Drafts", story.drafted_tokens && `${drafted} drafted, ${story.accepted_tokens} accepted`],
     ["Arrived", `${moment(Date.parse(story.arrived_at))} UTC`],
     ["Node", attempts.flatMap(({ node }, index) => [index && " → ", filter("node", node)])],
     ["Caller's id", story.alias],

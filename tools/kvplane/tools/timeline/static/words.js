@@ -2,12 +2,14 @@
 
 export const LEGEND = {
   preparing: "Preparing",
+  encoding: "Encoding images",
   prefill: "Prefill",
   decode: "Decode",
   turns: "Running",
   blocks: "No KV blocks",
   slot: "No slot",
   budget: "No room in the step",
+  encoder: "No encoder budget",
   queue: "Behind others",
   evicted: "Evicted",
   between: "Between nodes",
@@ -19,6 +21,7 @@ const REASONS = {
   no_blocks: ["blocks", "no KV blocks"],
   no_slot: ["slot", "no slot"],
   no_budget: ["budget", "no token budget"],
+  no_encoder_budget: ["encoder", "no encoder budget"],
   prefill_interval: ["budget", "prefill interval"],
   no_slack: ["budget", "no slack"],
   paced: ["budget", "paced"],
@@ -35,7 +38,9 @@ const REASONS = {
 };
 
 const PARTS = {
+  encoding: "encoding",
   prefill: "prefill",
+  drafting: "decode",
   decode: "decode",
   running: "turns",
   preempted: "evicted",
@@ -43,9 +48,10 @@ const PARTS = {
   swap: "evicted",
   neighbour_prefill: "neighbour",
   earlier_attempts: "between",
+  resuming: "between",
 };
 
-export const isWork = (state) => ["prefill", "decode", "turns"].includes(state);
+export const isWork = (state) => ["encoding", "prefill", "decode", "turns"].includes(state);
 
 export function tone({ state, reason }) {
   return isWork(state) || state === "evicted" ? state : (REASONS[reason]?.[0] ?? "queue");
