@@ -1,6 +1,7 @@
 """Who gets a node's KV over gRPC, and whose KV a node takes."""
 
 import asyncio
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import grpc
@@ -10,11 +11,14 @@ from msgspec.structs import replace
 from kvplane.common import listening
 from kvplane.common.access import Access
 from kvplane.common.tls import Tls
+from kvplane.dataplane.frontend.grpc.calls import write
+from kvplane.dataplane.frontend.moves.fetches import Fetches
 from kvplane.dataplane.frontend.moves.peers import EXPORT, Exporter, GrpcTransport
 from kvplane.dataplane.protocol.kv_transfer import Piece, Seal, TransferError
 from kvplane.dataplane.protocol.messages import Ready
 from kvplane.dataplane.protocol.router_link import SERVICE, Fetch, ticket_for
 from support.certificates import Authority
+from support.linked import until
 
 READY = Ready(100, 10, frozenset(), 16, 10, 1, (), revision="r", kv_layout="l")
 FLEET = Access(token="fleet")
@@ -48,6 +52,43 @@ def fetch(*, access=FLEET, ready=READY, ticket_of="r1", export=None, tls=None):
             await server.stop(None)
 
     return asyncio.run(from_a_source())
+
+
+def test_a_target_that_leaves_during_a_write_cancels_the_call():
+    class Left:
+        async def write(self, message):
+            raise grpc.aio.InternalError
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(write(Left(), b"piece"))
+
+
+def test_a_fetch_whose_cancellation_is_lost_still_gives_up_its_blocks():
+    transfers = []
+
+    class Target:
+        @contextmanager
+        def expecting(self, request_id):
+            transfers.append("open")
+            yield 1
+            transfers.append("dropped")
+
+        async def write(self, transfer, request_id, piece):
+            pass
+
+        async def pieces(self, fetch):
+            with suppress(asyncio.CancelledError):
+                await asyncio.Future()
+            yield PIECES[-1]
+
+    async def cancel_a_fetch():
+        fetches = Fetches(Target(), Target(), tell=lambda fetched: None)
+        fetches.begin(Fetch(move=1, id="r1", ticket=b"", address="", host=""))
+        await until(lambda: transfers)
+        fetches.cancel(1)
+        await until(lambda: transfers == ["open", "dropped"])
+
+    asyncio.run(cancel_a_fetch())
 
 
 def test_kv_travels_under_mutual_tls_and_not_without_it(tmp_path):

@@ -42,6 +42,14 @@ def _let_go(abort: BaseException) -> None:
     abort.__traceback__ = abort.__context__ = None
 
 
+async def write(context: Context, message: object) -> None:
+    """A write can fail before gRPC has noticed that the caller left, which it logs as our fault."""
+    try:
+        await context.write(message)
+    except grpc.aio.InternalError:
+        raise asyncio.CancelledError from None
+
+
 def when_done(tidy: Callable[[], None]) -> None:
     """Call this however the call ends, even if its generator is never resumed.
 

@@ -10,7 +10,7 @@ import grpc
 from kvplane.common.access import HEALTH_CHECK
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.errors import ApiError
-from kvplane.dataplane.frontend.grpc.calls import Context
+from kvplane.dataplane.frontend.grpc.calls import Context, write
 from kvplane.dataplane.protocol import router_link
 
 _OPEN_METHODS = frozenset({HEALTH_CHECK, "/grpc.health.v1.Health/Watch"})
@@ -57,7 +57,7 @@ class Guard(grpc.aio.ServerInterceptor):
                 return await answer if inspect.isawaitable(answer) else answer
             async with aclosing(answer) as responses:
                 async for response in responses:
-                    await context.write(response)
+                    await write(context, response)
             return None
 
         return guarded

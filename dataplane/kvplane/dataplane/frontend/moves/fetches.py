@@ -38,7 +38,9 @@ class Fetches:
         try:
             with self._kv.expecting(fetch.id) as transfer:
                 self._tell(await self._copy(fetch, transfer))
-                await asyncio.Future()  # until the move ends, or the router's link does
+                # A cancellation is lost if it meets the end of a read.
+                if self._tasks.get(fetch.move) is asyncio.current_task():
+                    await asyncio.Future()  # until the move ends, or the router's link does
         except TransferError as error:
             self._tell(Fetched(fetch.move, fault=str(error)))
         self._tasks.pop(fetch.move, None)

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from kvplane.common.access import Access, open_async_channel, tokens_of
 from kvplane.dataplane.frontend.engine_client import EngineClient
-from kvplane.dataplane.frontend.grpc.calls import Context
+from kvplane.dataplane.frontend.grpc.calls import Context, write
 from kvplane.dataplane.frontend.moves.engine_kv import EngineKv
 from kvplane.dataplane.protocol.kv_transfer import Piece, TransferError
 from kvplane.dataplane.protocol.router_link import SERVICE, Fetch, ticket_for
@@ -70,7 +70,7 @@ class Exporter:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, why)
         try:
             self._require_alike(call)
-            await context.write(proof)
+            await write(context, proof)
             await self._send(call.id, context)
         except TransferError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
@@ -96,7 +96,7 @@ class Exporter:
             aclosing(self._kv.read(request_id)) as pieces,
         ):
             async for piece in pieces:
-                await context.write(msgspec.msgpack.encode(piece))
+                await write(context, msgspec.msgpack.encode(piece))
                 patience.reschedule(loop.time() + _SILENCE_S)
 
 

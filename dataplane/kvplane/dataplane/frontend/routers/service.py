@@ -14,7 +14,7 @@ from kvplane.contract.fleet import Role
 from kvplane.dataplane.frontend.auth.credentials import Authenticator
 from kvplane.dataplane.frontend.engine_client import EngineClient
 from kvplane.dataplane.frontend.errors import ApiError, Failure
-from kvplane.dataplane.frontend.grpc.calls import Context
+from kvplane.dataplane.frontend.grpc.calls import Context, write
 from kvplane.dataplane.frontend.moves.engine_kv import EngineKv
 from kvplane.dataplane.frontend.moves.peers import EXPORT, Exporter, GrpcTransport
 from kvplane.dataplane.frontend.routers.sessions import Session, Sessions
@@ -129,7 +129,7 @@ class _Link:
 
     async def _write(self, session: Session) -> None:
         async for piece in session.outbox.pieces():
-            await self._context.write(piece)
+            await write(self._context, piece)
 
     async def _obey(self, session: Session, messages: AsyncIterator[ToNode]) -> None:
         async for message in messages:
