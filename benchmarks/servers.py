@@ -94,7 +94,9 @@ def vllm_cpu(python: Path, model: Path, threads: int, scratch: Path) -> Iterator
 
 
 @contextmanager
-def llama_cpp(program: Path, weights: Path, threads: int, scratch: Path) -> Iterator[Server]:
+def llama_cpp(
+    program: Path, weights: Path, threads: int, scratch: Path, more_options: dict | None = None
+) -> Iterator[Server]:
     [port] = free_ports(1)
     options = {
         "--model": weights,
@@ -104,7 +106,7 @@ def llama_cpp(program: Path, weights: Path, threads: int, scratch: Path) -> Iter
         "--parallel": SLOTS,
         "--ctx-size": SLOTS * TOKENS_PER_SLOT,
         "--cache-ram": 0,
-    }
+    } | (more_options or {})
     name = f"llama.cpp {weights.stem}"
     server = Server(name, f"http://127.0.0.1:{port}", {"cache_prompt": False})
     with _running(server, [program, "--offline"], options, scratch):

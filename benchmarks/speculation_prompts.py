@@ -1,4 +1,4 @@
-"""Prompts for speculation.py. Settings are tuned on one set, and figures are reported on the other."""
+"""Prompts for speculation.py. Settings are tuned on one set, and reported on the other."""
 
 from typing import NamedTuple
 

@@ -16,6 +16,8 @@ from transformers import AutoModelForCausalLM
 
 from kvplane.common.errors import SettingsError, UserError
 from kvplane.contract.footprint import Footprint
+from kvplane.dataplane.drafting import draft_model
+from kvplane.dataplane.drafting.options import SpeculativeConfig
 from kvplane.dataplane.models.blocks.cuts import Axis
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.protocol.sampling import SamplingParams
@@ -84,6 +86,34 @@ def test_the_engine_generates_transformers_tokens_through_eviction_and_swap(runn
         exact += int((behind == 0).sum())
     print(f"{exact} of 60 tokens are the best by transformers in float32")
     assert exact >= 58
+
+
+def test_a_draft_model_shares_the_device_and_its_drafts_are_verified(device, folder, monkeypatch):
+    if isinstance(device, Emulator):
+        monkeypatch.setattr(worker, "choose_kernels", lambda *_: CudaKernels(device, HALF))
+    monkeypatch.setattr(draft_model, "LEAST_CHANCE", 0)
+    runner = ModelRunner(
+        folder,
+        block_size=BLOCK_SIZE,
+        device=device.where.type,
+        draft_folder=folder,
+        speculative_config=SpeculativeConfig.of({"model": "it", "num_speculative_tokens": 3}),
+    )
+    if device.where.type == "cuda":
+        assert runner.blocks_in_free_memory(2048, 256) > 1000
+    runner.allocate(9)
+    runner.warm_up(16, 2, 32)
+    limits = {"kv_blocks": 9, "max_num_seqs": 2, "max_num_batched_tokens": 16}
+    world = World(model=runner, longest=32, drafter=runner.draft_model, eager=True, **limits)
+    prompts = [list(range(5, 16)), [99]]
+    requests = [world.submit(prompt, 10, sampling=GREEDY) for prompt in prompts]
+    world.drain()
+    assert world.totals()["accepted_tokens"] >= 8
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for prompt, tokens in zip(prompts, map(output_of, requests), strict=True):
+        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        assert (logits.max(dim=1).values - logits[range(len(tokens)), tokens]).max() < NEAR_TIE
 
 
 def test_the_profiling_step_is_the_largest_and_runs_in_one_block(runner):
