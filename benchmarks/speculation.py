@@ -34,9 +34,9 @@ from kvplane.kernels.host import usable_threads
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 NODE_OPTIONS = {"--kv-blocks": 256, "--max-model-len": 1024}
 LLAMA_OPTIONS = {"--parallel": 1, "--ctx-size": 1024}
-# The best of those tried on the tuning prompts.
-LLAMA_NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8"
-LLAMA_DRAFT = "--spec-type draft-simple --spec-draft-n-max 4"
+# The best of a grid, simulated on the tuning prompts with step times from llama-bench.
+LLAMA_NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 23"
+LLAMA_DRAFT = "--spec-type draft-simple --spec-draft-n-max 5 --spec-draft-p-min 0.4"
 OFF = "off"
 
 
