@@ -12,6 +12,7 @@ from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.pruning import prune
 from kvplane.controlplane.audit.store.retention import Retention
 from support import travels
+from support.recording import MS, RecordedWorld
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +63,33 @@ def test_its_story_spans_its_nodes(stored, command):
     assert story["ttft_s"] == 0.00225
     assert story["split"][0]["part"] == "earlier_attempts"
     assert "came to b after 7 tokens elsewhere" in command("explain", "far")
+
+
+@pytest.mark.parametrize(
+    ("earlier_tokens", "answer"),
+    [
+        (0, "lost 8 ms on earlier nodes and between them"),
+        (35, "after 35 tokens elsewhere, which took 8 ms; lost 11 ms computing its KV again"),
+    ],
+)
+def test_the_answer_says_what_a_change_of_node_cost(
+    earlier_tokens, answer, spool, db_url, premigrated, command
+):
+    """Its grammar is compiled on the new node, after it has come."""
+    world = RecordedWorld(spool, kv_blocks=30, max_num_batched_tokens=64)
+    world.submit(
+        travels.PROMPT,
+        earlier_tokens + 2,
+        id="far",
+        attempt=1,
+        output=bytes(4 * earlier_tokens),
+        arrived_ns=world.now - 9 * MS,
+        resumed_ns=world.now - MS,
+        prepared_ns={"grammar": MS},
+    )
+    world.drain()
+    world.ship(db_url)
+    assert answer in command("explain", "far", "--json")[0]["answer"]
 
 
 def test_an_earlier_attempt_is_blamed_for_what_it_held(stored, command):

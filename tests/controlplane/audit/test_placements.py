@@ -8,11 +8,13 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
+from kvplane.contract.record.segment import Segment
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.pruning import prune
 from kvplane.controlplane.audit.store.retention import Retention
 from kvplane.dataplane.protocol.submission import Outcome
 from kvplane.dataplane.router.recorder import Recorder
+from kvplane.tools.timeline.hops import hops
 from support import auditing, recording, travels
 
 
@@ -99,3 +101,15 @@ def test_a_placement_that_the_rule_would_not_give_is_a_fault(
     for payload in recording.payloads(spool):
         store(database, payload)
     assert told in command("audit", "verify", status=0 if "replayed" in told else 1)
+
+
+def test_a_node_that_shipped_nothing_is_known_from_its_placement(database, of_nodes, spool, command):
+    of_b = [each for each in of_nodes if Segment.from_payload(each).header.node == "b"]
+    for payload in (*travels.of_router(spool), *of_b):
+        store(database, payload)
+    told = command("explain", "far")
+    assert "UTC on a, then b, then b" in told
+    assert "Attempt 0, on a, has no end on record" in told
+    with database.transaction() as connection:
+        way = hops(connection, ["far"])["far"]
+    assert [(hop.source, hop.verdict) for hop in way] == [("a", "resumed"), ("b", "moved")]

@@ -1,3 +1,4 @@
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -65,3 +66,15 @@ def test_a_mistake_comes_back_in_the_words_of_serve(tmp_path, capsys):
     assert message.count("kvplane: ") == 1
     assert "config.json" in message
     assert not (tmp_path / "cost.json").exists()
+
+
+@pytest.mark.system
+def test_a_drafter_is_timed_apart_from_its_model(tiny_model, tmp_path, capsys):
+    output = tmp_path / "cost.json"
+    drafter = "--speculative-config", json.dumps({"model": str(tiny_model)})
+    command = ["calibrate", str(tiny_model), "--duration=1", f"--output={output}", *drafter]
+    assert main.run(command) == 0
+    assert "Drafting takes" in capsys.readouterr().out
+    cost = read_cost_file(output).cost
+    assert cost.drafter_ps(Work(0, 0, 0, 0, draft_passes=2, draft_tokens=2)) > 0
+    assert cost.encode_ps == 0

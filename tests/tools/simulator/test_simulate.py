@@ -291,3 +291,60 @@ def test_a_fleet_saturates_at_about_the_sum_of_its_nodes(simulate, monkeypatch):
 )
 def test_a_fleet_that_makes_no_sense_is_refused(simulate, flags, cure):
     assert cure in simulate(BURSTS, *flags.split())
+
+
+NGRAM = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}')
+DRAFT_MODEL = ("--speculative-config", '{"model": "small", "num_speculative_tokens": 4}')
+
+
+@pytest.mark.parametrize(
+    ("flags", "cost", "step_ms", "read_ms"),
+    [
+        (NGRAM, {}, 0, 0),
+        (NGRAM, {"drafting_ps": 10**9}, 1, 0),
+        (DRAFT_MODEL, {"draft_token_ps": 10**8}, 0, 0.1),
+    ],
+)
+def test_a_perfect_drafter_saves_steps_and_takes_its_time(simulate, flags, cost, step_ms, read_ms):
+    result = simulate([(0, 10, 201)], *flags, "--draft-acceptance", 1, cost=ROUND_COST | cost)
+    steps, drafted = result["steps"], result["drafted_tokens"]
+    assert (result["output_tokens"], result["accepted_tokens"]) == (201, 201 - steps)
+    assert steps < 50
+    of_the_model_ms = 10 * steps + 10 + (steps - 1) + drafted
+    # A draft model reads the prompt, and after that the last token of each draft.
+    of_the_drafter_ms = step_ms * (steps - 1) + read_ms * (10 + steps - 2 + drafted)
+    assert result["duration_s"] * 1000 == pytest.approx(of_the_model_ms + of_the_drafter_ms)
+
+
+def test_drafts_are_accepted_as_often_as_is_stated(simulate):
+    flags = "-sc", '{"method": "ngram", "num_speculative_tokens": 1}', "--draft-misses", 0.5
+    result = simulate([(0, 10, 1000)], *flags, "--draft-acceptance", 0.8)
+    assert result["accepted_tokens"] / result["drafted_tokens"] == pytest.approx(0.8, abs=0.06)
+    assert result["drafted_tokens"] / result["steps"] == pytest.approx(0.5, abs=0.06)
+
+
+def test_a_drafter_that_costs_more_than_the_model_is_soon_left_alone(simulate):
+    cheap, dear = (simulate([(0, 10, 200)], *DRAFT_MODEL, "--draft-cost", x) for x in (0.02, 2))
+    assert dear["drafted_tokens"] < 20 < cheap["drafted_tokens"]
+
+
+def test_images_lengthen_the_prompt_and_pay_for_encoding(simulate):
+    flags = "--images", 2, "--image-tokens", 8, "--max-num-encoder-input-tokens", 8
+    result = simulate([(0, 10, 1)], *flags, cost=ROUND_COST | {"encode_ps": 5 * 10**9})
+    assert [result[name] for name in ("prompt_tokens", "encoded_tokens", "steps")] == [26, 16, 2]
+    assert result["duration_s"] == pytest.approx((2 * 10 + 26 + 16 * 5) / 1000)
+    some = simulate([(0, 10, 1)] * 20, "--images", 1, "--image-share", 0.25, cost=None)
+    assert some["encoded_tokens"] == 5 * 256
+
+
+@pytest.mark.parametrize(
+    ("flags", "cost", "complaint"),
+    [
+        (("--draft-acceptance", 0.5), {}, "no drafter for --draft-acceptance"),
+        ((*NGRAM, "--draft-acceptance", "0.5,2"), {}, "numbers from 0 to 1"),
+        (NGRAM, {"state_tokens": 32}, "does not work with recurrent state"),
+        (("--images", 1), {}, "has no encode_ps"),
+    ],
+)
+def test_a_drafter_or_images_that_cannot_be_simulated_are_refused(simulate, flags, cost, complaint):
+    assert complaint in simulate([(0, 10, 1)], *flags, cost=ROUND_COST | cost)

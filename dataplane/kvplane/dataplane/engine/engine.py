@@ -106,6 +106,10 @@ class Engine:
         assert isinstance(self._pipeline.catch_up(), NeedsPlan)
         self._pipeline.next_number = number
 
+    def end_lease(self) -> None:
+        """Have the next step follow a new plan."""
+        self._pipeline.end_lease()
+
     def await_plan(self, until_ns: int | None = None) -> bool:
         """Wait for the plan that was asked ahead. False if the next step still lacks it."""
         return bool(self._launched) or self._pipeline.await_plan(until_ns)

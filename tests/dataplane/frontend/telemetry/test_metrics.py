@@ -21,7 +21,7 @@ from kvplane.dataplane.protocol.limits import QueueBounds
 from kvplane.dataplane.protocol.messages import Ready
 from support.processes import eventually, free_port
 from support.recording import eventful_world, record
-from support.world import CLASSES, MS, World
+from support.world import CLASSES, MS, Guesser, World, picture
 
 VLLM = """
     num_requests_waiting num_requests_running kv_cache_usage_perc cache_config_info prompt_tokens
@@ -29,7 +29,8 @@ VLLM = """
     admission_rejections time_to_first_token_seconds inter_token_latency_seconds
     request_time_per_output_token_seconds e2e_request_latency_seconds request_queue_time_seconds
     request_prefill_time_seconds request_decode_time_seconds request_inference_time_seconds
-    request_prompt_tokens request_generation_tokens
+    request_prompt_tokens request_generation_tokens spec_decode_num_drafts mm_cache_queries
+    spec_decode_num_draft_tokens spec_decode_num_accepted_tokens mm_cache_hits
 """
 
 
@@ -107,6 +108,32 @@ def test_an_eviction_shows_in_the_queue_the_verdicts_and_the_times():
         "quick met": 1,
         "patient met": 1,
     }
+
+
+def test_drafts_are_counted_as_in_vllm_and_a_step_ends_one_pause():
+    watched = Watched(drafter=Guesser("+1-0", most_tokens=3), eager=True, kv_blocks=20)
+    stream = watched.submit(2, 12)
+    while watched.world.live.unended:
+        watched.step()
+    drafts = [each for turn in watched.world.turns for each in turn.drafts if each.drafted]
+    accepted = [each.accepted for each in drafts]
+    assert {0, 1} < set(accepted)
+    names = ("drafts", "draft_tokens", "accepted_tokens")
+    counted = [watched(f"vllm:spec_decode_num_{name}_total") for name in names]
+    assert counted == [len(drafts), sum(each.drafted for each in drafts), sum(accepted)]
+    by_position = watched("vllm:spec_decode_num_accepted_tokens_per_pos_total", "position")
+    assert by_position == {str(at): sum(n > at for n in accepted) for at in range(max(accepted))}
+    assert watched("vllm:generation_tokens_total") == len(stream.tokens) == 12
+    assert watched("vllm:inter_token_latency_seconds_count") == watched("kvplane:steps_total") - 1
+
+
+def test_an_image_that_is_not_encoded_again_is_a_hit():
+    watched = Watched(encoder_budget=4, encoder_cache=8)
+    for second in (2, 3):
+        watched.submit(6, 1, images=(picture(0, 2, 1), picture(2, 3, second)))
+        watched.step(3)
+    assert (watched("vllm:mm_cache_queries_total"), watched("vllm:mm_cache_hits_total")) == (4, 1)
+    assert [watched(f"kvplane:encoded_{name}_total") for name in ("spans", "tokens")] == [3, 8]
 
 
 def test_an_eviction_for_blocks_says_so():

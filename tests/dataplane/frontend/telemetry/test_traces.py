@@ -324,3 +324,27 @@ def test_otel_tui_shows_a_preempted_request_under_the_callers_trace(
         tmux("kill-server")
         with suppress(psutil.NoSuchProcess):  # it can outlive its terminal
             viewer.kill()
+
+
+@pytest.mark.system
+def test_a_routers_span_its_metrics_and_the_audit_agree_on_the_drafts(
+    processes, tiny_model, monkeypatch, capsys
+):
+    scheduler = processes.scheduler()
+    drafter = "--speculative-config", json.dumps({"model": str(tiny_model)}), "--async-scheduling"
+    node = processes.node(tiny_model, *ONE_SLOT[:2], "--scheduler", scheduler.address, *drafter)
+    with closing(Collector()) as collector:
+        monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "50")
+        traced = "--otlp-traces-endpoint", f"grpc://{collector.grpc_address}"
+        router = processes.router(tiny_model, [node.grpc_address], scheduler.address, *traced)
+        trace_id, headers = caller()
+        eventually(lambda: router.ready().http.get("/health").status_code == 200)
+        told = story(processes.db, post(router, headers, max_tokens=100).json()["id"])
+        span = collector.wait_for("llm_request", trace_id)
+    for name, metric in (("drafted_tokens", "draft_tokens"), ("accepted_tokens", "accepted_tokens")):
+        counted = [each.metric(f"vllm:spec_decode_num_{metric}_total") for each in (node, router)]
+        assert counted == [told[name], span.attributes[f"kvplane.{name}"]]
+        assert counted[0] == counted[1] > 0
+    assert main.run(["audit", "verify", "--db", processes.db]) == 0
+    assert main.run(["replay", "--db", processes.db]) == 0
+    assert "Every step ran as recorded" in capsys.readouterr().out

@@ -108,6 +108,8 @@ class _Retrace(Decider, Pace):
         if not self._started:
             self._engine.skip_to(recorded.number)
             self._started = True
+        if turn.decided and not turn.entry.decision.asked_ahead:
+            self._engine.end_lease()  # as a plan does that is asked ahead and outgrown by drafts
         self._model.now_ns = recorded.started_ns
         self._drafts = read_drafts(recorded)
         self._landed = None
@@ -146,7 +148,8 @@ class _Retrace(Decider, Pace):
 
     def looks_ahead(self, step: Step) -> bool:
         """A look that came to no plan is not on record. It changes which blocks are freed first."""
-        short = 0 < self._cost.step_ns(step.batch.work) <= FURTHEST_AHEAD_NS
+        of_the_model = step.batch.work._replace(draft_passes=0)
+        short = 0 < self._cost.step_ns(of_the_model) <= FURTHEST_AHEAD_NS
         return self._works_ahead() or (self._has_worked_ahead and short)
 
     def bridge(self, step: Step, leased_steps: int) -> int | None:

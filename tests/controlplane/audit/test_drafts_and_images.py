@@ -1,0 +1,210 @@
+"""What steps drafted and encoded: recorded, verified, told and replayed."""
+
+import json
+import shutil
+from collections import Counter
+from datetime import timedelta
+
+import pytest
+import sqlalchemy as sa
+
+from kvplane.contract.record.segment import Segment
+from kvplane.controlplane.audit.store.commit import store
+from kvplane.controlplane.audit.store.pruning import prune
+from kvplane.controlplane.audit.store.retention import Retention
+from kvplane.tools.timeline.lanes import lanes
+from support import auditing, recording
+from support.recording import DRAFT_NS, RecordedWorld
+from support.world import MS, Guesser, picture
+
+on_sqlite = pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """`slow` waits while `first`'s two images are encoded. `again` has one of them."""
+    world = RecordedWorld(
+        tmp_path_factory.mktemp("spool"),
+        kv_blocks=60,
+        max_num_batched_tokens=16,
+        drafter=Guesser("+1-"),
+        encoder_budget=4,
+        encoder_cache=16,
+    )
+    world.submit([0] * 9, 1, id="first", images=(picture(0, 4, 1), picture(4, 4, 2)))
+    prepared = {"arrived_ns": world.now - 3 * MS, "prepared_ns": {"images": 2 * MS}}
+    world.submit([0] * 5, 1, id="slow", images=(picture(0, 4, 3),), **prepared)
+    world.drain()
+    world.submit([1] * 5, 1, id="again", images=(picture(1, 4, 1),))
+    world.drain()
+    world.submit([2] * 3, 30, id="guessed")
+    world.drain()
+    world.write("seal")
+    return world
+
+
+@pytest.fixture
+def stored(world, database):
+    for payload in recording.payloads(world.folder):
+        store(database, payload)
+
+
+def split(story):
+    return {piece["part"]: round(piece["seconds"] * 1e9) for piece in story["split"]}
+
+
+def test_explain_and_the_list_have_the_drafts(stored, world, command):
+    drafts = [each for turn in world.turns for each in turn.drafts]
+    drafted = sum(each.drafted for each in drafts)
+    accepted = sum(each.accepted for each in drafts)
+    assert 0 < accepted < drafted
+    [story] = command("explain", "guessed", "--json")
+    listed = {row["id"]: row for row in command("requests", "--json")}
+    for told in (story, listed["guessed"]):
+        assert (told["drafted_tokens"], told["accepted_tokens"]) == (drafted, accepted)
+    assert split(story)["drafting"] == len(drafts) * DRAFT_NS
+    assert f"{drafted} tokens drafted, {accepted} accepted" in command("explain", "guessed")
+    assert "drafted  accepted  image" in command("requests")
+
+
+def test_a_wait_for_the_encoder_has_its_numbers_its_cause_and_its_cure(stored, command):
+    [story] = command("explain", "slow", "--json")
+    wait = story["events"][0]
+    assert (wait["reason"], wait["needed"], wait["available"]) == ("no_encoder_budget", 4, 0)
+    assert story["answer"].startswith("waited 11.2 ms for the image encoder")
+    assert [split(story)[part] for part in ("images", "encoding")] == [2 * MS, 4 * MS]
+    [cause] = (each for each in story["waits"] if each["resource"] == "encoder")
+    assert [(each["id"], each["seconds"]) for each in cause["requests"]] == [
+        ("first", pytest.approx(cause["seconds"], abs=1e-5))
+    ]
+    assert "--request slow --max-num-encoder-input-tokens N" in story["notes"][-1]
+    [cured] = command("replay", "--request", "slow", "--max-num-encoder-input-tokens", 12, "--json")
+    assert cured["after"]["request"]["ttft_s"] != cured["control"]["request"]["ttft_s"]
+    assert cured["epochs"][0]["changes"]["encoder_budget"] == [4, 12]
+    [again] = command("explain", "again", "--json")
+    assert (again["image_spans"], again["image_tokens"], again["encoded_tokens"]) == (1, 4, 0)
+
+
+@on_sqlite
+def test_a_lane_shows_the_wait_and_the_encoding(stored, database):
+    with database.transaction() as connection:
+        [lane] = lanes(connection, ["slow"], sa.true())
+    stretches = lane["stretches"]
+    told = [each.reason or each.state for each in stretches]
+    assert told[:5] == ["images", "waiting", "no_encoder_budget", "encoding", "prefill"]
+    assert stretches[4].start_ms - stretches[3].start_ms == pytest.approx(4, abs=0.01)
+
+
+@on_sqlite
+def test_an_export_says_which_images_are_equal_and_has_no_digest(stored, world, command):
+    lines = [*map(json.loads, command("audit", "export").splitlines())]
+    spans = {line["id"]: line["images"] for line in lines if "images" in line}
+    one, two, three, same = (span["image"] for each in spans.values() for span in each)
+    assert len({one, two, three}) == 3
+    assert (same, spans["again"][0]["start"]) == (one, 1)
+    encodes = [[each["start"] for each in line["encodes"]] for line in lines if "encodes" in line]
+    assert encodes == [[0], [4], [0]]
+    accepted = sum(each["accepted"] for line in lines for each in line.get("drafts", ()))
+    assert accepted == world.requests[-1].accepted_tokens
+
+    def tags(folder):
+        entries = (e for p in recording.payloads(folder) for e in Segment.from_payload(p).entries)
+        return {span.image for e in entries for each in e.arrivals for span in each.images}
+
+    other = RecordedWorld(world.folder.with_name("other"), encoder_budget=4, encoder_cache=4)
+    other.submit([0] * 5, 1, tenant="another", images=(picture(0, 4, 1),))
+    other.drain()
+    other.write("seal")
+    assert tags(other.folder).isdisjoint(tags(world.folder))
+
+
+@on_sqlite
+def test_pruning_takes_the_counts_and_leaves_the_times(stored, database, command):
+    prune(database, Retention(timedelta(0), timedelta(days=1)))
+    [story] = command("explain", "guessed", "--json")
+    assert story["drafted_tokens"] is None
+    assert split(story)["drafting"]
+
+
+def overdraft(entry):
+    if entry.step.drafts.drafted:
+        entry.step.drafts.drafted[0] += 9
+
+
+def overaccept(entry):
+    if entry.step.drafts.drafted:
+        entry.step.drafts.accepted[0] = entry.step.drafts.drafted[0] + 1
+
+
+def lose_drafts(entry):
+    entry.step.ClearField("drafts")
+
+
+def encode_another(entry):
+    for encode in entry.step.encodes:
+        encode.start += 1
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (overdraft, "tokens, and its plan allows"),
+        (overaccept, "request 4 accepts"),
+        (lose_drafts, "drafted_tokens, and its steps have 0"),
+        (encode_another, "no plan encodes the span at 1 of request 1"),
+    ],
+)
+def test_verify_holds_steps_to_their_plans(change, fault, world, spool, database, command):
+    shutil.copytree(world.folder, spool)
+    auditing.rewrite(spool, lambda segment: [*map(change, segment.entries)])
+    for payload in recording.payloads(spool):
+        store(database, payload)
+    assert fault in command("audit", "verify", status=1)
+
+
+@on_sqlite
+def test_a_replay_shows_what_speculation_earned(stored, command):
+    def after(*flags):
+        [replayed] = command("replay", "--request", "guessed", "--json", *flags)
+        assert replayed["epochs"][0]["retraced"] == (not flags)
+        return replayed["after"]["request"]["latency_s"], replayed["after"]["accepted_tokens"]
+
+    recorded_s, _ = after()
+    plain_s, none = after("--no-speculation")
+    perfect_s, most = after("--draft-acceptance", 1, "--draft-misses", 0)
+    assert perfect_s < recorded_s < plain_s
+    assert (none, most) == (0, 23)
+
+
+@on_sqlite
+@pytest.mark.parametrize("asks_ahead", [False, True])
+def test_random_runs_verify_add_up_and_replay_exactly(asks_ahead, spool, db_url, command, sql):
+    totals = Counter()
+    for seed, policy, more in [
+        (3, "priority", {"drafter": Guesser("+1-0+2+")}),
+        (5, "slo", {"drafter": Guesser("++-", keeps_kv=True), "encoder_budget": 3}),
+    ]:
+        more |= {"encoder_cache": 4} if "encoder_budget" in more else {}
+        totals += recording.busy(spool, seed, policy, asks_ahead, 2, **more).ship(db_url).totals()
+    command("audit", "verify")
+    for spent, latency_ns in sql("SELECT spent_ns, latency_ns FROM requests"):
+        assert sum(json.loads(spent or "{}").values()) == latency_ns
+    [replayed] = command("replay", "--json")
+    assert [epoch["differs_at_step"] for epoch in replayed["epochs"]] == [None, None]
+    assert replayed["after"] == replayed["before"]
+    for count in ("preemptions", "drafted_tokens", "accepted_tokens", "encoded_tokens"):
+        assert replayed["after"][count] == totals[count] > 0
+
+
+@on_sqlite
+def test_a_plan_that_accepted_drafts_outgrow_has_still_ended_the_lease(spool, db_url, command):
+    world = RecordedWorld(spool, kv_blocks=40, drafter=Guesser("+"))
+    for max_tokens in range(5, 12):
+        world.submit([0] * 3, max_tokens)
+        while world.live.unended:
+            world.step(meanwhile=lambda: None, bridge=8)
+    decisions = [turn.decision for turn in world.turns if turn.decision]
+    assert any(not d.asked_ahead and d.snapshot.decodes.all() for d in decisions)
+    world.ship(db_url)
+    assert "Every step ran as recorded" in command("replay")
