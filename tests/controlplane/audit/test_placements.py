@@ -103,7 +103,9 @@ def test_a_placement_that_the_rule_would_not_give_is_a_fault(
     assert told in command("audit", "verify", status=0 if "replayed" in told else 1)
 
 
-def test_a_node_that_shipped_nothing_is_known_from_its_placement(database, of_nodes, spool, command):
+def test_a_node_that_shipped_nothing_is_known_from_its_placement(
+    database, of_nodes, spool, command
+):
     of_b = [each for each in of_nodes if Segment.from_payload(each).header.node == "b"]
     for payload in (*travels.of_router(spool), *of_b):
         store(database, payload)

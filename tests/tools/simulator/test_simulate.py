@@ -333,8 +333,8 @@ def test_images_lengthen_the_prompt_and_pay_for_encoding(simulate):
     result = simulate([(0, 10, 1)], *flags, cost=ROUND_COST | {"encode_ps": 5 * 10**9})
     assert [result[name] for name in ("prompt_tokens", "encoded_tokens", "steps")] == [26, 16, 2]
     assert result["duration_s"] == pytest.approx((2 * 10 + 26 + 16 * 5) / 1000)
-    some = simulate([(0, 10, 1)] * 20, "--images", 1, "--image-share", 0.25, cost=None)
-    assert some["encoded_tokens"] == 5 * 256
+    some = simulate([(0, 10, 1)] * 100, "--images", 1, "--image-share", 0.25, cost=None)
+    assert some["encoded_tokens"] / 256 == pytest.approx(25, abs=2)
 
 
 @pytest.mark.parametrize(

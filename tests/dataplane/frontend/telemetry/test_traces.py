@@ -341,7 +341,10 @@ def test_a_routers_span_its_metrics_and_the_audit_agree_on_the_drafts(
         eventually(lambda: router.ready().http.get("/health").status_code == 200)
         told = story(processes.db, post(router, headers, max_tokens=100).json()["id"])
         span = collector.wait_for("llm_request", trace_id)
-    for name, metric in (("drafted_tokens", "draft_tokens"), ("accepted_tokens", "accepted_tokens")):
+    for name, metric in (
+        ("drafted_tokens", "draft_tokens"),
+        ("accepted_tokens", "accepted_tokens"),
+    ):
         counted = [each.metric(f"vllm:spec_decode_num_{metric}_total") for each in (node, router)]
         assert counted == [told[name], span.attributes[f"kvplane.{name}"]]
         assert counted[0] == counted[1] > 0

@@ -14,6 +14,7 @@ from kvplane.contract.record.drafts import Draft, read_drafts
 from kvplane.contract.record.segment import PREFIX_HASH_BYTES, Segment
 from kvplane.contract.settings import LARGEST_SETTING
 from kvplane.contract.snapshot import Snapshot
+from kvplane.controlplane.audit.query.usage import BEFORE_QUEUE
 from kvplane.controlplane.audit.store.projection import entry_ns
 from kvplane.dataplane.engine.cost_meter import Sample, fit_drafter, fit_step_cost
 from kvplane.dataplane.protocol.limits import QueueBounds
@@ -40,8 +41,9 @@ def name_of(request_id: str, attempt: int) -> str:
 
 
 def came_ns(record: record_pb2.RequestRecord) -> int:
-    """When it came to the node."""
-    return record.resumed_ns or record.arrived_ns
+    """When it came to the node's engine."""
+    prepared_ns = sum(record.spent_ns.get(part, 0) for part in BEFORE_QUEUE)
+    return record.resumed_ns or record.arrived_ns + prepared_ns
 
 
 @dataclass
@@ -126,7 +128,7 @@ class _Reader:
         draft_pairs = 0
         if drafts or self.drafts.gained:
             numbers = snapshot.requests.number[granted].tolist()
-            starts = starts + [self.drafts.gained[number] for number in numbers]
+            starts = starts + np.array([self.drafts.gained[n] for n in numbers], np.int64)
             lengths = np.array([drafts[n].drafted if n in drafts else 0 for n in numbers])
             drafted = int(lengths.sum())
             draft_pairs = int(pairs(starts + 1, lengths).sum())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from kvplane.controlplane.audit.query.outcomes import KNOWN_UNTIL, OUTCOME
-from kvplane.controlplane.audit.query.usage import read_split
+from kvplane.controlplane.audit.query.usage import BEFORE_QUEUE, read_split
 from kvplane.controlplane.audit.store.tables import UNFINISHED, events, requests
 from kvplane.tools.timeline.hops import Hop, hops
 from kvplane.tools.timeline.ranking import RANKS, measures
@@ -19,10 +19,6 @@ from kvplane.tools.timeline.window import to_ms
 Lane = dict[str, Any]
 
 _NAMED = ("id", "node", "tenant", "service_class", "priority", "outcome", "matches")
-_BEFORE_QUEUE = (  # in their order
-    *("fetching", "images_queue", "images"),
-    *("tokenizing_queue", "tokenizing", "grammar_queue", "grammar"),
-)
 # A node with live requests ships a segment each second, unless a step takes longer.
 _SILENCE_MS = 120_000
 
@@ -98,7 +94,7 @@ def _before_the_queue(request: sa.RowMapping) -> Iterator[Stretch]:
     """The last is its wait for a first verdict."""
     queued_ms = to_ms(request["arrived_at"])
     spent_ns = read_split(request["spent_ns"])
-    for part in filter(spent_ns.get, _BEFORE_QUEUE):
+    for part in filter(spent_ns.get, BEFORE_QUEUE):
         yield Stretch(queued_ms, "waiting", reason=part)
         queued_ms = round(queued_ms + spent_ns[part] / 1e6, 3)
     yield Stretch(queued_ms, "waiting")

@@ -26,6 +26,10 @@ from kvplane.controlplane.audit.store.tables import epochs, events, requests, se
 
 NO_REASON = 0
 FOREVER = 2**62
+BEFORE_QUEUE = (  # parts of the split, in their order
+    *("fetching", "images_queue", "images"),
+    *("tokenizing_queue", "tokenizing", "grammar_queue", "grammar"),
+)
 
 _Nanoseconds = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _SPLIT = msgspec.json.Decoder(dict[str, _Nanoseconds])

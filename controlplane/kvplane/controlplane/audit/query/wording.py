@@ -308,8 +308,10 @@ def _own_work(piece: dict[str, Any], story: dict[str, Any]) -> str:
     time = duration(piece["seconds"])
     if piece["part"] == "running":
         return f"{time} running"
-    if piece["part"] in ("encoding", "drafting"):
-        return f"{time} {piece['part']}" + " its images" * (piece["part"] == "encoding")
+    if piece["part"] == "encoding":
+        return f"{time} encoding its images"
+    if piece["part"] == "drafting":
+        return f"{time} drafting"
     if piece["part"] == "prefill":
         tokens = story["prompt_tokens"] - (story["cached_tokens"] or 0)
         kind = "uncached prompt token" if story["cached_tokens"] else "prompt token"

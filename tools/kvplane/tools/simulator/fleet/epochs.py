@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvplane.tools.simulator.traffic import Recorded, Traffic
+from kvplane.tools.simulator.traffic import Recorded, Traffic, came_ns
 from kvplane.v1.record_pb2 import RequestRecord
 
 _TIMES = ("deadline_ns", "admitted_ns", "first_token_ns", "ended_ns")
@@ -28,7 +28,7 @@ def merged(epochs: Sequence[Traffic]) -> Traffic:
             each.record.ClearField(name)  # type: ignore[arg-type]
     return replace(
         busiest,
-        requests=sorted(requests.values(), key=lambda each: each.record.arrived_ns),
+        requests=sorted(requests.values(), key=lambda each: came_ns(each.record)),
         preemptions=sum((traffic.preemptions for traffic in epochs), Counter[str]()),
         ended_ns=ended_ns,
     )
