@@ -1,9 +1,9 @@
-"""Prompts with pictures of noise for the tiny models of SEEING, and transformers' logits."""
+"""Prompts with pictures of noise for the tiny models of SEEING, and their logits."""
 
 import hashlib
 import json
+import operator
 import random
-from array import array
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,11 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from kvplane.dataplane.protocol.images import Array, ImageSpan
+from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner.interface import RowImage
+from support.recorded_logits import Recording, world_of
 from support.tiny_model import IMAGE_TOKEN, SEEING, build_tiny_model
+from support.world import output_of
 
 PATCH = 4
 SQUARE = 32
@@ -50,10 +53,6 @@ class Prompt:
     @property
     def images(self):
         return [RowImage(("", span.digest), span) for span in self.spans]
-
-    @property
-    def packed(self):
-        return array("i", self.tokens).tobytes()
 
 
 def prompt_of(name, pictures, text=7):
@@ -141,3 +140,51 @@ def _joined_patches(patches, positions):
     places = [(x, y) for y in range(rows // KERNEL) for x in range(columns // KERNEL)]
     squares = [picture[y * side :, x * side :][:side, :side].flatten() for x, y in places]
     return torch.stack(squares), torch.tensor(places)
+
+
+def submit(world, prompt, tokens, **fields):
+    """transformers would take an image's token in the output for a picture."""
+    sampling = SamplingParams(temperature=0, logit_bias=((IMAGE_TOKEN, -100.0),))
+    return world.submit(
+        prompt.tokens, tokens, sampling=sampling, images=tuple(prompt.spans), **fields
+    )
+
+
+class Seeing(Recording):
+    """It also notes the digest of each span that it encodes, and where each chunk ends."""
+
+    def __init__(self, folder, blocks=400, **options):
+        super().__init__(folder, **options)
+        self.blocks = blocks
+        self.allocate(blocks)
+
+    def world(self, **settings):
+        """A node that has just started."""
+        self._worker.encoder.outputs.clear()
+        self.encoded = []
+        self.chunk_ends = []
+        room = self.encoder_room
+        sizes = {
+            "encoder_budget": room.budget,
+            "encoder_cache": room.cache,
+            "whole_spans": room.vision.whole_spans,
+        }
+        return world_of(self, **sizes | settings)
+
+    def forward(self, batch):
+        self.encoded += [image.span.digest for image in batch.encodes]
+        self.chunk_ends += map(operator.add, batch.starts, batch.lengths)
+        super().forward(batch)
+
+
+def largest_error(model, world):
+    """Of any row of logits, from transformers' for the nearest request."""
+    theirs = [
+        their_logits(model, request.account.tokens.tolist(), request.submission.images)
+        for request in world.requests
+    ]
+    assert len(world.model.seen) >= sum(len(output_of(request)) for request in world.requests) > 0
+    return max(
+        min((each[position] - ours).abs().max() for each in theirs if position < len(each))
+        for position, ours in world.model.seen
+    )
