@@ -85,9 +85,9 @@ def runner(folder):
     ],
 )
 def test_one_picture_in_chunks_that_end_inside_it_and_on_a_resume(tuning, spans, runner, ask):
-    case = ask([CIRCLE], "Describe this picture.", tuning)
+    case = ask([CIRCLE], "What colour is the circle?", tuning)
     assert "red" in case.words.lower()
-    for given in (0, 3):
+    for given in (0, len(case.answer) // 2):
         world = runner.world(max_num_batched_tokens=CHUNK)
         output = array("i", case.answer[:given]).tobytes()
         request = case.submit(world, attempt=int(given > 0), output=output)
