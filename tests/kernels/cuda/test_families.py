@@ -5,6 +5,7 @@ import torch
 
 from kvplane.dataplane.runner import worker
 from kvplane.kernels.cuda.backend import CudaKernels, variant_for
+from support import seeing
 from support.cuda.emulator import Emulator
 from support.recorded_logits import (
     BLOCK_SIZE,
@@ -57,6 +58,22 @@ def test_in_chunks_from_the_cache_and_after_preemption(device, family, tmp_path,
         if error < TOLERANCE:
             break
     assert error < TOLERANCE
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+def test_images_after_the_warm_up(device, name, tmp_path, monkeypatch):
+    kernels = CudaKernels(device, variant_for(torch.float16))
+    monkeypatch.setattr(worker, "choose_kernels", lambda *_: kernels)
+    monkeypatch.setattr(worker, "choose_dtype", lambda *_: torch.float16)
+    folder = seeing.build_seeing_model(tmp_path, name, head_dim=64, dtype="float16")
+    runner = seeing.Seeing(folder, device=device.where.type)
+    runner.warm_up(CHUNK, max_num_seqs=2, max_model_len=128)
+    world = runner.world()
+    for pictures in ([1, 2], [3]):
+        seeing.submit(world, seeing.prompt_of(name, pictures), tokens=3)
+    world.drain()
+    assert seeing.largest_error(seeing.transformers_model(folder), world) < TOLERANCE
 
 
 @pytest.mark.system
