@@ -224,6 +224,8 @@ class PromptEncoder:
             return self._images
         if not self._settings.images.wanted:
             why = "This server was started with --language-model-only, or a limit of 0 images."
+        elif self._ready.most_span_tokens:
+            why = "The router's copy of the model has no preprocessor_config.json."
         else:
             why = self._ready.why_no_images or "This model takes no images."
         raise invalid(_param(prompt), f"{why} Send text alone.")

@@ -230,7 +230,7 @@ def test_a_prompt_that_is_too_long_can_still_be_counted():
 
 def test_a_damaged_file_fails_alone(qwen):
     async def both():
-        files = saved(PICTURE)[:-500], saved(PICTURE)
+        files = saved(PICTURE)[:-500], saved(drawn(99, 99))
         requests = (qwen.request({"messages": [user(image_part(file))]}) for file in files)
         return await asyncio.gather(*map(qwen.build, requests), return_exceptions=True)
 
@@ -238,7 +238,7 @@ def test_a_damaged_file_fails_alone(qwen):
     assert damaged.failure is Failure.INVALID
     assert "Image 1 is damaged" in str(damaged)
     assert sound.images
-    assert {"images", "images_queue"} <= sound.prepared_ns.keys()
+    assert {"images", "images_queue"} == sound.prepared_ns.keys()
 
 
 def test_held_images_shed_their_own_tenant_and_class_until_they_are_freed():

@@ -7,7 +7,6 @@ token would take the place of the next image.
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -134,11 +133,11 @@ class Markup:
         return turn | {"content": content}
 
     def _as_text(self, parts: list[str | Attached]) -> Iterator[str]:
-        for before, part in pairwise([None, *parts]):
+        for at, part in enumerate(parts):
             if isinstance(part, Attached):
                 yield self._placeholder
             else:
-                yield f"\n{part}" if isinstance(before, str) else part
+                yield f"\n{part}" if at and isinstance(parts[at - 1], str) else part
 
 
 def _miscount(param: str, count: int, token: str, needed: int) -> ApiError:

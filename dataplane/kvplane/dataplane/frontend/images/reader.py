@@ -83,7 +83,8 @@ class ImageReader:
             return [self._open(param, image) for image in images]
 
         size = sum(len(image.source) for image in images)
-        opened = await self._preparer.run(ticket, "parsing", size, read_headers)
+        as_intake = Ticket(ticket.submission, ticket.limit)  # which is where all parsing counts
+        opened = await self._preparer.run(as_intake, "parsing", size, read_headers)
         if (pixels := sum(image.picture.pixels for image in opened)) > MAX_PIXELS_IN_ALL:
             why = f"The images have {pixels} pixels, and a request may have {MAX_PIXELS_IN_ALL}"
             raise invalid(param, f"{why}. {_SEND_LESS}")
