@@ -6,6 +6,7 @@ A step is one request's chunk with the logits of all its tokens, on a context of
 """
 
 import argparse
+import random
 import time
 from statistics import median
 
@@ -37,6 +38,13 @@ def step_ms(runner: ModelRunner, blocks: list[int], context: int, tokens: int) -
     return (time.perf_counter() - began) * 1e3
 
 
+def one_round(runner: ModelRunner, blocks: list[int], context: int) -> list[float]:
+    """By `TOKENS`. They run in a random order, since a step may slow the one after it."""
+    shuffled = random.sample(TOKENS, len(TOKENS))
+    taken = {tokens: step_ms(runner, blocks, context, tokens) for tokens in shuffled}
+    return [taken[tokens] for tokens in TOKENS]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -50,7 +58,7 @@ def main() -> None:
     step_ms(runner, blocks, min(CONTEXTS), max(TOKENS))  # which sizes the buffers
     rows = []
     for context in CONTEXTS:
-        rounds = [[step_ms(runner, blocks, context, n) for n in TOKENS] for _ in range(args.rounds)]
+        rounds = [one_round(runner, blocks, context) for _ in range(args.rounds)]
         ratios = [[taken / times[0] for taken in times[1:]] for times in rounds]
         decode = f"{median(times[0] for times in rounds):.1f}"
         rows.append([f"{context:,}", decode, *(spread(r, 2) for r in zip(*ratios, strict=True))])

@@ -237,21 +237,16 @@ def _decode_work(chunks: _Chunks, shape: Shape) -> tuple[Indices, Indices]:
     shortest = np.maximum(SHORTEST_DECODE_PIECE, KEYS_PER_QUERY * shape.group * runs.lengths)
     pieces = _pieces(keys, shortest, even=int(keys.sum()) / shape.decode_wave)
     first_partials = _first_partials(pieces, pieces * runs.lengths)
+    by_run = runs.tokens, runs.tables, runs.positions, runs.lengths, ends - keys, ends
+    decodes = np.array([*by_run, first_partials, pieces])
+    if pieces.max(initial=1) == 1:
+        return longest_first(decodes.T, keys), _NO_MERGES
     run, piece = spread(pieces)
-    first, end = _cut((ends - keys)[run], ends[run], piece, pieces[run], DECODE_KEYS)
-    decodes = np.array(
-        [
-            runs.tokens[run],
-            runs.tables[run],
-            runs.positions[run],
-            runs.lengths[run],
-            first,
-            end,
-            first_partials[run] + piece,
-            pieces[run],
-        ]
-    ).T
-    return longest_first(decodes, end - first), _merges(runs, first_partials, pieces)
+    decodes = decodes[:, run]
+    *_, first, end, partial, count = decodes
+    first[:], end[:] = _cut(first, end, piece, count, DECODE_KEYS)
+    partial += piece
+    return longest_first(decodes.T, end - first), _merges(runs, first_partials, pieces)
 
 
 def _in_runs(chunks: _Chunks, most_tokens: int) -> _Chunks:
