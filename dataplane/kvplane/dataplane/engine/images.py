@@ -18,9 +18,12 @@ class Encoding:
     def __init__(self, table: RequestTable, cache_tokens: int) -> None:
         self._table = table
         self._cache = EncoderCache(cache_tokens)
+        self._takes_images = cache_tokens > 0
 
     def spans(self, indexes: Column) -> Images:
         """A snapshot's table, for these requests. It has numbers in place of digests."""
+        if not self._takes_images:
+            return NO_IMAGES
         numbers: dict[ImageKey, int] = {}
         rows = []
         for number, (key, span) in self._ahead_of(indexes):

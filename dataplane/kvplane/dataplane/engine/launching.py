@@ -10,7 +10,6 @@ from kvplane.contract.plan import Outlook, Plan, Verdict
 from kvplane.contract.safety import safety_fault
 from kvplane.dataplane.engine.images import Encoding
 from kvplane.dataplane.engine.records.journal import BEYOND_WINDOW, Journal, verdict_codes
-from kvplane.dataplane.engine.requests.acceptance import Estimates
 from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import ANY_TOKEN, Phase, Request
 from kvplane.dataplane.engine.step import Allowance, Grants, PendingPlan, Step
@@ -58,9 +57,8 @@ class Launcher:
         decodes = pending.snapshot.decodes[rows]
         grants = Grants(self._table, pending.indexes[rows], plan.rows.tokens[rows], decodes)
         if np.count_nonzero(drafts := plan.rows.draft[rows]):
-            seen = pending.snapshot.requests
-            estimates = Estimates(acceptance=seen.acceptance[rows], misses=seen.draft_misses[rows])
-            grants.allowance = Allowance(tokens=drafts, estimates=estimates)
+            acceptance = pending.snapshot.requests.acceptance[rows]
+            grants.allowance = Allowance(tokens=drafts, acceptance=acceptance)
         admitted = [grants.requests[row] for row in grants.prefills if grants.requests[row].waits]
         first_time = [request for request in admitted if request.phase is Phase.WAITING]
         for request in admitted:

@@ -13,7 +13,7 @@ import numpy as np
 from kvplane.contract.cost import pairs
 from kvplane.contract.footprint import Column
 from kvplane.dataplane.engine.records.journal import Drafted
-from kvplane.dataplane.engine.requests import acceptance
+from kvplane.dataplane.engine.requests.acceptance import acceptance, has_drifted, learn, misses
 from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import ANY_TOKEN, Phase, Request
 from kvplane.dataplane.engine.requests.table import Columns
@@ -35,11 +35,10 @@ def draft_columns(cells: Columns, drafter: Drafter | None) -> DraftColumns:
     if drafter is None:
         return DraftColumns(zeros, zeros, zeros, zeros)
     every = slice(None)
-    estimates = acceptance.estimates(cells, every)
     return DraftColumns(
         draft_room=np.minimum(_room(cells, every), drafter.most_tokens),
-        acceptance=estimates.acceptance,
-        draft_misses=estimates.misses,
+        acceptance=acceptance(cells, every),
+        draft_misses=misses(cells),
         draft_lag=cells.known - 1 - cells.drafter_read if drafter.keeps_kv else zeros,
     )
 
@@ -113,15 +112,16 @@ class Speculation:
         indexes = step.indexes[rows]
         lengths, gained = np.array((drafted, accepted))[:, running]
         table = self._table.columns
-        if step.batch.drafts:
-            table.computed[indexes] += gained
-            table.known[indexes] += gained
-            # The drafter has not read the last token that it drafted.
-            table.drafter_read[indexes] += np.clip(lengths - 1, 0, gained) * self._drafter.keeps_kv
-            self._requests.charge(indexes, gained)  # as plain decoding would
-        acceptance.learn(table, indexes, lengths, gained)
-        planned = acceptance.Estimates(*(each[rows] for each in step.grants.allowance.estimates))
-        return not acceptance.estimates(table, indexes).differ_much_from(planned)
+        if not step.batch.drafts:
+            learn(table, indexes, lengths, gained)
+            return True
+        table.computed[indexes] += gained
+        table.known[indexes] += gained
+        if self._drafter.keeps_kv:  # It has not read the last token that it drafted.
+            table.drafter_read[indexes] += np.minimum(gained, np.maximum(0, lengths - 1))
+        self._requests.charge(indexes, gained)  # as plain decoding would
+        learn(table, indexes, lengths, gained)
+        return not has_drifted(acceptance(table, indexes), step.grants.allowance.acceptance[rows])
 
 
 def _room(table: Columns, indexes: Column | slice) -> Column:

@@ -16,7 +16,6 @@ from kvplane.contract.footprint import Column
 from kvplane.contract.snapshot import Mask, Snapshot
 from kvplane.dataplane.engine.cost_meter import Drafting
 from kvplane.dataplane.engine.records.journal import Encoded, Turn
-from kvplane.dataplane.engine.requests.acceptance import Estimates
 from kvplane.dataplane.engine.requests.request import Phase, Request
 from kvplane.dataplane.engine.requests.table import Columns, RequestTable
 from kvplane.dataplane.kv.account import Account
@@ -64,7 +63,7 @@ class Allowance(NamedTuple):
     """The drafts that a plan allows, by row of its step."""
 
     tokens: Column
-    estimates: Estimates  # that the plan went by
+    acceptance: Column  # that the plan went by
 
 
 class Asked(NamedTuple):

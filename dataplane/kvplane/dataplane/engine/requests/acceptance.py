@@ -8,8 +8,6 @@ drafter proposes nothing. Both fade while the drafter is not asked, so that a re
 did not pay is tried again: its text may have become predictable.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from kvplane.contract.cost import PERMILLE
@@ -23,42 +21,40 @@ _HALVED_AFTER = 128  # tokens without an ask
 _DRIFT = 200  # permille
 
 
-class Estimates(NamedTuple):
-    """decision.proto says what these are."""
-
-    acceptance: Column
-    misses: Column
-
-    def differ_much_from(self, planned: "Estimates") -> bool:
-        """A fall counts sooner than a rise, since each further step would lose time."""
-        fallen = self.acceptance * PERMILLE < planned.acceptance * (PERMILLE - _DRIFT)
-        risen = self.acceptance > planned.acceptance + _DRIFT
-        return bool((fallen | risen | (abs(self.misses - planned.misses) > _DRIFT)).any())
-
-
-def estimates(table: Columns, indexes: Column | slice) -> Estimates:
-    successes = table.draft_successes[indexes]
-    trials = table.draft_trials[indexes]
+def acceptance(table: Columns, indexes: Column | slice) -> Column:
+    """In thousandths, the chance that a trial succeeds."""
     idle = table.known[indexes] - table.asked_until[indexes]
-    hopes = (_faded(successes, idle) + _PRIOR_TRIALS * _PRIOR) * PERMILLE
-    return Estimates(
-        acceptance=hopes // (_faded(trials, idle) + _PRIOR_TRIALS * PERMILLE),
-        misses=_faded(table.draft_misses[indexes], idle),
-    )
+    successes = _faded(table.draft_successes[indexes], idle) + _PRIOR_TRIALS * _PRIOR
+    trials = _faded(table.draft_trials[indexes], idle) + _PRIOR_TRIALS * PERMILLE
+    return successes * PERMILLE // trials
+
+
+def misses(table: Columns) -> Column:
+    """In thousandths, the chance that an ask misses."""
+    return _faded(table.draft_misses, table.known - table.asked_until)
+
+
+def has_drifted(now: Column, planned: Column) -> bool:
+    """A fall counts sooner than a rise, since each further step would lose time."""
+    fallen = now * PERMILLE < planned * (PERMILLE - _DRIFT)
+    return bool(np.count_nonzero(fallen | (now > planned + _DRIFT)))
 
 
 def learn(table: Columns, indexes: Column, drafted: Column, accepted: Column) -> None:
     """From one ask of each of these requests. `known` counts the tokens that it has given."""
-    idle = table.known[indexes] - 1 - accepted - table.asked_until[indexes]
+    known = table.known[indexes]
+    idle = known - 1 - accepted - table.asked_until[indexes]
+    table.asked_until[indexes] = known
+    if np.count_nonzero(idle):
+        for evidence in table.draft_successes, table.draft_trials, table.draft_misses:
+            evidence[indexes] = _faded(evidence[indexes], idle)
     missed = drafted == 0
-    kept = _MEMORY - 1 + missed  # a miss says nothing of acceptance
-    successes = _faded(table.draft_successes[indexes], idle) * kept // _MEMORY
-    trials = _faded(table.draft_trials[indexes], idle) * kept // _MEMORY
-    misses = _faded(table.draft_misses[indexes], idle)
-    table.draft_successes[indexes] = successes + PERMILLE * accepted
-    table.draft_trials[indexes] = trials + PERMILLE * np.minimum(accepted + 1, drafted)
-    table.draft_misses[indexes] = misses + (PERMILLE * missed - misses) // _MEMORY
-    table.asked_until[indexes] = table.known[indexes]
+    table.draft_misses[indexes] += (PERMILLE * missed - table.draft_misses[indexes]) // _MEMORY
+    if np.count_nonzero(drafted):
+        kept = _MEMORY - 1 + missed  # a miss says nothing of acceptance
+        trials = np.minimum(accepted + 1, drafted)
+        for evidence, more in (table.draft_successes, accepted), (table.draft_trials, trials):
+            evidence[indexes] = evidence[indexes] * kept // _MEMORY + PERMILLE * more
 
 
 def _faded(evidence: Column, idle: Column) -> Column:

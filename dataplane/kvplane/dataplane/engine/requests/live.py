@@ -269,16 +269,6 @@ class LiveRequests:
         """No plan that is on its way, and no lease, holds any longer."""
         self.version = self.version._replace(upsets=self.version.upsets + 1)
 
-    def _enqueue(self, request: Request) -> None:
-        self.table.columns.visible[request.index] = True
-        if hidden := self.waiting.add(request):
-            self.table.columns.visible[hidden.index] = False
-            self._newly_hidden.append(hidden)
-
-    def _dequeue(self, request: Request) -> None:
-        if shown := self.waiting.remove(request):
-            self.table.columns.visible[shown.index] = True
-
     # Between waiting and running. The ledger moves the blocks of a whole plan at once.
 
     def admit(self, request: Request) -> None:
