@@ -227,7 +227,7 @@ class PromptEncoder:
         elif self._ready.most_span_tokens:
             why = "The router's copy of the model has no preprocessor_config.json."
         else:
-            why = self._ready.why_no_images or "This model takes no images."
+            why = f"This model takes no images. {self._ready.why_no_images}".rstrip()
         raise invalid(_param(prompt), f"{why} Send text alone.")
 
 

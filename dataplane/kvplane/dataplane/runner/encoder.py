@@ -57,7 +57,7 @@ class Encoder:
             fault = next(filter(None, map(self._vision.fault, spans)), "")
             if not fault:
                 return self._call(spans)
-        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        except (RuntimeError, MemoryError, ValueError, TypeError, IndexError) as error:
             fault = f"{type(error).__name__}: {error}"
         if len(spans) > 1:
             return [output for span in spans for output in self._encode([span])]
@@ -74,7 +74,7 @@ class Encoder:
         if tokens.shape[1] != self._vision.text_size:
             raise ValueError(f"the tower gives {tokens.shape[1]} values for a token")
         # A view would keep the whole call's output in memory.
-        return [part.clone() for part in tokens.split([span.length for span in spans])]
+        return [part.clone() for part in torch.split(tokens, [span.length for span in spans])]
 
     def _inputs(self, span: ImageSpan) -> Inputs:
         return {

@@ -10,8 +10,9 @@ from kvplane.common.errors import UserError
 from kvplane.dataplane.models.config import read_config
 from kvplane.dataplane.models.gguf import blocks
 from kvplane.dataplane.models.gguf.table import FORMATS
+from kvplane.dataplane.models.implementation import config_for
 from kvplane.dataplane.models.weights.source import fetch_model
-from kvplane.dataplane.runner.options import settle_dtype
+from kvplane.dataplane.runner.options import ModelOptions, settle_dtype
 from kvplane.kernels import weights
 from kvplane.kernels.cpu.backend import CpuKernels
 from kvplane.kernels.reference.backend import ReferenceKernels
@@ -209,6 +210,13 @@ def test_each_family(tmp_path, family):
 @pytest.mark.parametrize("family", ["granite moe", "gpt-oss"])
 def test_workers_share_each_expert(tmp_path, family):
     assert error_of(tiny_gguf(**FAMILIES[family]), tmp_path, workers=2) < 1e-5
+
+
+def test_a_file_says_why_it_takes_no_images(tmp_path):
+    folder = fetch_model(str(tiny_gguf(**SMALL).write(tmp_path / "model.gguf"))).folder
+    config = config_for(folder, ModelOptions())
+    assert config.vision is None
+    assert "GGUF" in config.why_no_images
 
 
 def test_a_layer_for_multi_token_prediction_is_left_out(tmp_path):
