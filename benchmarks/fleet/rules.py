@@ -11,7 +11,7 @@ from statistics import mean
 from types import SimpleNamespace
 
 from kvplane.contract.fleet import State, Why
-from kvplane.tools.simulator.fleet.site import Choice, SimulatedRouter
+from kvplane.tools.simulator.fleet.router import Choice, SimulatedRouter
 
 
 class Rule(SimulatedRouter):

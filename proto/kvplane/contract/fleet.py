@@ -78,6 +78,11 @@ class Nodes(NamedTuple):
     sample_ps: Column
     context_ps: Column
     pair_ps: Column
+    floor_token_ps: Column
+    expert_permille: Column
+
+
+COST_TERMS = Nodes._fields[Nodes._fields.index("base_ps") :]
 
 
 class Queues(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 
 from kvplane.common.errors import MalformedError, SettingsError
 from kvplane.contract import wire
+from kvplane.contract.cost import PERMILLE
 from kvplane.contract.fleet import NO_ROW, TABLES, Choices, FleetSnapshot, Placement, State
 from kvplane.contract.footprint import Column
 from kvplane.contract.snapshot import Table
@@ -142,6 +143,8 @@ def _amount_fault(snapshot: FleetSnapshot) -> str | None:
         for column, least in zip(kind._fields, cells.min(axis=1, initial=1).tolist(), strict=True):
             if column not in _SIGNED and least < (column in _POSITIVE):
                 return f"{name}.{column} cannot be {least}"
+    if (experts := snapshot.nodes.expert_permille.max(initial=0)) > PERMILLE:
+        return f"nodes.expert_permille cannot be {experts}"
     if snapshot.typical_output < 0:
         return f"typical_output cannot be {snapshot.typical_output}"
     return None

@@ -31,6 +31,39 @@ def test_a_prefix_is_not_worth_any_queue():
     assert (answer.node, answer.why) == ("a", Why.SOONEST)
 
 
+@pytest.mark.parametrize(("others_streams", "chosen"), [(8, "b"), (2, "a")])
+def test_a_prefix_is_duplicated_only_when_its_holder_is_hot(others_streams, chosen):
+    def running(streams):
+        return {"running": streams, "streams": streams, "context_tokens": 1000 * streams}
+
+    fleet = Fleet()
+    fleet.cache("b", request(1100, text=1))
+    fleet.report("a", **running(others_streams))
+    fleet.report("b", **running(20))
+    assert fleet.place(request(1500, text=1, priority=2)).node == chosen
+
+
+def test_a_request_is_not_made_far_late_to_keep_its_prefix_on_one_node():
+    fleet = Fleet(free_blocks=10**6)
+    fleet.cache("b", request(3100, text=1))
+    fleet.report("a", queues=(queue(200_000, priority=2),))
+    fleet.report("b", free_blocks=10**6, queues=(queue(200_000, priority=0),))
+    assert fleet.place(request(3700, text=1)).node == "a"
+
+
+def test_a_prefix_that_everyone_wants_spreads_to_every_node():
+    fleet = Fleet("abcd", free_blocks=10**6)
+    fleet.cache("a", request(2100, text=1))
+    nodes = [fleet.place(request(2100, text=1, priority=2), send=True).node for _ in range(40)]
+    assert min(map(nodes.count, "abcd")) >= 5
+
+
+def test_a_step_of_a_mixture_of_experts_reads_only_some_of_them():
+    sparse = StepCost(floor_ps=80 * 10**9, token_ps=50 * 10**6, expert_permille=125)
+    answer = Fleet(cost=sparse).place(request(20))
+    assert answer.first_token_ns == pytest.approx(80e6 / 8 + 20 * 50e3, rel=0.01)
+
+
 def test_only_its_own_class_and_better_ones_are_ahead_of_a_request():
     fleet = Fleet()
     fleet.report("a", queues=(queue(30_000, priority=2),))

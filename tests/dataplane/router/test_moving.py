@@ -36,7 +36,7 @@ def tokenizer(tiny_model):
 def run(tokenizer, tmp_path, monkeypatch):
     """Runs a scene in a new fleet, in which no time passes."""
     monkeypatch.setattr(departures, "ROUND_S", 10**6)
-    for span in ("DRAIN_COPY_NS", "_REST_AFTER_STAYING_NS", "_REST_AFTER_MOVING_NS"):
+    for span in ("DRAIN_COPY_NS", "REST_AFTER_STAYING_NS", "REST_AFTER_MOVING_NS"):
         monkeypatch.setattr(departures, span, 10**18)
     folders = (tmp_path / str(number) for number in count())
 

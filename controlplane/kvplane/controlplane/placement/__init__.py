@@ -1,20 +1,18 @@
-"""Placement: which node a request goes to, or moves to. docs/fleet.md states the rules.
+"""Placement: which node a request goes to, or moves to. docs/placement.md states the rules.
 
 `place` is pure, like `decide`: no I/O, clock, randomness or memory, and integers only. `outlook`
 says what a node would make of a request, `price` what that costs the fleet, and `moves` when a
 request should leave the node that has it.
 """
 
-from operator import attrgetter
-
 from kvplane.contract.fleet import NO_ROW, Choices, FleetSnapshot, Placement, Role, State, Why
 from kvplane.contract.settings import PolicySettings
 from kvplane.contract.snapshot import columns
 from kvplane.controlplane.placement.moves import reason_to_move
 from kvplane.controlplane.placement.outlook import Node, Request, read
-from kvplane.controlplane.placement.price import Offer, offer
+from kvplane.controlplane.placement.price import Offer, cheapest_first, offer
 
-VERSION = 1
+VERSION = 2
 """Raise this whenever the same snapshot and settings can give another placement."""
 
 _LARGEST = 2**63 - 1
@@ -27,7 +25,6 @@ def place(snapshot: FleetSnapshot, settings: PolicySettings) -> Placement:
     for request in requests:
         twin_node = None if request.twin == NO_ROW else chosen[request.twin]
         offers = [offer(request, each, each.node is twin_node) for each in request.candidates]
-        offers.sort(key=attrgetter("price"))
         choose = _arrival if request.state == State.UNPLACED else _move
         why, best, runner_up = choose(request, offers)
         if best and why is not Why.STAYS:
@@ -43,7 +40,7 @@ _Choice = tuple[Why, Offer | None, Offer | None]  # with the runner-up
 
 
 def _arrival(request: Request, offers: list[Offer]) -> _Choice:
-    offers = _usable(request, offers)
+    offers = cheapest_first(request, _usable(request, offers))
     if not offers:
         return Why.SHED, None, None
     if len(offers) == 1:
@@ -58,7 +55,8 @@ def _arrival(request: Request, offers: list[Offer]) -> _Choice:
 
 def _move(request: Request, offers: list[Offer]) -> _Choice:
     here = next(each for each in offers if each.node.row == request.source)
-    others = _usable(request, [each for each in offers if each is not here])
+    elsewhere = [each for each in offers if each is not here]
+    others = cheapest_first(request, _usable(request, elsewhere))
     for there in others:
         if why := reason_to_move(request, here, there):
             here.node.release(request, here.blocks)

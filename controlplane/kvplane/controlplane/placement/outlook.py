@@ -6,27 +6,20 @@ product overflows.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from statistics import median_low
 from typing import NamedTuple
 
-from kvplane.contract.cost import PS_PER_NS, pairs
-from kvplane.contract.fleet import FleetSnapshot, State
+from kvplane.contract.cost import PS_PER_NS, StepCost, pairs
+from kvplane.contract.fleet import COST_TERMS, FleetSnapshot, State
 from kvplane.contract.footprint import Column
 from kvplane.contract.settings import PolicySettings, by_priority, class_indexes
 
 LEAST_PREFILL_PERCENT = 10  # of a step, however much its decodes take
 
-
-class Cost(NamedTuple):
-    base_ps: int
-    floor_ps: int
-    token_ps: int
-    sample_ps: int
-    context_ps: int
-    pair_ps: int
-
-
-UNMEASURED = Cost(10**9, 5 * 10**9, 30 * 10**6, 0, 50_000, 1_000)
+UNMEASURED = StepCost(
+    base_ps=10**9, floor_ps=5 * 10**9, token_ps=30 * 10**6, context_ps=50_000, pair_ps=1_000
+)
 """Stands in until some node has measured its steps. Only its proportions matter."""
 
 
@@ -56,7 +49,7 @@ class Node:
     running: int
     streams: int
     context_tokens: int
-    cost: Cost
+    cost: StepCost
     typical_output: int
     queues: list[Queue] = field(default_factory=list)
 
@@ -64,24 +57,21 @@ class Node:
         """In steps that are full."""
         cost = self.cost
         budget = self.max_num_batched_tokens
-        step_ps = cost.base_ps + max(cost.floor_ps, cost.token_ps * budget)
+        step_ps = cost.base_ps + cost.products_ps(budget)
         return tokens * step_ps // budget + cost.pair_ps * query_key_pairs
 
     def decode_ps(self, streams: int, context_tokens: int) -> int:
-        """What a token for each of these streams takes of a busy node's time."""
+        """What a token for each of these streams takes of a node that is full of their like."""
         cost = self.cost
-        fixed_ps = cost.base_ps + cost.floor_ps
-        products_ps = max(
-            cost.token_ps * streams,
-            fixed_ps * streams // self.max_num_seqs,
-            fixed_ps * context_tokens // (self.kv_blocks * self.block_size),
-        )
-        return products_ps + cost.sample_ps * streams + cost.context_ps * context_tokens
+        fitting = streams * self.kv_blocks * self.block_size // max(1, context_tokens)
+        batch = max(1, min(fitting, self.max_num_seqs))
+        shared_ps = (cost.base_ps + cost.products_ps(batch)) * streams // batch
+        return shared_ps + cost.sample_ps * streams + cost.context_ps * context_tokens
 
     def step_ps(self) -> int:
         """A step of its streams alone."""
         cost = self.cost
-        products_ps = max(cost.floor_ps, cost.token_ps * self.streams)
+        products_ps = cost.products_ps(max(1, self.streams))
         attention_ps = cost.context_ps * self.context_tokens
         return cost.base_ps + products_ps + cost.sample_ps * self.streams + attention_ps
 
@@ -194,13 +184,19 @@ def read(snapshot: FleetSnapshot, settings: PolicySettings) -> list[Request]:
 
 def _nodes(snapshot: FleetSnapshot) -> list[Node]:
     """One that has not measured its steps is taken to be like those that have."""
-    terms = len(Cost._fields)
-    costs = [Cost._make(row) for row in _rows(*snapshot.nodes[-terms:])]
-    usual = median_low([cost for cost in costs if any(cost)] or [UNMEASURED])
+    loads = _rows(*snapshot.nodes[: -len(COST_TERMS)])
+    terms = list(_rows(*snapshot.nodes[-len(COST_TERMS) :]))
+    measured = list(filter(any, terms))
+    usual = _cost(median_low(measured)) if measured else UNMEASURED
     return [
-        Node(row, *load, costs[row] if any(costs[row]) else usual, snapshot.typical_output)  # type: ignore[arg-type, call-arg]
-        for row, load in enumerate(_rows(*snapshot.nodes[:-terms]))
+        Node(row, *load, _cost(own) if any(own) else usual, snapshot.typical_output)  # type: ignore[arg-type, call-arg]
+        for row, (load, own) in enumerate(zip(loads, terms, strict=True))
     ]
+
+
+@lru_cache(maxsize=4096)
+def _cost(terms: tuple[int, ...]) -> StepCost:
+    return StepCost(**dict(zip(COST_TERMS, terms, strict=True)))
 
 
 def _ranks(priorities: Column, settings: PolicySettings) -> Column:

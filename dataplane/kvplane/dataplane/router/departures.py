@@ -28,9 +28,9 @@ from kvplane.dataplane.router.view import Ask
 ROUND_S = 0.25
 DRAIN_COPY_NS = 5 * 10**9  # after so long, what is left on a draining node goes without its KV
 
-_REST_AFTER_STAYING_NS = 10**9
-_REST_AFTER_MOVING_NS = 5 * 10**9  # or after trying to
-_OF_A_CROWD = 4  # of those that wait, and of the streams
+REST_AFTER_STAYING_NS = 10**9
+REST_AFTER_MOVING_NS = 5 * 10**9  # or after trying to
+OF_A_CROWD = 4  # of those that wait, and of the streams
 
 
 class Departures:
@@ -88,9 +88,9 @@ class Departures:
             return
         for run in random.sample(crowded, len(crowded)):  # a round may not reach them all
             flights = list(filter(self._may_move, self._members.nodes[run].flights.values()))
-            yield from islice((each for each in flights if not each.resident), _OF_A_CROWD)
+            yield from islice((each for each in flights if not each.resident), OF_A_CROWD)
             streams = (each for each in flights if each.resident and each.output)
-            yield from heapq.nsmallest(_OF_A_CROWD, streams, key=lambda each: each.known_tokens)
+            yield from heapq.nsmallest(OF_A_CROWD, streams, key=lambda each: each.known_tokens)
 
     def _may_move(self, flight: Flight) -> bool:
         source = flight.node
@@ -126,9 +126,9 @@ class Departures:
         )
 
     def _follow(self, flight: Flight, choice: Choice) -> None:
-        rest_ns = _REST_AFTER_STAYING_NS
+        rest_ns = REST_AFTER_STAYING_NS
         if choice.node and self._can_go(flight, choice.node, choice.ask):
-            rest_ns = _REST_AFTER_MOVING_NS
+            rest_ns = REST_AFTER_MOVING_NS
             self._mover.begin(flight, choice.node, choice)
         flight.rests_until_ns = time.monotonic_ns() + rest_ns
 

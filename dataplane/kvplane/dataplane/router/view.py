@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 from random import Random
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from msgspec.structs import astuple
 
 from kvplane.contract.cost import StepCost, pairs
 from kvplane.contract.fleet import (
+    COST_TERMS,
     DRAWS,
     HEADROOM_TOKENS,
     NO_ROW,
@@ -50,6 +52,8 @@ COPY_TOKEN_NS = 10_000
 _FIRST_TYPICAL_OUTPUT = 256
 _TYPICAL_OF = 256  # requests
 _USUAL_BUDGET = 2048
+
+_cost_terms = attrgetter(*COST_TERMS)
 
 
 class Ask(NamedTuple):
@@ -350,7 +354,6 @@ def _queues(node: _Node) -> Iterable[tuple[int, ...]]:
 def _row(node: _Node) -> tuple[int, ...]:
     """In the order of `Nodes`."""
     load = node.load
-    cost = load.cost
     return (
         node.role,
         not node.is_open,
@@ -362,10 +365,5 @@ def _row(node: _Node) -> tuple[int, ...]:
         load.running,
         load.streams,
         load.context_tokens,
-        cost.base_ps,
-        cost.floor_ps,
-        cost.token_ps,
-        cost.sample_ps,
-        cost.context_ps,
-        cost.pair_ps,
+        *_cost_terms(load.cost),
     )

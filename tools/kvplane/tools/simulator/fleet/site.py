@@ -5,75 +5,35 @@ copies while the source decodes, and the stream pauses only for the fixed part o
 """
 
 import heapq
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, cycle
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from kvplane.contract.fleet import Role, State, Why
 from kvplane.contract.settings import PolicySettings
-from kvplane.controlplane.placement import place
 from kvplane.dataplane.engine.records.journal import Turn
 from kvplane.dataplane.engine.requests.request import Phase, Request
-from kvplane.dataplane.protocol.cache_events import CacheEvent, for_routers
+from kvplane.dataplane.protocol.cache_events import for_routers
 from kvplane.dataplane.protocol.load import Load
 from kvplane.dataplane.protocol.messages import Ready
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 from kvplane.dataplane.router.attempts import MOST_REJECTIONS
-from kvplane.dataplane.router.view import COPY_NS, COPY_TOKEN_NS, Ask, FleetView
+from kvplane.dataplane.router.departures import (
+    OF_A_CROWD,
+    REST_AFTER_MOVING_NS,
+    REST_AFTER_STAYING_NS,
+    ROUND_S,
+)
+from kvplane.dataplane.router.view import COPY_NS, COPY_TOKEN_NS, Ask
+from kvplane.tools.simulator.fleet.router import Choice, News, SimulatedRouter
 from kvplane.tools.simulator.simulated_model import TimedModel
 from kvplane.tools.simulator.simulator import COMPLETED, OneNode, SimulatedNode
+from kvplane.tools.traces.trace import NS_PER_S
 
-_REVIEW_NS = 250_000_000  # between two looks for requests to move
-_REVIEWED = 4  # waiting requests of a crowded node, and as many running ones
-
-
-class Choice(NamedTuple):
-    node: str
-    why: Why
-    cached_tokens: int
-
-
-class News(NamedTuple):
-    """Of one step of a node. A router's view passes over the requests of other routers."""
-
-    load: Load | None
-    cache_events: list[CacheEvent]
-    accepted: list[str]
-    started: list[str]  # they have had their first token there
-    ended: list[str]
-
-
-class SimulatedRouter:
-    """A benchmark overrides `choose` to try another rule."""
-
-    def __init__(self, number: int, routers: int, policy: PolicySettings) -> None:
-        self.view = FleetView(seed=number)
-        self.routers = routers
-        self.in_flight = Counter[str]()  # its own requests, by node
-        self._policy = policy
-
-    def choose(self, asks: Sequence[Ask]) -> list[Choice]:
-        snapshot, keys = self.view.question(asks)
-        rows = place(snapshot, self._policy).rows
-        columns = rows.node.tolist(), rows.why.tolist(), rows.cached_tokens.tolist()
-        return [Choice(keys[node], Why(why), hit) for node, why, hit in zip(*columns, strict=True)]
-
-    def hear(self, node: str, news: News) -> None:
-        view = self.view
-        if news.load:
-            view.note_load(node, news.load, self.routers)
-        view.note_cache(node, news.cache_events)
-        for request_id in news.accepted:
-            view.note_accepted(request_id)
-        for request_id in news.started:
-            view.note_token(request_id)
-        for request_id in news.ended:
-            view.note_gone(request_id)
+_ROUND_NS = round(ROUND_S * NS_PER_S)
 
 
 @dataclass(frozen=True)
@@ -113,6 +73,7 @@ class _Flight:
     refusers: set[str] = field(default_factory=set)
     earlier: list[Request] = field(default_factory=list)  # on the nodes that it has moved from
     is_moving: bool = False
+    rests_until_ns: int = 0  # it is not asked about before then
 
 
 class Fleet:
@@ -227,7 +188,7 @@ class Fleet:
         self._tell(node, partial(self._submit_at, node, flight))
         if self._shape.moves and not self._review_is_due:
             self._review_is_due = True
-            self._at(self._clock_ns + _REVIEW_NS, self._review)
+            self._at(self._clock_ns + _ROUND_NS, self._review)
 
     def _assign(self, flight: _Flight, node: _Node) -> _Node:
         flight.node = node
@@ -282,7 +243,7 @@ class Fleet:
             news = News(load, events, [], [request.id for request in started], ended)
             self._at(heard_ns, partial(self._hear, node, news))
         if node.role is Role.PREFILL and started:  # tokens reach a router at once
-            self._at(now_ns, partial(self._consider, [request.id for request in started]))
+            self._at(now_ns, partial(self._hand_over, started))
 
     def _hear(self, node: _Node, news: News) -> None:
         for router in self._routers:
@@ -314,31 +275,43 @@ class Fleet:
     def _review(self) -> None:
         self._review_is_due = bool(self._flights)
         if self._flights:
-            self._at(self._clock_ns + _REVIEW_NS, self._review)
-        crowded = self._routers[0].view.crowded
-        if len(crowded) == len(self._nodes):
-            return
-        ids = []
-        for node in self._nodes.values():
-            requests = node.site.engine.requests
-            if node.role is Role.PREFILL:
-                ids += [request.id for request in requests if request.output_tokens]
-            elif node.key in crowded:
-                ids += [request.id for request in requests if request.waits][:_REVIEWED]
-                running = (request for request in requests if not request.waits)
-                shortest = heapq.nsmallest(_REVIEWED, running, key=lambda it: len(it.tokens))
-                ids += [request.id for request in shortest]
-        self._consider(ids)
-
-    def _consider(self, ids: list[str]) -> None:
-        flights = [self._flights[each] for each in ids if each in self._flights]
+            self._at(self._clock_ns + _ROUND_NS, self._review)
         for router in self._routers:
-            own = [f for f in flights if f.router is router and f.request and not f.is_moving]
-            asks = [_ask_to_move(flight) for flight in own]
-            choices = router.choose(asks) if asks else []
-            for flight, ask, choice in zip(own, asks, choices, strict=True):
-                if choice.why is Why.STAYS:
-                    continue
+            self._consider(router, list(self._worth_asking_about(router)))
+
+    def _worth_asking_about(self, router: SimulatedRouter) -> Iterator[_Flight]:
+        """As a real router's `Departures` chooses them."""
+        crowded = router.view.crowded
+        for node in self._nodes.values():
+            is_crowded = node.key in crowded and len(crowded) < len(self._nodes)
+            if not is_crowded and node.role is not Role.PREFILL:
+                continue
+            own = [each for each in node.site.engine.requests if self._may_move(router, each)]
+            chosen = [each for each in own if each.output_tokens]
+            if node.role is not Role.PREFILL:
+                streams = (each for each in chosen if not each.waits)
+                chosen = [each for each in own if each.waits][:OF_A_CROWD]
+                chosen += heapq.nsmallest(OF_A_CROWD, streams, key=lambda each: len(each.tokens))
+            yield from (self._flights[each.id] for each in chosen)
+
+    def _may_move(self, router: SimulatedRouter, request: Request) -> bool:
+        flight = self._flights.get(request.id)
+        if flight is None or flight.request is not request or flight.router is not router:
+            return False
+        return not flight.is_moving and flight.rests_until_ns <= self._clock_ns
+
+    def _hand_over(self, started: list[Request]) -> None:
+        for router in self._routers:
+            own = [self._flights[each.id] for each in started if self._may_move(router, each)]
+            self._consider(router, own)
+
+    def _consider(self, router: SimulatedRouter, flights: list[_Flight]) -> None:
+        asks = list(map(_ask_to_move, flights))
+        choices = router.choose(asks) if asks else []
+        for flight, ask, choice in zip(flights, asks, choices, strict=True):
+            flight.rests_until_ns = self._clock_ns + REST_AFTER_STAYING_NS
+            if choice.why is not Why.STAYS:
+                flight.rests_until_ns = self._clock_ns + REST_AFTER_MOVING_NS
                 flight.is_moving = True
                 router.view.note_sent(choice.node, ask, choice.cached_tokens)
                 copy_ns = COPY_TOKEN_NS * ask.known_tokens * (ask.state is State.RUNNING)
