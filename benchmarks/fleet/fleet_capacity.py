@@ -10,7 +10,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from functools import cache
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -18,19 +18,21 @@ HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "capacity"))
 
 from agents import agents  # noqa: E402
-from rules import BASELINES, RULES  # noqa: E402
+from rules import RULES  # noqa: E402
 from runs import kept, node_for, parse_arguments  # noqa: E402
 from workloads import WORKLOADS, class_figures, load, store  # noqa: E402
 
 from kvplane.common.terminal import aligned  # noqa: E402
-from kvplane.tools.simulator.capacity import RUNG, find_capacity  # noqa: E402
+from kvplane.dataplane.protocol.limits import QueueBounds  # noqa: E402
+from kvplane.tools.simulator.capacity import find_capacity  # noqa: E402
 from kvplane.tools.simulator.fleet.site import FleetShape  # noqa: E402
 from kvplane.tools.simulator.simulator import simulate  # noqa: E402
 from kvplane.tools.traces.trace import NS_PER_S, at_rate, endless  # noqa: E402
 
 NODES = 4
 LASTS_TARGETS = 10
-FIRST_GUESSES = {"agents": 42, "chat-tight": 105, "code": 35, "chat": 125, "long": 12}
+FIRST_GUESSES = {"agents": 20, "code": 58, "chat": 80, "chat-tight": 75, "long": 6}
+POOLED = "pooled"
 SHAPES = {name: FleetShape(NODES, moves=r.moves, new_router=r) for name, r in RULES.items()} | {
     f"roles-{prefill}+{NODES - prefill}": FleetShape(NODES, prefill) for prefill in (2, 1, 3)
 }
@@ -46,72 +48,106 @@ def trace_at(args, name, node, rate):
     return at_rate(list(islice(endless(trace), requests)), rate)
 
 
-def measure(args, name, rule):
+def pooled(node):
+    """The fleet as one node, with one queue and one cache, that turns nothing away.
+
+    It is what the nodes would carry if each could help with any token, at no cost.
+    """
+    limits = node.limits
+    shared = ("token_ps", "floor_token_ps", "sample_ps", "context_ps", "pair_ps", "swap_ps")
+    return replace(
+        node,
+        limits=replace(
+            limits,
+            kv_blocks=NODES * limits.kv_blocks,
+            max_num_seqs=NODES * limits.max_num_seqs,
+            max_num_batched_tokens=NODES * limits.max_num_batched_tokens,
+            waiting_window=NODES * limits.waiting_window,
+        ),
+        swap_blocks=NODES * node.swap_blocks,
+        bounds=QueueBounds(shed_early=False),
+        cost=replace(node.cost, **{term: getattr(node.cost, term) // NODES for term in shared}),
+    )
+
+
+def run_at(args, name, rule, rate):
+    started = time.process_time()
     node = node_for("chat" if name == "agents" else name, args)
-
-    def run_at(rate):
-        started = time.process_time()
-        trace = trace_at(args, name, node, rate)
-        gc.freeze()
+    trace = trace_at(args, name, node, rate)
+    gc.freeze()
+    if rule == POOLED:
+        run = simulate(trace, pooled(node), stop_when_lost=True)
+    else:
         run = simulate(trace, node, new_site=SHAPES[rule].new_site, stop_when_lost=True)
-        gc.unfreeze()
-        verdict = run.scoreboard.broken_rules() or "sustained"
-        took_s = time.process_time() - started
-        print(f"{name}, {rule} at {rate}: {verdict} ({took_s:.0f} s)", file=sys.stderr)
-        return {
-            "sustained": run.scoreboard.sustained,
-            "cached": round(run.cached_tokens / max(1, run.prompt_tokens), 3),
-            "moves": run.moves,
-            "preemptions": run.preemptions,
-            "attainment": {k: v["attainment"] for k, v in class_figures(run.scoreboard).items()},
-        }
+    gc.unfreeze()
+    broken = run.scoreboard.broken_rules()
+    took_s = time.process_time() - started
+    print(f"{name}, {rule} at {rate}: {broken or 'sustained'} ({took_s:.0f} s)", file=sys.stderr)
+    return {
+        "sustained": run.scoreboard.sustained,
+        "broken": broken,
+        "cached": round(run.cached_tokens / max(1, run.prompt_tokens), 3),
+        "moves": run.moves,
+        "preemptions": run.preemptions,
+        "attainment": {k: v["attainment"] for k, v in class_figures(run.scoreboard).items()},
+    }
 
-    @cache
-    def probe(rate):
-        # The rules and the agents are no module of kvplane's, which `kept` watches by itself.
-        own_code = [(HERE / file).read_text() for file in ("rules.py", "agents.py")]
-        return kept(
-            args, ("fleet", own_code, name, rule, args.requests, rate), lambda: run_at(rate)
+
+def measure(args, name, rule):
+    """The runs, by rate."""
+    # The rules and the agents are no module of kvplane's, which `kept` watches by itself.
+    own_code = [file.read_text() for file in (HERE / "rules.py", HERE / "agents.py")]
+    runs = {}
+
+    def sustains(rate):
+        key = ("fleet runs", own_code, name, rule, args.requests, rate)
+        runs[f"{rate:g}"] = kept(args, key, lambda: run_at(args, name, rule, rate))
+        return runs[f"{rate:g}"]["sustained"]
+
+    if args.rates:
+        for rate in args.rates:
+            sustains(rate)
+    else:
+        guess = highest_sustained(stored(args).get(name, {}).get(rule, {})) or FIRST_GUESSES[name]
+        # The ladder of the search, with only every so many rungs.
+        find_capacity(
+            lambda root: sustains(float(f"{root**args.rungs:.3g}")), guess ** (1 / args.rungs)
         )
-
-    def rate_of(root):
-        """The ladder of the search, with only every so many rungs."""
-        return float(f"{root**args.rungs:.3g}")
-
-    known = stored(args).get(name, {})
-    guess = known.get(rule, known.get("kvplane", {})).get("capacity") or FIRST_GUESSES[name]
-    root = find_capacity(lambda it: probe(rate_of(it))["sustained"], guess ** (1 / args.rungs))
-    capacity = rate_of(root)
-    return {"capacity": capacity, "at_capacity": probe(capacity) if capacity else {}}
+    return runs
 
 
 def setting(args):
-    length = f"{args.requests} requests" if args.requests else "whole"
-    return f"{length}, rates {RUNG**args.rungs - 1:.0%} apart, {shlex.join(args.flags)}"
+    length = f"{args.requests} requests" if args.requests else "full length"
+    return f"{length}, {shlex.join(args.flags)}"
 
 
 def stored(args):
     return load(args.results).get(setting(args), {})
 
 
+def highest_sustained(runs):
+    return max((float(rate) for rate, run in runs.items() if run["sustained"]), default=0)
+
+
+def bracket(runs):
+    """The highest rate that was sustained, and the next that was tried."""
+    good = highest_sustained(runs)
+    bad = min((float(rate) for rate in runs if float(rate) > good), default=0)
+    return ", ".join([f"{good:g}"] * bool(good) + [f"not {bad:g}"] * bool(bad)) or "-"
+
+
 def print_comparison(args):
     results = stored(args)
-    print(f"Simulated capacity of {NODES} nodes in requests a second: {setting(args)}")
-    capacities = {
-        rule: {name: each[rule]["capacity"] for name, each in results.items() if rule in each}
-        for rule in SHAPES
-    }
-    capacities["best baseline"] = {
-        name: max(capacities[rule][name] for rule in BASELINES)
-        for name in results
-        if all(name in capacities[rule] for rule in BASELINES)
-    }
-    ours = capacities["kvplane"]
+    print(f"Requests a second that {NODES} simulated nodes sustain: {setting(args)}")
+    ours = {name: highest_sustained(each.get("kvplane", {})) for name, each in results.items()}
     rows = [["", *results, "kvplane over it, geometric mean"]]
-    for rule, figures in capacities.items():
-        if ratios := [ours[name] / it for name, it in figures.items() if it and ours.get(name)]:
-            cells = [f"{figures[name]:g}" if name in figures else "-" for name in results]
-            rows.append([rule, *cells, f"{statistics.geometric_mean(ratios):.2f} of {len(ratios)}"])
+    for rule in (*SHAPES, POOLED):
+        runs = {name: each.get(rule, {}) for name, each in results.items()}
+        theirs = {name: highest_sustained(each) for name, each in runs.items()}
+        ratios = [ours[name] / it for name, it in theirs.items() if it and ours[name]]
+        mean = f"{statistics.geometric_mean(ratios):.2f} of {len(ratios)}" if ratios else "-"
+        if any(runs.values()):
+            rows.append([rule, *map(bracket, runs.values()), mean])
     print(*aligned(rows), sep="\n")
 
 
@@ -120,8 +156,9 @@ def main():
     add = parser.add_argument
     add("traces", type=Path, help="the folder with azure2023/, mooncake/ and classes.json")
     add("--workloads", nargs="+", choices=FIRST_GUESSES, default=list(FIRST_GUESSES))
-    add("--rules", nargs="+", choices=SHAPES, default=list(SHAPES))
+    add("--rules", nargs="+", choices=[*SHAPES, POOLED], default=[*SHAPES, POOLED])
     add("--requests", type=int, help="play only a stretch of so many")
+    add("--rates", type=float, nargs="+", help="run only these, with no search")
     add("--rungs", type=int, default=1, help="of 2%% between two rates (default: %(default)s)")
     args = parse_arguments(parser, results=HERE / "results.json")
     if not args.show:
@@ -131,7 +168,8 @@ def main():
             for future in as_completed(futures):
                 name, rule = futures[future]
                 results = stored(args)
-                results.setdefault(name, {})[rule] = future.result()
+                earlier = results.setdefault(name, {}).get(rule, {}) if args.rates else {}
+                results.setdefault(name, {})[rule] = earlier | future.result()
                 store(args.results, load(args.results) | {setting(args): results})
     print_comparison(args)
 

@@ -130,11 +130,12 @@ class Moving(SimulatedRouter):
     moves = True
 
 
-BASELINES = {
+RULES = {
+    "kvplane": Moving,
+    "no-moves": Placing,
     "round-robin": RoundRobin,
     "smg": Smg,
     "lmetric": LMetric,
     "dynamo": Dynamo,
     "llumnix": Llumnix,
 }
-RULES = {"kvplane": Moving, "no-moves": Placing, **BASELINES}
