@@ -4,14 +4,21 @@ import json
 import shutil
 from collections import Counter
 from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import sqlalchemy as sa
 
+from kvplane.contract.plan import Reason
+from kvplane.contract.record.drafts import Draft
 from kvplane.contract.record.segment import Segment
+from kvplane.controlplane.audit.store import projection
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.pruning import prune
 from kvplane.controlplane.audit.store.retention import Retention
+from kvplane.tools.simulator.recorded_drafts import Tally
+from kvplane.tools.simulator.simulated_drafter import Chances
 from kvplane.tools.timeline.lanes import lanes
 from support import auditing, recording
 from support.recording import DRAFT_NS, RecordedWorld
@@ -88,6 +95,28 @@ def test_a_wait_for_the_encoder_has_its_numbers_its_cause_and_its_cure(stored, c
 
 
 @on_sqlite
+def test_a_smaller_step_is_no_cure_for_a_neighbours_image(spool, db_url, premigrated, command):
+    world = RecordedWorld(spool, kv_blocks=20, encoder_budget=6, encoder_cache=6)
+    world.submit([0], 4, id="stream")
+    world.step()
+    world.submit([1] * 7, 1, images=(picture(0, 6),))
+    world.drain()
+    world.ship(db_url)
+    told = command("explain", "stream")
+    assert "Most of that prefill was encoding" in told
+    assert "--max-num-batched-tokens" not in told
+
+
+def test_a_replayed_drafter_misses_and_stops_short_as_the_recorded_one_did():
+    tally = Tally()
+    for draft in [Draft(drafted=3, accepted=2), Draft(drafted=0, accepted=0)] * 500:
+        tally.note(allowed=12, draft=draft)
+    assert tally.chances(Chances()) == pytest.approx((2 / 3, 0.5, 0.1), abs=0.01)
+    asks = (mock.Mock(number=1, tokens=range(known), most=12) for known in range(100))
+    assert max(d.drafted - d.accepted for d in map(tally.chances(Chances()).guess, asks)) == 1
+
+
+@on_sqlite
 def test_a_lane_shows_the_wait_and_the_encoding(stored, database):
     with database.transaction() as connection:
         [lane] = lanes(connection, ["slow"], sa.true())
@@ -126,6 +155,21 @@ def test_pruning_takes_the_counts_and_leaves_the_times(stored, database, command
     [story] = command("explain", "guessed", "--json")
     assert story["drafted_tokens"] is None
     assert split(story)["drafting"]
+
+
+@on_sqlite
+def test_an_earlier_scheduler_may_store_the_new_reason_by_its_number(world, database, sql, command):
+    def as_then(code):
+        return Reason(code) if code < 9 else SimpleNamespace(name=f"CODE_{code}")
+
+    with mock.patch.object(projection, "Reason", as_then):
+        for payload in recording.payloads(world.folder):
+            store(database, payload)
+    assert sql("SELECT reason FROM events WHERE reason IS NOT NULL") == [("code_9",)]
+    command("audit", "verify")
+    assert "deferred, no_encoder_budget: its next image span has 4" in command("explain", "slow")
+    sql("UPDATE events SET reason = 'code_8' WHERE reason = 'code_9'")
+    assert "reason is 'code_8'" in command("audit", "verify", status=1)
 
 
 def overdraft(entry):

@@ -10,7 +10,7 @@ from kvplane.contract.snapshot import Snapshot
 from kvplane.dataplane.engine.cost_meter import Sample
 from kvplane.tools.simulator.simulated_drafter import Chances
 
-_PRIOR_WEIGHT = 3  # trials or asks
+_PRIOR_WEIGHT = 3  # trials, asks or tokens
 _NO_DRAFT = Draft(drafted=0, accepted=0)
 
 
@@ -20,12 +20,16 @@ class Tally:
     misses: int = 0  # asks at which nothing was proposed
     trials: int = 0  # allowed tokens whose predecessors were accepted
     successes: int = 0
+    unused: int = 0  # allowed tokens that were not accepted
+    rejected: int = 0  # those of them that were proposed
 
     def note(self, allowed: int, draft: Draft) -> None:
         self.asks += 1
         if draft.drafted:
             self.successes += draft.accepted
             self.trials += min(draft.accepted + 1, allowed)
+            self.unused += allowed - draft.accepted
+            self.rejected += draft.drafted - draft.accepted
         else:
             self.misses += 1
 
@@ -33,9 +37,11 @@ class Tally:
         """With little to go by, they stay near the prior."""
         successes = self.successes + _PRIOR_WEIGHT * prior.acceptance
         misses = self.misses + _PRIOR_WEIGHT * prior.misses
+        rejected = self.rejected + _PRIOR_WEIGHT * prior.overshoot
         return Chances(
             acceptance=successes / (self.trials + _PRIOR_WEIGHT),
             misses=misses / (self.asks + _PRIOR_WEIGHT),
+            overshoot=rejected / (self.unused + _PRIOR_WEIGHT),
         )
 
 

@@ -16,6 +16,7 @@ _64_BITS = 2**64 - 1
 class Chances(NamedTuple):
     acceptance: float = DEFAULT_ACCEPTANCE  # that a token is right, if those before it are
     misses: float = 0.0  # that it proposes nothing
+    overshoot: float = 1.0  # how much of what it is allowed past its right tokens it proposes
 
     def guess(self, ask: DraftAsk) -> Draft:
         """Luck goes by request and position, so drafts of any length meet the same text."""
@@ -25,7 +26,8 @@ class Chances(NamedTuple):
         right = 0
         while right < ask.most and _luck(ask.number, position + right) < self.acceptance:
             right += 1
-        return Draft(drafted=ask.most, accepted=right)
+        wrong = round(self.overshoot * (ask.most - right))
+        return Draft(drafted=max(1, right + wrong), accepted=right)
 
 
 def mixed(acceptances: Sequence[float], misses: float) -> Guess:

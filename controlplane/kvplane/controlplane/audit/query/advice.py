@@ -95,6 +95,12 @@ class _Case:
                 case "prefill_interval":
                     why = "Prefill and decodes could share every step"
                     yield _Cure(why, "--prefill-schedule-interval 1")
+                case "neighbour_prefill" if self._waits.prefill_was_encoding:
+                    yield _Cure(
+                        "Most of that prefill was encoding, and an image span is never divided. "
+                        "Smaller ones (--mm-processor-kwargs) stall others less, and a node with "
+                        "--role prefill keeps them away from streams"
+                    )
                 case "neighbour_prefill":
                     why = f"With steps of fewer than {budget}, a prefill stalls others less at once"
                     yield _Cure(why, "--max-num-batched-tokens N")

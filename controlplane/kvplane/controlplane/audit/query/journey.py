@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from kvplane.contract.plan import Reason
 from kvplane.controlplane.audit.query import wording
 from kvplane.controlplane.audit.query.counts import read_counts
 from kvplane.controlplane.audit.query.outcomes import CELLS
@@ -21,6 +22,8 @@ from kvplane.controlplane.audit.store.tables import (
 
 Event = dict[str, Any]
 
+# As a scheduler stores a reason that is newer than itself.
+_NUMBERED = {f"code_{reason.value}": reason.name.lower() for reason in Reason}
 _OF_AN_ATTEMPT = (
     *("attempt", "node", "epoch", "resumed_at", "ended_at", "outcome", "detail"),
     *("earlier_tokens", "output_tokens", "cached_tokens", "preemptions"),
@@ -61,6 +64,8 @@ def events_of(connection: sa.Connection, request_id: str) -> list[Event]:
     for query, tell in ((placed, wording.placement), (verdicts, wording.event)):
         for row in connection.execute(query).mappings():
             event = {name: cell for name, cell in row.items() if cell is not None}
+            if event.get("reason") in _NUMBERED:
+                event["reason"] = _NUMBERED[event["reason"]]
             found.append(event | {"text": tell(event)})
     return sorted(found, key=itemgetter("attempt"))
 

@@ -45,6 +45,7 @@ class Waits(NamedTuple):
     sole_ahead: str  # one that was ahead for all that time, if there were no others
     admitted_first: list[Other]  # while it was queued
     holders: list[Other]  # of a slot, while it was queued
+    prefill_was_encoding: bool  # most of the prefill by which its neighbours delayed it
 
 
 def usage_around(connection: sa.Connection, rows: Sequence[sa.RowMapping]) -> Usage:
@@ -96,7 +97,15 @@ def waits_of(usage: Usage, request_id: str) -> Waits:
         sole_ahead=_sole(usage, ahead, behind),
         admitted_first=_others(usage, _admitted_during(usage, queued), number),
         holders=_others(usage, usage.slots.request[overlap(usage.slots, queued) > 0], number),
+        prefill_was_encoding=_was_encoding(usage, causes),
     )
+
+
+def _was_encoding(usage: Usage, causes: list[Wait]) -> bool:
+    shares = [each for wait in causes if wait["resource"] == "prefill" for each in wait["requests"]]
+    blamed_s = np.array([each["seconds"] for each in shares])
+    encoding_s = usage.requests.encoding[[usage.numbers[each["id"]] for each in shares]] / _US_PER_S
+    return bool(2 * np.minimum(blamed_s, encoding_s).sum() > blamed_s.sum())
 
 
 def _cause(usage: Usage, charge: Charge, waiter: int) -> Wait:

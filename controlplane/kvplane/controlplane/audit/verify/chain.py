@@ -9,11 +9,14 @@ yet shipped, or shipped to another database, is reported apart.
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from kvplane.common.errors import MalformedError
+from kvplane.contract.fleet import Why
+from kvplane.contract.plan import Outlook, Reason
 from kvplane.contract.record.segment import NewerFormatError, Segment
 from kvplane.controlplane.audit.query.selection import Selection
 from kvplane.controlplane.audit.store.commit import fitted
@@ -31,6 +34,8 @@ from kvplane.controlplane.audit.store.tables import (
 from kvplane.controlplane.audit.verify import stored_rows as stored
 from kvplane.controlplane.audit.verify.placings import placing_faults
 from kvplane.controlplane.audit.verify.redecide import Kind, Scrutiny, Steps
+
+_CODES: dict[str, type[IntEnum]] = {"reason": Reason, "outlook": Outlook, "why": Why}
 
 
 class Head(NamedTuple):
@@ -261,7 +266,21 @@ def _homes(table: sa.Table) -> Sequence[sa.Table]:
 
 def _as_stored(recorded: Row, found: Row | None) -> Row:
     """A row that its database refused was stored in a form that fits."""
-    return recorded if found and found["checksum"] == recorded["checksum"] else fitted(recorded)
+    if found and found["checksum"] == recorded["checksum"]:
+        return recorded
+    return fitted(_with_numbers(recorded, found) if found else recorded)
+
+
+def _with_numbers(recorded: Row, found: Row) -> Row:
+    """A scheduler of an earlier release stores a code that it has no name for as `code_N`."""
+    numbered = {
+        cell: f"code_{code.value}"
+        for cell, kind in _CODES.items()
+        for code in kind
+        if recorded.get(cell) == code.name.lower() and found[cell] == f"code_{code.value}"
+    }
+    row = recorded | numbered
+    return row | {"checksum": checksum(row)}
 
 
 def _strays(connection: sa.Connection) -> Iterator[str]:
