@@ -24,7 +24,7 @@ from machine import cpu_model
 from servers import SLOTS, Server, kvplane, llama_cpp
 from serving import SETTLE_S, versions
 from speculation_prompts import REPORTED, TUNING, Prompts
-from tables import table
+from tables import table, write_section
 from write_gguf import write_gguf
 
 from kvplane.dataplane.models.weights.source import fetch_model
@@ -38,6 +38,7 @@ LLAMA_OPTIONS = {"--parallel": 1, "--ctx-size": 1024}
 LLAMA_NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 23"
 LLAMA_DRAFT = "--spec-type draft-simple --spec-draft-n-max 5 --spec-draft-p-min 0.4"
 OFF = "off"
+PAGE = Path(__file__).resolve().parents[1] / "docs/speculation.md"
 
 
 class Workload(NamedTuple):
@@ -214,6 +215,7 @@ def main() -> None:
     add("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--rounds", type=int, choices=range(1, 100), default=5, metavar="N")
+    add("--write", action="store_true", help="put the table in docs/speculation.md")
     add("--tuning", action="store_true", help="use the prompts that settings may be tuned on")
     add("--llama-server", type=Path, metavar="PATH", help="with llama-quantize beside it")
     add("--llama-type", choices=("bf16", "f16"), default="bf16", help="of its target's weights")
@@ -223,7 +225,10 @@ def main() -> None:
     if args.llama_server and not args.llama_server.is_file():
         parser.error(f"--llama-server {args.llama_server} is no file. Build it, or leave it out")
     with tempfile.TemporaryDirectory() as scratch:
-        print(Bench(args, Path(scratch)).run())
+        text = Bench(args, Path(scratch)).run()
+    print(text)
+    if args.write:
+        write_section("speculation", text, page=PAGE)
 
 
 if __name__ == "__main__":

@@ -40,14 +40,14 @@ def _without_rows(lines: list[str]) -> list[str]:
     return [line for line in lines if line not in _rows(lines)]
 
 
-def write_section(name: str, text: str, *, keep_rows: bool = False) -> None:
+def write_section(name: str, text: str, *, keep_rows: bool = False, page: Path = PAGE) -> None:
     """Replace what stands between `<!-- name -->` and the next `<!-- end -->`."""
 
     def rewritten(match: re.Match) -> str:
         return f"{match[1]}{merged(match[2], text) if keep_rows else text}\n{match[3]}"
 
     place = re.compile(f"(<!-- {re.escape(name)} -->\n)(.*?)(<!-- end -->)", re.DOTALL)
-    page, found = place.subn(rewritten, PAGE.read_text())
+    new, found = place.subn(rewritten, page.read_text())
     if found != 1:
-        raise SystemExit(f"{PAGE} must have one <!-- {name} --> section.")
-    PAGE.write_text(page)
+        raise SystemExit(f"{page} must have one <!-- {name} --> section.")
+    page.write_text(new)

@@ -52,11 +52,15 @@ def test_a_copy_that_runs_into_itself_repeats():
     assert drafter_with().propose([ask([1, 2, 3] * 4, most=7)]) == [[1, 2, 3, 1, 2, 3, 1]]
 
 
-def test_a_copy_goes_on_from_its_place_after_a_changed_token():
+@pytest.mark.parametrize(
+    ("edit", "resumes"), [([9], True), ([], True), ([9, 9, 9], True), (range(1, 30), False)]
+)
+def test_one_token_is_enough_for_a_copy_to_resume_after_a_short_edit(edit, resumes):
     drafter = drafter_with()
-    tokens = [*TEXT, *TEXT[21:23], 7, 8, *TEXT[:20]]
+    tokens = [*TEXT, 7, *TEXT[:20]]
     assert drafter.propose([ask(tokens, most=2)]) == [TEXT[20:22]]
-    assert drafter.propose([ask([*tokens, 9, *TEXT[21:23]])]) == [TEXT[23:25]]
+    [draft] = drafter.propose([ask([*tokens, *edit, TEXT[21]], most=6)])
+    assert draft == (TEXT[22:28] if resumes else [])
 
 
 def test_the_output_is_found_as_it_grows():

@@ -7,6 +7,7 @@ reads a fixed number of slots and compares a bounded number of tokens, whatever 
 from array import array
 from collections.abc import Sequence
 from itertools import cycle, islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,23 @@ INDEXED_IN_A_STEP = 16_384
 _FEWEST_SLOTS = 1 << 14
 _SLOTS_FOR_AN_NGRAM = 2
 _MULTIPLIERS = np.random.default_rng(0).integers(1 << 64, size=LONGEST_NGRAM, dtype=np.uint64) | 1
+
+_SURE_MATCH = 5  # so long a match is taken for a copy
+_EDIT_TOKENS = 24  # for so many tokens, a copy that broke off is expected to resume
+_EDIT_SHIFTS = (0, 1, -1, 2, -2, 3, -3, 4, -4)  # what an edit may add to its length
+_CREDIT = 8  # what the part before an edit adds to the match after it
+
+
+class _Copy(NamedTuple):
+    distance: int  # back to its source
+    seen_at: int  # the request's length then
+
+    def resuming(self, length: int) -> list[int]:
+        """The distances at which it may go on, perhaps after an edit."""
+        if length - self.seen_at > _EDIT_TOKENS:
+            return []
+        distances = (self.distance + shift for shift in _EDIT_SHIFTS)
+        return [distance for distance in distances if 0 < distance < length]
 
 
 class NgramDrafter:
@@ -49,15 +67,16 @@ class NgramDrafter:
 
     def _draft(self, ask: DraftAsk, index: "_Index") -> list[int]:
         tokens = ask.tokens
-        # Of equal matches the first wins: a copy that is under way goes on.
-        distances = dict.fromkeys((index.distance, *index.distances))
-        matches = {each: _match(tokens, each) for each in distances if each}
-        distance = max(matches, key=matches.__getitem__, default=0)
-        if not distance or matches[distance] < self._shortest:
+        resuming = index.copy.resuming(len(tokens)) if index.copy else []
+        matches = {each: _match(tokens, each) for each in dict.fromkeys(resuming + index.distances)}
+        credited = matches | {each: matches[each] + _CREDIT for each in resuming if matches[each]}
+        distance = max(credited, key=credited.__getitem__, default=0)  # of equals, the first
+        if not distance or credited[distance] < self._shortest:
             return []
-        index.distance = distance
+        if credited[distance] >= _SURE_MATCH and matches[distance] > 1:
+            index.copy = _Copy(distance=distance, seen_at=len(tokens))
         # The longer a text has followed an earlier one, the longer it is likely to go on so.
-        length = min(ask.most, matches[distance])
+        length = min(ask.most, credited[distance])
         source = tokens[len(tokens) - distance : len(tokens) - distance + length]
         return list(islice(cycle(source), length))  # A copy that runs into itself repeats.
 
@@ -70,7 +89,7 @@ class _Index:
 
     def __init__(self, hashing: NDArray[np.uint64]) -> None:
         self.distances: list[int] = []  # back to where the latest n-grams may have ended before
-        self.distance = 0  # back to the source of the latest draft
+        self.copy: _Copy | None = None  # the latest
         self._hashing = hashing
         self._ends = np.zeros(0, np.int32)  # 0 in an empty slot
         self._length = 0  # of the tokens that it has been through
