@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -44,3 +46,14 @@ async def test_a_node_refuses_a_span_that_its_engine_could_not_read(fleet):
         end = await router.end_of(router.submit(request(images=(broken,))))
         assert end.outcome is Outcome.REFUSED
     assert node.engine.seen == []
+
+
+@in_a_fleet
+async def test_an_idle_router_holds_no_image(fleet):
+    await fleet.node(most_span_tokens=2)
+    router = await fleet.router().with_nodes(1)
+    submission = router.submit(request(images=(span(),)))
+    pixels = weakref.ref(submission.images[0].inputs["pixel_values"])
+    await fleet.finish(router, [submission])
+    del submission
+    await until(lambda: pixels() is None, timeout_s=60)

@@ -73,9 +73,12 @@ class Departures:
         while True:
             await self._news.wait()
             self._news.clear()
-            urgent = self._urgent
-            self._urgent = {}
-            await self._ask_about(list(urgent))
+            await self._ask_about(self._take_the_urgent())
+
+    def _take_the_urgent(self) -> list[Flight]:
+        urgent = list(self._urgent)
+        self._urgent.clear()
+        return urgent
 
     def _prefilled(self) -> Iterator[Flight]:
         for node in self._members.nodes.values():

@@ -303,14 +303,18 @@ class Router:
         while True:
             await self._to_place.wait()
             self._to_place.clear()
-            unplaced = self._unplaced[:BATCH]
-            del self._unplaced[:BATCH]
-            if self._unplaced:
-                self._to_place.set()
-            if parties := [*filter(None, map(self._with_bars, unplaced))]:
-                choices = await self._placer.place(parties)
-                for party, choice in zip(parties, choices, strict=True):
-                    self._assign(party, choice)
+            await self._place_some()
+
+    async def _place_some(self) -> None:
+        """In a frame that ends, or an idle router would keep their images in --image-memory."""
+        unplaced = self._unplaced[:BATCH]
+        del self._unplaced[:BATCH]
+        if self._unplaced:
+            self._to_place.set()
+        if parties := [*filter(None, map(self._with_bars, unplaced))]:
+            choices = await self._placer.place(parties)
+            for party, choice in zip(parties, choices, strict=True):
+                self._assign(party, choice)
 
     def _with_bars(self, party: Party) -> Party | None:
         """None if no node is left for it."""
