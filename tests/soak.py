@@ -28,7 +28,15 @@ def small_slice(first):
 
 
 def machine_round(number):
-    machine = machine_for(POLICIES[number % len(POLICIES)], *MODELS[number % len(MODELS)])
+    windows, state_blocks = MODELS[number % len(MODELS)]
+    features = number // len(MODELS)
+    machine = machine_for(
+        POLICIES[number % len(POLICIES)],
+        windows,
+        state_blocks,
+        drafts=features % 2 == 0 and not state_blocks,
+        images=features % 4 < 2,
+    )
     lasting = settings(
         max_examples=100,
         stateful_step_count=60,

@@ -35,7 +35,7 @@ SETTINGS = st.fixed_dictionaries(
 )
 TOKENS = st.lists(st.integers(0, VOCABULARY - 1), min_size=1, max_size=12)
 BRIDGES = one_of(None, None, 0, 1, 3, 8)  # with None, the engine does not ask ahead
-DRAFTING = st.none() | st.fixed_dictionaries(
+DRAFTING = st.fixed_dictionaries(
     {
         "faults": one_of("+1-0+2", "+", "1", "--+"),
         "most_tokens": one_of(3, 1, 7),
@@ -54,9 +54,7 @@ ENCODERS = st.fixed_dictionaries(
     }
 )
 # For each picture of a prompt: the tokens of text before it, its own, and which it is.
-PICTURES = st.just([]) | st.lists(
-    st.tuples(st.integers(0, 3), st.integers(1, 3), one_of(0, 1)), max_size=4
-)
+PICTURES = st.lists(st.tuples(st.integers(0, 3), st.integers(1, 3), one_of(0, 1)), max_size=4)
 
 LAYER_GROUPS = [(0,), (0, 3), (0, 0, 2, 5), (4,)]
 HYBRIDS = [((0,), 3), ((0,), 1), ((0, 3), 2), ((4,), 2)]  # with the blocks of a recurrent state
@@ -70,7 +68,7 @@ def _spans(pictures, prompt_tokens, limits):
     return tuple(span for span in spans if span.end <= prompt_tokens)
 
 
-def machine_for(policy, windows=(0,), state_blocks=0):
+def machine_for(policy, windows=(0,), state_blocks=0, *, drafts=False, images=False):
     class Machine(RuleBasedStateMachine):
         totals: ClassVar = Counter()
         world = None
@@ -79,14 +77,14 @@ def machine_for(policy, windows=(0,), state_blocks=0):
             settings=SETTINGS,
             bridge=BRIDGES,
             states=one_of(2, 1, 4, 12),
-            drafting=DRAFTING,
-            encoder=ENCODERS,
+            drafting=DRAFTING if drafts else st.none(),
+            encoder=ENCODERS if images else st.just({}),
         )
         def start(self, settings, bridge, states, drafting, encoder):
             self.bridge, self.commands = bridge, []
             shares = {"classes": CLASSES, "tenant_weights": (TenantWeight("a", 3),)}
             settings["kv_blocks"] += 2 * (len(windows) - 1) + states * state_blocks
-            if drafting and not state_blocks:
+            if drafting:
                 settings["kv_blocks"] += drafting.pop("more_blocks")
                 settings["eager"] = drafting.pop("eager")
                 settings["drafter"] = Guesser(**drafting)
@@ -109,7 +107,7 @@ def machine_for(policy, windows=(0,), state_blocks=0):
             copies=one_of(1, 1, 2),
             stop_token_ids=one_of(frozenset(), frozenset(), frozenset({0})),
             steps=st.integers(0, 3),
-            pictures=PICTURES,
+            pictures=PICTURES if images else st.just([]),
         )
         def arrive(self, tail, stem, max_tokens, copies, steps, pictures, **fields):
             """Prompts continue what an earlier request has read or written, and always fit."""
