@@ -23,14 +23,15 @@ from kvplane.dataplane.router.members import Members
 from kvplane.dataplane.router.moving import Mover
 from kvplane.dataplane.router.node import Node
 from kvplane.dataplane.router.placing import BATCH, Choice, Placer
+from kvplane.dataplane.router.rounds import (
+    OF_A_CROWD,
+    REST_AFTER_MOVING_NS,
+    REST_AFTER_STAYING_NS,
+    ROUND_S,
+)
 from kvplane.dataplane.router.view import Ask
 
-ROUND_S = 0.25
 DRAIN_COPY_NS = 5 * 10**9  # after so long, what is left on a draining node goes without its KV
-
-REST_AFTER_STAYING_NS = 10**9
-REST_AFTER_MOVING_NS = 5 * 10**9  # or after trying to
-OF_A_CROWD = 4  # of those that wait, and of the streams
 
 
 class Departures:

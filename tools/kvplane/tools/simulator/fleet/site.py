@@ -21,7 +21,7 @@ from kvplane.dataplane.protocol.load import Load
 from kvplane.dataplane.protocol.messages import Ready
 from kvplane.dataplane.protocol.submission import Outcome, Rejection, Submission
 from kvplane.dataplane.router.attempts import MOST_REJECTIONS
-from kvplane.dataplane.router.departures import (
+from kvplane.dataplane.router.rounds import (
     OF_A_CROWD,
     REST_AFTER_MOVING_NS,
     REST_AFTER_STAYING_NS,
