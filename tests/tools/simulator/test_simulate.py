@@ -348,3 +348,9 @@ def test_images_lengthen_the_prompt_and_pay_for_encoding(simulate):
 )
 def test_a_drafter_or_images_that_cannot_be_simulated_are_refused(simulate, flags, cost, complaint):
     assert complaint in simulate([(0, 10, 1)], *flags, cost=ROUND_COST | cost)
+
+
+def test_a_fleet_counts_what_a_requests_earlier_node_encoded(simulate):
+    flags = "--nodes", 2, "--prefill-nodes", 1, "--images", 1, *NGRAM
+    result = simulate([(0, 10, 400)], *flags, cost=None)
+    assert (result["moves"], result["encoded_tokens"]) == (1, 256)

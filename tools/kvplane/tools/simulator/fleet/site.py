@@ -388,4 +388,7 @@ def _over_all_nodes(last: Request, earlier: list[Request]) -> Request:
         last.preemptions += request.preemptions
         last.swaps += request.swaps
         last.recomputed_tokens += request.recomputed_tokens
+        last.drafted_tokens += request.drafted_tokens
+        last.accepted_tokens += request.accepted_tokens
+        last.encoded_tokens += request.encoded_tokens
     return last
