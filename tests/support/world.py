@@ -47,10 +47,10 @@ def _chain(digest, token):
     return zlib.crc32(bytes([token]), digest)
 
 
-def picture(start, length, which=0, size=0):
+def picture(start, length, which=0, size=4):
     """A span whose pixels take `size` bytes."""
-    inputs = {"pixel_values": Array("uint8", (size,), bytes(size))}
-    return ImageSpan(start, length, digest=bytes([which, length]), inputs=inputs)
+    inputs = {"pixel_values": Array("float32", (size // 4,), bytes(size))}
+    return ImageSpan(start, length, digest=bytes([which, length]) * 16, inputs=inputs)
 
 
 def _embedded(token, position, spans):

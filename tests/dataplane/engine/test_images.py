@@ -152,7 +152,7 @@ def test_queued_pixels_are_bounded_and_a_better_class_displaces_only_requests_wi
     assert too_many.rejection is Rejection.QUEUED_IMAGES
     assert displaced.rejection is Rejection.DISPLACED
     assert {each.outcome for each in (*kept, text, urgent)} == {Outcome.LENGTH}
-    assert serve(world, picture(3, 4, size=999)).outcome is Outcome.LENGTH
+    assert serve(world, picture(3, 4, size=1000)).outcome is Outcome.LENGTH
 
 
 def test_the_load_that_routers_see_counts_encoding():
