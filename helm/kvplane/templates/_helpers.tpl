@@ -50,12 +50,12 @@ labels: {{- include "kvplane.labels" . | nindent 2 }}
 {{- end -}}
 {{- $inherited := pick .node.flags
   "allow-credentials" "allowed-headers" "allowed-media-domains" "allowed-methods" "allowed-origins"
-  "chat-template" "default-chat-template-kwargs" "download-dir" "enable-log-requests"
-  "generation-config" "image-memory" "language-model-only" "limit-mm-per-prompt" "log-format"
-  "log-level" "max-logprobs" "mm-processor-kwargs" "otlp-traces-endpoint"
-  "override-generation-config" "queue-timeout" "reasoning-parser" "revision" "served-model-name"
-  "share-prefix-cache" "ssl-cert-reqs" "tokenizer" "tokenizer-revision" "tool-call-parser"
-  "trusted-grpc-gateways"
+  "chat-template" "default-chat-template-kwargs" "download-dir" "enable-auto-tool-choice"
+  "enable-log-requests" "generation-config" "image-memory" "language-model-only"
+  "limit-mm-per-prompt" "log-format" "log-level" "max-logprobs" "mm-processor-kwargs"
+  "otlp-traces-endpoint" "override-generation-config" "queue-timeout" "reasoning-parser" "revision"
+  "served-model-name" "share-prefix-cache" "ssl-cert-reqs" "tokenizer" "tokenizer-revision"
+  "tool-call-parser" "trusted-grpc-gateways"
 -}}
 {{- range $flag, $value := $inherited -}}
 {{- if not (hasKey $router.flags $flag) }}{{ $_ := set $router.flags $flag $value }}{{ end -}}
