@@ -49,7 +49,7 @@ def any_case(rng, policy):
         kv_blocks=kv_blocks,
         slots=max(1, sum(not row.waits for row in rows) + rng.choice([0, 1, 8, 30])),
         budget=budget,
-        step=rng.choice([1, 2, 128]),
+        step=rng.choice([1, 2, 256]),
         windows=footprint.windows,
         now_ns=NOW,
         cost=rng.choice(_COSTS),

@@ -81,9 +81,9 @@ def test_nobody_is_evicted_for_a_draft():
 
 def test_a_draft_model_reads_a_prompt_only_if_the_output_may_pay_for_it():
     assert lengths(stream(known=1001, draft_lag=1000), cost=DRAFT_MODEL) == [3]
-    huge = stream(known=5001, draft_lag=5000)
+    huge = stream(known=10_001, draft_lag=10_000)
     assert lengths(huge, cost=DRAFT_MODEL) == [0]
-    assert lengths(huge._replace(prompt=4000), cost=DRAFT_MODEL) == [3]
+    assert lengths(huge._replace(prompt=8000), cost=DRAFT_MODEL) == [3]
 
 
 def test_a_drafter_that_seldom_proposes_is_asked_only_if_asking_is_cheap():
@@ -98,9 +98,9 @@ def test_a_node_that_has_measured_nothing_starts_with_short_drafts():
 
 def test_drafts_that_seem_not_to_pay_are_tried_again():
     dear = replace(COST, drafting_ps=1_000_000 * MS)
-    before = planned(stream(300), stream(), cost=dear, step=120)
+    before = planned(stream(300), stream(), cost=dear, step=248)
     assert (before.rows.draft.tolist(), before.lease) == ([0, 0], 8)
-    trial = planned(stream(300), stream(), cost=dear, step=128)
+    trial = planned(stream(300), stream(), cost=dear, step=256)
     assert (trial.rows.draft.tolist(), trial.lease) == ([0, 1], 1)
 
 
@@ -163,4 +163,4 @@ def test_no_other_lengths_are_much_better():
         acceptances = [rng.randrange(1000) for _ in range(3)]
         chosen = lengths(*(stream(each, room=4) for each in acceptances), cost=cost)
         best = max(tokens_per_ns(cost, acceptances, each) for each in product(range(5), repeat=3))
-        assert tokens_per_ns(cost, acceptances, chosen) > 0.985 * best
+        assert tokens_per_ns(cost, acceptances, chosen) >= 0.97 * best

@@ -240,7 +240,7 @@ def test_a_lease_ends_when_its_drafts_fare_much_worse_than_planned():
     assert plans("0") > 1
 
 
-def test_an_estimate_follows_a_requests_own_drafts_and_no_others():
+def test_an_estimate_follows_a_requests_own_drafts_and_no_other_tenants():
     def first_requests(other_faults):
         world = drafting("".join(own + other_faults for own in "+0-1"))
         request = world.submit(PROMPT, 90, tenant="a")
@@ -249,6 +249,15 @@ def test_an_estimate_follows_a_requests_own_drafts_and_no_others():
 
     assert first_requests("+") == first_requests("0")
     assert first_requests("+")[:4] == [(750, 0, 0), (892, 0, 0), (774, 0, 0), (774, 62, 0)]
+
+
+def test_a_request_starts_from_the_acceptance_of_its_own_tenant():
+    world = drafting("0", kv_blocks=400)
+    world.submit(PROMPT, 90, tenant="a")
+    for _ in range(7):
+        world.step()
+    assert estimates(world, world.submit(PROMPT, 90, tenant="a"))[0] < 300
+    assert estimates(world, world.submit(PROMPT, 90, tenant="b"))[0] == 750
 
 
 def test_an_estimate_recovers_while_nothing_is_drafted():

@@ -72,7 +72,7 @@ class _Drafts:
 
         weights = {row: 1 + (limits_ns.get(row, plain_ns) < plain_ns) for row in self.lengths}
         gain = sum(self._yield(row) * weights[row] for row in weights) / sum(weights.values())
-        is_trial = snapshot.step % 128 == 0 and sum(self.lengths.values()) == self.plan.lease == 1
+        is_trial = snapshot.step % 256 == 0 and sum(self.lengths.values()) == self.plan.lease == 1
         if not is_trial and 1000 * usual_ns > self._decoding_ps() * (gain * _ROUNDING - 1):
             yield "the drafts cost more time than they are expected to save"
 
@@ -108,7 +108,7 @@ class _Drafts:
             lag: float = int(snapshot.requests.draft_lag[row])
             share = 1.0
             if expected:
-                lag *= self._yield(row) / max(128, known - int(snapshot.requests.prompt[row]))
+                lag *= self._yield(row) / max(256, known - int(snapshot.requests.prompt[row]))
                 share = self._proposes(row)
             keys = sum(range(known + 1, known + length + 1))
             time_ps += share * (cost.sample_ps * length + cost.pair_ps * keys)

@@ -51,7 +51,7 @@ class Snapshots:
             first_token_ns=cells.first_token_ns,
             served=self._requests.shares.served[cells.share],
             weight=self._requests.shares.weights[cells.share],
-            **draft_columns(cells, self._requests.drafter)._asdict(),
+            **draft_columns(cells, self._requests.shares, self._requests.drafter)._asdict(),
         )
         snapshot = Snapshot(
             step=step,

@@ -14,6 +14,7 @@ from kvplane.contract.cost import pairs
 from kvplane.contract.footprint import Column
 from kvplane.dataplane.engine.records.journal import Drafted
 from kvplane.dataplane.engine.requests.acceptance import acceptance, has_drifted, learn, misses
+from kvplane.dataplane.engine.requests.fair_shares import Shares
 from kvplane.dataplane.engine.requests.live import LiveRequests
 from kvplane.dataplane.engine.requests.request import ANY_TOKEN, Phase, Request
 from kvplane.dataplane.engine.requests.table import Columns
@@ -30,14 +31,14 @@ class DraftColumns(NamedTuple):
     draft_lag: Column
 
 
-def draft_columns(cells: Columns, drafter: Drafter | None) -> DraftColumns:
+def draft_columns(cells: Columns, shares: Shares, drafter: Drafter | None) -> DraftColumns:
     zeros = np.zeros_like(cells.number)
     if drafter is None:
         return DraftColumns(zeros, zeros, zeros, zeros)
     every = slice(None)
     return DraftColumns(
         draft_room=np.minimum(_room(cells, every), drafter.most_tokens),
-        acceptance=acceptance(cells, every),
+        acceptance=acceptance(cells, shares, every),
         draft_misses=misses(cells),
         draft_lag=cells.known - 1 - cells.drafter_read if drafter.keeps_kv else zeros,
     )
@@ -112,16 +113,18 @@ class Speculation:
         indexes = step.indexes[rows]
         lengths, gained = np.array((drafted, accepted))[:, running]
         table = self._table.columns
+        shares = self._requests.shares
         if not step.batch.drafts:
-            learn(table, indexes, lengths, gained)
+            learn(table, shares, indexes, lengths, gained)
             return True
         table.computed[indexes] += gained
         table.known[indexes] += gained
         if self._drafter.keeps_kv:  # It has not read the last token that it drafted.
             table.drafter_read[indexes] += np.minimum(gained, np.maximum(0, lengths - 1))
         self._requests.charge(indexes, gained)  # as plain decoding would
-        learn(table, indexes, lengths, gained)
-        return not has_drifted(acceptance(table, indexes), step.grants.allowance.acceptance[rows])
+        learn(table, shares, indexes, lengths, gained)
+        planned = step.grants.allowance.acceptance[rows]
+        return not has_drifted(acceptance(table, shares, indexes), planned)
 
 
 def _room(table: Columns, indexes: Column | slice) -> Column:

@@ -23,7 +23,7 @@ DRAFT_LEASE = 8
 FIRST_LEASE = 4
 """That, until the drafter's own cost is measured."""
 
-TRIAL_INTERVAL = 128
+TRIAL_INTERVAL = 256
 """In every so many steps one token is drafted, whatever it costs, so that the cost is measured."""
 
 _ONE_DRAFT_TOKEN = Work(0, 0, 0, 0, draft_passes=1, draft_tokens=1)

@@ -17,14 +17,14 @@ from kvplane.contract.snapshot import Mask, Snapshot
 from kvplane.controlplane.policy.base import NO_LIMIT
 from kvplane.controlplane.policy.drafts.room import LONGEST_DRAFT
 
-LAG_TOKENS = 128
+LAG_TOKENS = 256
 """A drafter's reading is spread over as many tokens as the request has had, or at least these."""
 
 BEHIND_WEIGHT = 2
 """A token counts this many times if its stream is behind its target."""
 
-LEAST_GAIN_PERCENT = 1
-"""Drafts must shorten the time per token by this much, since the costs are estimates."""
+LEAST_GAIN_PERCENT = 3
+"""Drafts must shorten the time per token by this much, since those that look best are overrated."""
 
 _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
 

@@ -1,7 +1,8 @@
-"""What a request's drafts are worth, going by its own earlier ones.
+"""What a request's drafts are worth, going by its own earlier ones and its tenant's.
 
-An estimate follows from the request's lengths and its recorded counts alone, in integers. So a
-replay has the same, and no request learns from another's.
+An estimate follows from lengths and recorded counts alone, in integers, so a replay has the same.
+A request starts from what the others of its tenant and class have shown, since finding out for
+itself costs a draft model its whole prompt. No tenant learns from another.
 
 A *trial* is a drafted token whose predecessors were accepted, and a *miss* is an ask at which the
 drafter proposes nothing. Both fade while the drafter is not asked, so that a request whose drafts
@@ -12,21 +13,28 @@ import numpy as np
 
 from kvplane.contract.cost import PERMILLE
 from kvplane.contract.footprint import Column
+from kvplane.dataplane.engine.requests.fair_shares import Shares
 from kvplane.dataplane.engine.requests.table import Columns
 
 _PRIOR = 750  # permille. It is hopeful, since only drafting can correct it.
 _PRIOR_TRIALS = 3
+_OTHERS_TRIALS = 8  # the most that a tenant's other requests count for, at one for each four
 _MEMORY = 16  # drafts, or asks
 _HALVED_AFTER = 128  # tokens without an ask
 _DRIFT = 200  # permille
 
 
-def acceptance(table: Columns, indexes: Column | slice) -> Column:
+def acceptance(table: Columns, shares: Shares, indexes: Column | slice) -> Column:
     """In thousandths, the chance that a trial succeeds."""
     idle = table.known[indexes] - table.asked_until[indexes]
-    successes = _faded(table.draft_successes[indexes], idle) + _PRIOR_TRIALS * _PRIOR
-    trials = _faded(table.draft_trials[indexes], idle) + _PRIOR_TRIALS * PERMILLE
-    return successes * PERMILLE // trials
+    successes = table.draft_successes[indexes]
+    trials = table.draft_trials[indexes]
+    share = table.share[indexes]
+    others_trials = np.maximum(shares.draft_trials[share] - trials, 0)
+    others_successes = np.maximum(shares.draft_successes[share] - successes, 0)
+    prior = _rate(np.minimum(others_successes, others_trials), others_trials, _PRIOR, _PRIOR_TRIALS)
+    weight = _PRIOR_TRIALS + np.minimum(others_trials // PERMILLE // 4, _OTHERS_TRIALS)
+    return _rate(_faded(successes, idle), _faded(trials, idle), prior, weight)
 
 
 def misses(table: Columns) -> Column:
@@ -40,7 +48,9 @@ def has_drifted(now: Column, planned: Column) -> bool:
     return bool(np.count_nonzero(fallen | (now > planned + _DRIFT)))
 
 
-def learn(table: Columns, indexes: Column, drafted: Column, accepted: Column) -> None:
+def learn(
+    table: Columns, shares: Shares, indexes: Column, drafted: Column, accepted: Column
+) -> None:
     """From one ask of each of these requests. `known` counts the tokens that it has given."""
     known = table.known[indexes]
     idle = known - 1 - accepted - table.asked_until[indexes]
@@ -55,6 +65,16 @@ def learn(table: Columns, indexes: Column, drafted: Column, accepted: Column) ->
         trials = np.minimum(accepted + 1, drafted)
         for evidence, more in (table.draft_successes, accepted), (table.draft_trials, trials):
             evidence[indexes] = evidence[indexes] * kept // _MEMORY + PERMILLE * more
+        share = table.share[indexes]
+        tried = share[~missed]
+        for evidence, more in (shares.draft_successes, accepted), (shares.draft_trials, trials):
+            evidence[tried] = evidence[tried] * (_MEMORY - 1) // _MEMORY
+            np.add.at(evidence, share, PERMILLE * more)
+
+
+def _rate(successes: Column, trials: Column, prior: Column | int, weight: Column | int) -> Column:
+    """The prior counts as `weight` trials."""
+    return (successes + weight * prior) * PERMILLE // (trials + weight * PERMILLE)
 
 
 def _faded(evidence: Column, idle: Column) -> Column:

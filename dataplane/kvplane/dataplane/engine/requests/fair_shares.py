@@ -37,7 +37,7 @@ class Shares:
         self._classes: dict[int, _Class] = {}
         self._free: list[int] = []
         self._settings = PolicySettings()
-        self._use(np.zeros((5, 0), np.int64))
+        self._use(np.zeros((7, 0), np.int64))
 
     def join(self, request: Request) -> int:
         """Return the index of the request's share. It also stands for the tenant in snapshots."""
@@ -106,6 +106,8 @@ class Shares:
         self.served[index] = peers.idle.discard(tenant) or 0
         self.weights[index] = self._settings.weight_of(tenant)
         self._class_priority[index] = class_priority
+        self.draft_successes[index] = 0
+        self.draft_trials[index] = 0
 
     def _close(self, class_priority: int, tenant: str) -> None:
         peers = self._classes[class_priority]
@@ -124,3 +126,6 @@ class Shares:
         self._class_priority: Column = cells[2]
         self._members: Column = cells[3]  # live requests
         self._unstarted: Column = cells[4]  # of those
+        # acceptance.py keeps these, in thousandths.
+        self.draft_successes: Column = cells[5]
+        self.draft_trials: Column = cells[6]
