@@ -91,8 +91,8 @@ def _encoder_fault(snapshot: Snapshot, plan: Plan) -> str | None:
     if not snapshot.has_images and not np.count_nonzero(rows.encodes):
         return None
     limits = snapshot.limits
-    read = {}  # lengths by image
-    made = {}
+    read: dict[int, int] = {}  # lengths by image
+    made: dict[int, int] = {}
     for row in (rows.tokens | rows.encodes).nonzero()[0].tolist():
         number = snapshot.requests.number[row]
         spans = [] if snapshot.decodes[row] else snapshot.spans(row, rows.tokens[row])

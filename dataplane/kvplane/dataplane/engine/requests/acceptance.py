@@ -74,7 +74,8 @@ def learn(
 
 def _rate(successes: Column, trials: Column, prior: Column | int, weight: Column | int) -> Column:
     """The prior counts as `weight` trials."""
-    return (successes + weight * prior) * PERMILLE // (trials + weight * PERMILLE)
+    rate: Column = (successes + weight * prior) * PERMILLE // (trials + weight * PERMILLE)
+    return rate
 
 
 def _faded(evidence: Column, idle: Column) -> Column:
