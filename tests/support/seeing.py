@@ -100,6 +100,16 @@ def their_logits(model, tokens, spans):
     ids = torch.tensor([tokens])
     is_image = (ids == IMAGE_TOKEN).long()
     inputs = _their_inputs(model.config.model_type, spans, is_image) if spans else {}
+    if spans and model.config.model_type == "gemma4_unified":
+        # Its forward would make other masks than these, which are those of the rest of Gemma 4.
+        inputs["attention_mask"] = model.create_masks_for_generate(
+            config=model.config,
+            inputs_embeds=torch.empty(1, len(tokens), 0),
+            attention_mask=None,
+            cache=None,
+            position_ids=None,
+            mm_token_type_ids=is_image,
+        )
     with torch.no_grad():
         return model(input_ids=ids, use_cache=False, **inputs).logits[0]
 

@@ -244,7 +244,7 @@ SEEING = {
         _GEMMA4_TOWER | {"standardize": True},
     ),
     "gemma4 unified": _seeing(
-        _GEMMA4 | {"layer_types": [_SLIDING, _FULL], "sliding_window": 2 * WINDOW},
+        _GEMMA4 | {"layer_types": [_FULL, _SLIDING, _FULL], "num_hidden_layers": 3},
         "gemma4_unified",
         {"patch_size": 4, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 80},
     ),

@@ -211,6 +211,10 @@ class _Gemma4Patches(Vision, frozen=True, kw_only=True):
     def stand_in_token(self) -> int:
         return self.pad_token_id
 
+    def is_bidirectional(self, window: int) -> bool:
+        """As in Google's code and vLLM. For the 12B, transformers' `forward` has an older mask."""
+        return self.bidirectional and window != FULL_ATTENTION
+
     @property
     def longest_side(self) -> int:
         """In patches."""
@@ -249,9 +253,6 @@ class Gemma4Vision(_Gemma4Patches, frozen=True, kw_only=True):
     def of_text(cls, given: Fields) -> Fields:
         return _of_gemma4_text(given, bidirectional_by_default=None)
 
-    def is_bidirectional(self, window: int) -> bool:
-        return self.bidirectional and window != FULL_ATTENTION
-
     @property
     def longest_side(self) -> int:
         return self.position_embedding_size
@@ -283,9 +284,6 @@ class Gemma4UnifiedVision(_Gemma4Patches, frozen=True, kw_only=True):
     @classmethod
     def of_text(cls, given: Fields) -> Fields:
         return _of_gemma4_text(given, bidirectional_by_default="vision")
-
-    def is_bidirectional(self, window: int) -> bool:
-        return self.bidirectional
 
     @property
     def longest_side(self) -> int:
