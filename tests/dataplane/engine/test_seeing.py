@@ -3,9 +3,11 @@
 import functools
 
 import pytest
+import torch
 
 from kvplane.dataplane.drafting.ngram import NgramDrafter
 from kvplane.dataplane.drafting.options import SpeculativeConfig
+from kvplane.dataplane.engine.landing import NOT_ENCODED
 from kvplane.dataplane.protocol.submission import Outcome
 from kvplane.dataplane.runner.model_runner import ModelRunner
 from support.recorded_logits import BLOCK_SIZE
@@ -101,6 +103,34 @@ def test_a_bad_image_fails_its_request_each_time_and_no_other(loaded):
         world.drain()
         assert failed.outcome is Outcome.ERROR
         assert served.outcome is Outcome.LENGTH
+
+
+@pytest.mark.parametrize("meanwhile", [None, lambda: None], ids=["in turn", "overlapping"])
+def test_a_tower_that_runs_out_of_memory_fails_one_request_at_once_and_leaves_nothing_behind(
+    meanwhile, loaded
+):
+    runner, model = loaded("qwen3.5")
+    world = runner.world(max_num_batched_tokens=64)
+    small = prompt_of("qwen3.5", [1], text=1)
+    large = prompt_of("qwen3.5", [2, 3], text=1)
+    large.tokens += [5] * 200  # Its logits are steps away.
+    unlucky = torch.from_numpy(large.spans[0].inputs["pixel_values"].numpy())
+
+    def run_out(_tower, arguments):
+        if any(torch.equal(span["pixel_values"], unlucky) for span in arguments[0]):
+            raise torch.OutOfMemoryError
+
+    served = submit(world, small, tokens=2)
+    failed = submit(world, large, tokens=2)
+    with runner._worker.encoder._tower.register_forward_pre_hook(run_out):
+        while failed.outcome is None:
+            world.step(meanwhile=meanwhile)
+    assert failed.detail == NOT_ENCODED
+    assert max(runner.chunk_ends) < len(large.tokens)
+    again = submit(world, large, tokens=2)
+    world.drain()
+    assert served.outcome is again.outcome is Outcome.LENGTH
+    assert largest_error(model, world) < TOLERANCE
 
 
 def test_drafts_change_no_token_of_an_answer_about_images(loaded, monkeypatch):

@@ -157,7 +157,7 @@ def test_a_span_that_miscounts_a_known_image_fails_alone(seeing_model, expected)
     add(batch, runner, bad)
     add(batch, runner, good)
     output = step(runner, batch)
-    assert output.failed == [0]
+    assert output.failed == output.unencoded == [0]
     assert output.tokens == [expected("idefics3")[-1].argmax()]
 
 

@@ -41,7 +41,7 @@ class Encoding:
             (step.requests[row], image)
             for row in step.grants.prefills
             for image in batch.images.get(row, ())
-            if image.span.end > batch.starts[row] > image.span.start - batch.lengths[row]
+            if batch.reaches(row, image.span)
         ]
         if not reached:
             return
@@ -56,7 +56,7 @@ class Encoding:
         batch.work = batch.work._replace(encoded=sum(each.length for each in step.encodes))
 
     def distrust(self, failed: Request) -> None:
-        """Its logits were not numbers, and an output of the encoder may be the cause."""
+        """An output of the encoder may be why it failed, so its images are encoded anew."""
         for image in failed.images:
             self._cache.drop(image.key)
 

@@ -13,6 +13,9 @@ from kvplane.dataplane.protocol.sampling import Logprobs
 from kvplane.dataplane.protocol.submission import Outcome
 from kvplane.dataplane.runner.interface import StepOutput
 
+NOT_NUMBERS = "The model's logits were not numbers. Try --dtype float32 or bfloat16."
+NOT_ENCODED = "An image could not be encoded, and the node's log says why. Try again."
+
 
 class Lander:
     def __init__(self, requests: LiveRequests, encoding: Encoding) -> None:
@@ -24,8 +27,10 @@ class Lander:
     def accept(self, step: Step, output: StepOutput) -> None:
         """Give each request its tokens, up to the one that ends it."""
         turn = step.turn
+        for row in output.unencoded:
+            self._fail(step.requests[row], NOT_ENCODED, turn)
         for row in output.failed:
-            self._fail(step.requests[row], turn)
+            self._fail(step.requests[row], NOT_NUMBERS, turn)
         for row, logprobs in output.prompt_logprobs.items():
             so_far = step.requests[row].prompt_logprobs
             assert so_far is not None
@@ -52,9 +57,8 @@ class Lander:
             indexes = np.delete(indexes, unwanted)
         self._table.columns.last_token[indexes] = turn.tokens
 
-    def _fail(self, request: Request, turn: Turn) -> None:
+    def _fail(self, request: Request, why: str, turn: Turn) -> None:
         if request.phase is not Phase.ENDED:
-            why = "The model's logits were not numbers. Try --dtype float32 or bfloat16."
             self._requests.end(request, Outcome.ERROR, why, turn)
         self._ledger.distrust(request.account)
         self._encoding.distrust(request)

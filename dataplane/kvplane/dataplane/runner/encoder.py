@@ -1,7 +1,7 @@
 """Runs the vision tower, and holds its outputs by key. The engine says what to make and to drop.
 
-A span that cannot be encoded gets embeddings that are not numbers. So its request fails as one
-with such logits does, and no other row is touched.
+A span that cannot be encoded fails the rows that read it, and the engine then drops its key. Its
+embeddings are not numbers, so that nobody gets an answer from the KV that was made of them.
 """
 
 import logging
@@ -16,7 +16,7 @@ from torch import Tensor
 from kvplane.dataplane.models.vision.config import PIXELS, Vision
 from kvplane.dataplane.models.vision.towers import Inputs, Tower
 from kvplane.dataplane.protocol.images import ImageSpan
-from kvplane.dataplane.runner.interface import ImageKey, RowImage
+from kvplane.dataplane.runner.interface import Batch, ImageKey, RowImage
 from kvplane.kernels.host import usable_threads
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 class Encoder:
     def __init__(self, vision: Vision, tower: Tower) -> None:
-        self.outputs: dict[ImageKey, Tensor] = {}
+        self.outputs: dict[ImageKey, Tensor | None] = {}  # None for one that failed
         self._vision = vision
         self._tower = tower
         weight = next(tower.parameters())
@@ -42,9 +42,18 @@ class Encoder:
             self.outputs.update(zip((image.key for image in images), outputs, strict=True))
 
     def embeddings(self, image: RowImage) -> Tensor:
-        output = self.outputs[image.key]
-        # Two requests may have the same pixels, and disagree on how many tokens those make.
-        return output if len(output) == image.span.length else self._not_numbers(image.span)
+        if (output := self._output(image)) is not None:
+            return output
+        not_a_number = torch.tensor(torch.nan, device=self._device)
+        return not_a_number.expand(image.span.length, self._vision.text_size)
+
+    def failed_rows(self, batch: Batch) -> list[int]:
+        """Those whose chunks read a span that could not be encoded."""
+        return [
+            row
+            for row, images in batch.images.items()
+            if any(self._output(it) is None for it in images if batch.reaches(row, it.span))
+        ]
 
     def run_largest_call(self, tokens: int) -> None:
         """Of blank spans, each as long as it may be."""
@@ -52,7 +61,12 @@ class Encoder:
         if not self._vision.fault(span):  # or else the budget is too small for any image
             self._call([span] * math.ceil(tokens / span.length))
 
-    def _encode(self, spans: Sequence[ImageSpan]) -> list[Tensor]:
+    def _output(self, image: RowImage) -> Tensor | None:
+        output = self.outputs[image.key]
+        # Two requests may have the same pixels, and disagree on how many tokens those make.
+        return output if output is not None and len(output) == image.span.length else None
+
+    def _encode(self, spans: Sequence[ImageSpan]) -> Sequence[Tensor | None]:
         try:
             fault = next(filter(None, map(self._vision.fault, spans)), "")
             if not fault:
@@ -62,11 +76,7 @@ class Encoder:
         if len(spans) > 1:
             return [output for span in spans for output in self._encode([span])]
         log.warning("An image cannot be encoded, so its request fails. %s", fault)
-        return [self._not_numbers(spans[0])]
-
-    def _not_numbers(self, span: ImageSpan) -> Tensor:
-        one = torch.tensor(torch.nan, device=self._device)
-        return one.expand(span.length, self._vision.text_size)
+        return [None]
 
     def _call(self, spans: Sequence[ImageSpan]) -> list[Tensor]:
         with torch.inference_mode(), _all_threads():

@@ -15,11 +15,9 @@ def spans_of(batch: Batch, embed: Callable[[RowImage], Tensor] | None) -> dict[i
     """Without `embed`, images are embedded as zeros, which the workers' sum leaves out."""
     spans: dict[int, list[Span]] = {}
     for row, images in batch.images.items():
-        start = batch.starts[row]
-        end = start + batch.lengths[row]
         for image in images:
             span = image.span
-            reached = start < span.end and span.start < end
+            reached = batch.reaches(row, span)
             if reached or span.grid:  # A grid shifts the positions of all that follows it.
                 embeddings = embed(image) if reached and embed else None
                 spans.setdefault(row, []).append(

@@ -127,6 +127,11 @@ class Batch:
         if state_table:
             self.state_tables.append(state_table)
 
+    def reaches(self, row: int, span: ImageSpan) -> bool:
+        """Whether the row's chunk has any of the span's tokens."""
+        start = self.starts[row]
+        return start < span.end and span.start < start + self.lengths[row]
+
     def wanted(self) -> list[int]:
         """The indexes in `token_ids` whose logits are needed, in rising order."""
         if self.scored is not None:
@@ -157,6 +162,7 @@ class StepOutput:
     tokens: list[int]  # every row's, end to end
     counts: list[int]  # of tokens, for each row of the batch
     failed: list[int] = field(default_factory=list)  # rows whose logits were not numbers
+    unencoded: list[int] = field(default_factory=list)  # rows whose image the encoder failed on
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by index in `tokens`
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by row
     encode_ns: int = 0  # the encoder's part of the step, where the host can time it

@@ -32,10 +32,18 @@ class _PromptScores(NamedTuple):
     scores: Scores
 
 
+class _Encoded(NamedTuple):
+    duration_ns: int = 0  # 0 on a GPU, where the work is only queued
+    failed_rows: Sequence[int] = ()
+
+
+_NOTHING_ENCODED = _Encoded()
+
+
 class _Forwarded(NamedTuple):
     logits: Tensor
     prompt_scores: list[_PromptScores]
-    encode_ns: int
+    encoded: _Encoded
 
 
 class ModelRunner:
@@ -65,7 +73,7 @@ class ModelRunner:
         self._forwarded: _Forwarded | None = None
         self._draws: Draws | None = None
         self._prompt_scores: list[_PromptScores] = []  # of the step that `_draws` is of
-        self._encode_ns = 0  # likewise
+        self._encoded = _NOTHING_ENCODED  # likewise
 
         config = self._worker.whole
         device = self._worker.device
@@ -151,7 +159,7 @@ class ModelRunner:
         self._worker.write_blocks(blocks, shards[0])
 
     def forward(self, batch: Batch) -> None:
-        encode_ns = self._encode(batch)
+        encoded = self._encode(batch)
         passes, rest = split_off_prompts(batch, whole_spans=self._whole_spans)
         prompt_scores = []
         for each in passes:
@@ -160,20 +168,21 @@ class ModelRunner:
                 scores = self._sampler.score(logits, each.following, each.alternatives)
                 prompt_scores.append(_PromptScores(rows=each.rows, scores=scores))
         self._forwarded = _Forwarded(
-            logits=self.logits(rest), prompt_scores=prompt_scores, encode_ns=encode_ns
+            logits=self.logits(rest), prompt_scores=prompt_scores, encoded=encoded
         )
 
     def sample(self, batch: Batch) -> None:
         assert self._forwarded is not None, "sample without forward"
         self._draws = self._sampler.draw(self._forwarded.logits, batch)
         self._prompt_scores = self._forwarded.prompt_scores
-        self._encode_ns = self._forwarded.encode_ns
+        self._encoded = self._forwarded.encoded
         self._forwarded = None
 
     def collect(self) -> StepOutput:
         assert self._draws is not None, "collect without sample"
         output = self._draws.wait()
-        output.encode_ns = self._encode_ns
+        output.encode_ns = self._encoded.duration_ns
+        output.unencoded += self._encoded.failed_rows
         for rows, scores in self._prompt_scores:
             for row, logprobs in zip(rows, scores.on_host(), strict=True):
                 output.prompt_logprobs.setdefault(row, []).append(logprobs)
@@ -197,14 +206,16 @@ class ModelRunner:
             call(self._remotes, "logits", without_sampling)
         return self._worker.logits(batch, drawn=self._draws.tokens if self._draws else None)
 
-    def _encode(self, batch: Batch) -> int:
-        """Return how long it took, or 0 on a GPU, where it is only queued."""
-        if not self._worker.encoder:
-            return 0
+    def _encode(self, batch: Batch) -> _Encoded:
+        if not (encoder := self._worker.encoder):
+            return _NOTHING_ENCODED
         began_ns = time.monotonic_ns()
-        self._worker.encoder.update(batch.forgets, batch.encodes)
+        encoder.update(batch.forgets, batch.encodes)
         is_done = batch.encodes and self._worker.device.type == "cpu"
-        return time.monotonic_ns() - began_ns if is_done else 0
+        return _Encoded(
+            duration_ns=time.monotonic_ns() - began_ns if is_done else 0,
+            failed_rows=encoder.failed_rows(batch),
+        )
 
     def _load_draft_model(self, folder: Path) -> DraftModel:
         config = self._options.speculative_config
