@@ -16,6 +16,7 @@ from kvplane.dataplane.models.vision.config import Vision
 from kvplane.dataplane.protocol.images import Array
 from kvplane.dataplane.protocol.sampling import SamplingParams
 from kvplane.dataplane.runner import prompt_passes, worker
+from kvplane.dataplane.runner.backend import choose_tower_dtype
 from kvplane.dataplane.runner.encoder_room import EncoderRoom
 from kvplane.dataplane.runner.interface import Batch, PromptStretch
 from kvplane.dataplane.runner.model_runner import ModelRunner
@@ -184,6 +185,16 @@ def test_random_weights_in_16_bits_take_the_largest_call(name, seeing_model):
     [tokens] = outputs
     assert len(tokens) >= 140
     assert tokens.isfinite().all()
+
+
+def test_a_tower_may_pass_the_range_of_float16_beside_a_model_in_float16(seeing_model):
+    runner = runner_of(seeing_model("qwen3.5"), dtype="float16")
+    runner._worker.encoder._tower.visual.blocks[-1].mlp.linear_fc2.weight.mul_(1e6)
+    prompt = prompt_of("qwen3.5", [1])
+    batch = Batch(encodes=prompt.images)
+    add(batch, runner, prompt)
+    assert not step(runner, batch).failed
+    assert choose_tower_dtype(torch.float16, torch.device("cuda")) == torch.bfloat16
 
 
 def test_a_quantised_language_model_keeps_the_tower_as_stored(seeing_model, expected):

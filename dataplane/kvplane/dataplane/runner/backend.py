@@ -34,9 +34,13 @@ def choose_dtype(name: str, config: ModelConfig) -> torch.dtype:
 
 
 def choose_tower_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """Without instructions for them, torch's 16-bit products take four times as long on a CPU."""
-    native = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    return dtype if native or device.type != "cpu" else torch.float32
+    """Never float16, which the activations of Qwen's towers can overflow."""
+    if dtype == torch.float32:
+        return dtype
+    if device.type != "cpu":
+        return torch.bfloat16
+    # Without instructions for them, torch's 16-bit products take four times as long.
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
 def choose_device(name: str, kernels: str) -> torch.device:
