@@ -234,6 +234,7 @@ def test_the_pool_leaves_room_for_the_encoder(seeing_model, monkeypatch):
         (True, 64, {}, (64, 16_384)),
         (False, 64, {}, (2048, 16_384)),
         (False, 16_384, {}, (16_384, 32_768)),
+        (True, 16_384, {}, (2048, 16_384)),
         (True, 64, {"max_num_encoder_input_tokens": 10_000}, (10_000, 20_000)),
         (False, 64, {"encoder_cache_size": 100}, (100, 100)),
     ],
@@ -242,6 +243,14 @@ def test_the_budget_and_the_cache(on_cpu, most_tokens, flags, sizes):
     vision = Vision(given={}, text_size=8, most_tokens=most_tokens)
     room = EncoderRoom.of(vision, ModelOptions(**flags), on_cpu=on_cpu)
     assert (room.budget, room.cache) == sizes
+
+
+def test_a_node_that_will_refuse_large_images_says_so_as_it_starts(seeing_model, caplog):
+    runner_of(seeing_model("qwen3.5"))
+    assert "refused" not in caplog.text
+    any_photo = ImageOptions(mm_processor_kwargs={"max_pixels": 2**20})
+    runner_of(seeing_model("qwen3.5"), images=any_photo)
+    assert "An image can have 16384 tokens, and those of over 2048 will be refused" in caplog.text
 
 
 def rewrite_weights(change):

@@ -65,7 +65,7 @@ _SIZING = {
     "max_num_encoder_input_tokens": flag(
         COUNT,
         "image tokens that one step may encode (default: the largest image's, "
-        "and on a GPU at least 2048)",
+        "but at least 2048 on a GPU and at most 2048 on a CPU)",
     ),
     "encoder_cache_size": flag(
         COUNT,

@@ -6,7 +6,10 @@ from kvplane.contract.settings import Limits
 from kvplane.dataplane.models.vision.config import Vision
 from kvplane.dataplane.runner.options import ModelOptions
 
-GPU_BUDGET = 2048
+LEAST_GPU_BUDGET = 2048
+MOST_CPU_BUDGET = 2048
+"""It holds a Full HD screenshot for Qwen3.5. A phone's photo would be 20 times the work."""
+
 LEAST_CACHE = 16_384
 
 
@@ -21,7 +24,8 @@ class EncoderRoom:
     @classmethod
     def of(cls, vision: Vision, options: ModelOptions, *, on_cpu: bool) -> "EncoderRoom":
         """Every stream waits for an encoder call, so a CPU's is no longer than it must be."""
-        usual = vision.most_tokens if on_cpu else max(vision.most_tokens, GPU_BUDGET)
+        largest = vision.most_tokens
+        usual = min(largest, MOST_CPU_BUDGET) if on_cpu else max(largest, LEAST_GPU_BUDGET)
         budget = options.max_num_encoder_input_tokens or usual
         cache = options.encoder_cache_size or max(2 * budget, LEAST_CACHE)
         return cls(vision=vision, budget=min(budget, cache), cache=cache)

@@ -43,9 +43,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LONG_ON_A_CPU = 2048
-"""Tokens of one image. Only Qwen's processor makes more."""
-
 
 class Worker:
     def __init__(
@@ -123,11 +120,13 @@ class Worker:
             self.encoder_room = None
         else:
             self.encoder = Encoder(room.vision, tower)
-            if self.device.type == "cpu" and room.vision.most_tokens > LONG_ON_A_CPU:
+            if room.budget < room.vision.most_tokens:
                 log.warning(
-                    "One image can take %d tokens, and every stream waits while a CPU encodes it. "
-                    "To have pictures scaled down, lower max_pixels in --mm-processor-kwargs",
+                    "An image can have %d tokens, and those of over %d will be refused. Have "
+                    "pictures scaled down with --mm-processor-kwargs (Qwen3.5's max_pixels), or "
+                    "raise --max-num-encoder-input-tokens",
                     room.vision.most_tokens,
+                    room.budget,
                 )
 
     def _load_through_transformers(self) -> str:
