@@ -248,7 +248,7 @@ def test_an_estimate_follows_a_requests_own_drafts_and_no_other_tenants():
         return [world.step() and estimates(world, request) for _ in range(9)]
 
     assert first_requests("+") == first_requests("0")
-    assert first_requests("+")[:4] == [(750, 0, 0), (892, 0, 0), (774, 0, 0), (774, 62, 0)]
+    assert first_requests("+")[:4] == [(750, 0, 0), (892, 0, 0), (780, 0, 0), (780, 62, 0)]
 
 
 def test_a_request_starts_from_the_acceptance_of_its_own_tenant():
@@ -268,7 +268,7 @@ def test_an_estimate_recovers_while_nothing_is_drafted():
     low = estimates(world, request)[0]
     world.live.table.columns.known[request.index] += 400  # as many steps without a draft would
     assert low < 300
-    assert estimates(world, request)[0] > 500
+    assert estimates(world, request)[0] > 400
 
 
 def test_a_tenant_is_charged_for_accepted_tokens_and_not_for_rejected_ones():

@@ -1,7 +1,7 @@
 """What a request's drafts are worth, going by its own earlier ones and its tenant's.
 
 An estimate follows from lengths and recorded counts alone, in integers, so a replay has the same.
-A request starts from what the others of its tenant and class have shown, since finding out for
+A request starts from what the earlier drafts of its tenant and class show, since finding out for
 itself costs a draft model its whole prompt. No tenant learns from another.
 
 A *trial* is a drafted token whose predecessors were accepted, and a *miss* is an ask at which the
@@ -18,8 +18,9 @@ from kvplane.dataplane.engine.requests.table import Columns
 
 _PRIOR = 750  # permille. It is hopeful, since only drafting can correct it.
 _PRIOR_TRIALS = 3
-_OTHERS_TRIALS = 8  # the most that a tenant's other requests count for, at one for each four
+_OTHERS_TRIALS = 8  # the most that its tenant's other trials count for, at one for each four
 _MEMORY = 16  # drafts, or asks
+_TENANT_MEMORY = 128  # steps with drafts
 _HALVED_AFTER = 128  # tokens without an ask
 _DRIFT = 200  # permille
 
@@ -67,8 +68,10 @@ def learn(
             evidence[indexes] = evidence[indexes] * kept // _MEMORY + PERMILLE * more
         share = table.share[indexes]
         tried = share[~missed]
+        untried_for = np.minimum(idle, known - 1 - accepted - table.prompt[indexes])[~missed]
         for evidence, more in (shares.draft_successes, accepted), (shares.draft_trials, trials):
-            evidence[tried] = evidence[tried] * (_MEMORY - 1) // _MEMORY
+            remembered = evidence[tried] * (_TENANT_MEMORY - 1) // _TENANT_MEMORY
+            evidence[tried] = _faded(remembered, untried_for)
             np.add.at(evidence, share, PERMILLE * more)
 
 
