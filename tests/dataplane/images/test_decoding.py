@@ -132,3 +132,13 @@ def test_base64_is_read_as_any_tool_writes_it():
 def test_what_is_not_base64_is_refused(url):
     with pytest.raises(ImageError, match="base64"):
         file_of(url)
+
+
+@pytest.mark.parametrize(
+    ("payload", "stray"),
+    [("b'iVBORw0K'", "'"), ("data:image/png;base64,iVBORw0K", ":"), ("{base64_image}", "{")],
+)
+def test_a_slip_in_making_the_url_is_named(payload, stray):
+    with pytest.raises(ImageError) as refused:
+        file_of(f"data:image/png;base64,{payload}")
+    assert f"has {stray!r} in its base64" in str(refused.value)

@@ -17,6 +17,7 @@ from kvplane.dataplane.images.limits import ImageError
 Source = str | bytes  # a URL, which may be a data: one, or the file itself
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_NOT_BASE64 = re.compile(rb"[^\w\s+/=]")
 
 
 class Attached(NamedTuple):
@@ -63,7 +64,12 @@ def file_of(source: Source) -> bytes:
     header, comma, payload = source.partition(",")
     if not comma or "base64" not in header.lower():
         raise ImageError("is a data: URL without base64. Begin it with data:image/png;base64,")
+    text = unquote_to_bytes(payload).translate(_FROM_URL_SAFE)
+    # Such as Python's b'...' or a second header, whose letters would pass for the file's start.
+    if stray := _NOT_BASE64.search(text[:100]):
+        why = f"has {stray[0].decode('latin-1')!r} in its base64"
+        raise ImageError(f"{why}. Send the base64 alone, with no quotes and no second header.")
     try:
-        return binascii.a2b_base64(unquote_to_bytes(payload).translate(_FROM_URL_SAFE) + b"==")
+        return binascii.a2b_base64(text + b"==")
     except ValueError:
         raise ImageError("is not valid base64. Check that it is whole.") from None
