@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -391,8 +392,14 @@ class Router:
 
 
 def _subjects(news: Report) -> Iterable[str]:
-    told = (each.id for each in (*news.changes, *news.drafts, *news.encodes, *news.ends))
-    return *news.accepted, *news.yielded, *told
+    return chain(
+        news.accepted,
+        news.yielded,
+        (change.id for change in news.changes),
+        (draft.id for draft in news.drafts),
+        (span.id for span in news.encodes),
+        (end.id for end in news.ends),
+    )
 
 
 def _only_of(flights: dict[str, Flight], news: Report) -> Report:
