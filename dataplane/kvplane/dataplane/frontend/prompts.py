@@ -94,8 +94,17 @@ class PromptEncoder:
             check_token_ids(_param(prompt), tokens, self._ready.vocab_size)
             return array("i", tokens)
 
-        size = sum(self._size(prompt, keep) + _CHARS_FOR_A_CALL for prompt in prompts)
+        size = self._work(prompts, keep)
         return await self._preparer.run(ticket, "tokenizing", size, lambda: [*map(encode, prompts)])
+
+    def _work(self, prompts: Sequence[_Plain], keep: int | None = None) -> int:
+        """The room that a body has for images is not for more text."""
+        characters = sum(self._size(prompt, keep) for prompt in prompts)
+        if self._images and characters > MAX_BODY_BYTES:
+            why = f"The text has about {characters} characters, and a request may have"
+            why += f" {MAX_BODY_BYTES}. Shorten it."
+            raise ApiError(Failure.TOO_LARGE, why, param=_param(prompts[0]))
+        return characters + _CHARS_FOR_A_CALL * len(prompts)
 
     def _size(self, prompt: _Plain, keep: int | None = None) -> int:
         """The work, in characters of text. Raise ApiError if the prompt is far too long."""
@@ -112,9 +121,6 @@ class PromptEncoder:
         """Counting the tokens of megabytes would take seconds, and hold up sound prompts."""
         if characters <= ALWAYS_COUNTED:
             return
-        if characters > MAX_BODY_BYTES:  # only a body that may hold images has room for it
-            why = f"The prompt's text has about {characters} characters. Shorten it."
-            raise ApiError(Failure.TOO_LARGE, why, param=param)
         at_least = characters // self._tokenizer.longest_token
         if at_least > self._ready.max_model_len:
             size = f"about {characters} characters, which is at least {at_least} tokens"
@@ -188,11 +194,11 @@ class PromptEncoder:
         reader = self._reader(chat)
         markup = reader.markup
         reader.check_count("messages", len(chat.attachments.images))
-        encode = partial(self._tokenizer.encode, add_special_tokens=add_special_tokens)
-        size = self._size(replace(chat, attachments=None)) + _CHARS_FOR_A_CALL
+        encode = partial(markup.encode, add_special_tokens=add_special_tokens)
+        size = self._work([replace(chat, attachments=None)])
 
         def render() -> tuple[str, list[Attached], int]:
-            text, attached = markup.render(chat, self._turns(chat), partial(self._template, chat))
+            text, attached = markup.render(chat, self._turns(chat), self._template)
             return text, attached, len(encode(text))
 
         text, attached, count = await self._preparer.run(ticket, "tokenizing", size, render)

@@ -168,19 +168,25 @@ def test_a_system_turns_image_stands_where_it_was_put(qwen):
 
 
 @pytest.mark.parametrize("family", MARKUP)
-def test_text_cannot_take_an_images_place(family):
+def test_text_that_spells_an_images_token_stays_text(family):
     front_end = SeeingFrontEnd(family)
     placeholder, tokens = MARKUP[family]
     token = tokens["image_token"]
-    for texts in [placeholder], [token], [token[:3], token[3:]]:
-        parts = *map(text_part, texts), image_part(PICTURE)
-        if len(texts) == 1 or family == "gemma3":
-            with pytest.raises(ApiError, match=r"The (text|prompt) has <"):
-                front_end.ask(*parts)
-        else:  # on lines of their own, the halves stay text
-            wanted = tokens_of(front_end.ask(image_part(PICTURE))).count(319)
-            assert tokens_of(front_end.ask(*parts)).count(319) == wanted
+    plain = front_end.ask(text_part("Is @ a tag?"), image_part(PICTURE))
+    for spelled in placeholder, token, token * 2:
+        said = front_end.ask(text_part(f"Is {spelled} a tag?"), image_part(PICTURE))
+        assert front_end.text_of(said) == front_end.text_of(plain).replace("@", spelled)
+        assert tokens_of(said).count(319) == tokens_of(plain).count(319)
+        assert said.prompt_tokens - said.images[0].start == (
+            plain.prompt_tokens - plain.images[0].start
+        )
     assert front_end.ask(text_part(token)).images == ()
+
+
+def test_an_images_token_that_the_template_puts_together_is_refused():
+    halves = text_part("<image_so"), text_part("ft_token>")
+    with pytest.raises(ApiError, match="The prompt has <image_soft_token> 2 times"):
+        SeeingFrontEnd("gemma3").ask(*halves, image_part(PICTURE))
 
 
 def test_truncation_keeps_whole_spans(qwen):
@@ -218,6 +224,13 @@ def test_a_requests_images_have_limits_together(qwen, limit, monkeypatch, no_dec
     monkeypatch.setattr(reader, limit, 2399)
     with pytest.raises(ApiError, match="a request may have 2399"):
         qwen.ask(image_part(PICTURE), image_part(OTHER))
+
+
+def test_the_room_for_images_is_not_for_many_long_prompts(qwen):
+    ticket = qwen.builder.check(qwen.request({"messages": [user(WHAT)]}))
+    with pytest.raises(ApiError, match="about 17000000 characters") as refused:
+        asyncio.run(qwen.builder.prompts.encode(ticket, ["a" * 1_000_000] * 17, None))
+    assert refused.value.failure is Failure.TOO_LARGE
 
 
 def test_a_prompt_that_is_too_long_can_still_be_counted():

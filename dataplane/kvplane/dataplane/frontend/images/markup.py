@@ -1,16 +1,18 @@
 """Where images stand in a prompt: before its template, in its text, and among its tokens.
 
-Only an image makes an image's token. A prompt whose own text spells one is refused, since that
-token would take the place of the next image.
+Only an image makes an image's token. Where a chat's own text spells one, a secret seam is put into
+it, and the text on either side is tokenised apart. So it stays text.
 """
 
+import secrets
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
 
 from kvplane.dataplane.frontend.errors import ApiError, invalid
 from kvplane.dataplane.frontend.images.attachments import Attached, Attachments
@@ -22,6 +24,8 @@ from kvplane.dataplane.text.tokenizer import Tokenizer
 
 # The roles whose images the template is asked to write. Many take them from a user alone.
 _ATTEMPTS = {"system", "user", "tool"}, {"user"}, set[str]()
+
+Given = TypeVar("Given")
 
 
 class Markup:
@@ -39,14 +43,20 @@ class Markup:
                 raise unusable(f"the tokenizer has no special token {token}")
         self._anchor_id = tokenizer.added_tokens[self._anchor]
         self._image_id = tokenizer.added_tokens[self._image]
+        self._seam = secrets.token_hex(16)
 
     def render(
-        self, chat: Chat, turns: list[Json], template: Callable[[list[Json]], str]
+        self, chat: Chat, turns: list[Json], template: Callable[[Chat, list[Json]], str]
     ) -> tuple[str, list[Attached]]:
         """The text, with an anchor for each image, and the images in that order."""
         attachments = chat.attachments
         assert attachments is not None
-        self._refuse_spelled_tokens([turns, chat.tools, chat.template_kwargs])
+        turns = self._with_seams(turns)
+        chat = replace(
+            chat,
+            tools=self._with_seams(chat.tools),
+            template_kwargs=self._with_seams(chat.template_kwargs),
+        )
         images = [
             part
             for turn in turns
@@ -55,7 +65,7 @@ class Markup:
         ]
 
         def attempt(roles: set[str]) -> str:
-            return template([self._shown(turn, attachments, roles) for turn in turns])
+            return template(chat, [self._shown(turn, attachments, roles) for turn in turns])
 
         for roles in _ATTEMPTS[:-1]:
             with suppress(ApiError):
@@ -65,6 +75,14 @@ class Markup:
         if (count := text.count(self._anchor)) != len(images):
             raise _miscount("messages", count, self._anchor, len(images))
         return text, images
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Of what `render` or `expand_text` gives."""
+        first, *others = text.split(self._seam)
+        tokens = self._tokenizer.encode(first, add_special_tokens)
+        for piece in others:
+            tokens += self._tokenizer.encode(piece, add_special_tokens=False)
+        return tokens
 
     def expand_text(self, text: str, images: Sequence[Processed]) -> str:
         first, *others = text.split(self._anchor)
@@ -106,19 +124,19 @@ class Markup:
             start = int(places[0])
             if places[span.length - 1] != start + span.length - 1:
                 raise invalid("prompt", "Other tokens interrupt an image's. Check the gateway.")
-            placed.append(replace(span, start=start))
+            placed.append(msgspec.structs.replace(span, start=start))
             places = places[span.length :]
         return Encoded(tokens, tuple(placed))
 
     def _spelled(self, markup: str) -> str:
         return markup.format_map(self._spellings)
 
-    def _refuse_spelled_tokens(self, given: object) -> None:
+    def _with_seams(self, given: Given) -> Given:
         text = msgspec.json.encode(given).decode()
+        parted = text
         for token in (self._anchor, self._image):
-            if token in text:
-                why = f"The text has {token}, which is this model's token for an image"
-                raise invalid("messages", f"{why}. In a chat with images, spell it differently.")
+            parted = parted.replace(token, token[0] + self._seam + token[1:])
+        return given if parted == text else msgspec.json.decode(parted)
 
     def _shown(self, turn: Json, attachments: Attachments, roles: set[str]) -> Json:
         parts = [*attachments.parts(turn["content"])]
