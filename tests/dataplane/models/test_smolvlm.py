@@ -77,29 +77,31 @@ def runner(folder):
     return Seeing(folder, dtype="float32", block_size=16, blocks=64)
 
 
+def assert_chunks_end_inside(spans, runner):
+    assert len(runner.encoded) == len(spans)
+    for span in spans:
+        assert any(span.start < end < span.end for end in runner.chunk_ends)
+
+
+@pytest.mark.large
 @pytest.mark.parametrize(
-    ("tuning", "spans"),
-    [
-        pytest.param(UNTILED, 1, marks=pytest.mark.system, id="whole"),
-        pytest.param(TWO_TILES, 3, marks=pytest.mark.large, id="in tiles"),
-    ],
+    ("tuning", "spans"), [(UNTILED, 1), (TWO_TILES, 3)], ids=["whole", "tiled"]
 )
 def test_one_picture_in_chunks_that_end_inside_it_and_on_a_resume(tuning, spans, runner, ask):
     case = ask([CIRCLE], "What colour is the circle?", tuning)
+    assert len(case.spans) == spans
     assert "red" in case.words.lower()
     for given in (0, len(case.answer) // 2):
         world = runner.world(max_num_batched_tokens=CHUNK)
         output = array("i", case.answer[:given]).tobytes()
         request = case.submit(world, attempt=int(given > 0), output=output)
         world.drain()
-        assert len(runner.encoded) == spans
-        for span in case.spans:
-            assert any(span.start < end < span.end for end in runner.chunk_ends)
+        assert_chunks_end_inside(case.spans, runner)
         assert output_of(request) == case.answer
 
 
 @pytest.mark.system
-def test_several_pictures_after_preemption(runner, ask):
+def test_several_pictures_in_chunks_that_end_inside_them_and_after_preemption(runner, ask):
     case = ask([SQUARE, CIRCLE], "What does each picture show?", UNTILED)
     world = runner.world(max_num_batched_tokens=CHUNK, max_num_seqs=1, prefix_caching=False)
     victim = case.submit(world, priority=1)
@@ -108,5 +110,5 @@ def test_several_pictures_after_preemption(runner, ask):
     world.submit([5, 6, 7], 1)
     world.drain()
     assert victim.preemptions == 1
-    assert len(runner.encoded) == 2
+    assert_chunks_end_inside(case.spans, runner)
     assert output_of(victim) == case.answer

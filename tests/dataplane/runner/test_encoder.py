@@ -75,9 +75,12 @@ def assert_matches_in_chunks(runner, prompt, theirs):
         torch.testing.assert_close(runner.logits(batch)[0], theirs[end - 1], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kernels", ["reference", "cpu"])
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [*((name, "reference") for name in SEEING), ("gemma3", "cpu"), ("qwen3.5", "cpu")],
+)
 def test_logits_match_in_chunks(name, kernels, seeing_model, expected):
+    """`test_seeing.py` has every family on the C kernels."""
     runner = runner_of(seeing_model(name), kernels=kernels)
     assert_matches_in_chunks(runner, prompt_of(name, PICTURES), expected(name))
 
@@ -176,9 +179,13 @@ def test_a_step_calls_the_tower_once_where_shapes_allow(name, calls, seeing_mode
 
 
 @pytest.mark.parametrize("name", SEEING)
-def test_random_weights_in_16_bits_take_the_largest_call(name, seeing_model):
+def test_a_random_tower_in_16_bits_has_its_stated_size_and_takes_the_largest_call(
+    name, seeing_model
+):
     runner = runner_of(seeing_model(name), load_format="dummy", dtype="bfloat16")
     encoder = runner._worker.encoder
+    matrices = (weight for weight in encoder._tower.parameters() if weight.ndim > 1)
+    assert runner.encoder_room.vision.parameters == sum(map(torch.numel, matrices))
     outputs = []
     encoder._tower.register_forward_hook(lambda _tower, _inputs, output: outputs.append(output))
     encoder.run_largest_call(140)
@@ -205,13 +212,6 @@ def test_a_quantised_language_model_keeps_the_tower_as_stored(seeing_model, expe
     add(batch, runner, prompt)
     theirs = expected("idefics3")[-1]
     assert 0 < (runner.logits(batch)[0] - theirs).norm() < 0.1 * theirs.norm()
-
-
-@pytest.mark.parametrize("name", SEEING)
-def test_the_config_tells_the_size_of_the_tower(name, seeing_model):
-    runner = runner_of(seeing_model(name))
-    weights = runner._worker.encoder._tower.parameters()
-    assert runner.encoder_room.vision.parameters == sum(w.numel() for w in weights if w.ndim > 1)
 
 
 def test_the_pool_leaves_room_for_the_encoder(seeing_model, monkeypatch):
