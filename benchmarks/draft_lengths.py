@@ -100,7 +100,7 @@ def decide_fixed(length: int, snapshot: Snapshot, settings: PolicySettings) -> P
     rows = plan.rows
     granted = rows.tokens > 0
     wanted = np.minimum(snapshot.requests.draft_room, length) * (granted & snapshot.decodes)
-    budget = snapshot.limits.max_num_batched_tokens - rows.tokens.sum()
+    budget = snapshot.limits.draft_budget(int(rows.tokens.sum()))
     rows.draft[:] = np.clip(budget - (wanted.cumsum() - wanted), 0, wanted)
     most_steps = 1 if (granted & ~snapshot.decodes).any() else settings.max_lease_steps
     return replace(plan, lease=lease(snapshot, settings, rows, most_steps))

@@ -4,6 +4,7 @@ import numpy as np
 
 from kvplane.contract.occupancy import Occupancy
 from kvplane.contract.plan import LARGEST_CODE, Plan, Verdict
+from kvplane.contract.settings import DRAFTED_IN_A_STEP
 from kvplane.contract.snapshot import Snapshot
 
 
@@ -51,6 +52,8 @@ def _draft_fault(snapshot: Snapshot, plan: Plan) -> str | None:
     sound = (draft >= 0) & (draft <= room * (snapshot.decodes & (plan.rows.tokens > 0)))
     if not sound.all():
         return f"request {snapshot.requests.number[np.argmin(sound)]} has no room for its draft"
+    if draft.sum() > DRAFTED_IN_A_STEP:
+        return f"{draft.sum()} tokens are drafted, and a step has room for {DRAFTED_IN_A_STEP}"
     return None
 
 

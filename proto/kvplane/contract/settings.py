@@ -22,6 +22,9 @@ HEAVIEST_WEIGHT = 10_000
 SHARE_SCALE = 1 << 20
 """A token served to a tenant counts as this, divided by the tenant's weight."""
 
+DRAFTED_IN_A_STEP = 512
+"""Tokens, of all drafts together. A node keeps room for the logits of each, out of its KV pool."""
+
 
 def require_range(name: str, value: int, least: int, most: int = LARGEST_SETTING) -> None:
     if not least <= value <= most:
@@ -142,3 +145,7 @@ class Limits:
             require_range(name, getattr(self, name), 1)
         for name in ("num_speculative_tokens", "encoder_budget", "encoder_cache"):
             require_range(name, getattr(self, name), 0)
+
+    def draft_budget(self, granted_tokens: int) -> int:
+        """What a step that has so many tokens leaves for drafts."""
+        return min(self.max_num_batched_tokens - granted_tokens, DRAFTED_IN_A_STEP)

@@ -145,6 +145,7 @@ def test_fit_counts_the_draft_model_and_the_logits_of_drafts(capsys):
     drafted = fit(llama, flag(model=str(gemma), quantization="int4"))
     draft = fit(gemma, "--quantization", "int4")
     assert ngram["activation_bytes"] > plain["activation_bytes"]
+    assert ngram == fit(llama, flag(method="ngram", num_speculative_tokens=64))
     assert ngram["block_bytes"] == plain["block_bytes"]
     assert drafted["weight_bytes"] == plain["weight_bytes"] + draft["weight_bytes"]
     assert drafted["block_bytes"] >= plain["block_bytes"] + 16 * draft["kv_bytes_per_token"]

@@ -62,6 +62,12 @@ def test_a_draft_keeps_within_its_room_and_the_budget_that_prefill_leaves():
     assert lengths(stream(), waiting(30), cost=free, budget=16) == [0, 0]
 
 
+def test_all_drafts_together_keep_within_the_room_for_their_logits():
+    free = StepCost(base_ps=1000 * MS)
+    for cost in free, StepCost():
+        assert sum(lengths(*[stream(990)] * 300, cost=cost, slots=300, budget=2048)) == 512
+
+
 def test_a_long_prefill_does_not_make_drafts_look_cheap():
     assert lengths(stream(), waiting(60), budget=128) == [0, 0]
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from kvplane.common.errors import SettingsError
+from kvplane.contract.settings import DRAFTED_IN_A_STEP
 from kvplane.dataplane.drafting.options import SpeculativeConfig
 from kvplane.dataplane.images.options import ImageOptions
 
@@ -39,7 +40,7 @@ class ModelOptions:
     def most_draws(self, tokens: int, rows: int) -> int:
         """The rows of logits in a step of so many tokens and requests."""
         drafted = self.speculative_config.num_speculative_tokens if self.speculative_config else 0
-        return min(tokens, rows * (1 + drafted))
+        return min(tokens, rows + min(rows * drafted, DRAFTED_IN_A_STEP))
 
 
 def of_draft_model(target: ModelOptions) -> ModelOptions:

@@ -35,7 +35,7 @@ def choose_drafts(policy: Policy, ranking: Ranking, verdicts: Verdicts) -> int:
     granted = verdicts.tokens > 0
     rows = ranking.rows[(granted & snapshot.decodes)[ranking.rows]]
     room = room_for_drafts(snapshot, verdicts, rows)
-    budget = snapshot.limits.max_num_batched_tokens - int(verdicts.tokens.sum())
+    budget = snapshot.limits.draft_budget(int(verdicts.tokens.sum()))
     steps = -snapshot.step % TRIAL_INTERVAL or 1
     if budget and np.count_nonzero(room):
         choice = _choose(policy, verdicts, rows, room, budget)
