@@ -65,7 +65,7 @@ def test_a_node_that_has_neither_sends_no_byte_for_them():
 @pytest.mark.parametrize(
     ("table", "column", "cells", "complaint"),
     [
-        ("requests", "draft_room", (6, 0, 0), "out of range"),
+        ("requests", "draft_room", (-1, 0, 0), "out of range"),
         ("requests", "acceptance", (1001, 0, 0), "out of range"),
         ("requests", "draft_lag", (-1, 0, 0), "out of range"),
         ("images", "number", (2, 2, 2, 4), "not there"),

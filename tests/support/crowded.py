@@ -80,7 +80,7 @@ def _stream(rng):
         priority=own.priority,
         arrived_ns=began_ns - MS,
         first_token_ns=began_ns,
-        draft_room=rng.choice([0, 2, 8, 8]),
+        draft_room=rng.choice([0, 2, 40, 4000]),
         acceptance=rng.choice([0, 300, 600, 800, 950, 1000]),
         draft_misses=rng.choice([0, 0, 0, 500, 1000]),
         draft_lag=rng.choice([0, 1, 50, 3000]),

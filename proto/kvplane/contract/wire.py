@@ -223,12 +223,11 @@ def _snapshot_fault(snapshot: Snapshot) -> str | None:
 
 
 def _draft_fault(snapshot: Snapshot) -> str | None:
-    ceiling = snapshot.limits.num_speculative_tokens
-    if not ceiling:  # nothing reads the columns
+    if not snapshot.limits.num_speculative_tokens:  # nothing reads the columns
         return None
     requests = snapshot.requests
     bounds = (
-        (requests.draft_room, ceiling),
+        (requests.draft_room, LARGEST_SETTING),
         (requests.acceptance, PERMILLE),
         (requests.draft_misses, PERMILLE),
         (requests.draft_lag, LARGEST_SETTING),

@@ -358,7 +358,7 @@ class Requests(_message.Message):
     """with fair shares: its tenant's weight"""
     @_builtins.property
     def added(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
-        """draft_room: the longest draft that a decode can take now. 0 if none.
+        """draft_room: the longest draft that ends within max_tokens, whatever the ceiling. 0 if none.
         acceptance: in thousandths, the chance that a drafted token is accepted if those before it are.
         draft_misses: in thousandths, the chance that the drafter is asked and proposes nothing.
         draft_lag: tokens before the last that a drafter with KV must read before it can draft.

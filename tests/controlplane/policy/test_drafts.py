@@ -21,7 +21,7 @@ SLOPED = StepCost(base_ps=15_000 * MS, token_ps=5000 * MS)
 DRAFT_MODEL = replace(COST, draft_pass_ps=2000 * MS, draft_token_ps=500 * MS)
 
 
-def stream(acceptance=800, *, known=41, due_ms=1000, room=8, **fields):
+def stream(acceptance=800, *, known=41, due_ms=1000, room=4000, **fields):
     """It has had one token. Under `slo`, the next is due 50 ms after that came."""
     began_ns = NOW + (due_ms - 50) * MS
     times = {"arrived_ns": began_ns, "first_token_ns": began_ns}
@@ -87,6 +87,7 @@ def test_nobody_is_evicted_for_a_draft():
 
 def test_a_draft_model_reads_a_prompt_only_if_the_output_may_pay_for_it():
     assert lengths(stream(known=1001, draft_lag=1000), cost=DRAFT_MODEL) == [3]
+    assert lengths(stream(known=1001, draft_lag=1000, room=20), cost=DRAFT_MODEL) == [0]
     huge = stream(known=10_001, draft_lag=10_000)
     assert lengths(huge, cost=DRAFT_MODEL) == [0]
     assert lengths(huge._replace(prompt=8000), cost=DRAFT_MODEL) == [3]

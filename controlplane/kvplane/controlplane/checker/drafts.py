@@ -108,7 +108,8 @@ class _Drafts:
             lag: float = int(snapshot.requests.draft_lag[row])
             share = 1.0
             if expected:
-                lag *= self._yield(row) / max(256, known - int(snapshot.requests.prompt[row]))
+                hoped_for = max(256, known - int(snapshot.requests.prompt[row]))
+                lag *= self._yield(row) / min(hoped_for, int(snapshot.requests.draft_room[row]) + 1)
                 share = self._proposes(row)
             keys = sum(range(known + 1, known + length + 1))
             time_ps += share * (cost.sample_ps * length + cost.pair_ps * keys)

@@ -37,7 +37,7 @@ def draft_columns(cells: Columns, shares: Shares, drafter: Drafter | None) -> Dr
         return DraftColumns(zeros, zeros, zeros, zeros)
     every = slice(None)
     return DraftColumns(
-        draft_room=np.minimum(_room(cells, every), drafter.most_tokens),
+        draft_room=_room(cells, every),
         acceptance=acceptance(cells, shares, every),
         draft_misses=misses(cells),
         draft_lag=cells.known - 1 - cells.drafter_read if drafter.keeps_kv else zeros,

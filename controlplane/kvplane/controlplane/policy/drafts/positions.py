@@ -84,6 +84,7 @@ class Positions:
         verifying_ps = cost.sample_ps + cost.pair_ps * (known + depths + 1)
         reading_ps = cost.draft_token_ps * requests.draft_lag[rows]
         spread_over = np.maximum(known - requests.prompt[rows], LAG_TOKENS)
+        spread_over = np.minimum(spread_over, requests.draft_room[rows] + 1)  # all that is left
         yields = self._gain + PERMILLE * (depths == 0)
         shares_ps = verifying_ps * self._proposes + reading_ps // spread_over * yields
         self._usual_ps = cost.draft_token_ps + shares_ps // PERMILLE

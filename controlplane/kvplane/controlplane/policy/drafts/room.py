@@ -15,7 +15,8 @@ def room_for_drafts(snapshot: Snapshot, verdicts: Verdicts, rows: Column) -> Col
     """For granted decodes, best rank first. Without spare blocks, a draft ends with its block."""
     footprint = snapshot.footprint
     known = snapshot.requests.known[rows]
-    room = np.minimum(snapshot.requests.draft_room[rows], LONGEST_DRAFT)
+    ceiling = min(snapshot.limits.num_speculative_tokens, LONGEST_DRAFT)
+    room = np.minimum(snapshot.requests.draft_room[rows], ceiling)
     has_blocks = footprint.growth(known, room).cumsum() <= _spare_blocks(snapshot, verdicts)
     return np.where(has_blocks, room, np.minimum(room, -known % footprint.block_size))
 
