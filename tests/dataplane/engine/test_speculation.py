@@ -240,6 +240,15 @@ def test_a_lease_ends_when_its_drafts_fare_much_worse_than_planned():
     assert plans("0") > 1
 
 
+def test_a_lease_outlasts_the_bad_luck_of_one_stream_in_many():
+    world = drafting("0+++", kv_blocks=400, max_num_seqs=4)
+    for tenant in "abcd":
+        world.submit(PROMPT, 200, tenant=tenant)
+    world.step()
+    world.settings = PolicySettings(max_lease_steps=8)
+    assert sum(bool(world.step().decision) for _ in range(4)) == 1
+
+
 def test_an_estimate_follows_a_requests_own_drafts_and_no_other_tenants():
     def first_requests(other_faults):
         world = drafting("".join(own + other_faults for own in "+0-1"))

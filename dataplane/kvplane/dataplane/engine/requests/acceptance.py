@@ -44,9 +44,12 @@ def misses(table: Columns) -> Column:
 
 
 def has_drifted(now: Column, planned: Column) -> bool:
-    """A fall counts sooner than a rise, since each further step would lose time."""
-    fallen = now * PERMILLE < planned * (PERMILLE - _DRIFT)
-    return bool(np.count_nonzero(fallen | (now > planned + _DRIFT)))
+    """On average, since every stream waits for a new plan and one of many would not repay that.
+
+    A fall counts sooner than a rise, since each further step would lose time.
+    """
+    has_fallen = now.sum() * PERMILLE < planned.sum() * (PERMILLE - _DRIFT)
+    return bool(has_fallen or now.sum() > planned.sum() + _DRIFT * len(planned))
 
 
 def learn(
