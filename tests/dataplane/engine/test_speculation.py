@@ -288,6 +288,17 @@ def test_a_tenant_is_charged_for_accepted_tokens_and_not_for_rejected_ones():
     assert world.live.shares.served[request.share] == (len(request.tokens) - 1) * SHARE_SCALE
 
 
+def test_a_draft_model_that_stops_early_is_measured_by_the_passes_that_it_made():
+    world = drafting("-", keeps_kv=True)
+    measured = []
+    world.engine.meter.note_step = lambda work, *_: measured.append(work)
+    world.submit(PROMPT, 60)
+    for _ in range(4):
+        world.step()
+    assert world.drafter.asks[-1].most == 4
+    assert (measured[-1].draft_passes, measured[-1].draft_tokens) == (1, 1)
+
+
 def test_the_drafters_time_includes_the_overlap_that_it_loses_and_the_models_does_not():
     world = drafting("-", cost=StepCost())
     del world.engine.meter.note_step  # so that it measures

@@ -74,8 +74,9 @@ class Speculation:
         lag = max(0, self._drafter.tokens_read - read_before - len(requests))
 
         step.asked = Asked(rows=rows, requests=requests, allowed=allowed, drafts=drafts)
+        passes = passes_made(allowed, list(map(len, drafts)), self._drafter.keeps_kv)
         step.batch.work = step.batch.work._replace(
-            draft_passes=max(allowed), draft_tokens=sum(allowed) + lag
+            draft_passes=max(passes), draft_tokens=sum(passes) + lag
         )
         by_row = {}
         for row, request, tokens, draft in zip(
@@ -125,6 +126,11 @@ class Speculation:
         learn(table, shares, indexes, lengths, gained)
         planned = step.grants.allowance.acceptance[rows]
         return not has_drifted(acceptance(table, shares, indexes), planned)
+
+
+def passes_made(allowed: list[int], drafted: list[int], keeps_kv: bool) -> list[int]:
+    """For each ask. A draft model stops where it is unsure, and must not look cheap for that."""
+    return [max(1, tokens) for tokens in drafted] if keeps_kv else allowed
 
 
 def _room(table: Columns, indexes: Column | slice) -> Column:

@@ -8,6 +8,7 @@ from kvplane.contract.plan import Plan
 from kvplane.contract.record.drafts import Draft
 from kvplane.contract.snapshot import Snapshot
 from kvplane.dataplane.engine.cost_meter import Sample
+from kvplane.dataplane.engine.speculation import passes_made
 from kvplane.tools.simulator.simulated_drafter import Chances
 
 _PRIOR_WEIGHT = 3  # trials, asks or tokens
@@ -49,6 +50,7 @@ class Tally:
 class RecordedDrafts:
     """Follows the steps of an epoch."""
 
+    keeps_kv: bool = False  # the drafter
     whole: Tally = field(default_factory=Tally)
     by_number: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
     samples: list[Sample] = field(default_factory=list)  # of the drafter's time
@@ -70,8 +72,8 @@ class RecordedDrafts:
             self.by_number[number].note(allowed, draft)
             self.gained[number] += draft.accepted
         if self._allowed and draft_ns > 0:
-            lengths = self._allowed.values()
-            asked = sum(lengths) + self._lag
-            work = Work(0, 0, 0, 0, draft_passes=max(lengths), draft_tokens=asked)
+            drafted = [drafts.get(number, _NO_DRAFT).drafted for number in self._allowed]
+            passes = passes_made(list(self._allowed.values()), drafted, self.keeps_kv)
+            work = Work(0, 0, 0, 0, draft_passes=max(passes), draft_tokens=sum(passes) + self._lag)
             self.samples.append((work, draft_ns))
         self._lag = 0

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvplane.contract.record.drafts import Draft
+from kvplane.dataplane.engine.speculation import passes_made
 from kvplane.dataplane.runner.interface import DraftAsk
 from kvplane.tools.simulator.simulated_model import Guess, TimedModel
 
@@ -45,13 +46,15 @@ class SimulatedDrafter:
         self._guess = guess
 
     def propose(self, asks: Sequence[DraftAsk]) -> list[list[int]]:
-        tokens = sum(ask.most for ask in asks)
+        drafts = [self._draft(ask) for ask in asks]
+        passes = passes_made([ask.most for ask in asks], list(map(len, drafts)), self.keeps_kv)
+        tokens = sum(passes)
         if self.keeps_kv:
             unread = sum(len(ask.tokens) - ask.read for ask in asks)
             self.tokens_read += unread
             tokens += unread - len(asks)  # a request's last token is part of the first pass
-        self._model.spend_on_drafts(passes=max(ask.most for ask in asks), tokens=tokens)
-        return [self._draft(ask) for ask in asks]
+        self._model.spend_on_drafts(passes=max(passes), tokens=tokens)
+        return drafts
 
     def forget(self, number: int) -> None:
         """It keeps nothing."""

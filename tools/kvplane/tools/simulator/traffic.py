@@ -71,6 +71,7 @@ class _Reader:
 
     def take(self, segment: Segment) -> None:
         width = _FORMAT_1_HASH_BYTES if segment.header.format == 1 else PREFIX_HASH_BYTES
+        self.drafts.keeps_kv = segment.header.settings.drafter_keeps_kv
         for entry, decided in segment.turns():
             if entry.lost_before:
                 self.busy_since_ns = None
