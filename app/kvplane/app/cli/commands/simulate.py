@@ -22,7 +22,7 @@ from kvplane.contract.footprint import Footprint
 from kvplane.contract.settings import LARGEST_SETTING, Limits
 from kvplane.controlplane.plugins.deciding import as_installed
 from kvplane.dataplane.engine.requests import classify
-from kvplane.dataplane.runner.encoder_room import GPU_BUDGET, LEAST_CACHE
+from kvplane.dataplane.runner.encoder_room import LEAST_CACHE, LEAST_GPU_BUDGET
 from kvplane.tools.simulator import plot, summary
 from kvplane.tools.simulator.cost_file import DEFAULT_COST_FILE, read_cost_file
 from kvplane.tools.simulator.fleet import size as fleet_size
@@ -115,7 +115,7 @@ def simulated_node(settings: SimulateSettings) -> SimulatedNode:
 
 
 def _with_usual_encoder(limits: Limits, flags: SimulatedImages) -> Limits:
-    budget = max(flags.image_tokens, GPU_BUDGET)
+    budget = max(flags.image_tokens, LEAST_GPU_BUDGET)
     cache = max(2 * budget, LEAST_CACHE)
     usual = replace(
         limits, encoder_budget=budget, encoder_cache=cache, whole_spans=flags.whole_images
