@@ -39,6 +39,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     layers: tuple[Layer, ...]
     max_position_embeddings: int
     eos_token_ids: frozenset[int]
+    suppress_tokens: tuple[int, ...] = ()  # which it never draws
     traits: Traits = Traits()
     dtype: str = "float32"
     rms_norm_eps: float = 1e-6
@@ -237,12 +238,14 @@ def _family(given: Fields) -> Family:
 
 
 def _config_of(decoder: Decoder, generation: Fields) -> ModelConfig:
+    suppressed = msgspec.convert(generation.get("suppress_tokens") or (), tuple[int, ...])
     config = ModelConfig(
         vocabulary=Axis.of(decoder.vocab_size),
         hidden_size=decoder.hidden_size,
         layers=decoder.layers(),
         max_position_embeddings=decoder.max_position_embeddings,
         eos_token_ids=eos_token_ids(decoder.eos_token_id, generation.get("eos_token_id")),
+        suppress_tokens=tuple(token for token in suppressed if 0 <= token < decoder.vocab_size),
         traits=decoder.traits(),
         dtype=decoder.dtype or decoder.torch_dtype,
         rms_norm_eps=decoder.rms_norm_eps,

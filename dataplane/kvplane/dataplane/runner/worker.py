@@ -43,6 +43,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+SUPPRESSED_LOGIT = -10_000.0
+"""It is finite, since a prompt may have such a token and ask for its logprob."""
+
 
 class Worker:
     def __init__(
@@ -315,9 +318,12 @@ class Worker:
         rows = layout.drawn_rows
         drawn = self._drawn_by_worker_0(drawn, rows) if rows else None
         logits = self._program(layout, self._cache, drawn)
-        if len(self._shards) == 1:
-            return logits
-        return collectives.gather_columns(logits, [s.config.vocab_size for s in self._shards])
+        if len(self._shards) > 1:
+            logits = collectives.gather_columns(logits, [s.config.vocab_size for s in self._shards])
+        if self._shard.worker == 0:
+            for token in self.whole.suppress_tokens:
+                logits[:, token].fill_(SUPPRESSED_LOGIT)
+        return logits
 
     def _drawn_by_worker_0(self, drawn: Tensor | None, rows: int) -> Tensor:
         if self._shard.worker > 0:
