@@ -42,6 +42,17 @@ def test_batched_in_chunks_and_then_from_the_cache(name, loaded):
     assert largest_error(model, world) < TOLERANCE
 
 
+def test_images_stay_apart_with_fp8_kv(seeing_model):
+    runner = Seeing(seeing_model("gemma3"), kernels="cpu", kv_cache_dtype="fp8")
+    outputs = []
+    for image in (1, 2, 1):
+        world = runner.world()
+        request = submit(world, prompt_of("gemma3", [image]), tokens=12)
+        world.drain()
+        outputs.append(output_of(request))
+    assert outputs[0] == outputs[2] != outputs[1]
+
+
 @pytest.mark.parametrize("name", ["idefics3", "gemma3", "gemma4", "gemma4 moe", "qwen3.5"])
 def test_after_preemption_with_steps_that_overlap(name, loaded):
     runner, model = loaded(name)

@@ -38,6 +38,9 @@ def logprobs_of(world):
         ("llama", {"tensor_parallel_size": 2}),
         ("qwen2 with a window", {}),
         ("qwen3.5", {}),
+        ("qwen3.5 moe with vision", {"kv_cache_dtype": "fp8", "quantization": "int8"}),
+        ("qwen2 with a window", {"kv_cache_dtype": "fp8", "quantization": "int8"}),
+        ("llama", {"model_impl": "transformers"}),
     ],
 )
 def test_a_request_keeps_its_tokens_across_a_move(family_model, monkeypatch, family, options):
