@@ -1,5 +1,6 @@
 """A Hypothesis state machine that drives a `World`, which does the checking."""
 
+from array import array
 from collections import Counter
 from functools import partial
 from typing import ClassVar
@@ -9,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from kvplane.contract.settings import TenantWeight
 from kvplane.dataplane.protocol.limits import QueueBounds, span_bounds
-from support.world import CLASSES, MS, VOCABULARY, Guesser, World, picture
+from support.world import CLASSES, MS, VOCABULARY, Guesser, World, picture, undisturbed
 
 
 def one_of(*values):
@@ -108,8 +109,9 @@ def machine_for(policy, windows=(0,), state_blocks=0, *, drafts=False, images=Fa
             stop_token_ids=one_of(frozenset(), frozenset(), frozenset({0})),
             steps=st.integers(0, 3),
             pictures=PICTURES if images else st.just([]),
+            resumed=one_of(0, 0, 0, 1, 4),
         )
-        def arrive(self, tail, stem, max_tokens, copies, steps, pictures, **fields):
+        def arrive(self, tail, stem, max_tokens, copies, steps, pictures, resumed, **fields):
             """Prompts continue what an earlier request has read or written, and always fit."""
             world, longest = self.world, self.world.live.max_model_len
             earlier = (
@@ -118,6 +120,9 @@ def machine_for(policy, windows=(0,), state_blocks=0, *, drafts=False, images=Fa
             prompt = [*earlier[:stem], *tail][: longest - 1]
             max_tokens = min(max_tokens, longest - len(prompt))
             fields["images"] = _spans(pictures, len(prompt), world.live.limits)
+            if world.bounds == QueueBounds():  # no bound holds for a resumed request
+                output = undisturbed(prompt, min(resumed, max_tokens - 1), fields["images"])
+                fields["output"] = array("i", output).tobytes()
             for _ in range(copies):
                 self.send(partial(world.submit, prompt, max_tokens, **fields))
             self.run(steps)

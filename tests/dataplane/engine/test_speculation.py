@@ -209,6 +209,15 @@ def test_a_parcel_that_is_read_while_a_draft_runs_has_accepted_tokens_alone(grou
     finish(target)
 
 
+def test_a_resumed_request_whose_first_step_here_has_a_draft_stops_at_max_tokens():
+    world = drafting(max_num_batched_tokens=6)  # its first chunk leaves just the last token
+    earlier = array("i", undisturbed(PROMPT, 2)).tobytes()
+    request = world.submit(PROMPT, 6, output=earlier)
+    finish(world)
+    assert counts(world) == [(3, 3)]
+    assert (request.outcome, request.output_tokens) == (Outcome.LENGTH, 6)
+
+
 def test_the_next_plan_is_on_its_way_while_a_draft_is_verified():
     world = drafting("+1")
     world.ask = lambda snapshot: answer_after(world, snapshot, MS // 2)

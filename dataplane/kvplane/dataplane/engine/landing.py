@@ -85,8 +85,9 @@ class Lander:
             table = self._table.columns
             if not request.submission.output:
                 table.first_token_ns[request.index] = step.landed_ns
-            goes_on = (
-                table.known[request.index] - request.prompt_tokens < request.submission.max_tokens
-            )
+            reach = table.known[request.index] - request.prompt_tokens
+            if step.batch.drafts:  # a resumed request may have one with its first token here
+                reach += step.batch.drafts.get(step.requests.index(request), 0)
+            goes_on = reach < request.submission.max_tokens
             if goes_on and not (request.sampler_state or request.hits_stop_string):
                 request.notable = request.submission.stop_token_ids
