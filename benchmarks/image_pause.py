@@ -35,7 +35,7 @@ def encoder_call_s(folder, processor_kwargs):
     images = ImageOptions(mm_processor_kwargs=processor_kwargs)
     runner = ModelRunner(folder, device="cpu", images=images)
     room = runner.encoder_room
-    image = RowImage(("", b""), room.vision.blank(room.budget))
+    image = RowImage(("", b"", room.budget), room.vision.blank(room.budget))
     times = []
     for _ in range(1 + CALLS):
         began = time.perf_counter()

@@ -52,7 +52,7 @@ class Prompt:
 
     @property
     def images(self):
-        return [RowImage(("", span.digest), span) for span in self.spans]
+        return [RowImage(("", span.digest, span.length), span) for span in self.spans]
 
 
 def prompt_of(name, pictures, text=7):

@@ -5,6 +5,7 @@ from array import array
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from kvplane.dataplane.engine.requests import shedding
 from kvplane.dataplane.engine.requests.load import load_of
@@ -86,6 +87,20 @@ def test_the_cache_drops_the_output_that_was_read_longest_ago():
     world = seeing(prefix_caching=False)
     images = CAT, DOG, CAT, FOX, CAT, DOG
     assert [serve(world, each).encoded_tokens for each in images] == [4, 4, 0, 4, 0, 4]
+
+
+def test_a_tenant_with_many_images_drops_its_own_outputs_and_not_anothers():
+    world = seeing(prefix_caching=False, encoder_cache=12)
+    serve(world, CAT, tenant="quiet")
+    for which in range(6):
+        serve(world, picture(3, 4, which), tenant="busy", cache_scope=f"salt {which}")
+    assert serve(world, CAT, tenant="quiet").encoded_tokens == 0
+
+
+def test_spans_with_one_digest_and_two_lengths_are_two_outputs():
+    world = seeing(prefix_caching=False, encoder_cache=4)
+    shorter = structs.replace(CAT, length=1)
+    assert [serve(world, each).encoded_tokens for each in (CAT, shorter, DOG)] == [4, 1, 4]
 
 
 def test_an_output_survives_an_eviction_and_outlasts_those_that_nobody_waits_for():

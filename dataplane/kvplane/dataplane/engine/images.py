@@ -45,7 +45,8 @@ class Encoding:
         ]
         if not reached:
             return
-        changes = self._cache.read([image for _, image in reached], self._still_needed)
+        by_tenant = [(request.submission.tenant, image) for request, image in reached]
+        changes = self._cache.read(by_tenant, self._still_needed)
         batch.forgets = changes.forgets
         batch.encodes = changes.encodes
         first_readers = {image.key: request for request, image in reversed(reached)}

@@ -60,8 +60,8 @@ class PromptStretch(NamedTuple):
     alternatives: int
 
 
-ImageKey = tuple[str, bytes]
-"""Names an encoder's output: the request's cache scope, and the span's digest."""
+ImageKey = tuple[str, bytes, int]
+"""Names an encoder's output: the request's cache scope, and the span's digest and length."""
 
 
 class RowImage(NamedTuple):

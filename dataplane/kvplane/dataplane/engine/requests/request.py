@@ -80,7 +80,9 @@ class Request:
         self.tokens = self.account.tokens
         self.sampling = self.submission.sampling
         scope = self.submission.scope
-        self.images = tuple(RowImage((scope, span.digest), span) for span in self.submission.images)
+        self.images = tuple(
+            RowImage((scope, span.digest, span.length), span) for span in self.submission.images
+        )
 
     @property
     def prompt_tokens(self) -> int:
