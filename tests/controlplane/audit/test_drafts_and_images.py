@@ -224,6 +224,21 @@ def test_a_replay_shows_what_speculation_earned(stored, command):
 
 
 @on_sqlite
+def test_a_replay_is_exact_though_a_tenant_leaves_and_returns_within_a_turn(spool, db_url, command):
+    """Its acceptance is forgotten if the abort comes first, and that order is not on record."""
+    world = RecordedWorld(spool, kv_blocks=200, drafter=Guesser("+" * 8 + "0" * 99))
+    leaving = world.submit([0], 99)
+    for _ in range(9):
+        world.step()
+    world.live.abort(leaving.id)
+    world.submit([1], 30)
+    world.drain()
+    world.ship(db_url)
+    [replayed] = command("replay", "--json")
+    assert replayed["epochs"][0]["differs_at_step"] is None
+
+
+@on_sqlite
 @pytest.mark.parametrize("asks_ahead", [pytest.param(False, marks=pytest.mark.system), True])
 def test_random_runs_verify_add_up_and_replay_exactly(asks_ahead, spool, db_url, command, sql):
     """Accepted drafts outgrow some plans that were asked ahead, which ends their leases unseen."""

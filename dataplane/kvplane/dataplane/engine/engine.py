@@ -188,8 +188,8 @@ class Engine:
         )
         unended = len(self.requests.unended)
         self._lander.accept(step, output)
-        if self._speculation and step.asked and not self._speculation.settle(step):
-            self._pipeline.end_lease()
+        if self._speculation and step.asked:
+            step.drifted = not self._speculation.settle(step)
         step.turn.running -= unended - len(self.requests.unended)
         # On a bridge the cache stays as it is, since a plan has been asked for on it.
         if self._launched and not self._launched.on_bridge:

@@ -57,6 +57,9 @@ class Pace:
         asked_ns = (self._asked_during or step).started_ns
         return until_ns if asked_ns + min(self._latencies_ns) <= until_ns else 0
 
+    def ends_lease(self, landed: Step) -> bool:
+        return landed.drifted
+
     def note_start(self, step: Step) -> None:
         decision = step.turn.decision
         if decision and decision.asked_ahead and self._asked_during:
@@ -105,6 +108,8 @@ class Loop:
         self.publish_landed()  # while the snapshot is on its way
         self._overlap(step, until_ns=self._pace.waits_until_ns(step))
         engine.land(step)
+        if self._pace.ends_lease(step):
+            engine.end_lease()
 
     def publish_landed(self) -> None:
         while self._unpublished and self._unpublished[0].step:

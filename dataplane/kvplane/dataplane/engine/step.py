@@ -163,6 +163,7 @@ class Step:
     bridge: int = 0  # those of them that were prepared while it ran
     on_bridge: bool = False
     asked: Asked | None = None
+    drifted: bool = False  # once it has landed: whether its drafts fare unlike their plan expected
     encodes: list[Encoded] = field(default_factory=list)
 
     overlapped: bool = False  # whether it was launched before the step before had landed

@@ -109,7 +109,7 @@ class _Retrace(Decider, Pace):
             self._engine.skip_to(recorded.number)
             self._started = True
         if turn.decided and not turn.entry.decision.asked_ahead:
-            self._engine.end_lease()  # as a plan does that is asked ahead and outgrown by drafts
+            self._engine.end_lease()  # its drafts drifted, or outgrew a plan that was asked ahead
         self._model.now_ns = recorded.started_ns
         self._drafts = read_drafts(recorded)
         self._landed = None
@@ -126,7 +126,7 @@ class _Retrace(Decider, Pace):
             if turn.decided and turn.decided[0].step == snapshot.step:
                 recorded, plan = turn.decided
                 settings = self._adjust(plan.policy)
-                snapshot = _timed_as(recorded, snapshot)
+                snapshot = _measured_as(recorded, snapshot)
                 if _counts_alike(plan.policy, settings):
                     snapshot = _served_as(recorded, snapshot)
                 return Answer(decide(snapshot, settings))
@@ -157,6 +157,9 @@ class _Retrace(Decider, Pace):
 
     def overlaps(self, step: Step) -> bool:
         return self._following.entry.step.overlapped
+
+    def ends_lease(self, landed: Step) -> bool:
+        return False  # `play` does, where the record has a new plan
 
     def _as_drafted(self, ask: DraftAsk) -> Draft:
         return self._drafts.get(self._numbers[ask.sampling.seed], Draft(drafted=0, accepted=0))
@@ -204,10 +207,13 @@ class _Retrace(Decider, Pace):
             raise DivergedError(number)
 
 
-def _timed_as(recorded: Snapshot, snapshot: Snapshot) -> Snapshot:
+def _measured_as(recorded: Snapshot, snapshot: Snapshot) -> Snapshot:
+    """Acceptance too, since a tenant's depends on the order of a turn's arrivals and ends."""
     if len(recorded) != len(snapshot):
         return snapshot
-    requests = snapshot.requests._replace(first_token_ns=recorded.requests.first_token_ns)
+    requests = snapshot.requests._replace(
+        first_token_ns=recorded.requests.first_token_ns, acceptance=recorded.requests.acceptance
+    )
     return replace(snapshot, now_ns=recorded.now_ns, cost=recorded.cost, requests=requests)
 
 

@@ -1,6 +1,5 @@
 """What a request's drafts are worth, going by its own earlier ones and its tenant's.
 
-An estimate follows from lengths and recorded counts alone, in integers, so a replay has the same.
 A request starts from what the earlier drafts of its tenant and class show, since finding out for
 itself costs a draft model its whole prompt. No tenant learns from another.
 
