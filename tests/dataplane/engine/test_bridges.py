@@ -142,7 +142,7 @@ def test_the_engine_bridges_for_as_long_as_plans_come_late(round_trip_ms):
 
 def test_two_late_plans_make_no_bridge_and_no_bridge_is_endless():
     pace = Pace(async_scheduling=True)
-    running = SimpleNamespace(expected_ns=MS, landed_ns=MS)
+    running = SimpleNamespace(expected_ns=MS, landed_ns=MS, grants=SimpleNamespace(allowance=None))
     decision = SimpleNamespace(asked_ahead=True, asked_ns=0, latency_ns=5000 * MS)
     for expected in (0, 0, 0, 8):
         assert pace.bridge(running, leased_steps=0) == expected
