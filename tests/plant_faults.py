@@ -270,6 +270,12 @@ FAULTS = [
         "if False:",
     ),
     Fault(
+        "draft: a resumed request's first one runs past max_tokens",
+        NODE + "engine/landing.py",
+        "if step.batch.drafts:",
+        "if False:",
+    ),
+    Fault(
         "draft: the drafter's KV outlives an eviction",
         NODE + "engine/requests/live.py",
         "        self.table.columns.drafter_read[victim.index] = 0\n",

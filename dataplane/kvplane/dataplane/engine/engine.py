@@ -189,7 +189,7 @@ class Engine:
         unended = len(self.requests.unended)
         self._lander.accept(step, output)
         if self._speculation and step.asked:
-            step.drifted = not self._speculation.settle(step)
+            self._speculation.settle(step)
         step.turn.running -= unended - len(self.requests.unended)
         # On a bridge the cache stays as it is, since a plan has been asked for on it.
         if self._launched and not self._launched.on_bridge:
@@ -202,6 +202,15 @@ class Engine:
             return None
         step.began_ns = began_ns
         step.started_ns = step.computing_ns = self._clock()
+        self._copy_blocks(step)
+        self._draft(step)
+        self._held_back = False
+        self._runner.forward(step.batch)
+        if not step.on_bridge:  # Only now, since it may change block tables that the batch reads.
+            self._launcher.reserve(step)
+        return step
+
+    def _copy_blocks(self, step: Step) -> None:
         moves = step.moves
         if moves.outgoing or moves.incoming:
             self._runner.swap(moves.outgoing, moves.incoming)
@@ -211,16 +220,13 @@ class Engine:
             self.meter.note_swap(tokens, step.computing_ns - step.started_ns)
         if moves.within:
             self._runner.duplicate(moves.within)
+
+    def _draft(self, step: Step) -> None:
         if self._speculation and step.grants.allowance:
             self._speculation.draft(step)
             step.draft_ns = self._clock() - step.computing_ns
             step.computing_ns += step.draft_ns
             step.stalled_ns = step.started_ns - self._landed_ns if self._held_back else 0
-        self._held_back = False
-        self._runner.forward(step.batch)
-        if not step.on_bridge:  # Only now, since it may change block tables that the batch reads.
-            self._launcher.reserve(step)
-        return step
 
     def _measure(self, step: Step) -> None:
         # If the host was late for the step before, this one had a head start that nobody saw.

@@ -92,8 +92,8 @@ class Speculation:
         if by_row:
             _add_drafts(step.batch, by_row)
 
-    def settle(self, step: Step) -> bool:
-        """The requests have their tokens. False if a lease's lengths no longer suit them."""
+    def settle(self, step: Step) -> None:
+        """The requests have their tokens. Count those of drafts, and learn from them."""
         asked = step.asked
         assert asked is not None
         assert step.grants.allowance is not None
@@ -117,7 +117,7 @@ class Speculation:
         shares = self._requests.shares
         if not step.batch.drafts:
             learn(table, shares, indexes, lengths, gained)
-            return True
+            return
         table.computed[indexes] += gained
         table.known[indexes] += gained
         if self._drafter.keeps_kv:  # It has not read the last token that it drafted.
@@ -125,7 +125,7 @@ class Speculation:
         self._requests.charge(indexes, gained)  # as plain decoding would
         learn(table, shares, indexes, lengths, gained)
         planned = step.grants.allowance.acceptance[rows]
-        return not has_drifted(acceptance(table, shares, indexes), planned)
+        step.drifted = has_drifted(acceptance(table, shares, indexes), planned)
 
 
 def passes_made(allowed: list[int], drafted: list[int], keeps_kv: bool) -> list[int]:
