@@ -1,6 +1,7 @@
 """From a body with images to its submission."""
 
 import asyncio
+import gc
 import logging
 
 import numpy as np
@@ -210,6 +211,11 @@ def test_truncation_keeps_whole_spans(qwen):
         ({}, [PICTURE, drawn(300, 1)], "Image 2 has a shape .* aspect ratio"),
         ({}, [PICTURE, b"GIF89a"], "Image 2 is GIF"),
         ({}, ["file:///photo.png"], "Image 1 has no data:, http or https URL"),
+        (
+            {},
+            [" http://127.0.0.1/photo.png\n"],
+            "Image 1 is at a URL, and this server fetches none",
+        ),
         ({}, [in_base64(PICTURE)], "Image 1 has no data:, http or https URL"),
     ],
 )
@@ -279,6 +285,25 @@ def test_held_images_shed_their_own_tenant_and_class_until_they_are_freed():
     del held[0]
     # The thread that decoded it may hold it a moment longer.
     eventually(lambda: ask("c") is not Failure.OVERLOADED)
+
+
+def test_a_request_that_fails_frees_its_images_with_no_collection():
+    front_end = SeeingFrontEnd(image_memory=2)
+
+    async def failure_of(*pictures):
+        try:
+            await front_end.build(
+                front_end.request({"messages": [user(*map(image_part, pictures))]})
+            )
+        except ApiError as error:
+            return error.failure
+
+    gc.disable()
+    try:
+        assert asyncio.run(failure_of(PICTURE, saved(OTHER)[:-500])) is Failure.INVALID
+        eventually(lambda: asyncio.run(failure_of(PICTURE)) is None)
+    finally:
+        gc.enable()
 
 
 def test_the_processors_settings_are_tried_at_the_start(caplog):

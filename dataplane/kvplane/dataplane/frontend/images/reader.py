@@ -151,7 +151,7 @@ class ImageReader:
         self, ticket: Ticket, param: str, images: Sequence[Attached]
     ) -> list[Attached]:
         hosts = self._settings.allowed_media_domains
-        urls = {one.number: str(one.source) for one in images if not is_inline(one.source)}
+        urls = {one.number: str(one.source).strip() for one in images if not is_inline(one.source)}
         for number, url in urls.items():
             with _naming(param, number):
                 if not url[:8].lower().startswith(("http://", "https://")):
