@@ -17,6 +17,7 @@ from kvplane.controlplane.audit.store import projection
 from kvplane.controlplane.audit.store.commit import store
 from kvplane.controlplane.audit.store.pruning import prune
 from kvplane.controlplane.audit.store.retention import Retention
+from kvplane.dataplane.runner.interface import StepOutput
 from kvplane.tools.simulator.recorded_drafts import Tally
 from kvplane.tools.simulator.simulated_drafter import Chances
 from kvplane.tools.timeline.lanes import lanes
@@ -207,6 +208,21 @@ def test_verify_holds_steps_to_their_plans(change, fault, world, spool, database
     for payload in recording.payloads(spool):
         store(database, payload)
     assert fault in command("audit", "verify", status=1)
+
+
+@on_sqlite
+def test_an_encoding_that_fails_with_the_next_one_launched_leaves_a_sound_audit(
+    spool, db_url, command
+):
+    world = RecordedWorld(spool, kv_blocks=20, encoder_budget=4, encoder_cache=8)
+    request = world.submit([0] * 9, 1, images=(picture(0, 4, 1), picture(4, 4, 2)))
+    world.model.collect = lambda: StepOutput(tokens=[], counts=[0], unencoded=[0])
+    world.step(lambda: None)
+    del world.model.collect
+    world.drain()
+    assert (request.outcome, world.turns[1].step.overlapped) == ("error", True)
+    world.ship(db_url)
+    command("audit", "verify")
 
 
 @on_sqlite

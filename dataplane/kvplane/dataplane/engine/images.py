@@ -50,10 +50,10 @@ class Encoding:
         batch.forgets = changes.forgets
         batch.encodes = changes.encodes
         first_readers = {image.key: request for request, image in reversed(reached)}
-        for key, span in changes.encodes:
-            request = first_readers[key]
-            request.encoded_tokens += span.length
-            step.encodes.append(Encoded(request=request, start=span.start, length=span.length))
+        step.encodes = [
+            Encoded(request=first_readers[key], start=span.start, length=span.length)
+            for key, span in changes.encodes
+        ]
         batch.work = batch.work._replace(encoded=sum(each.length for each in step.encodes))
 
     def distrust(self, failed: Request) -> None:

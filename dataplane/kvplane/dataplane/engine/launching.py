@@ -124,6 +124,9 @@ class Launcher:
         table = self._table.columns
         table.last_token[step.sampled] = np.arange(-1, -1 - len(step.sampled), -1)
         step.turn.encodes = step.encodes
+        for request, _, length in step.encodes:
+            if request.phase is not Phase.ENDED:  # else the step before has its end on record
+                request.encoded_tokens += length
         if not (step.applied and step.turn.decision):
             return
         indexes = step.applied.pending.indexes
