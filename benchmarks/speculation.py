@@ -38,6 +38,7 @@ LLAMA_OPTIONS = {"--parallel": 1, "--ctx-size": 1024}
 LLAMA_NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 23"
 LLAMA_DRAFT = "--spec-type draft-simple --spec-draft-n-max 5 --spec-draft-p-min 0.4"
 OFF = "off"
+HEADER = ["Workload", "Drafter", "Tokens/s", "Against off", "Against llama.cpp"]
 PAGE = Path(__file__).resolve().parents[1] / "docs/speculation.md"
 
 
@@ -88,13 +89,13 @@ class Bench:
                     chosen = [WORKLOADS[name] for name in self._args.workloads]
                     workloads = [each for each in METHODS[method] if each in chosen]
                     speeds = asyncio.run(self._measure([off, *nodes], peers, workloads))
-                for workload, by_server in speeds.items():
-                    rows += (_row(workload, node, by_server, peers) for node in nodes)
-        header = ["Workload", "Drafter", "Tokens/s", "Against off", "Against llama.cpp"]
+                    for workload, by_server in speeds.items():
+                        rows += (_row(workload, node, by_server, peers) for node in nodes)
+                    print(table(HEADER, rows), file=sys.stderr)  # in case a later server fails
         about = f"{self._args.rounds} rounds on {usable_threads()} cores of {cpu_model()}."
         if self._args.llama_server:
             about += versions(self._args.llama_server)
-        return f"{table(header, rows)}\n\n{about}"
+        return f"{table(HEADER, rows)}\n\n{about}"
 
     def _servers(self, stack: ExitStack, method: str) -> tuple[list[Server], list[Server]]:
         args = self._args
