@@ -103,6 +103,13 @@ def test_a_node_that_has_measured_nothing_starts_with_short_drafts():
     assert lengths(stream(), stream(), stream(), cost=StepCost(), budget=6) == [2, 1, 0]
 
 
+@pytest.mark.parametrize("cost", [StepCost(), COST])
+def test_a_draft_model_that_is_not_measured_reads_only_the_shortest_prompt(cost):
+    streams = [stream(draft_lag=lag) for lag in (40, 20, 30, 1)]
+    drafts = lengths(*streams, cost=replace(cost, floor_ps=10 * cost.floor_ps))
+    assert [length > 0 for length in drafts] == [False, True, False, True]
+
+
 def test_drafts_that_seem_not_to_pay_are_tried_again():
     dear = replace(COST, drafting_ps=1_000_000 * MS)
     before = planned(stream(300), stream(), cost=dear, step=248)

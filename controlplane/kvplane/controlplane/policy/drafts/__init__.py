@@ -35,16 +35,24 @@ def choose_drafts(policy: Policy, ranking: Ranking, verdicts: Verdicts) -> int:
     granted = verdicts.tokens > 0
     rows = ranking.rows[(granted & snapshot.decodes)[ranking.rows]]
     room = room_for_drafts(snapshot, verdicts, rows)
+    is_measured = snapshot.cost.drafter_ps(_ONE_DRAFT_TOKEN) > 0
+    if not is_measured:
+        room[_later_readers(snapshot.requests.draft_lag[rows], room)] = 0
     budget = snapshot.limits.draft_budget(int(verdicts.tokens.sum()))
     steps = -snapshot.step % TRIAL_INTERVAL or 1
     if budget and np.count_nonzero(room):
         choice = _choose(policy, verdicts, rows, room, budget)
         verdicts.draft[rows] = choice.lengths
         if np.count_nonzero(choice.lengths):
-            is_measured = snapshot.cost.drafter_ps(_ONE_DRAFT_TOKEN) > 0
             steps = min(steps, choice.steps, DRAFT_LEASE if is_measured else FIRST_LEASE)
     # A prefill that ends here may have a draft in the next step.
     return steps if len(rows) == np.count_nonzero(granted) else 1
+
+
+def _later_readers(lag: Column, room: Column) -> Column:
+    """Reading looks free until it is measured, and the shortest read is enough to measure it."""
+    readers = ((lag > 1) & (room > 0)).nonzero()[0]  # an accepted draft leaves a lag of 1
+    return readers[lag[readers].argsort(kind="stable")[1:]]
 
 
 def _choose(policy: Policy, verdicts: Verdicts, rows: Column, room: Column, budget: int) -> Choice:
