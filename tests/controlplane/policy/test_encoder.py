@@ -47,6 +47,15 @@ def test_a_request_that_waits_only_for_the_encoder_keeps_nobody_out():
     assert verdicts(state) == [9, "no_encoder_budget 8/0", 5]
 
 
+@pytest.mark.parametrize(("kv_blocks", "last"), [(13, 5), (12, "behind 2")])
+def test_nobody_passes_a_request_that_lacks_blocks_as_well_as_the_encoder(kv_blocks, last):
+    """Or each image of a better class would let more in, and the pool would never drain."""
+    urgent = waiting(9, spans=[image(0, 1)])
+    large = waiting(40, priority=1, spans=[image(0, 2)])
+    state = node(urgent, large, waiting(5, priority=1), kv_blocks=kv_blocks)
+    assert verdicts(state) == [9, "no_encoder_budget 8/0", last]
+
+
 def test_equal_images_are_paid_for_once_and_cached_ones_not_at_all():
     same = waiting(20, spans=[image(0, 1), image(8, 1)])
     state = node(same, same, waiting(9, spans=[image(0, 2, encoded=True)]))
@@ -83,6 +92,12 @@ def test_a_chunk_that_shrinks_to_the_free_blocks_keeps_its_spans_whole():
 
     assert told(computed=1) == 3
     assert told(computed=4) == "no_blocks 4/1"
+
+
+def test_nobody_is_admitted_into_blocks_that_are_too_few_for_a_whole_span():
+    stalled = Row(12, computed=4, spans=[image(4, 1)])
+    state = node(decoding(3), stalled, waiting(2), kv_blocks=3, whole_spans=True)
+    assert verdicts(state, scheduler_reserve_full_isl=False) == [1, "no_blocks 2/1", "behind 2"]
 
 
 def test_nobody_is_admitted_while_streams_leave_a_whole_span_too_little_budget():

@@ -78,10 +78,15 @@ class _Walk:
     def _bars_admission(self, row: int) -> bool:
         """Of a request that is deferred."""
         reason = self.plan.rows.reason[row]
-        if not self.snapshot.resident[row]:
-            return bool(reason != Reason.NO_ENCODER_BUDGET)
-        at_span = span_at(self.snapshot, row, 0) is not None
-        return at_span and reason in (Reason.NO_BUDGET, Reason.NO_SLACK)
+        if self.snapshot.resident[row]:
+            at_span = span_at(self.snapshot, row, 0) is not None
+            return at_span and reason in (Reason.NO_BUDGET, Reason.NO_SLACK, Reason.NO_BLOCKS)
+        if reason != Reason.NO_ENCODER_BUDGET:
+            return True
+        self.occupancy.join(row)
+        lacks_blocks = self.occupancy.unreserved < 0
+        self.occupancy.leave(row)
+        return lacks_blocks
 
     def _judge_grant(self, row: int) -> Iterator[str]:
         victims = self.victims_of[self.number[row]]

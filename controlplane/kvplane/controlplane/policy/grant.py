@@ -62,7 +62,7 @@ class _Walk:
             snapshot.requests.computed, snapshot.decodes.astype(np.int64)
         )
         self.decoded_up_to = 0
-        # Nobody is admitted from this place on: `blocker` has no KV, or no time for a span.
+        # Nobody is admitted from this place on: `blocker` has no KV, or no room for a span.
         self.closed_from, self.blocker = ranking.first_hidden or (len(snapshot), 0)
 
     def serve_band(self, prefills: list[int], band_end: int) -> None:
@@ -140,11 +140,11 @@ class _Walk:
     def _bars_admission(self, row: int, waits: bool) -> bool:
         """Whether a deferred prefill could starve if worse ranks were let in."""
         reason = self.verdicts.reason.item(row)
-        if waits:
-            return reason != Reason.NO_ENCODER_BUDGET  # which only better ranks can use up
-        # A span needs much of a step at once, and each new stream would leave it less.
-        lacks_step = reason in (Reason.NO_BUDGET, Reason.NO_SLACK)
-        return lacks_step and self.encoder.next_span(row, 0) is not None
+        if waits:  # Worse ranks cannot take the encoder from it, but they can take blocks.
+            return reason != Reason.NO_ENCODER_BUDGET or not self.holdings.has_room_for(row)
+        # A span needs much at once, and each new stream would leave it less.
+        lacks_room = reason in (Reason.NO_BUDGET, Reason.NO_SLACK, Reason.NO_BLOCKS)
+        return lacks_room and self.encoder.next_span(row, 0) is not None
 
     def _offer_chunk(self, place: int, band_end: int, owed: int) -> None:
         """Grant a prefill what the budget, encoder, throttle and pool allow, in that order."""

@@ -39,6 +39,13 @@ class Holdings:
         worst_first: list[int] = worse[self.stays[worse]][::-1].tolist()
         return worst_first
 
+    def has_room_for(self, row: int) -> bool:
+        """Whether the pool could hold a waiting request's known tokens, with nobody evicted."""
+        self.occupancy.join(row)
+        has_room = self.occupancy.unreserved >= 0
+        self.occupancy.leave(row)
+        return has_room
+
     def claim(self, place: int, tokens: int) -> Room | Shortfall:
         """Take the blocks for a chunk, and for a waiting request a slot, evicting if need be."""
         occupancy = self.occupancy

@@ -83,7 +83,7 @@ def has_own_reason(waits: Spans) -> Mask:
 
 
 def leads_the_queue(waits: Spans) -> Mask:
-    """One that waits for the encoder keeps nobody behind it."""
+    """One that waits for the encoder keeps others behind it only for want of room."""
     leads: Mask = has_own_reason(waits) & (waits.value != Reason.NO_ENCODER_BUDGET)
     return leads
 

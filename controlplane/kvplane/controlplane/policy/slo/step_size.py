@@ -103,9 +103,7 @@ class StepSize(Throttle):
 
         def chunk_ps(tokens: int) -> int:
             attention = max(cost.pair_ps * pairs(start, tokens), reading)
-            encoding = cost.encode_ps and cost.encode_ps * self._encoder.encodes(
-                row, granted, tokens
-            )
+            encoding = cost.encode_ps * self._encoder.encodes(row, granted, tokens)
             return attention + copying + encoding + cost.sample_ps * (tokens == owed)
 
         return chunk_ps
