@@ -118,6 +118,14 @@ def test_drafts_that_seem_not_to_pay_are_tried_again():
     assert (trial.rows.draft.tolist(), trial.lease) == ([0, 1], 1)
 
 
+def test_the_more_a_trial_must_read_the_rarer_it_is():
+    def trials(lag):
+        row = stream(known=lag + 1, draft_lag=lag, room=20)
+        return sum(lengths(row, cost=DRAFT_MODEL, step=256 * n)[0] for n in range(1, 17))
+
+    assert [trials(lag) for lag in (2000, 4000, 30_000)] == [16, 8, 1]
+
+
 def test_a_lease_has_blocks_for_drafts_that_are_all_accepted():
     assert planned(stream(990), cost=DRAFT_MODEL).lease == 8
     assert planned(stream(990), cost=SLOPED).lease == 4, "the drafter is not measured"

@@ -26,6 +26,9 @@ FIRST_LEASE = 4
 TRIAL_INTERVAL = 256
 """In every so many steps one token is drafted, whatever it costs, so that the cost is measured."""
 
+TRIAL_READING = 8
+"""Tokens that a trial may have the drafter read, for each step between such trials."""
+
 _ONE_DRAFT_TOKEN = Work(0, 0, 0, 0, draft_passes=1, draft_tokens=1)
 
 
@@ -63,5 +66,12 @@ def _choose(policy: Policy, verdicts: Verdicts, rows: Column, room: Column, budg
     positions = Positions(snapshot, verdicts, rows, room, policy.step_limits(verdicts))
     choice = positions.best(budget)
     if snapshot.step % TRIAL_INTERVAL == 0 and not np.count_nonzero(choice.lengths):
-        return positions.trial()
+        trial = positions.trial()
+        if snapshot.requests.draft_lag[rows] @ trial.lengths <= _trial_reading(snapshot.step):
+            return trial
     return choice
+
+
+def _trial_reading(step: int) -> int:
+    """Every second trial may read twice as much, every fourth four times, and so on."""
+    return TRIAL_READING * (step & -step)
