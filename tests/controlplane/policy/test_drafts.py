@@ -110,6 +110,11 @@ def test_a_draft_model_that_is_not_measured_reads_only_the_shortest_prompt(cost)
     assert [length > 0 for length in drafts] == [False, True, False, True]
 
 
+def test_a_draft_model_is_measured_at_once_though_one_draft_of_many_cannot_pay():
+    streams = [stream(draft_lag=40 - index) for index in range(30)]
+    assert lengths(*streams) == [0] * 29 + [1]
+
+
 def test_drafts_that_seem_not_to_pay_are_tried_again():
     dear = replace(COST, drafting_ps=1_000_000 * MS)
     before = planned(stream(300), stream(), cost=dear, step=248)

@@ -72,7 +72,9 @@ class _Drafts:
 
         weights = {row: 1 + (limits_ns.get(row, plain_ns) < plain_ns) for row in self.lengths}
         gain = sum(self._yield(row) * weights[row] for row in weights) / sum(weights.values())
-        is_trial = snapshot.step % 256 == 0 and sum(self.lengths.values()) == self.plan.lease == 1
+        is_measured = cost.drafting_ps or cost.draft_pass_ps or cost.draft_token_ps
+        is_due = not is_measured or (snapshot.step % 256 == 0 and self.plan.lease == 1)
+        is_trial = is_due and sum(self.lengths.values()) == 1
         if not is_trial and 1000 * usual_ns > self._decoding_ps() * (gain * _ROUNDING - 1):
             yield "the drafts cost more time than they are expected to save"
 

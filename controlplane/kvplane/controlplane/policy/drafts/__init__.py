@@ -39,12 +39,13 @@ def choose_drafts(policy: Policy, ranking: Ranking, verdicts: Verdicts) -> int:
     rows = ranking.rows[(granted & snapshot.decodes)[ranking.rows]]
     room = room_for_drafts(snapshot, verdicts, rows)
     is_measured = snapshot.cost.drafter_ps(_ONE_DRAFT_TOKEN) > 0
-    if not is_measured:
-        room[_later_readers(snapshot.requests.draft_lag[rows], room)] = 0
+    unread = rows[:0] if is_measured else _later_readers(snapshot.requests.draft_lag[rows], room)
+    room[unread] = 0
     budget = snapshot.limits.draft_budget(int(verdicts.tokens.sum()))
     steps = -snapshot.step % TRIAL_INTERVAL or 1
     if budget and np.count_nonzero(room):
-        choice = _choose(policy, verdicts, rows, room, budget)
+        # One draft among many streams never pays, and yet the others wait for its measure.
+        choice = _choose(policy, verdicts, rows, room, budget, must_try=len(unread) > 0)
         verdicts.draft[rows] = choice.lengths
         if np.count_nonzero(choice.lengths):
             steps = min(steps, choice.steps, DRAFT_LEASE if is_measured else FIRST_LEASE)
@@ -58,18 +59,20 @@ def _later_readers(lag: Column, room: Column) -> Column:
     return readers[lag[readers].argsort(kind="stable")[1:]]
 
 
-def _choose(policy: Policy, verdicts: Verdicts, rows: Column, room: Column, budget: int) -> Choice:
+def _choose(
+    policy: Policy, verdicts: Verdicts, rows: Column, room: Column, budget: int, must_try: bool
+) -> Choice:
     snapshot = policy.snapshot
     if not snapshot.cost.base_ps + snapshot.cost.products_ps(1):
         wanted = np.minimum(room, FIRST_LENGTH)
         return Choice(np.clip(budget - (wanted.cumsum() - wanted), 0, wanted), steps=FIRST_LEASE)
     positions = Positions(snapshot, verdicts, rows, room, policy.step_limits(verdicts))
     choice = positions.best(budget)
-    if snapshot.step % TRIAL_INTERVAL == 0 and not np.count_nonzero(choice.lengths):
-        trial = positions.trial()
-        if snapshot.requests.draft_lag[rows] @ trial.lengths <= _trial_reading(snapshot.step):
-            return trial
-    return choice
+    if np.count_nonzero(choice.lengths) or (snapshot.step % TRIAL_INTERVAL and not must_try):
+        return choice
+    trial = positions.trial()
+    reading = snapshot.requests.draft_lag[rows] @ trial.lengths
+    return trial if must_try or reading <= _trial_reading(snapshot.step) else choice
 
 
 def _trial_reading(step: int) -> int:
