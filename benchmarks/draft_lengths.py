@@ -1,6 +1,6 @@
 """Do the chosen draft lengths keep up with the best fixed length? Simulated, on the real engine.
 
-    python benchmarks/draft_lengths.py [--nodes gpu cpu] [--drafters ngram] [--policy slo]
+    python benchmarks/draft_lengths.py [--nodes gpu] [--drafters ngram] [--policy slo] [--seed 3]
 
 So many clients each send a request as soon as their last has ended. A cell is the output tokens a
 second with the policy's lengths, over those with the best fixed length for that cell, which is in
@@ -31,9 +31,9 @@ from kvplane.tools.simulator.simulator import SimulatedNode, Stepper, new_engine
 
 TARGET = 0.97
 CEILING = 8
-PROMPTS = (100, 500)
-OUTPUTS = (100, 400)
-ACCEPTANCES = ((0.3,), (0.6,), (0.85,), (0.3, 0.9))  # each request has one of a row's
+PROMPTS = (200, 1000)
+OUTPUTS = (50, 300)
+ACCEPTANCES = ((0.4,), (0.7,), (0.92,), (0.2, 0.8))  # each request has one of a row's
 NGRAM_MISSES = 0.5
 US = 10**6
 
@@ -46,7 +46,7 @@ class Machine(NamedTuple):
 
 MACHINES = {
     # The simulator's own node: 8B parameters on an H100. Arithmetic takes over at 196 tokens.
-    "gpu": Machine(DEFAULT_COST, slots=128, clients=(1, 16, 64, 160)),
+    "gpu": Machine(DEFAULT_COST, slots=128, clients=(1, 8, 48, 144)),
     # Arithmetic takes over at 9 tokens.
     "cpu": Machine(
         StepCost(
@@ -59,7 +59,7 @@ MACHINES = {
             pair_ps=US,
         ),
         slots=16,
-        clients=(1, 2, 4, 24),
+        clients=(1, 3, 6, 20),
     ),
 }
 
@@ -70,6 +70,7 @@ class Case(NamedTuple):
     acceptances: tuple[float, ...]
     clients: int
     policy: str = "priority"
+    seed: int = 2
     requests: int = 12  # that are timed, or as many as the clients if those are more
 
 
@@ -84,7 +85,7 @@ def node_for(case: Case) -> SimulatedNode:
         policy=PolicySettings(case.policy),
         limits=Limits(20_000, machine.slots, 2048, machine.slots, num_speculative_tokens=CEILING),
         block_size=16,
-        max_model_len=1024,
+        max_model_len=PROMPTS[1] + OUTPUTS[1],
         prefix_caching=False,
         cost=cost,
         drafter_keeps_kv=case.drafter == "draft_model",
@@ -112,7 +113,7 @@ def throughput(case: Case, policy: Decide) -> float:
     model = TimedModel(node.cost, node.block_size)
     engine = new_engine(node, model, InProcess(policy, node.policy))
     stepper = Stepper(engine)
-    chance = random.Random(0)
+    chance = random.Random(case.seed)
     sent = []
     marks = []
     ended = 0
@@ -166,6 +167,7 @@ def main() -> int:
     parser.add_argument("--nodes", nargs="+", choices=MACHINES, default=list(MACHINES))
     parser.add_argument("--drafters", nargs="+", choices=drafters, default=drafters)
     parser.add_argument("--policy", choices=POLICIES, default="priority")
+    parser.add_argument("--seed", type=int, default=Case._field_defaults["seed"])
     args = parser.parse_args()
     ratios = []
     for machine in args.nodes:
@@ -176,7 +178,7 @@ def main() -> int:
                 rows.append([drafter, " or ".join(map(str, acceptances))])
                 length = round(CEILING * max(acceptances))
                 for clients in loads:
-                    case = Case(machine, drafter, acceptances, clients, args.policy)
+                    case = Case(machine, drafter, acceptances, clients, args.policy, args.seed)
                     length, best = best_fixed(case, start=length)
                     ratios.append(throughput(case, decide) / best)
                     rows[-1].append(f"{ratios[-1]:.3f} ({length})")

@@ -10,7 +10,7 @@ from support import needs
 
 @pytest.mark.parametrize(
     ("drafter", "acceptance", "clients", "best_length"),
-    [("ngram", 0.85, 2, 7), ("draft_model", 0.6, 2, 2), ("draft_model", 0.3, 12, 0)],
+    [("ngram", 0.85, 2, 5), ("draft_model", 0.6, 2, 2), ("draft_model", 0.3, 12, 0)],
 )
 def test_the_chosen_lengths_keep_up_with_the_best_fixed_one(
     monkeypatch, drafter, acceptance, clients, best_length
