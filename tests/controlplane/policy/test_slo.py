@@ -37,6 +37,12 @@ def plan_for(*rows, kv_blocks=1000, budget=200, cost=COST, aging_ns=0, **node):
     return plan.rows
 
 
+def test_streams_that_come_with_their_kv_do_not_wait_for_a_late_one_to_catch_up():
+    late = stream(9, first_token_ms_ago=100)
+    moved = late._replace(waits=True)
+    assert plan_for(late, moved, moved, prompt(5)).tokens.tolist() == [1, 1, 1, 0]
+
+
 def test_a_step_is_as_long_as_the_tightest_stream_allows_less_its_margin():
     rows = plan_for(stream(9), prompt(150, priority=PATIENT), prompt(5, priority=PATIENT))
     assert rows.tokens.tolist() == [1, 21, 0]

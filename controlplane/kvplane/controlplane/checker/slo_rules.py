@@ -90,13 +90,16 @@ class SloRules(Rules):
             for row in granted
             if snapshot.decodes[row] and self.standings[row].paced
         ]
-        prefills = [row for row in granted if not snapshot.decodes[row]]
+        # A stream that comes with its KV joins the step whatever the time.
+        has_kv = snapshot.has_output & (snapshot.owed == 1) & (snapshot.requests.swapped == 0)
+        joins = has_kv & ~snapshot.decodes
+        prefills = [row for row in granted if not snapshot.decodes[row] and not joins[row]]
         # If no decode can run until a prefill has evicted someone, that prefill goes first.
         evicts = (rows.verdict == Verdict.PREEMPTED).any()
         overdue = any(self.standings[row].overdue for row in prefills)
         if limits_ns and prefills and not evicts and not overdue:
-            samples = int(self.yields[granted].sum())
-            if timing.step_ns(snapshot, rows.tokens.tolist(), samples) > min(limits_ns):
+            samples = int((self.yields & ~joins)[granted].sum())
+            if timing.step_ns(snapshot, (rows.tokens * ~joins).tolist(), samples) > min(limits_ns):
                 yield "prefill makes the step run past the deadline of a decode"
 
     def _chunks_with(self, row: int) -> list[int]:

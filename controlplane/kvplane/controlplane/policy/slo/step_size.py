@@ -3,7 +3,7 @@
 No step runs past the moment at which one of its tokens is due. And while blocks or slots are
 scarce and no prompt is pressed for time, prefill is spread over several steps: a step's floor
 buys some tokens for nothing, and one long step followed by short ones would waste them.
-Neither limit holds back an overdue prompt.
+Neither limit holds back an overdue prompt, or a stream that has come with its KV.
 """
 
 from bisect import bisect_right
@@ -57,7 +57,7 @@ class StepSize(Throttle):
             self._spread(ranking)
 
     def allows(self, row: int, granted: int, wanted: int) -> int | Deferral:
-        if self._deadlines.rung.item(row) == OVERDUE:
+        if self._deadlines.rung.item(row) == OVERDUE or self._only_decodes(row):
             return wanted
         if self._tokens >= self._most_tokens:
             return Deferral(Reason.PACED, needed=self._tokens + 1, available=self._most_tokens)
@@ -84,6 +84,12 @@ class StepSize(Throttle):
         self._tokens += tokens
         if granted + tokens == self._snapshot.owed[row] and not self._deadlines.unpaced[row]:
             self._owe_token(row)
+
+    def _only_decodes(self, row: int) -> bool:
+        """Its admission costs what a decode does. Held back, it would be late and hold the next."""
+        snapshot = self._snapshot
+        needs_one_token = snapshot.owed.item(row) == 1 and snapshot.has_output.item(row)
+        return needs_one_token and not snapshot.requests.swapped.item(row)
 
     def _owe_token(self, row: int) -> None:
         due_ns = self._deadlines.step_limit(row)
