@@ -126,6 +126,12 @@ class Snapshot:
         return decodes
 
     @cached_property
+    def joins(self) -> Mask:
+        """Waiting streams whose KV is all in the pool, as after a move. Each costs one decode."""
+        joins: Mask = self.has_output & (self.owed == 1) & (self.requests.swapped == 0)
+        return joins & ~self.resident
+
+    @cached_property
     def still_needed(self) -> Column:
         """The new blocks that it takes to compute all of a request's known tokens."""
         footprint = self.footprint

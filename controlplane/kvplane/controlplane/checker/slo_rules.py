@@ -90,9 +90,7 @@ class SloRules(Rules):
             for row in granted
             if snapshot.decodes[row] and self.standings[row].paced
         ]
-        # A stream that comes with its KV joins the step whatever the time.
-        has_kv = snapshot.has_output & (snapshot.owed == 1) & (snapshot.requests.swapped == 0)
-        joins = has_kv & ~snapshot.decodes
+        joins = snapshot.joins  # whatever the time
         prefills = [row for row in granted if not snapshot.decodes[row] and not joins[row]]
         # If no decode can run until a prefill has evicted someone, that prefill goes first.
         evicts = (rows.verdict == Verdict.PREEMPTED).any()

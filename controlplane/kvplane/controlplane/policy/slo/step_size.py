@@ -57,7 +57,8 @@ class StepSize(Throttle):
             self._spread(ranking)
 
     def allows(self, row: int, granted: int, wanted: int) -> int | Deferral:
-        if self._deadlines.rung.item(row) == OVERDUE or self._only_decodes(row):
+        # A stream that was held back would be late, and would then hold back the next.
+        if self._deadlines.rung.item(row) == OVERDUE or self._snapshot.joins.item(row):
             return wanted
         if self._tokens >= self._most_tokens:
             return Deferral(Reason.PACED, needed=self._tokens + 1, available=self._most_tokens)
@@ -84,12 +85,6 @@ class StepSize(Throttle):
         self._tokens += tokens
         if granted + tokens == self._snapshot.owed[row] and not self._deadlines.unpaced[row]:
             self._owe_token(row)
-
-    def _only_decodes(self, row: int) -> bool:
-        """Its admission costs what a decode does. Held back, it would be late and hold the next."""
-        snapshot = self._snapshot
-        needs_one_token = snapshot.owed.item(row) == 1 and snapshot.has_output.item(row)
-        return needs_one_token and not snapshot.requests.swapped.item(row)
 
     def _owe_token(self, row: int) -> None:
         due_ns = self._deadlines.step_limit(row)
