@@ -314,8 +314,8 @@ FAULTS = [
     Fault(
         "encoder cache shared between tenants",
         NODE + "engine/requests/request.py",
-        "(scope, span.digest)",
-        '("", span.digest)',
+        "(scope, span.digest,",
+        '("", span.digest,',
     ),
     Fault(
         "encoder cache: an output that a victim waits for goes first",

@@ -42,8 +42,8 @@ def test_without_a_compiler_naming_the_c_kernels_is_fatal(folder):
 def test_kernels_that_compute_wrongly_are_caught(folder, tmp_path, monkeypatch, caplog):
     sources = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "sources")
     right, wrong = (
-        "context = position_of(task, 0) + 1",
-        "context = max_int(1, position_of(task, 0))",
+        "last_seen = last_seen_by(task, query)",
+        "last_seen = max_int(0, last_seen_by(task, query) - 1)",
     )
     attention = (sources / "decode.c").read_text()
     assert right in attention

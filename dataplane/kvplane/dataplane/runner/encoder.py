@@ -42,7 +42,7 @@ class Encoder:
             self.outputs.update(zip((image.key for image in images), outputs, strict=True))
 
     def embeddings(self, image: RowImage) -> Tensor:
-        if (output := self._output(image)) is not None:
+        if (output := self.outputs[image.key]) is not None:
             return output
         not_a_number = torch.tensor(torch.nan, device=self._device)
         return not_a_number.expand(image.span.length, self._vision.text_size)
@@ -52,7 +52,7 @@ class Encoder:
         return [
             row
             for row, images in batch.images.items()
-            if any(self._output(it) is None for it in images if batch.reaches(row, it.span))
+            if any(self.outputs[it.key] is None for it in images if batch.reaches(row, it.span))
         ]
 
     def run_largest_call(self, tokens: int) -> None:
@@ -60,11 +60,6 @@ class Encoder:
         span = self._vision.blank(min(tokens, self._vision.most_tokens))
         if not self._vision.fault(span):  # or else the budget is too small for any image
             self._call([span] * math.ceil(tokens / span.length))
-
-    def _output(self, image: RowImage) -> Tensor | None:
-        output = self.outputs[image.key]
-        # Two requests may have the same pixels, and disagree on how many tokens those make.
-        return output if output is not None and len(output) == image.span.length else None
 
     def _encode(self, spans: Sequence[ImageSpan]) -> Sequence[Tensor | None]:
         try:
