@@ -10,7 +10,6 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -18,12 +17,12 @@ HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "capacity"))
 
 from agents import agents  # noqa: E402
+from ceiling import least_work_s  # noqa: E402
 from rules import RULES  # noqa: E402
 from runs import kept, node_for, parse_arguments  # noqa: E402
 from workloads import WORKLOADS, class_figures, load, store  # noqa: E402
 
 from kvplane.common.terminal import aligned  # noqa: E402
-from kvplane.dataplane.protocol.limits import QueueBounds  # noqa: E402
 from kvplane.tools.simulator.capacity import find_capacity  # noqa: E402
 from kvplane.tools.simulator.fleet.site import FleetShape  # noqa: E402
 from kvplane.tools.simulator.simulator import simulate  # noqa: E402
@@ -32,10 +31,13 @@ from kvplane.tools.traces.trace import NS_PER_S, at_rate, endless  # noqa: E402
 NODES = 4
 LASTS_TARGETS = 10
 FIRST_GUESSES = {"agents": 20, "code": 58, "chat": 80, "chat-tight": 75, "long": 6}
-POOLED = "pooled"
 SHAPES = {name: FleetShape(NODES, moves=r.moves, new_router=r) for name, r in RULES.items()} | {
     f"roles-{prefill}+{NODES - prefill}": FleetShape(NODES, prefill) for prefill in (2, 1, 3)
 }
+
+
+def node_of(name, args):
+    return node_for("chat" if name == "agents" else name, args)
 
 
 def trace_at(args, name, node, rate):
@@ -48,37 +50,19 @@ def trace_at(args, name, node, rate):
     return at_rate(list(islice(endless(trace), requests)), rate)
 
 
-def pooled(node):
-    """The fleet as one node, with one queue and one cache, that turns nothing away.
-
-    It is what the nodes would carry if each could help with any token, at no cost.
-    """
-    limits = node.limits
-    shared = ("token_ps", "floor_token_ps", "sample_ps", "context_ps", "pair_ps", "swap_ps")
-    return replace(
-        node,
-        limits=replace(
-            limits,
-            kv_blocks=NODES * limits.kv_blocks,
-            max_num_seqs=NODES * limits.max_num_seqs,
-            max_num_batched_tokens=NODES * limits.max_num_batched_tokens,
-            waiting_window=NODES * limits.waiting_window,
-        ),
-        swap_blocks=NODES * node.swap_blocks,
-        bounds=QueueBounds(shed_early=False),
-        cost=replace(node.cost, **{term: getattr(node.cost, term) // NODES for term in shared}),
-    )
+def ceiling(args, name):
+    """The rate at which the least work fills the nodes, until a loosest target after its end."""
+    node = node_of(name, args)
+    trace = trace_at(args, name, node, FIRST_GUESSES[name])
+    return NODES * len(trace) / least_work_s(trace, node) * (1 + 1 / LASTS_TARGETS)
 
 
 def run_at(args, name, rule, rate):
     started = time.process_time()
-    node = node_for("chat" if name == "agents" else name, args)
+    node = node_of(name, args)
     trace = trace_at(args, name, node, rate)
     gc.freeze()
-    if rule == POOLED:
-        run = simulate(trace, pooled(node), stop_when_lost=True)
-    else:
-        run = simulate(trace, node, new_site=SHAPES[rule].new_site, stop_when_lost=True)
+    run = simulate(trace, node, new_site=SHAPES[rule].new_site, stop_when_lost=True)
     gc.unfreeze()
     broken = run.scoreboard.broken_rules()
     took_s = time.process_time() - started
@@ -141,13 +125,15 @@ def print_comparison(args):
     print(f"Requests a second that {NODES} simulated nodes sustain: {setting(args)}")
     ours = {name: highest_sustained(each.get("kvplane", {})) for name, each in results.items()}
     rows = [["", *results, "kvplane over it, geometric mean"]]
-    for rule in (*SHAPES, POOLED):
+    for rule in SHAPES:
         runs = {name: each.get(rule, {}) for name, each in results.items()}
         theirs = {name: highest_sustained(each) for name, each in runs.items()}
         ratios = [ours[name] / it for name, it in theirs.items() if it and ours[name]]
         mean = f"{statistics.geometric_mean(ratios):.2f} of {len(ratios)}" if ratios else "-"
         if any(runs.values()):
             rows.append([rule, *map(bracket, runs.values()), mean])
+    if not args.requests:
+        rows.append(["ceiling", *(f"{ceiling(args, name):.3g}" for name in results), ""])
     print(*aligned(rows), sep="\n")
 
 
@@ -156,7 +142,7 @@ def main():
     add = parser.add_argument
     add("traces", type=Path, help="the folder with azure2023/, mooncake/ and classes.json")
     add("--workloads", nargs="+", choices=FIRST_GUESSES, default=list(FIRST_GUESSES))
-    add("--rules", nargs="+", choices=[*SHAPES, POOLED], default=[*SHAPES, POOLED])
+    add("--rules", nargs="+", choices=SHAPES, default=list(SHAPES))
     add("--requests", type=int, help="play only a stretch of so many")
     add("--rates", type=float, nargs="+", help="run only these, with no search")
     add("--rungs", type=int, default=1, help="of 2%% between two rates (default: %(default)s)")
