@@ -103,10 +103,10 @@ def _kind(snapshot: Snapshot, plan: Plan, has_unknown_columns: bool) -> Kind:
 
 def _is_ours(snapshot: Snapshot, plan: Plan) -> bool:
     """Version 4 gives the plans of 3 but for drafts, images and streams that join under `slo`."""
-    is_plain = not (snapshot.limits.num_speculative_tokens or snapshot.has_images)
-    if plan.policy.scheduling_policy == "slo" and snapshot.joins.any():
-        is_plain = False
-    return plan.policy_version == policy.VERSION or (plan.policy_version == 3 and is_plain)
+    if plan.policy_version != 3:
+        return plan.policy_version == policy.VERSION
+    joins = plan.policy.scheduling_policy == "slo" and snapshot.joins.any()
+    return not (snapshot.limits.num_speculative_tokens or snapshot.has_images or joins)
 
 
 def _has_known_codes(plan: Plan) -> bool:
